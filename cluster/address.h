@@ -1,0 +1,33 @@
+// TCP addresses, as cluster files and flags spell them.
+
+#ifndef MUSTER_CLUSTER_ADDRESS_H_
+#define MUSTER_CLUSTER_ADDRESS_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace muster::cluster {
+
+struct Address {
+  // A name in lower case, or an IP address without brackets.
+  std::string host;
+  int port = 0;
+
+  // Takes "host:port", "[::1]:port" and either after "grpc://".
+  static absl::StatusOr<Address> Parse(absl::string_view text);
+
+  // "host:port" or "[::1]:port".
+  std::string ToString() const;
+
+  // Whether the host is "localhost" or a loopback IP address. No name is looked
+  // up, since a host's own name often maps to 127.0.1.1 there and nowhere else.
+  bool IsLoopback() const;
+
+  bool operator==(const Address&) const = default;
+};
+
+}  // namespace muster::cluster
+
+#endif  // MUSTER_CLUSTER_ADDRESS_H_

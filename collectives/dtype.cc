@@ -1,0 +1,62 @@
+#include "muster/dtype.h"
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace muster {
+namespace {
+
+// Indexed by DType, less one.
+constexpr std::array<absl::string_view, 15> kDTypeNames = {
+    "bool",     "int8",    "int16",   "int32",     "int64",
+    "uint8",    "uint16",  "uint32",  "uint64",    "float16",
+    "bfloat16", "float32", "float64", "complex64", "complex128"};
+constexpr std::array<int64_t, 15> kDTypeSizes = {1, 1, 2, 4, 8, 1, 2, 4,
+                                                 8, 2, 2, 4, 8, 8, 16};
+
+constexpr std::array<absl::string_view, 8> kOpNames = {
+    "sum", "mean", "prod", "min", "max", "and", "or", "xor"};
+
+template <typename Enum, size_t kCount>
+absl::StatusOr<Enum> Parse(absl::string_view what, absl::string_view name,
+                           const std::array<absl::string_view, kCount>& names,
+                           size_t first_value) {
+  for (size_t i = 0; i < kCount; ++i) {
+    if (names[i] == name) return static_cast<Enum>(first_value + i);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("Unknown ", what, " \"", name, "\": choose from ",
+                   absl::StrJoin(names, ", "), "."));
+}
+
+}  // namespace
+
+int64_t SizeOf(DType dtype) {
+  const size_t index = static_cast<size_t>(dtype) - 1;
+  return index < kDTypeSizes.size() ? kDTypeSizes[index] : 0;
+}
+
+absl::string_view NameOf(DType dtype) {
+  const size_t index = static_cast<size_t>(dtype) - 1;
+  return index < kDTypeNames.size() ? kDTypeNames[index] : "unknown";
+}
+
+absl::StatusOr<DType> ParseDType(absl::string_view name) {
+  return Parse<DType>("dtype", name, kDTypeNames, 1);
+}
+
+absl::string_view NameOf(ReduceOp op) {
+  const auto index = static_cast<size_t>(op);
+  return index < kOpNames.size() ? kOpNames[index] : "unknown";
+}
+
+absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name) {
+  return Parse<ReduceOp>("reduction", name, kOpNames, 0);
+}
+
+}  // namespace muster

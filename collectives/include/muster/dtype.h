@@ -1,0 +1,86 @@
+// Element types, and the reductions that apply to them.
+
+#ifndef MUSTER_DTYPE_H_
+#define MUSTER_DTYPE_H_
+
+#include <complex>
+#include <cstdint>
+#include <type_traits>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace muster {
+
+// The values are those of muster.v1.DType.
+enum class DType : uint8_t {
+  kBool = 1,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kUInt16,
+  kUInt32,
+  kUInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kComplex64,
+  kComplex128,
+};
+
+// The values are those of muster.v1.ReduceOp.
+enum class ReduceOp : uint8_t {
+  kSum,
+  kMean,
+  kProd,
+  kMin,
+  kMax,
+  kAnd,
+  kOr,
+  kXor,
+};
+
+// Bytes per element, or 0 for a value that is no DType.
+int64_t SizeOf(DType dtype);
+
+// NumPy's name for the type ("float32"), and back.
+absl::string_view NameOf(DType dtype);
+absl::StatusOr<DType> ParseDType(absl::string_view name);
+
+// "sum", "mean", "prod", "min", "max", "and", "or" or "xor", and back.
+absl::string_view NameOf(ReduceOp op);
+absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name);
+
+// The DType of a C++ type. The 16-bit floats have no C++20 type: name their
+// DType when you wrap them.
+template <typename T>
+constexpr DType DTypeOf() {
+  if constexpr (std::is_same_v<T, bool>) {
+    return DType::kBool;
+  } else if constexpr (std::is_integral_v<T> && sizeof(T) == 1) {
+    return std::is_signed_v<T> ? DType::kInt8 : DType::kUInt8;
+  } else if constexpr (std::is_integral_v<T> && sizeof(T) == 2) {
+    return std::is_signed_v<T> ? DType::kInt16 : DType::kUInt16;
+  } else if constexpr (std::is_integral_v<T> && sizeof(T) == 4) {
+    return std::is_signed_v<T> ? DType::kInt32 : DType::kUInt32;
+  } else if constexpr (std::is_integral_v<T> && sizeof(T) == 8) {
+    return std::is_signed_v<T> ? DType::kInt64 : DType::kUInt64;
+  } else if constexpr (std::is_same_v<T, float>) {
+    return DType::kFloat32;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return DType::kFloat64;
+  } else if constexpr (std::is_same_v<T, std::complex<float>>) {
+    return DType::kComplex64;
+  } else {
+    static_assert(std::is_same_v<T, std::complex<double>>,
+                  "muster has no dtype for this type");
+    return DType::kComplex128;
+  }
+}
+
+}  // namespace muster
+
+#endif  // MUSTER_DTYPE_H_

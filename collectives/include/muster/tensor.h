@@ -1,0 +1,141 @@
+// Tensors: a pointer, a dtype, a shape and strides.
+//
+// TensorView is read-only; Tensor may also be written. Both are handles, like
+// NumPy arrays: a copy refers to the same elements. Memory that muster
+// allocated lives until its last handle goes, and memory that the caller
+// wrapped stays the caller's to keep alive. Handles are thread-compatible.
+//
+// Making a view never fails. One that makes no sense (a negative dimension,
+// too few strides, a slice out of range) has an error in status(), which a
+// collective passes on to every replica as this replica's bad argument.
+
+#ifndef MUSTER_TENSOR_H_
+#define MUSTER_TENSOR_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "muster/dtype.h"
+
+namespace muster {
+
+// Dimensions, outermost first. A scalar has none.
+using Shape = absl::InlinedVector<int64_t, 4>;
+
+// The distance in bytes between neighbours along each dimension. Any value is
+// allowed, negative and zero included. Empty means row-major without gaps.
+using Strides = absl::InlinedVector<int64_t, 4>;
+
+class TensorView {
+ public:
+  // An empty float32 vector.
+  TensorView() = default;
+
+  // `data` points at the first element. `owner`, if given, is held for as long
+  // as this view or one derived from it exists.
+  TensorView(const void* data, DType dtype, Shape shape, Strides strides = {},
+             std::shared_ptr<const void> owner = nullptr);
+
+  template <typename T>
+  TensorView(const T* data, Shape shape, Strides strides = {})
+      : TensorView(data, DTypeOf<T>(), std::move(shape), std::move(strides)) {}
+
+  // A one-dimensional view of `values`, which must outlive it.
+  template <typename T>
+  TensorView(const std::vector<T>& values)  // NOLINT(*-explicit-constructor)
+      : TensorView(values.data(), {static_cast<int64_t>(values.size())}) {}
+
+  const absl::Status& status() const { return status_; }
+  DType dtype() const { return dtype_; }
+  const Shape& shape() const { return shape_; }
+  // Always one per dimension.
+  const Strides& strides() const { return strides_; }
+  const std::byte* data() const { return data_; }
+  int64_t num_elements() const { return num_elements_; }
+  int64_t num_bytes() const { return num_elements_ * SizeOf(dtype_); }
+  // Whether the elements lie in row-major order without gaps.
+  bool contiguous() const { return contiguous_; }
+
+  // Views of the same memory. Negative axes count from the end. Slice keeps
+  // the indices [begin, end) of `axis`; Transpose swaps two axes.
+  TensorView Slice(int axis, int64_t begin, int64_t end) const;
+  TensorView Transpose(int axis_a = 0, int axis_b = 1) const;
+
+  // The elements. Ends the program unless the view is contiguous and T is its
+  // dtype; uint16_t stands for the 16-bit floats.
+  template <typename T>
+  absl::Span<const T> values() const {
+    CheckValuesAre(DTypeOf<T>());
+    return {reinterpret_cast<const T*>(data_),
+            static_cast<size_t>(num_elements_)};
+  }
+
+ private:
+  void CheckValuesAre(DType dtype) const;
+
+  const std::byte* data_ = nullptr;
+  DType dtype_ = DType::kFloat32;
+  bool contiguous_ = true;
+  int64_t num_elements_ = 0;
+  Shape shape_ = {0};
+  Strides strides_ = {4};
+  std::shared_ptr<const void> owner_;
+  absl::Status status_;
+};
+
+class Tensor : public TensorView {
+ public:
+  Tensor() = default;
+
+  // Wraps the caller's memory. The arguments are those of TensorView.
+  Tensor(void* data, DType dtype, Shape shape, Strides strides = {},
+         std::shared_ptr<const void> owner = nullptr)
+      : TensorView(data, dtype, std::move(shape), std::move(strides),
+                   std::move(owner)) {}
+
+  template <typename T>
+  Tensor(T* data, Shape shape, Strides strides = {})
+      : TensorView(data, std::move(shape), std::move(strides)) {
+    static_assert(!std::is_const_v<T>, "read-only memory takes a TensorView");
+  }
+
+  template <typename T>
+  Tensor(std::vector<T>& values)  // NOLINT(*-explicit-constructor)
+      : TensorView(values) {}
+
+  // Allocates a contiguous tensor whose elements are unspecified. Returns
+  // INVALID_ARGUMENT for a bad shape and RESOURCE_EXHAUSTED without memory.
+  static absl::StatusOr<Tensor> Empty(Shape shape, DType dtype);
+
+  // A contiguous copy of `source`.
+  static absl::StatusOr<Tensor> CopyOf(const TensorView& source);
+
+  std::byte* mutable_data() const { return const_cast<std::byte*>(data()); }
+
+  Tensor Slice(int axis, int64_t begin, int64_t end) const {
+    return Tensor(TensorView::Slice(axis, begin, end));
+  }
+  Tensor Transpose(int axis_a = 0, int axis_b = 1) const {
+    return Tensor(TensorView::Transpose(axis_a, axis_b));
+  }
+
+  // As values(), but writable.
+  template <typename T>
+  absl::Span<T> mutable_values() const {
+    return {reinterpret_cast<T*>(mutable_data()), values<T>().size()};
+  }
+
+ private:
+  explicit Tensor(TensorView view) : TensorView(std::move(view)) {}
+};
+
+}  // namespace muster
+
+#endif  // MUSTER_TENSOR_H_

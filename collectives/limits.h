@@ -1,0 +1,24 @@
+// The stated limits on calls. docs/failures.md lists them for users.
+
+#ifndef MUSTER_COLLECTIVES_LIMITS_H_
+#define MUSTER_COLLECTIVES_LIMITS_H_
+
+#include <cstdint>
+
+namespace muster::collectives {
+
+// NumPy's own limit.
+inline constexpr int kMaxDimensions = 64;
+inline constexpr int kMaxNameBytes = 1024;
+inline constexpr int kMaxTensorsPerCall = 65536;
+// Of one call's input, and of its output. Sums of such sizes over all the
+// ranks of a group still fit 63 bits.
+inline constexpr int64_t kMaxCallBytes = int64_t{1} << 44;
+// Per replica.
+inline constexpr int kMaxCallsInFlight = 16384;
+// Longer reasons given by a replica are cut to this.
+inline constexpr int kMaxReasonBytes = 4096;
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_LIMITS_H_

@@ -1,0 +1,35 @@
+// Copies between a strided tensor and its packed form: the bytes that the same
+// values would occupy in a contiguous row-major tensor.
+//
+// A range of the packed form may start and end inside an element. The views
+// must be valid and the ranges must lie within them.
+
+#ifndef MUSTER_COLLECTIVES_STRIDED_COPY_H_
+#define MUSTER_COLLECTIVES_STRIDED_COPY_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/types/span.h"
+#include "muster/tensor.h"
+
+namespace muster::collectives {
+
+// Fills `packed` with the packed bytes of `source` from `offset` on.
+void Pack(const TensorView& source, int64_t offset,
+          absl::Span<std::byte> packed);
+
+// The reverse. No byte outside the view is written.
+void Unpack(absl::Span<const std::byte> packed, int64_t offset,
+            const Tensor& target);
+
+// Whether the address ranges that the views span have a byte in common.
+bool MayOverlap(const TensorView& a, const TensorView& b);
+
+// Whether two elements of `view` may share a byte, as under a stride of zero.
+// Never true for a view made by slicing, stepping, reversing or transposing.
+bool MayOverlapItself(const TensorView& view);
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_STRIDED_COPY_H_
