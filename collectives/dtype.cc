@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "muster/hint.h"
 
 namespace muster {
 namespace {
@@ -21,6 +22,8 @@ constexpr std::array<int64_t, 15> kDTypeSizes = {1, 1, 2, 4, 8, 1, 2, 4,
 
 constexpr std::array<absl::string_view, 8> kOpNames = {
     "sum", "mean", "prod", "min", "max", "and", "or", "xor"};
+
+constexpr std::array<absl::string_view, 3> kHintNames = {"auto", "ring", "nccl"};
 
 template <typename Enum, size_t kCount>
 absl::StatusOr<Enum> Parse(absl::string_view what, absl::string_view name,
@@ -57,6 +60,15 @@ absl::string_view NameOf(ReduceOp op) {
 
 absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name) {
   return Parse<ReduceOp>("reduction", name, kOpNames, 0);
+}
+
+absl::string_view NameOf(Hint hint) {
+  const auto index = static_cast<size_t>(hint);
+  return index < kHintNames.size() ? kHintNames[index] : "unknown";
+}
+
+absl::StatusOr<Hint> ParseHint(absl::string_view name) {
+  return Parse<Hint>("hint", name, kHintNames, 0);
 }
 
 }  // namespace muster

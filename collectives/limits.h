@@ -14,8 +14,10 @@ inline constexpr int kMaxTensorsPerCall = 65536;
 // Of one call's input, and of its output. Sums of such sizes over all the
 // ranks of a group still fit 63 bits.
 inline constexpr int64_t kMaxCallBytes = int64_t{1} << 44;
-// Per replica.
+// Per replica and group: its unfinished calls, and the memory that a daemon
+// holds for their descriptors and for inputs that came with them.
 inline constexpr int kMaxCallsInFlight = 16384;
+inline constexpr int64_t kMaxBytesInFlight = int64_t{128} << 20;
 // Longer reasons given by a replica are cut to this.
 inline constexpr int kMaxReasonBytes = 4096;
 

@@ -1,0 +1,81 @@
+// The result of a call that may still be running.
+//
+// The call's inputs and outputs belong to muster until it ends. So a future's
+// destructor waits for that, as one from std::async does; Cancel first if that
+// could be long. A future is thread-compatible, but Cancel, done and progress
+// may be called while another thread waits.
+
+#ifndef MUSTER_FUTURE_H_
+#define MUSTER_FUTURE_H_
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace muster {
+
+namespace client {
+struct Call;
+class Session;
+}  // namespace client
+
+// What all futures can do, whatever they yield.
+class AnyFuture {
+ public:
+  AnyFuture(AnyFuture&&) noexcept = default;
+  AnyFuture& operator=(AnyFuture&& other) noexcept;
+  ~AnyFuture();
+
+  // Waits until the call ends, and returns its status.
+  absl::Status Wait() const;
+  // Waits at most `duration`, and returns whether the call has ended.
+  bool WaitFor(absl::Duration duration) const;
+  bool done() const { return WaitFor(absl::ZeroDuration()); }
+
+  // Unless the call has ended, breaks the group with CANCELLED.
+  void Cancel() const;
+
+  // The share of the output that has arrived, from 0 to 1. A call that works
+  // in place on memory from Group::Empty reports only those two.
+  double progress() const;
+
+ protected:
+  AnyFuture(std::shared_ptr<client::Session> session,
+            std::shared_ptr<client::Call> call)
+      : session_(std::move(session)), call_(std::move(call)) {}
+
+  const client::Call& call() const { return *call_; }
+
+ private:
+  friend class Group;
+
+  std::shared_ptr<client::Session> session_;
+  std::shared_ptr<client::Call> call_;
+};
+
+template <typename T>
+class [[nodiscard]] Future : public AnyFuture {
+ public:
+  // Waits until the call ends. It may be called more than once.
+  absl::StatusOr<T> Get() const {
+    if (absl::Status status = Wait(); !status.ok()) return status;
+    return read_(call());
+  }
+
+ private:
+  friend class Group;
+  using Reader = T (*)(const client::Call&);
+
+  Future(AnyFuture future, Reader read)
+      : AnyFuture(std::move(future)), read_(read) {}
+
+  Reader read_;
+};
+
+}  // namespace muster
+
+#endif  // MUSTER_FUTURE_H_

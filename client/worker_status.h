@@ -1,0 +1,23 @@
+// Asks daemons what they know. Thread-safe.
+
+#ifndef MUSTER_CLIENT_WORKER_STATUS_H_
+#define MUSTER_CLIENT_WORKER_STATUS_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "muster/v1/status.pb.h"
+
+namespace muster::client {
+
+// Asks all at once, and waits at most `timeout`. An address is "host:port" or
+// "unix:PATH". A daemon that is not there is UNAVAILABLE at once.
+std::vector<absl::StatusOr<v1::WorkerStatus>> GetWorkerStatus(
+    absl::Span<const std::string> addresses, absl::Duration timeout);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_WORKER_STATUS_H_

@@ -1,0 +1,36 @@
+// Errors that name ranks.
+
+#ifndef MUSTER_COLLECTIVES_FAULT_H_
+#define MUSTER_COLLECTIVES_FAULT_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "muster/error.h"  // IWYU pragma: export
+
+namespace muster::collectives {
+
+// An error for which RanksAtFault returns `ranks`.
+absl::Status Fault(absl::StatusCode code, absl::string_view message,
+                   absl::Span<const int> ranks);
+
+// "rank 2" or "ranks 0-1, 4", for ranks in rising order.
+std::string FormatRanks(absl::Span<const int> ranks);
+
+// "1st", "12th".
+std::string FormatOrdinal(int64_t number);
+
+// "0.25 s", "600 s".
+std::string FormatSeconds(absl::Duration duration);
+
+// Text that a user chose, made safe to print: control characters and bytes that
+// are not UTF-8 are escaped, and anything past `most` bytes is left off.
+std::string Printable(absl::string_view text, size_t most);
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_FAULT_H_

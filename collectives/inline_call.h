@@ -1,0 +1,22 @@
+// Runs a call whose inputs all rode in the roll call. Every worker works out
+// the whole result by itself, so there is no second hop.
+
+#ifndef MUSTER_COLLECTIVES_INLINE_CALL_H_
+#define MUSTER_COLLECTIVES_INLINE_CALL_H_
+
+#include <cstdint>
+
+#include "collectives/bytes.h"
+#include "collectives/plan.h"
+#include "collectives/roll_call.h"
+#include "collectives/roster.h"
+
+namespace muster::collectives {
+
+// The call's output, of `size` bytes.
+Bytes RunInline(const Roster& roster, const Call& call, const Plan& plan,
+                int64_t size);
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_INLINE_CALL_H_

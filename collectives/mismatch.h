@@ -1,0 +1,43 @@
+// The ways in which two valid descriptors can disagree, and how an error tells
+// of them.
+
+#ifndef MUSTER_COLLECTIVES_MISMATCH_H_
+#define MUSTER_COLLECTIVES_MISMATCH_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "collectives/descriptor.h"
+#include "collectives/roster.h"
+
+namespace muster::collectives {
+
+// An equivalence relation.
+bool Matches(const Descriptor& a, const Descriptor& b);
+
+// The error for a table in which not all descriptors match. It blames the ranks
+// outside the largest set that does; of equal sets, the lowest rank's wins.
+absl::Status ExplainMismatch(const Roster& roster, const Instance& instance,
+                             const Table& table);
+
+// What one rank said or did, as a line under an error's headline.
+struct Finding {
+  int rank = 0;
+  bool at_fault = false;
+  std::string text;
+};
+
+// The headline, then a line for each set of ranks with the same finding. The
+// findings come in rank order.
+absl::Status Report(absl::StatusCode code, absl::string_view headline,
+                    const Roster& roster, const std::vector<Finding>& findings);
+
+// `all_gather #41 (axis 0) of group "world"`.
+std::string Title(const Roster& roster, const Descriptor& descriptor,
+                  const Instance& instance);
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_MISMATCH_H_

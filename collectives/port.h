@@ -1,0 +1,53 @@
+// The seam between a call and one local replica: where the replica's input
+// comes from and where its output goes. The daemon has ports onto shared memory
+// and onto gRPC streams.
+//
+// A port hears Answer, or Fail, or else Begin, its transfers, and then Finish or
+// Fail. No method blocks or calls back into the collectives.
+
+#ifndef MUSTER_COLLECTIVES_PORT_H_
+#define MUSTER_COLLECTIVES_PORT_H_
+
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "collectives/agreement.h"
+#include "collectives/bytes.h"
+#include "collectives/layout.h"
+
+namespace muster::collectives {
+
+class Port {
+ public:
+  // Gets its value once the replica has supplied the bytes.
+  using Fetched = std::shared_ptr<const std::optional<Bytes>>;
+
+  virtual ~Port() = default;
+
+  // Ends a call that the roll call was enough for.
+  virtual void Answer(const Outcome& outcome, const Bytes& output) = 0;
+
+  virtual void Begin(const Outcome& outcome) = 0;
+  virtual Fetched Fetch(const Layout& input) = 0;
+  // Memory that, once written, costs least to Deliver to `output`.
+  virtual Buffer Reserve(const Layout& output) = 0;
+  virtual void Deliver(const Layout& output, const Bytes& bytes) = 0;
+  // Whether so much output waits for the replica that no more work should start.
+  virtual bool Backlogged() const = 0;
+  // Whether the replica has owed an answer for a while.
+  virtual bool Stalled(absl::Time now) const = 0;
+  // Frames on their way to peers may still borrow what this port handed out.
+  virtual void Finish() = 0;
+
+  virtual void Fail(const absl::Status& error) = 0;
+
+  // Tells the replica whom a long call waits for.
+  virtual void Warn(absl::string_view message) = 0;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_PORT_H_

@@ -1,0 +1,200 @@
+#include "collectives/roll_call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "collectives/limits.h"
+
+namespace muster::collectives {
+
+const Descriptor& Call::AnyDescriptor(const Roster& roster) const {
+  int rank = roster.local().first_rank;
+  while (table[rank] == nullptr) rank = (rank + 1) % roster.size();
+  return *table[rank];
+}
+
+RollCall::RollCall(const Roster& roster)
+    : roster_(roster),
+      loads_(roster.local().ranks),
+      unmatched_(roster.local().ranks),
+      row_bytes_(roster.num_workers()) {}
+
+Call& RollCall::Enter(int rank, Submission submission, absl::Time now) {
+  const int local = rank - roster_.local().first_rank;
+  Queue& queue = QueueOf(submission.key);
+  Call& call = CallAt(queue, submission.key, queue.entered[local]++);
+  --call.missing_seats;
+  ++unmatched_[local];
+
+  if (submission.port != nullptr) {
+    const int64_t footprint = FootprintOf(submission.descriptor) +
+                              (submission.input ? submission.input->size() : 0);
+    call.seats[local] = {std::move(submission.port), now, submission.timeout,
+                         footprint};
+    ++loads_[local].calls;
+    loads_[local].bytes += footprint;
+  }
+  if (submission.descriptor.inputs.empty()) submission.input.emplace();
+  if (submission.input &&
+      submission.input->size() <= roster_.InlineLimit(roster_.self)) {
+    call.inputs[rank] = std::move(submission.input);
+  }
+  call.table[rank] =
+      std::make_shared<const Descriptor>(std::move(submission.descriptor));
+  return call;
+}
+
+Row RollCall::Speak(Call& call) {
+  const int first = roster_.local().first_rank;
+  const int end = first + roster_.local().ranks;
+  int64_t bytes = 0;
+  for (int rank = first; rank < end; ++rank) {
+    if (rank > first && *call.table[rank] == *call.table[rank - 1]) {
+      call.table[rank] = call.table[rank - 1];
+    }
+    call.rides &= call.inputs[rank].has_value();
+    if (call.rides) bytes += call.inputs[rank]->size();
+  }
+  CountRow(call);
+
+  Row row{.instance = call.instance};
+  if (roster_.num_workers() == 1) return row;
+  row.descriptors.assign(call.table.begin() + first, call.table.begin() + end);
+  // Once any worker's inputs stay behind, the rest have no use for these.
+  if (call.rides && end == first + 1) {
+    row.inputs = call.inputs[first];
+  } else if (call.rides) {
+    Buffer joined = Buffer::Allocate(bytes);
+    std::byte* at = joined.data;
+    for (int rank = first; rank < end; ++rank) {
+      call.inputs[rank]->CopyTo(at);
+      at += call.inputs[rank]->size();
+    }
+    row.inputs = std::move(joined).Seal();
+  }
+  return row;
+}
+
+absl::StatusOr<Call*> RollCall::Hear(int worker, Row row) {
+  const Roster::Worker& peer = roster_.workers[worker];
+  if (std::cmp_not_equal(row.descriptors.size(), peer.ranks)) {
+    return absl::InternalError("a row with the wrong number of replicas");
+  }
+  // A peer can be ahead by what its replicas have in flight, and by what they
+  // have finished with the help of rows that are still on their way here.
+  if (row_bytes_[worker] > 4 * kMaxBytesInFlight * peer.ranks) {
+    return absl::InternalError("more rows than it may have in flight");
+  }
+  Queue& queue = QueueOf(row.instance.key);
+  Call& call = CallAt(queue, row.instance.key, queue.heard[worker]++);
+  std::move(row.descriptors.begin(), row.descriptors.end(),
+            call.table.begin() + peer.first_rank);
+  if (call.instance != row.instance) {
+    return absl::InternalError("a row out of order");
+  }
+
+  call.rides &= row.inputs.has_value();
+  if (row.inputs) {
+    // A copy frees the link's receive buffers, which may be far larger.
+    Buffer copy = Buffer::Allocate(row.inputs->size());
+    row.inputs->CopyTo(copy.data);
+    const Bytes inputs = std::move(copy).Seal();
+    int64_t offset = 0;
+    for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks;
+         ++rank) {
+      const Descriptor& descriptor = *call.table[rank];
+      const int64_t size =
+          Validate(descriptor).ok() ? BytesOf(descriptor.inputs) : 0;
+      if (size > inputs.size() - offset) {
+        return absl::InternalError("a row with too few bytes of input");
+      }
+      call.inputs[rank] = inputs.Slice(offset, size);
+      offset += size;
+    }
+    if (offset != inputs.size()) {
+      return absl::InternalError("a row with too many bytes of input");
+    }
+  }
+  row_bytes_[worker] += RowFootprint(call, worker);
+  CountRow(call);
+  return &call;
+}
+
+std::shared_ptr<Port> RollCall::Unseat(Call& call, int local) {
+  Call::Seat& seat = call.seats[local];
+  if (seat.port != nullptr) {
+    --loads_[local].calls;
+    loads_[local].bytes -= seat.footprint;
+  }
+  return std::move(seat.port);
+}
+
+void RollCall::Clear() {
+  ordered_.calls.clear();
+  keyed_.clear();
+  calls_.clear();
+}
+
+bool RollCall::IsAbsent(int local, const Instance& instance) const {
+  if (!instance.key) {
+    return ordered_.entered.empty() ||
+           ordered_.entered[local] < instance.number;
+  }
+  // The peer lacks this worker's row, so it waits in the oldest call of the key
+  // for which there is none yet, or in a later one.
+  const auto queue = keyed_.find(*instance.key);
+  if (queue == keyed_.end()) return true;
+  const std::vector<int64_t>& entered = queue->second.entered;
+  return entered[local] == *std::min_element(entered.begin(), entered.end());
+}
+
+RollCall::Queue& RollCall::QueueOf(std::optional<int64_t> key) {
+  Queue& queue = key ? keyed_[*key] : ordered_;
+  queue.entered.resize(roster_.local().ranks);
+  queue.heard.resize(roster_.num_workers());
+  return queue;
+}
+
+Call& RollCall::CallAt(Queue& queue, std::optional<int64_t> key,
+                       int64_t index) {
+  const auto place = static_cast<size_t>(index - queue.completed);
+  if (place < queue.calls.size()) return *queue.calls[place];
+  Call& call = calls_.emplace_back();
+  call.position = std::prev(calls_.end());
+  call.instance = {.key = key, .number = key ? 0 : index + 1};
+  call.table.resize(roster_.size());
+  call.inputs.resize(roster_.size());
+  call.seats.resize(roster_.local().ranks);
+  call.missing_seats = roster_.local().ranks;
+  call.missing_rows = roster_.num_workers();
+  queue.calls.push_back(&call);
+  return call;
+}
+
+void RollCall::CountRow(Call& call) {
+  if (--call.missing_rows > 0) return;
+  // Tables of one key complete in order, so this call heads its queue.
+  Queue& queue = QueueOf(call.instance.key);
+  queue.calls.pop_front();
+  ++queue.completed;
+  if (call.instance.key && queue.calls.empty()) {
+    keyed_.erase(*call.instance.key);
+  }
+  for (int& count : unmatched_) --count;
+  for (int worker = 0; worker < roster_.num_workers(); ++worker) {
+    if (worker != roster_.self) row_bytes_[worker] -= RowFootprint(call, worker);
+  }
+}
+
+int64_t RollCall::RowFootprint(const Call& call, int worker) const {
+  const Roster::Worker& peer = roster_.workers[worker];
+  int64_t bytes = 0;
+  for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks; ++rank) {
+    bytes += FootprintOf(*call.table[rank]) +
+             (call.inputs[rank] ? call.inputs[rank]->size() : 0);
+  }
+  return bytes;
+}
+
+}  // namespace muster::collectives

@@ -1,0 +1,132 @@
+// Matches local replicas' submissions and peers' rows into calls, and keeps
+// those calls until they end.
+//
+// Each replica submits in order and each link delivers in order, so the n-th
+// submission of a key belongs with every worker's n-th row of it. Calls without
+// a key are one more such queue. A key with no call waiting is forgotten.
+//
+// An Epoch owns it, and only its thread may call it.
+
+#ifndef MUSTER_COLLECTIVES_ROLL_CALL_H_
+#define MUSTER_COLLECTIVES_ROLL_CALL_H_
+
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "collectives/bytes.h"
+#include "collectives/descriptor.h"
+#include "collectives/frame.h"
+#include "collectives/port.h"
+#include "collectives/roster.h"
+
+namespace muster::collectives {
+
+// One replica's call, as its session hands it in.
+struct Submission {
+  Descriptor descriptor;
+  std::optional<int64_t> key;
+  absl::Duration timeout = absl::Minutes(10);
+  // The whole input, if it came with the call.
+  std::optional<Bytes> input;
+  std::shared_ptr<Port> port;
+};
+
+// One instance, as far as this worker knows it.
+struct Call {
+  struct Seat {
+    // Null before the replica arrives, and once it has been answered.
+    std::shared_ptr<Port> port;
+    absl::Time arrived;
+    absl::Duration timeout;
+    int64_t footprint = 0;
+  };
+
+  // Any descriptor that has arrived, a local one for choice.
+  const Descriptor& AnyDescriptor(const Roster& roster) const;
+  bool HasRow(const Roster::Worker& worker) const {
+    return table[worker.first_rank] != nullptr;
+  }
+
+  Instance instance;
+  // By rank. Null, or nothing, for what has not arrived.
+  Table table;
+  absl::InlinedVector<std::optional<Bytes>, 2> inputs;
+  // By local replica.
+  absl::InlinedVector<Seat, 1> seats;
+  int missing_seats = 0;
+  int missing_rows = 0;  // This worker's own included.
+  // Whether every row so far has brought its inputs.
+  bool rides = true;
+  std::list<Call>::iterator position;
+};
+
+class RollCall {
+ public:
+  explicit RollCall(const Roster& roster);
+
+  // Seats the replica in its next call of the key.
+  Call& Enter(int rank, Submission submission, absl::Time now);
+
+  // This worker's row, for a call in which the last seat was just taken.
+  Row Speak(Call& call);
+
+  // Adds a peer's row. The error says what no sound peer would have sent.
+  absl::StatusOr<Call*> Hear(int worker, Row row);
+
+  // Frees a seat, and returns its port.
+  std::shared_ptr<Port> Unseat(Call& call, int local);
+  // Forgets a call whose table is complete and whose seats are free.
+  void Drop(const Call& call) { calls_.erase(call.position); }
+  void Clear();
+
+  // Oldest first.
+  std::list<Call>& calls() { return calls_; }
+  const std::list<Call>& calls() const { return calls_; }
+
+  // Whether the local replica has yet to make the call that a peer waits in.
+  bool IsAbsent(int local, const Instance& instance) const;
+
+  // What a local replica has in flight.
+  struct Load {
+    int calls = 0;
+    int64_t bytes = 0;
+  };
+  const Load& load(int local) const { return loads_[local]; }
+  // Its calls that still wait for a row, answered or not.
+  int unmatched(int local) const { return unmatched_[local]; }
+
+ private:
+  struct Queue {
+    std::deque<Call*> calls;  // Those whose tables are incomplete.
+    int64_t completed = 0;
+    // How many calls each local replica, and each worker, has spoken in.
+    std::vector<int64_t> entered;
+    std::vector<int64_t> heard;
+  };
+
+  Queue& QueueOf(std::optional<int64_t> key);
+  Call& CallAt(Queue& queue, std::optional<int64_t> key, int64_t index);
+  void CountRow(Call& call);
+  int64_t RowFootprint(const Call& call, int worker) const;
+
+  const Roster& roster_;
+  std::list<Call> calls_;
+  Queue ordered_;
+  absl::flat_hash_map<int64_t, Queue> keyed_;
+  std::vector<Load> loads_;
+  std::vector<int> unmatched_;
+  // By worker: what its rows occupy in incomplete tables.
+  std::vector<int64_t> row_bytes_;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_ROLL_CALL_H_

@@ -1,0 +1,58 @@
+#include "collectives/roster.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "collectives/fault.h"
+
+namespace muster::collectives {
+
+void Roster::Add(int worker_id, std::string task, std::string label) {
+  if (workers.empty() || workers.back().id != worker_id) {
+    workers.push_back(
+        {.id = worker_id, .task = std::move(task), .first_rank = size()});
+  }
+  ++workers.back().ranks;
+  members.push_back({.worker = num_workers() - 1, .label = std::move(label)});
+}
+
+int Roster::FindWorker(int id) const {
+  const auto found = std::partition_point(
+      workers.begin(), workers.end(),
+      [id](const Worker& worker) { return worker.id < id; });
+  if (found == workers.end() || found->id != id) return -1;
+  return static_cast<int>(found - workers.begin());
+}
+
+std::vector<int> Roster::RanksOn(int worker) const {
+  std::vector<int> ranks(workers[worker].ranks);
+  std::iota(ranks.begin(), ranks.end(), workers[worker].first_rank);
+  return ranks;
+}
+
+int64_t Roster::InlineLimit(int worker) const {
+  return inline_bytes / num_workers() / workers[worker].ranks;
+}
+
+std::string Roster::Describe(absl::Span<const int> ranks) const {
+  if (ranks.size() == 1) {
+    return absl::StrCat(FormatRanks(ranks), " (", members[ranks[0]].label, ")");
+  }
+  constexpr size_t kMostTasks = 4;
+  std::vector<absl::string_view> tasks;
+  for (const int rank : ranks) {
+    const std::string& task = workers[members[rank].worker].task;
+    if (tasks.empty() || tasks.back() != task) tasks.emplace_back(task);
+  }
+  if (tasks.size() > kMostTasks) {
+    tasks.resize(kMostTasks);
+    tasks.emplace_back("...");
+  }
+  return absl::StrCat(FormatRanks(ranks), " (", absl::StrJoin(tasks, ", "),
+                      ")");
+}
+
+}  // namespace muster::collectives

@@ -1,0 +1,155 @@
+#include "collectives/step.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace muster::collectives {
+namespace {
+
+bool IsSourcedHere(const Roster& roster, const Block& block) {
+  return block.source == kAll || roster.IsLocal(block.source);
+}
+
+}  // namespace
+
+bool Step::IsNeeded(const Roster& roster, const Block& block,
+                    const Role& role) {
+  return IsSourcedHere(roster, block) || role.copy_from != kNobody;
+}
+
+Step::Step(const Roster& roster, const Call& call, const Pass& pass,
+           const Block& block, const Role& role, int64_t begin, int64_t end)
+    : roster_(roster),
+      call_(call),
+      pass_(pass),
+      block_(block),
+      role_(role),
+      begin_(begin),
+      length_(end - begin),
+      must_produce_(IsSourcedHere(roster, block)),
+      must_relay_(role.copy_from != kNobody) {
+  if (!must_produce_) return;
+  const Layout input =
+      block.from.Slice(begin * pass.input_unit(), end * pass.input_unit());
+  if (input.size() == 0) return;  // All padding.
+  for (const Call::Seat& seat : SeatsOf(block.source)) {
+    inputs_.push_back(seat.port->Fetch(input));
+  }
+}
+
+bool Step::Accept(int worker, Segment::Form form, Bytes bytes) {
+  if (form == Segment::Form::kFinal) {
+    if (!must_relay_ || result_ || worker != role_.copy_from ||
+        bytes.size() != length_ * pass_.output_unit()) {
+      return false;
+    }
+    result_ = std::move(bytes);
+    return true;
+  }
+  const bool widened = form == Segment::Form::kAccumulator;
+  const int64_t unit = widened ? pass_.partial_unit() : pass_.input_unit();
+  const auto place = std::partition_point(
+      partials_.begin(), partials_.end(),
+      [worker](const Operand& other) { return other.worker < worker; });
+  if (!must_produce_ || bytes.size() != length_ * unit ||
+      std::count(role_.combine_from.begin(), role_.combine_from.end(),
+                 worker) == 0 ||
+      (place != partials_.end() && place->worker == worker)) {
+    return false;
+  }
+  partials_.insert(place, {worker, widened, std::move(bytes)});
+  return true;
+}
+
+bool Step::fetching() const {
+  return std::any_of(
+      inputs_.begin(), inputs_.end(),
+      [](const Port::Fetched& input) { return !input->has_value(); });
+}
+
+int64_t Step::Run(Sender send) {
+  int64_t units = 0;
+  if (must_produce_ && partials_.size() == role_.combine_from.size() &&
+      !fetching()) {
+    if (pass_.kernel == nullptr) {
+      Move(send);
+    } else {
+      Reduce(send);
+    }
+    inputs_.clear();
+    partials_.clear();
+    must_produce_ = false;
+    units += length_;
+  }
+  if (must_relay_ && result_) {
+    Distribute(*result_, OutputLayout(), send);
+    result_.reset();
+    must_relay_ = false;
+    units += length_;
+  }
+  return units * pass_.output_unit();
+}
+
+absl::Span<const Call::Seat> Step::SeatsOf(int rank) const {
+  if (rank == kAll) return call_.seats;
+  if (!roster_.IsLocal(rank)) return {};
+  return {&call_.seats[rank - roster_.local().first_rank], 1};
+}
+
+Layout Step::OutputLayout() const {
+  return block_.to.Slice(begin_ * pass_.output_unit(),
+                         (begin_ + length_) * pass_.output_unit());
+}
+
+void Step::Move(Sender send) {
+  Bytes bytes = inputs_.empty() ? Bytes() : **inputs_.front();
+  if (bytes.size() < length_) {
+    Buffer padded = Buffer::Allocate(length_);
+    bytes.CopyTo(padded.data);
+    std::memset(padded.data + bytes.size(), 0, length_ - bytes.size());
+    bytes = std::move(padded).Seal();
+  }
+  Distribute(bytes, OutputLayout(), send);
+}
+
+void Step::Reduce(Sender send) {
+  Operands operands = std::move(partials_);
+  auto place = std::partition_point(
+      operands.begin(), operands.end(),
+      [this](const Operand& other) { return other.worker < roster_.self; });
+  for (const Port::Fetched& input : inputs_) {
+    place = operands.insert(place, {roster_.self, false, **input}) + 1;
+  }
+
+  if (role_.combine_to == kNobody) {
+    const Layout output = OutputLayout();
+    const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
+    Buffer result = targets.empty() ? Buffer::Allocate(output.size())
+                                    : targets.front().port->Reserve(output);
+    FoldFinal(*pass_.kernel, operands, length_, roster_.size(), result.data);
+    Distribute(std::move(result).Seal(), output, send);
+  } else if (operands.size() == 1) {
+    // Nothing has been added to it, so it travels unwidened and uncopied.
+    send(role_.combine_to, Segment::Form::kInput, operands.front().bytes);
+  } else {
+    Buffer partial = Buffer::Allocate(length_ * pass_.partial_unit());
+    FoldPartial(*pass_.kernel, operands, length_, partial.data);
+    send(role_.combine_to, Segment::Form::kAccumulator,
+         std::move(partial).Seal());
+  }
+}
+
+void Step::Distribute(const Bytes& result, const Layout& output, Sender send) {
+  if (output.size() > 0) {
+    const Bytes trimmed = result.Slice(0, output.size());
+    for (const Call::Seat& seat : SeatsOf(block_.target)) {
+      seat.port->Deliver(output, trimmed);
+    }
+  }
+  for (const int worker : role_.copy_to) {
+    send(worker, Segment::Form::kFinal, result);
+  }
+}
+
+}  // namespace muster::collectives
