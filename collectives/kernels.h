@@ -3,7 +3,11 @@
 // A reduction widens its inputs to an accumulator type, combines accumulators
 // in pairs, and finishes the last one into the output type. An element's bits
 // depend on its operands and their order alone: never on its position, the
-// count, the alignment or the processor's vector width.
+// count, the alignment or the processor's vector width. To that end, every NaN
+// that `combine` or `finish` writes is the positive quiet NaN without a
+// payload, and min and max order -0 before +0.
+//
+// Integers wrap. Any bool byte but zero is true, and `combine` writes 0 or 1.
 //
 // Everything here is thread-safe.
 

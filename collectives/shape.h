@@ -23,12 +23,14 @@ struct TensorSpec {
 // dtype or a negative dimension, and RESOURCE_EXHAUSTED past kMaxDimensions or
 // when the dimensions other than zeros multiply to more than kMaxCallBytes.
 absl::StatusOr<int64_t> CheckedBytes(const TensorSpec& spec);
+absl::StatusOr<int64_t> CheckedBytes(DType dtype, const Shape& shape);
 
 // The same for a spec that has passed CheckedBytes.
 int64_t BytesOf(const TensorSpec& spec);
 
 // "float32[4,16]"; a scalar is "float32[]".
 std::string ToString(const TensorSpec& spec);
+std::string ToString(DType dtype, const Shape& shape);
 
 }  // namespace muster::collectives
 

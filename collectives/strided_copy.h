@@ -23,6 +23,11 @@ void Pack(const TensorView& source, int64_t offset,
 void Unpack(absl::Span<const std::byte> packed, int64_t offset,
             const Tensor& target);
 
+// Copies `count` runs of `run_bytes` each, the i-th from `from + i *
+// from_stride` to `to + i * to_stride`. No byte is both read and written.
+void CopyRuns(const std::byte* from, int64_t from_stride, std::byte* to,
+              int64_t to_stride, int64_t run_bytes, int64_t count);
+
 // Whether the address ranges that the views span have a byte in common.
 bool MayOverlap(const TensorView& a, const TensorView& b);
 

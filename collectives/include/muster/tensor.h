@@ -7,7 +7,8 @@
 //
 // Making a view never fails. One that makes no sense (a negative dimension,
 // too few strides, a slice out of range) has an error in status(), which a
-// collective passes on to every replica as this replica's bad argument.
+// collective passes on to every replica as this replica's bad argument. It is
+// otherwise an empty float32 vector, and views derived from it keep the error.
 
 #ifndef MUSTER_TENSOR_H_
 #define MUSTER_TENSOR_H_
@@ -32,6 +33,12 @@ using Shape = absl::InlinedVector<int64_t, 4>;
 // The distance in bytes between neighbours along each dimension. Any value is
 // allowed, negative and zero included. Empty means row-major without gaps.
 using Strides = absl::InlinedVector<int64_t, 4>;
+
+// GCC takes the move of an empty InlinedVector for a read of its elements.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 
 class TensorView {
  public:
@@ -78,6 +85,10 @@ class TensorView {
   }
 
  private:
+  static TensorView Invalid(absl::Status status);
+
+  // Checks the constructor's arguments and derives the other members.
+  absl::Status Initialize();
   void CheckValuesAre(DType dtype) const;
 
   const std::byte* data_ = nullptr;
@@ -135,6 +146,10 @@ class Tensor : public TensorView {
  private:
   explicit Tensor(TensorView view) : TensorView(std::move(view)) {}
 };
+
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic pop
+#endif
 
 }  // namespace muster
 
