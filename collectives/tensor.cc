@@ -97,6 +97,11 @@ absl::StatusOr<size_t> ResolveAxis(const TensorView& view, int axis) {
 
 TensorView::TensorView(const void* data, DType dtype, Shape shape,
                        Strides strides, std::shared_ptr<const void> owner)
+    : TensorView(std::move(shape), std::move(strides), data, dtype,
+                 std::move(owner)) {}
+
+TensorView::TensorView(Shape&& shape, Strides&& strides, const void* data,
+                       DType dtype, std::shared_ptr<const void>&& owner)
     : data_(static_cast<const std::byte*>(data)),
       dtype_(dtype),
       shape_(std::move(shape)),
@@ -125,7 +130,7 @@ absl::Status TensorView::Initialize() {
   for (const int64_t size : shape_) num_elements_ *= size;
 
   if (strides_.empty()) {
-    strides_ = shape_;
+    strides_.resize(shape_.size());
     int64_t stride = SizeOf(dtype_);
     for (size_t i = shape_.size(); i-- > 0;) {
       strides_[i] = stride;

@@ -16,6 +16,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -34,12 +35,6 @@ using Shape = absl::InlinedVector<int64_t, 4>;
 // allowed, negative and zero included. Empty means row-major without gaps.
 using Strides = absl::InlinedVector<int64_t, 4>;
 
-// GCC takes the move of an empty InlinedVector for a read of its elements.
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
 class TensorView {
  public:
   // An empty float32 vector.
@@ -52,7 +47,7 @@ class TensorView {
 
   template <typename T>
   TensorView(const T* data, Shape shape, Strides strides = {})
-      : TensorView(data, DTypeOf<T>(), std::move(shape), std::move(strides)) {}
+      : TensorView(std::move(shape), std::move(strides), data, DTypeOf<T>()) {}
 
   // A one-dimensional view of `values`, which must outlive it.
   template <typename T>
@@ -84,6 +79,12 @@ class TensorView {
             static_cast<size_t>(num_elements_)};
   }
 
+ protected:
+  // The other constructors end here. Passing references spares them a move,
+  // which GCC 12 would flag in callers' code as a read of unset elements.
+  TensorView(Shape&& shape, Strides&& strides, const void* data, DType dtype,
+             std::shared_ptr<const void>&& owner = nullptr);
+
  private:
   static TensorView Invalid(absl::Status status);
 
@@ -108,12 +109,13 @@ class Tensor : public TensorView {
   // Wraps the caller's memory. The arguments are those of TensorView.
   Tensor(void* data, DType dtype, Shape shape, Strides strides = {},
          std::shared_ptr<const void> owner = nullptr)
-      : TensorView(data, dtype, std::move(shape), std::move(strides),
+      : TensorView(std::move(shape), std::move(strides), data, dtype,
                    std::move(owner)) {}
 
   template <typename T>
   Tensor(T* data, Shape shape, Strides strides = {})
-      : TensorView(data, std::move(shape), std::move(strides)) {
+      : TensorView(std::move(shape), std::move(strides), data,
+                   DTypeOf<std::remove_const_t<T>>()) {
     static_assert(!std::is_const_v<T>, "read-only memory takes a TensorView");
   }
 
@@ -146,10 +148,6 @@ class Tensor : public TensorView {
  private:
   explicit Tensor(TensorView view) : TensorView(std::move(view)) {}
 };
-
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic pop
-#endif
 
 }  // namespace muster
 
