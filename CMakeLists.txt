@@ -40,6 +40,7 @@ endfunction()
 
 add_subdirectory(collectives)
 add_subdirectory(cluster)
+add_subdirectory(client)
 
 if(MUSTER_BUILD_TESTS)
   enable_testing()

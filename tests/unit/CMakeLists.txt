@@ -7,3 +7,6 @@ set_property(TEST tensor_test PROPERTY ENVIRONMENT_MODIFICATION
 find_package(hwy CONFIG REQUIRED)
 muster_test(kernels_test SUITE unit SOURCES kernels_test.cc LIBRARIES muster_tensors hwy::hwy)
 target_compile_options(kernels_test PRIVATE -ffp-contract=off)
+
+muster_test(npy_test SUITE unit SOURCES npy_test.cc LIBRARIES muster_npy)
+target_compile_definitions(npy_test PRIVATE MUSTER_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
