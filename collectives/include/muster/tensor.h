@@ -7,7 +7,8 @@
 //
 // Making a view never fails. One that makes no sense (a negative dimension,
 // too few strides, a slice out of range) has an error in status(), which a
-// collective passes on to every replica as this replica's bad argument.
+// collective passes on to every replica as this replica's bad argument. It is
+// otherwise an empty float32 vector, and views derived from it keep the error.
 
 #ifndef MUSTER_TENSOR_H_
 #define MUSTER_TENSOR_H_
@@ -15,6 +16,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -45,7 +47,7 @@ class TensorView {
 
   template <typename T>
   TensorView(const T* data, Shape shape, Strides strides = {})
-      : TensorView(data, DTypeOf<T>(), std::move(shape), std::move(strides)) {}
+      : TensorView(std::move(shape), std::move(strides), data, DTypeOf<T>()) {}
 
   // A one-dimensional view of `values`, which must outlive it.
   template <typename T>
@@ -77,7 +79,17 @@ class TensorView {
             static_cast<size_t>(num_elements_)};
   }
 
+ protected:
+  // The other constructors end here. Passing references spares them a move,
+  // which GCC 12 would flag in callers' code as a read of unset elements.
+  TensorView(Shape&& shape, Strides&& strides, const void* data, DType dtype,
+             std::shared_ptr<const void>&& owner = nullptr);
+
  private:
+  static TensorView Invalid(absl::Status status);
+
+  // Checks the constructor's arguments and derives the other members.
+  absl::Status Initialize();
   void CheckValuesAre(DType dtype) const;
 
   const std::byte* data_ = nullptr;
@@ -97,12 +109,13 @@ class Tensor : public TensorView {
   // Wraps the caller's memory. The arguments are those of TensorView.
   Tensor(void* data, DType dtype, Shape shape, Strides strides = {},
          std::shared_ptr<const void> owner = nullptr)
-      : TensorView(data, dtype, std::move(shape), std::move(strides),
+      : TensorView(std::move(shape), std::move(strides), data, dtype,
                    std::move(owner)) {}
 
   template <typename T>
   Tensor(T* data, Shape shape, Strides strides = {})
-      : TensorView(data, std::move(shape), std::move(strides)) {
+      : TensorView(std::move(shape), std::move(strides), data,
+                   DTypeOf<std::remove_const_t<T>>()) {
     static_assert(!std::is_const_v<T>, "read-only memory takes a TensorView");
   }
 
