@@ -1,0 +1,17 @@
+find_package(yaml-cpp CONFIG REQUIRED)
+
+# The cluster spec and its sources.
+muster_library(muster_cluster
+  address.cc
+  cluster_file.cc
+  device.cc
+  diagnostic.cc
+  document.cc
+  job_table.cc
+  spec.cc
+  text_encoding.cc
+  yaml_dialect.cc)
+target_link_libraries(muster_cluster
+  PUBLIC absl::status absl::statusor absl::strings absl::time
+  # The target gained its namespace in yaml-cpp 0.8.
+  PRIVATE absl::span $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)

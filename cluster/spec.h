@@ -23,11 +23,15 @@ struct Task {
   std::string job;
   int index = 0;
 
-  // Takes "worker:1", "/job:worker/task:1", and "chief" for "chief:0".
+  // Takes "worker:1", "/job:worker/task:1", and "chief" for "chief:0". Only
+  // "worker" needs its index.
   static absl::StatusOr<Task> Parse(absl::string_view text);
 
   // "worker:1".
   std::string ToString() const;
+
+  // Whether tasks of this job are workers: "chief", "master" and "worker" are.
+  bool InGroup() const;
 
   bool operator==(const Task&) const = default;
 };

@@ -1,0 +1,18 @@
+// The keys of a cluster file that say who is where: `cluster`, `resolver` and
+// `task`. A pure function.
+
+#ifndef MUSTER_CLUSTER_JOB_TABLE_H_
+#define MUSTER_CLUSTER_JOB_TABLE_H_
+
+#include "absl/status/statusor.h"
+#include "cluster/document.h"
+#include "cluster/spec.h"
+
+namespace muster::cluster {
+
+// A spec with the workers, resolver and task in `root`, and default settings.
+absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root);
+
+}  // namespace muster::cluster
+
+#endif  // MUSTER_CLUSTER_JOB_TABLE_H_
