@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -47,8 +48,7 @@ absl::Status ReadName(const Node* node, std::string& name) {
   const absl::StatusOr<std::string> decoded = DecodeText(text, "");
   if (text.empty() || text.size() > kMaxNameBytes || !decoded.ok() ||
       *decoded != text ||
-      std::any_of(text.begin(), text.end(), absl::ascii_iscntrl) ||
-      absl::StrContains(text, "\uFFFD")) {
+      std::any_of(text.begin(), text.end(), absl::ascii_iscntrl)) {
     return node->where.Error("name must be one line of 1 to ", kMaxNameBytes,
                              " bytes of plain text, not ", node->Describe());
   }
@@ -92,9 +92,16 @@ Quantity SplitUnit(absl::string_view text) {
 absl::Status ReadHeartbeatTimeout(const Node* node, absl::Duration& timeout) {
   if (node == nullptr) return absl::OkStatus();
   const auto [number, unit] = SplitUnit(node->text);
-  if (!absl::ParseDuration(absl::StrCat(number, unit.empty() ? "s" : unit),
-                           &timeout) ||
-      timeout < kMinHeartbeatTimeout || timeout > kMaxHeartbeatTimeout) {
+  double seconds = 0;
+  bool parsed =
+      absl::SimpleAtod(node->text, &seconds) && std::isfinite(seconds);
+  if (parsed) {
+    timeout = absl::Seconds(seconds);
+  } else {
+    parsed = absl::ParseDuration(absl::StrCat(number, unit), &timeout);
+  }
+  if (!parsed || timeout < kMinHeartbeatTimeout ||
+      timeout > kMaxHeartbeatTimeout) {
     return node->where.Error(
         "heartbeat_timeout must be from 200ms to 1h, written as 5s, 500ms or a "
         "number of seconds, not ",

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 
@@ -192,7 +193,7 @@ absl::StatusOr<Task> ReadTask(const Node& node, const ClusterSpec& spec) {
     return node.where.Error(
         "the task needs a type, as in {type: worker, index: 0}");
   }
-  Task task{.job = type->text};
+  Task task{.job = absl::AsciiStrToLower(type->text)};
   if (const Node* index = node.Find("index"); IsSet(index)) {
     if (!absl::SimpleAtoi(index->text, &task.index)) {
       return index->where.Error("the task's index must be a whole number, not ",

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "cluster/diagnostic.h"
 
 namespace muster::cluster {
@@ -22,7 +25,7 @@ absl::string_view LeadingIpv6Address(absl::string_view text) {
   return text.substr(0, text.find_first_not_of("0123456789", close + 2));
 }
 
-// One pass that overwrites characters in place. It follows only strings,
+// One pass that edits the text in place. It follows only strings,
 // comments and brackets, and leaves the grammar to yaml-cpp.
 class Rewriter {
  public:
@@ -110,18 +113,29 @@ class Rewriter {
     return absl::OkStatus();
   }
 
+  // JSON spells an emoji as two escapes, which yaml-cpp refuses, and YAML as
+  // one.
+  void JoinSurrogates() {
+    const absl::string_view pair = Rest().substr(0, 12);
+    const auto unit = [pair](size_t at) {
+      uint32_t value = 0;
+      const bool valid = pair.size() == 12 && pair.substr(at, 2) == "\\u" &&
+                         absl::SimpleHexAtoi(pair.substr(at + 2, 4), &value);
+      return valid ? value : 0;
+    };
+    if (unit(0) >> 10 != 0xD800 >> 10 || unit(6) >> 10 != 0xDC00 >> 10) return;
+    const uint32_t code_point =
+        0x10000 + ((unit(0) & 0x3FF) << 10 | (unit(6) & 0x3FF));
+    text_.replace(at_, pair.size(),
+                  absl::StrCat("\\U", absl::Hex(code_point, absl::kZeroPad8)));
+  }
+
   absl::Status SkipString() {
     const size_t start = at_++;
     const char quote = text_[start];
     for (; at_ < text_.size(); ++at_) {
       if (quote == '"' && text_[at_] == '\\') {
-        // JSON spells an emoji as two surrogates, which yaml-cpp refuses. They
-        // may well sit in a key that is ignored.
-        if (Rest().size() >= 6 && absl::StartsWithIgnoreCase(Rest(), "\\ud") &&
-            IsOneOf(Rest()[3], "89abcdefABCDEF") &&
-            !absl::StrContains(Rest().substr(0, 6), "\n")) {
-          text_.replace(at_ + 2, 4, "fffd");
-        }
+        JoinSurrogates();
         ++at_;
       } else if (quote == '\'' && absl::StartsWith(Rest(), "''")) {
         ++at_;
@@ -139,6 +153,9 @@ class Rewriter {
         (absl::StartsWith(Rest(), "“") || absl::StartsWith(Rest(), "‘"))) {
       return Where(at_).Error(
           "curly quotes do not quote; use straight ones (\")");
+    }
+    if (Previous() == '\n' && absl::StartsWith(Rest(), "```")) {
+      return Where(at_).Error("holds a Markdown fence (```); remove that line");
     }
     if (c == '[' && (starts_value || !open_.empty())) {
       const absl::string_view address = LeadingIpv6Address(Rest());
