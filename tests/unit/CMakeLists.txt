@@ -10,3 +10,4 @@ target_compile_options(kernels_test PRIVATE -ffp-contract=off)
 
 muster_test(npy_test SUITE unit SOURCES npy_test.cc LIBRARIES muster_npy)
 target_compile_definitions(npy_test PRIVATE MUSTER_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+muster_test(cluster_file_test SUITE unit SOURCES cluster_file_test.cc LIBRARIES muster_cluster)
