@@ -3,6 +3,7 @@ project(muster VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MUSTER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MUSTER_WERROR "Treat compiler warnings as errors" OFF)
+option(MUSTER_FUZZ "Link the fuzz targets with libFuzzer (needs Clang)" OFF)
 set(MUSTER_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -38,8 +39,12 @@ function(muster_library name)
   target_compile_features(${name} PUBLIC cxx_std_20)
 endfunction()
 
+add_custom_target(programs)
+
+add_subdirectory(proto)
 add_subdirectory(collectives)
 add_subdirectory(cluster)
+add_subdirectory(server)
 add_subdirectory(client)
 
 if(MUSTER_BUILD_TESTS)

@@ -1,6 +1,6 @@
 find_package(yaml-cpp CONFIG REQUIRED)
 
-# The cluster spec and its sources.
+# The cluster spec, its sources, and the resolver.
 muster_library(muster_cluster
   address.cc
   cluster_file.cc
@@ -8,8 +8,10 @@ muster_library(muster_cluster
   diagnostic.cc
   document.cc
   job_table.cc
+  resolver.cc
   spec.cc
   text_encoding.cc
+  view.cc
   yaml_dialect.cc)
 target_link_libraries(muster_cluster
   PUBLIC absl::status absl::statusor absl::strings absl::time

@@ -106,6 +106,13 @@ std::string Address::ToString() const {
                                       : absl::StrCat(host, ":", port);
 }
 
+std::string Address::ToGrpcTarget() const {
+  in_addr ipv4 = {};
+  if (host == "localhost") return absl::StrCat("ipv4:127.0.0.1:", port);
+  if (inet_pton(AF_INET, host.c_str(), &ipv4) == 1) return "ipv4:" + ToString();
+  return (absl::StrContains(host, ':') ? "ipv6:" : "dns:///") + ToString();
+}
+
 bool Address::IsLoopback() const {
   if (host == "localhost" || host == "localhost." || host == "::1") return true;
   const std::string ipv4(absl::StripPrefix(host, "::ffff:"));

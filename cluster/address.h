@@ -21,6 +21,10 @@ struct Address {
   // "host:port" or "[::1]:port".
   std::string ToString() const;
 
+  // How gRPC names it. No host is mistaken for a scheme, and an IP address or
+  // "localhost" needs no name server.
+  std::string ToGrpcTarget() const;
+
   // Whether the host is "localhost" or a loopback IP address. No name is looked
   // up, since a host's own name often maps to 127.0.1.1 there and nowhere else.
   bool IsLoopback() const;

@@ -14,3 +14,25 @@ target_include_directories(muster_tensors PUBLIC
 target_link_libraries(muster_tensors
   PUBLIC absl::inlined_vector absl::span absl::status absl::statusor absl::strings
   PRIVATE hwy::hwy)
+
+# The roll call, plans, and the CPU engine that runs them.
+muster_library(muster_collectives
+  agreement.cc
+  bytes.cc
+  descriptor.cc
+  epoch.cc
+  fault.cc
+  fold.cc
+  inline_call.cc
+  inquest.cc
+  lane.cc
+  layout.cc
+  mismatch.cc
+  plan.cc
+  roll_call.cc
+  roster.cc
+  schedule.cc
+  step.cc)
+target_link_libraries(muster_collectives
+  PUBLIC muster_tensors absl::flat_hash_map absl::function_ref absl::time
+  PRIVATE absl::cord absl::str_format)

@@ -57,6 +57,15 @@ absl::Status Fault(absl::StatusCode code, absl::string_view message,
   return status;
 }
 
+absl::Status FaultFromWire(int code, absl::string_view message,
+                           absl::Span<const int> ranks) {
+  const bool known =
+      code > 0 && code <= static_cast<int>(absl::StatusCode::kUnauthenticated);
+  return Fault(
+      known ? static_cast<absl::StatusCode>(code) : absl::StatusCode::kUnknown,
+      message, ranks);
+}
+
 std::string FormatRanks(absl::Span<const int> ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (size_t first = 0; first < ranks.size();) {

@@ -18,6 +18,10 @@ namespace muster::collectives {
 absl::Status Fault(absl::StatusCode code, absl::string_view message,
                    absl::Span<const int> ranks);
 
+// The same from a number that may be no error's code, and is then UNKNOWN.
+absl::Status FaultFromWire(int code, absl::string_view message,
+                           absl::Span<const int> ranks);
+
 // "rank 2" or "ranks 0-1, 4", for ranks in rising order.
 std::string FormatRanks(absl::Span<const int> ranks);
 

@@ -63,9 +63,13 @@ struct Departure {
 };
 
 // The sender is exiting, and has sent all that it owes.
-struct Farewell {};
+struct Farewell {
+  // Set if the epoch is broken, since this frame may overtake a Break.
+  absl::Status error;
+};
 
-// Every call of the epoch fails with `error`.
+// Every call of the epoch fails with `error`. It also takes the place of a broken
+// epoch's heartbeats, for a peer whose link was down at the time.
 struct Break {
   absl::Status error;
 };
@@ -91,6 +95,9 @@ struct Testimony {
 struct Heartbeat {};
 
 struct Frame {
+  using Body = std::variant<Heartbeat, Row, Segment, Grant, Launch, Departure,
+                            Farewell, Break, Inquiry, Testimony>;
+
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.
   bool urgent() const {
@@ -102,9 +109,7 @@ struct Frame {
 
   uint64_t group_key = 0;
   int64_t epoch = 0;
-  std::variant<Heartbeat, Row, Segment, Grant, Launch, Departure, Farewell,
-               Break, Inquiry, Testimony>
-      body;
+  Body body;
 };
 
 // A state machine's way out. No method blocks, fails or calls back into it.

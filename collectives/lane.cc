@@ -232,7 +232,7 @@ int64_t Lane::Run(const StepId& id) {
   return bytes;
 }
 
-void Lane::Send(int worker, decltype(Frame::body) body) {
+void Lane::Send(int worker, Frame::Body body) {
   outbox_.Send(roster_.workers[worker].id,
                {roster_.key, roster_.epoch, std::move(body)});
 }

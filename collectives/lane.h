@@ -93,7 +93,7 @@ class Lane {
   void Open(const Leg& leg);
   void Accept(int worker, Segment segment);
   int64_t Run(const StepId& id);
-  void Send(int worker, decltype(Frame::body) body);
+  void Send(int worker, Frame::Body body);
   void Violate(int worker, absl::string_view what);
 
   const int id_;

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "absl/time/time.h"
+
 namespace muster::collectives {
 
 // NumPy's own limit.
@@ -18,6 +20,7 @@ inline constexpr int64_t kMaxCallBytes = int64_t{1} << 44;
 // holds for their descriptors and for inputs that came with them.
 inline constexpr int kMaxCallsInFlight = 16384;
 inline constexpr int64_t kMaxBytesInFlight = int64_t{128} << 20;
+inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
 // Longer reasons given by a replica are cut to this.
 inline constexpr int kMaxReasonBytes = 4096;
 

@@ -8,10 +8,26 @@
 
 namespace muster::collectives {
 
+void Submission::TurnAway(const absl::Status& error) const {
+  if (descriptor.collective == Collective::kCommit) {
+    port->Answer({.verdict = false}, {});
+  } else {
+    port->Fail(error);
+  }
+}
+
 const Descriptor& Call::AnyDescriptor(const Roster& roster) const {
   int rank = roster.local().first_rank;
   while (table[rank] == nullptr) rank = (rank + 1) % roster.size();
   return *table[rank];
+}
+
+absl::Duration Call::Waited(absl::Time now) const {
+  absl::Duration longest;
+  for (const Seat& seat : seats) {
+    if (seat.port != nullptr) longest = std::max(longest, now - seat.arrived);
+  }
+  return longest;
 }
 
 RollCall::RollCall(const Roster& roster)
@@ -28,14 +44,13 @@ Call& RollCall::Enter(int rank, Submission submission, absl::Time now) {
   ++unmatched_[local];
 
   if (submission.port != nullptr) {
-    const int64_t footprint = FootprintOf(submission.descriptor) +
-                              (submission.input ? submission.input->size() : 0);
+    const int64_t footprint = submission.footprint();
     call.seats[local] = {std::move(submission.port), now, submission.timeout,
                          footprint};
     ++loads_[local].calls;
     loads_[local].bytes += footprint;
   }
-  if (submission.descriptor.inputs.empty()) submission.input.emplace();
+  if (BytesOf(submission.descriptor.inputs) == 0) submission.input.emplace();
   if (submission.input &&
       submission.input->size() <= roster_.InlineLimit(roster_.self)) {
     call.inputs[rank] = std::move(submission.input);
@@ -161,6 +176,7 @@ Call& RollCall::CallAt(Queue& queue, std::optional<int64_t> key,
   const auto place = static_cast<size_t>(index - queue.completed);
   if (place < queue.calls.size()) return *queue.calls[place];
   Call& call = calls_.emplace_back();
+  call.serial = ++serials_;
   call.position = std::prev(calls_.end());
   call.instance = {.key = key, .number = key ? 0 : index + 1};
   call.table.resize(roster_.size());

@@ -24,6 +24,7 @@
 #include "collectives/bytes.h"
 #include "collectives/descriptor.h"
 #include "collectives/frame.h"
+#include "collectives/limits.h"
 #include "collectives/port.h"
 #include "collectives/roster.h"
 
@@ -31,9 +32,16 @@ namespace muster::collectives {
 
 // One replica's call, as its session hands it in.
 struct Submission {
+  // The daemon's memory that it takes up until it ends.
+  int64_t footprint() const {
+    return FootprintOf(descriptor) + (input ? input->size() : 0);
+  }
+  // Ends it on a group that is broken. A commit is then false, without a vote.
+  void TurnAway(const absl::Status& error) const;
+
   Descriptor descriptor;
   std::optional<int64_t> key;
-  absl::Duration timeout = absl::Minutes(10);
+  absl::Duration timeout = kDefaultTimeout;
   // The whole input, if it came with the call.
   std::optional<Bytes> input;
   std::shared_ptr<Port> port;
@@ -51,6 +59,8 @@ struct Call {
 
   // Any descriptor that has arrived, a local one for choice.
   const Descriptor& AnyDescriptor(const Roster& roster) const;
+  // How long the first local replica that is still in the call has waited.
+  absl::Duration Waited(absl::Time now) const;
   bool HasRow(const Roster::Worker& worker) const {
     return table[worker.first_rank] != nullptr;
   }
@@ -65,6 +75,8 @@ struct Call {
   int missing_rows = 0;  // This worker's own included.
   // Whether every row so far has brought its inputs.
   bool rides = true;
+  // Differs for each call of the epoch on this worker.
+  int64_t serial = 0;
   std::list<Call>::iterator position;
 };
 
@@ -72,7 +84,8 @@ class RollCall {
  public:
   explicit RollCall(const Roster& roster);
 
-  // Seats the replica in its next call of the key.
+  // Seats the replica in its next call of the key. The descriptor is valid, or
+  // one from Refusing.
   Call& Enter(int rank, Submission submission, absl::Time now);
 
   // This worker's row, for a call in which the last seat was just taken.
@@ -119,6 +132,7 @@ class RollCall {
 
   const Roster& roster_;
   std::list<Call> calls_;
+  int64_t serials_ = 0;
   Queue ordered_;
   absl::flat_hash_map<int64_t, Queue> keyed_;
   std::vector<Load> loads_;

@@ -28,6 +28,9 @@
 
 namespace muster::proto {
 
+// Of a Request without its data, on either channel.
+inline constexpr size_t kMaxRequestBytes = size_t{8} << 20;
+
 struct Channel {
   Ring requests;
   Ring replies;

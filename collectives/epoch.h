@@ -1,0 +1,133 @@
+// One worker's part in one epoch of a group: the life of every call, from its
+// submission through the roll call to its result or error.
+//
+// It is a state machine. Events and the time come in as arguments, and all that
+// it does goes out through ports and the outbox. One thread calls it.
+//
+// An epoch ends in one of two ways. When a replica leaves between calls, those
+// that it has finished still run to their end elsewhere and only later ones fail.
+// When the epoch breaks, every call fails at once. The first cause wins.
+
+#ifndef MUSTER_COLLECTIVES_EPOCH_H_
+#define MUSTER_COLLECTIVES_EPOCH_H_
+
+#include <list>
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "collectives/agreement.h"
+#include "collectives/frame.h"
+#include "collectives/inquest.h"
+#include "collectives/journal.h"
+#include "collectives/lane.h"
+#include "collectives/plan.h"
+#include "collectives/roll_call.h"
+#include "collectives/roster.h"
+
+namespace muster::collectives {
+
+class Epoch {
+ public:
+  Epoch(Roster roster, Outbox& outbox, Journal& journal);
+  Epoch(const Epoch&) = delete;
+  Epoch& operator=(const Epoch&) = delete;
+
+  // From local replicas.
+  void Submit(int rank, Submission submission, absl::Time now);
+  void Cancel(int rank, const Port& port, absl::Time now);
+  void Abort(int rank, absl::string_view reason, absl::Time now);
+  // `how` completes "rank 2 ...": "left", "died".
+  void Leave(int rank, absl::string_view how, absl::Time now);
+
+  // From other workers. Neither minds one that is not in the group.
+  void Receive(int worker_id, Frame::Body body, absl::Time now);
+  void LoseWorker(int worker_id, absl::string_view why, absl::Time now);
+
+  // Fails every call, here and on the other workers.
+  void Break(const absl::Status& error, absl::Time now);
+  // Fails every call here, when the others know already.
+  void Fail(const absl::Status& error, absl::Time now);
+
+  // Moves a bounded amount of data, and returns whether there was any to move.
+  bool Advance(absl::Time now);
+  // Watches timeouts. Call it about every 50 ms.
+  void Tick(absl::Time now);
+
+  const Roster& roster() const { return roster_; }
+  // Why new calls fail, if they do.
+  const absl::Status& error() const { return error_; }
+  bool broken() const { return broken_; }
+  // The steps that local replicas have seen committed in this epoch.
+  int64_t commits() const { return commits_; }
+  const std::list<Call>& calls() const { return roll_call_.calls(); }
+
+ private:
+  // Calls without a key move in the order of their numbers. Keyed calls may be
+  // agreed in another order on each worker, so the first worker picks one for
+  // all. Two lanes keep either kind from waiting for the other.
+  static constexpr int kOrderedLane = 0;
+  static constexpr int kKeyedLane = 1;
+
+  struct Planned {
+    Call* call = nullptr;
+    Plan plan;
+  };
+
+  Lane& LaneOf(const Instance& instance) {
+    return lanes_[instance.key ? kKeyedLane : kOrderedLane];
+  }
+  absl::Status Admit(int rank, const Submission& submission) const;
+  void Conclude(Call& call, absl::Time now);
+  void Move(Call& call, Plan plan);
+  void LaunchKeyed();
+  void Depart(int worker, const absl::Status& error, absl::Time now);
+
+  void On(int worker, Row row, absl::Time now);
+  void On(int worker, Segment segment, absl::Time now);
+  void On(int worker, const Grant& grant, absl::Time now);
+  void On(int worker, const Launch& launch, absl::Time now);
+  void On(int worker, const Departure& departure, absl::Time now);
+  void On(int worker, const Farewell& farewell, absl::Time now);
+  void On(int worker, const collectives::Break& broke, absl::Time now);
+  void On(int worker, const Inquiry& inquiry, absl::Time now);
+  void On(int worker, Testimony testimony, absl::Time now);
+  void On(int /*worker*/, const Heartbeat& /*beat*/, absl::Time /*now*/) {}
+  void Reject(int worker, absl::string_view what, absl::Time now);
+
+  // Frees the call's seats, and tells each port how the call ended.
+  template <typename Tell>
+  void End(Call& call, absl::StatusCode code, absl::Time now, Tell tell);
+  void FailCall(Call& call, const absl::Status& error, absl::Time now);
+  void Broadcast(const Frame::Body& body);
+  absl::Status Blame(absl::StatusCode code, absl::string_view what,
+                     const std::vector<int>& ranks,
+                     absl::string_view deed) const;
+
+  const Roster roster_;
+  Outbox& outbox_;
+  Journal& journal_;
+  RollCall roll_call_;
+  std::vector<Activity> activity_;  // By local replica.
+  Inquest inquest_;
+  std::deque<Lane> lanes_;
+
+  // Keyed calls that are agreed but not launched, and launches that came early.
+  absl::flat_hash_map<int64_t, std::deque<Planned>> unlaunched_;
+  std::deque<int64_t> launches_;
+
+  // By worker.
+  std::vector<bool> departed_;
+  std::vector<bool> exited_;
+  absl::Status error_;
+  bool broken_ = false;
+  int64_t commits_ = 0;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_EPOCH_H_

@@ -1,0 +1,77 @@
+// What local replicas did lately, for errors and for `muster status`.
+// Thread-compatible.
+
+#ifndef MUSTER_COLLECTIVES_JOURNAL_H_
+#define MUSTER_COLLECTIVES_JOURNAL_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "collectives/descriptor.h"
+
+namespace muster::collectives {
+
+// As much of a call as its title needs.
+class Caption {
+ public:
+  Caption() = default;
+  Caption(const Descriptor& descriptor, const Instance& instance)
+      : collective_(descriptor.collective),
+        axis_(descriptor.axis),
+        name_(descriptor.name),
+        instance_(instance) {}
+
+  std::string ToString() const {
+    return Title({.collective = collective_, .axis = axis_, .name = name_},
+                 instance_);
+  }
+
+ private:
+  Collective collective_ = Collective::kUnspecified;
+  int axis_ = 0;
+  std::string name_;
+  Instance instance_;
+};
+
+// One replica's calls in one epoch.
+struct Activity {
+  int64_t calls = 0;
+  Caption last;
+  absl::Time last_time;
+};
+
+// The calls that ended last on a worker, in whichever epoch.
+class Journal {
+ public:
+  struct Entry {
+    std::string group;
+    int64_t epoch = 0;
+    int rank = 0;
+    Caption caption;
+    absl::Time started;
+    absl::Time ended;
+    absl::StatusCode code = absl::StatusCode::kOk;
+  };
+
+  void Record(Entry entry) {
+    if (entries_.size() == kCapacity) entries_.pop_front();
+    entries_.push_back(std::move(entry));
+  }
+
+  // Oldest first.
+  const std::deque<Entry>& entries() const { return entries_; }
+
+ private:
+  static constexpr size_t kCapacity = 256;
+
+  std::deque<Entry> entries_;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_JOURNAL_H_

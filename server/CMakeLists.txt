@@ -1,0 +1,46 @@
+find_package(CLI11 CONFIG REQUIRED)
+
+# What a daemon decides, without gRPC or protobuf. The simulator drives it too.
+muster_library(muster_worker
+  membership.cc
+  peer_watch.cc
+  worker.cc)
+target_link_libraries(muster_worker PUBLIC muster_cluster muster_collectives)
+
+# The bytes that daemons exchange, without gRPC.
+muster_library(muster_codecs
+  call_codec.cc
+  envelope.cc
+  frame_codec.cc
+  resolver_codec.cc)
+target_link_libraries(muster_codecs PUBLIC muster_worker muster_daemon_messages)
+
+# Clients' memory, as a daemon holds it.
+muster_library(muster_client_memory
+  log.cc
+  shared_buffer.cc
+  staging.cc)
+target_link_libraries(muster_client_memory PUBLIC muster_collectives muster_local_channel)
+
+add_executable(musterd
+  courier.cc
+  daemon.cc
+  event_loop.cc
+  health.cc
+  link.cc
+  local_session.cc
+  main.cc
+  mesh.cc
+  remote_session.cc
+  resolver_host.cc
+  rpc_server.cc
+  session.cc
+  session_port.cc
+  status_report.cc
+  stream.cc
+  unix_listener.cc)
+target_compile_definitions(musterd PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
+target_link_libraries(musterd PRIVATE
+  muster_client_memory muster_codecs muster_services
+  CLI11::CLI11 gRPC::grpc++_reflection Threads::Threads)
+add_dependencies(programs musterd)

@@ -1,0 +1,80 @@
+#include "server/call_codec.h"
+
+#include <cstdint>
+#include <string>
+
+#include "collectives/fault.h"
+
+namespace muster::server {
+namespace {
+
+// An unknown value stays unknown, where a bare cast could wrap to a known one.
+template <typename Enum>
+Enum Narrow(int value) {
+  return static_cast<Enum>(value < 0 || value > UINT8_MAX ? UINT8_MAX : value);
+}
+
+collectives::Specs DecodeSpecs(
+    const google::protobuf::RepeatedPtrField<v1::TensorSpec>& messages) {
+  collectives::Specs specs;
+  specs.reserve(messages.size());
+  for (const v1::TensorSpec& message : messages) {
+    collectives::TensorSpec& spec = specs.emplace_back();
+    spec.dtype = Narrow<DType>(message.dtype());
+    spec.shape.assign(message.shape().begin(), message.shape().end());
+  }
+  return specs;
+}
+
+}  // namespace
+
+void Encode(const collectives::TensorSpec& spec, v1::TensorSpec& message) {
+  message.set_dtype(static_cast<v1::DType>(spec.dtype));
+  message.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
+}
+
+void Encode(const collectives::Descriptor& descriptor, v1::Descriptor& message) {
+  message.set_collective(static_cast<v1::Collective>(descriptor.collective));
+  for (const auto& spec : descriptor.inputs) Encode(spec, *message.add_inputs());
+  for (const auto& spec : descriptor.outputs) {
+    Encode(spec, *message.add_outputs());
+  }
+  message.set_axis(descriptor.axis);
+  message.set_op(static_cast<v1::ReduceOp>(descriptor.op));
+  message.set_hint(static_cast<v1::Hint>(descriptor.hint));
+  message.set_padded(descriptor.padded);
+  message.set_strict(descriptor.strict);
+  message.set_vote(descriptor.vote);
+  if (!descriptor.name.empty()) message.set_name(descriptor.name);
+  if (!descriptor.refusal.ok()) {
+    Encode(descriptor.refusal, *message.mutable_refusal());
+  }
+}
+
+collectives::Descriptor Decode(const v1::Descriptor& message) {
+  return {.collective = Narrow<collectives::Collective>(message.collective()),
+          .inputs = DecodeSpecs(message.inputs()),
+          .outputs = DecodeSpecs(message.outputs()),
+          .axis = message.axis(),
+          .op = Narrow<ReduceOp>(message.op()),
+          .hint = Narrow<Hint>(message.hint()),
+          .padded = message.padded(),
+          .strict = message.strict(),
+          .vote = message.vote(),
+          .name = message.name(),
+          .refusal = message.has_refusal() ? Decode(message.refusal())
+                                           : absl::OkStatus()};
+}
+
+void Encode(const absl::Status& error, v1::Error& message) {
+  message.set_code(static_cast<int>(error.code()));
+  message.set_message(std::string(error.message()));
+  for (const int rank : RanksAtFault(error)) message.add_ranks(rank);
+}
+
+absl::Status Decode(const v1::Error& message) {
+  return collectives::FaultFromWire(message.code(), message.message(),
+                                    message.ranks());
+}
+
+}  // namespace muster::server

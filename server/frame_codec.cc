@@ -1,0 +1,174 @@
+#include "server/frame_codec.h"
+
+#include <memory>
+#include <utility>
+#include <variant>
+
+#include "cluster/spec.h"
+#include "muster/v1/peer.pb.h"
+#include "server/call_codec.h"
+
+namespace muster::server {
+namespace {
+
+namespace c = collectives;
+
+template <typename Message>
+void EncodeInstance(const c::Instance& instance, Message& message) {
+  message.set_number(instance.number);
+  if (instance.key) message.set_key(*instance.key);
+}
+
+template <typename Message>
+c::Instance DecodeInstance(const Message& message) {
+  c::Instance instance{.number = message.number()};
+  if (message.has_key()) instance.key = message.key();
+  return instance;
+}
+
+// Fills in `message`, and keeps what goes into its data field.
+struct BodyEncoder {
+  void operator()(const c::Heartbeat& /*heartbeat*/) {
+    message.mutable_heartbeat();
+  }
+  void operator()(const c::Row& row) {
+    v1::Frame::Row& out = *message.mutable_row();
+    EncodeInstance(row.instance, out);
+    v1::Frame::Row::Run* run = nullptr;
+    for (size_t i = 0; i < row.descriptors.size(); ++i) {
+      if (i == 0 || row.descriptors[i] != row.descriptors[i - 1]) {
+        run = out.add_runs();
+        Encode(*row.descriptors[i], *run->mutable_call());
+      }
+      run->set_replicas(run->replicas() + 1);
+    }
+    out.set_has_inputs(row.inputs.has_value());
+    out.set_grant(row.grant);
+    if (row.inputs) data = *row.inputs;
+  }
+  void operator()(const c::Segment& segment) {
+    v1::Frame::Segment& out = *message.mutable_segment();
+    out.set_lane(segment.lane);
+    out.set_stripe(segment.stripe);
+    out.set_block(segment.block);
+    out.set_form(static_cast<v1::Frame::Segment::Form>(segment.form));
+    out.set_grant(segment.grant);
+    data = segment.bytes;
+  }
+  void operator()(const c::Grant& grant) {
+    message.mutable_grant()->set_lane(grant.lane);
+    message.mutable_grant()->set_limit(grant.limit);
+  }
+  void operator()(const c::Launch& launch) {
+    message.mutable_launch()->set_key(launch.key);
+  }
+  void operator()(const c::Departure& departure) {
+    Encode(departure.error, *message.mutable_departure());
+  }
+  void operator()(const c::Farewell& farewell) {
+    v1::Frame::Farewell& out = *message.mutable_farewell();
+    if (!farewell.error.ok()) Encode(farewell.error, *out.mutable_error());
+  }
+  void operator()(const c::Break& broke) {
+    Encode(broke.error, *message.mutable_broken());
+  }
+  void operator()(const c::Inquiry& inquiry) {
+    message.mutable_inquiry()->set_id(inquiry.id);
+    EncodeInstance(inquiry.instance, *message.mutable_inquiry());
+  }
+  void operator()(const c::Testimony& testimony) {
+    v1::Frame::Testimony& out = *message.mutable_testimony();
+    out.set_id(testimony.id);
+    for (const c::Testimony::Holdup& holdup : testimony.holdups) {
+      v1::Frame::Testimony::Holdup& entry = *out.add_holdups();
+      entry.set_rank(holdup.rank);
+      entry.set_absent(holdup.absent);
+      entry.set_text(holdup.text);
+    }
+  }
+
+  v1::Frame& message;
+  c::Bytes data;
+};
+
+std::optional<c::Frame::Body> DecodeRow(const v1::Frame::Row& message,
+                                        c::Bytes data) {
+  c::Row row{.instance = DecodeInstance(message), .grant = message.grant()};
+  for (const v1::Frame::Row::Run& run : message.runs()) {
+    if (run.replicas() <= 0 ||
+        std::cmp_greater(row.descriptors.size() + run.replicas(),
+                         cluster::kMaxDevicesPerWorker)) {
+      return std::nullopt;
+    }
+    row.descriptors.insert(
+        row.descriptors.end(), run.replicas(),
+        std::make_shared<const c::Descriptor>(Decode(run.call())));
+  }
+  if (message.has_inputs()) row.inputs = std::move(data);
+  return row;
+}
+
+std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
+                                         c::Bytes data) {
+  switch (message.body_case()) {
+    case v1::Frame::kHeartbeat:
+      return c::Heartbeat{};
+    case v1::Frame::kRow:
+      return DecodeRow(message.row(), std::move(data));
+    case v1::Frame::kSegment: {
+      const v1::Frame::Segment& in = message.segment();
+      if (!v1::Frame::Segment::Form_IsValid(in.form())) break;
+      return c::Segment{in.lane(),       in.stripe(),
+                        in.block(),      static_cast<c::Segment::Form>(in.form()),
+                        std::move(data), in.grant()};
+    }
+    case v1::Frame::kGrant:
+      return c::Grant{message.grant().lane(), message.grant().limit()};
+    case v1::Frame::kLaunch:
+      return c::Launch{message.launch().key()};
+    case v1::Frame::kDeparture:
+      return c::Departure{Decode(message.departure())};
+    case v1::Frame::kFarewell:
+      return c::Farewell{message.farewell().has_error()
+                             ? Decode(message.farewell().error())
+                             : absl::OkStatus()};
+    case v1::Frame::kBroken:
+      return c::Break{Decode(message.broken())};
+    case v1::Frame::kInquiry:
+      return c::Inquiry{message.inquiry().id(), DecodeInstance(message.inquiry())};
+    case v1::Frame::kTestimony: {
+      c::Testimony testimony{.id = message.testimony().id()};
+      for (const auto& holdup : message.testimony().holdups()) {
+        testimony.holdups.push_back(
+            {holdup.rank(), holdup.absent(), holdup.text()});
+      }
+      return testimony;
+    }
+    case v1::Frame::kHello:
+    case v1::Frame::BODY_NOT_SET:
+      break;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Envelope EncodeFrame(const c::Frame& frame) {
+  v1::Frame message;
+  message.set_group_key(frame.group_key);
+  message.set_epoch(frame.epoch);
+  BodyEncoder encoder{message};
+  std::visit(encoder, frame.body);
+  return Seal(message, std::move(encoder.data));
+}
+
+std::optional<c::Frame> DecodeFrame(const c::Bytes& wire) {
+  v1::Frame message;
+  std::optional<c::Bytes> data = Unseal(wire, wire.size(), message);
+  if (!data) return std::nullopt;
+  std::optional<c::Frame::Body> body = DecodeBody(message, *std::move(data));
+  if (!body) return std::nullopt;
+  return c::Frame{message.group_key(), message.epoch(), *std::move(body)};
+}
+
+}  // namespace muster::server

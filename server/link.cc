@@ -1,0 +1,216 @@
+#include "server/link.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
+#include "muster/v1/peer.pb.h"
+#include "server/log.h"
+
+namespace muster::server {
+namespace {
+
+constexpr absl::Duration kLeastBackoff = absl::Milliseconds(20);
+constexpr absl::Duration kMostBackoff = absl::Milliseconds(400);
+// Long enough for a name server that loses a query, and for a lost SYN or two.
+constexpr absl::Duration kDialTimeout = absl::Seconds(8);
+
+std::string NameOf(const cluster::ClusterSpec& spec, int index) {
+  return index == kResolverIndex ? "the resolver"
+                                 : spec.workers[index].task.ToString();
+}
+
+Envelope SealHello(const cluster::ClusterSpec& spec, const Greeting& greeting) {
+  v1::Frame frame;
+  v1::Hello& hello = *frame.mutable_hello();
+  hello.set_cluster(spec.name);
+  hello.set_fingerprint(spec.Fingerprint());
+  hello.set_from(greeting.from);
+  hello.set_to(greeting.to);
+  hello.set_incarnation(greeting.incarnation);
+  hello.set_control(greeting.control);
+  return Seal(frame);
+}
+
+absl::StatusOr<Greeting> ReadHello(const collectives::Bytes& message,
+                                   const cluster::ClusterSpec& spec, int self) {
+  using collectives::kMaxNameBytes;
+  v1::Frame frame;
+  if (!Unseal(message, 4 * kMaxNameBytes, frame) || !frame.has_hello()) {
+    return absl::FailedPreconditionError("The stream did not start with a Hello.");
+  }
+  const v1::Hello& hello = frame.hello();
+  if (hello.cluster() != spec.name) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "A daemon of cluster \"",
+        collectives::Printable(hello.cluster(), kMaxNameBytes),
+        "\" cannot join another cluster, \"", spec.name, "\"."));
+  }
+  if (hello.fingerprint() != spec.Fingerprint()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "The daemons have different cluster files, though both say \"",
+        spec.name,
+        "\": the workers, the resolver and the heartbeat timeout must match."));
+  }
+  if (hello.from() < kResolverIndex ||
+      std::cmp_greater_equal(hello.from(), spec.workers.size()) ||
+      hello.to() != self) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("The connection was meant for another task, but reached ",
+                     NameOf(spec, self), "."));
+  }
+  return Greeting{hello.from(), hello.to(), hello.incarnation(), hello.control()};
+}
+
+}  // namespace
+
+Link::Link(EventLoop& loop, const cluster::ClusterSpec& spec, Greeting greeting,
+           Events events)
+    : loop_(loop), spec_(spec), greeting_(greeting), events_(std::move(events)) {}
+
+void Link::Dial(cluster::Address address, std::string method) {
+  address_ = std::move(address);
+  method_ = std::move(method);
+  next_attempt_ = loop_.now();
+  Tick();
+}
+
+void Link::Adopt(Stream stream, uint64_t incarnation) {
+  Open(std::move(stream));
+  GoUp(incarnation);
+}
+
+void Link::Open(Stream stream) {
+  stream_ = std::move(stream);
+  stream_.SetHandler(*this);
+  stream_.Write(SealHello(spec_, greeting_));
+}
+
+void Link::GoUp(uint64_t incarnation) {
+  up_ = true;
+  incarnation_ = incarnation;
+  backoff_ = absl::ZeroDuration();
+  last_complaint_.clear();
+  for (Envelope& message : std::exchange(waiting_, {})) {
+    stream_.Write(std::move(message));
+  }
+  events_.up();
+}
+
+void Link::Send(Envelope message) {
+  if (up_) {
+    stream_.Write(std::move(message));
+  } else {
+    waiting_.push_back(std::move(message));
+  }
+}
+
+void Link::Reset() {
+  stream_ = {};
+  up_ = false;
+  waiting_.clear();
+  next_attempt_ = loop_.now() + kLeastBackoff;
+}
+
+void Link::Tick() {
+  if (!address_ || up_ || loop_.now() < next_attempt_) return;
+  if (stream_) return FailDial(absl::UnavailableError("no answer"));
+  next_attempt_ = loop_.now() + kDialTimeout;
+  Open(Stream::Dial(loop_, *address_, method_));
+}
+
+void Link::OnMessage(const collectives::Bytes& message) {
+  if (up_) {
+    if (events_.message(message)) return;
+    LogError(absl::StrCat("Closing the link to ", NameOf(spec_, greeting_.to),
+                          ", which sent a malformed message."));
+    return OnClosed(absl::OkStatus());
+  }
+  const absl::StatusOr<Greeting> other = ReadHello(message, spec_, greeting_.from);
+  if (!other.ok()) return FailDial(other.status());
+  GoUp(other->incarnation);
+}
+
+void Link::OnClosed(const absl::Status& status) {
+  if (!up_) return FailDial(status);
+  Reset();
+  events_.down("");
+}
+
+void Link::FailDial(const absl::Status& status) {
+  stream_ = {};
+  backoff_ = std::clamp(2 * backoff_, kLeastBackoff, kMostBackoff);
+  next_attempt_ = loop_.now() + backoff_;
+
+  const bool refused = absl::IsFailedPrecondition(status);
+  const std::string reason =
+      collectives::Printable(status.message(), collectives::kMaxReasonBytes);
+  const std::string whom =
+      absl::StrCat(NameOf(spec_, greeting_.to), " at ", address_->ToString());
+  // Once for each new reason, and not for both links to a worker.
+  if (std::exchange(last_complaint_, reason) != reason && !greeting_.control) {
+    if (refused) {
+      LogError(absl::StrCat("Refused by ", whom, ": ", reason));
+    } else {
+      LogInfo(absl::StrCat("Waiting for ", whom, " (", reason, ")."));
+    }
+  }
+  if (refused) events_.down(reason);
+}
+
+class Doorstep::Visitor final : private Stream::Handler {
+ public:
+  Visitor(Doorstep& doorstep, Stream stream)
+      : doorstep_(doorstep), stream_(std::move(stream)) {
+    stream_.SetHandler(*this);
+  }
+
+ private:
+  void OnMessage(const collectives::Bytes& message) override {
+    const absl::StatusOr<Greeting> greeting =
+        ReadHello(message, doorstep_.spec_, doorstep_.self_);
+    const absl::Status status =
+        greeting.ok() ? doorstep_.admit_(*greeting, stream_) : greeting.status();
+    if (!status.ok()) {
+      const std::string reason(status.message());
+      if (std::exchange(doorstep_.last_complaint_, reason) != reason) {
+        LogError("Refused a connection: " + reason);
+      }
+      stream_.Finish(status);
+    }
+    Leave();
+  }
+  void OnEndOfMessages() override { Leave(); }
+  void OnClosed(const absl::Status& /*status*/) override { Leave(); }
+
+  void Leave() {
+    doorstep_.visitors_.remove_if(
+        [self = this](const Visitor& other) { return &other == self; });
+  }
+
+  Doorstep& doorstep_;
+  Stream stream_;
+};
+
+Doorstep::Doorstep(const cluster::ClusterSpec& spec, int self, Admit admit)
+    : spec_(spec), self_(self), admit_(std::move(admit)) {}
+
+Doorstep::~Doorstep() = default;
+
+void Doorstep::Add(Stream stream) {
+  // Room for both links of every worker at once. The oldest is the likeliest
+  // never to speak.
+  if (visitors_.size() >= size_t{2} * cluster::kMaxWorkers) visitors_.pop_front();
+  visitors_.emplace_back(*this, std::move(stream));
+}
+
+absl::Status RefuseOldIncarnation(const cluster::ClusterSpec& spec, int worker) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("This is an old incarnation of ", NameOf(spec, worker),
+                   ": a daemon that started later has taken its place."));
+}
+
+}  // namespace muster::server

@@ -1,0 +1,123 @@
+// A stream to another daemon that begins with an exchange of Hellos and, on the
+// side that dials, is made again whenever it closes.
+//
+// Only the event loop's thread may call it.
+
+#ifndef MUSTER_SERVER_LINK_H_
+#define MUSTER_SERVER_LINK_H_
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "cluster/spec.h"
+#include "server/envelope.h"
+#include "server/event_loop.h"
+#include "server/stream.h"
+
+namespace muster::server {
+
+// In place of a worker's index.
+inline constexpr int kResolverIndex = -1;
+
+// What one end of a link says of itself.
+struct Greeting {
+  int from = 0;
+  int to = 0;
+  uint64_t incarnation = 0;
+  bool control = false;
+};
+
+class Link final : private Stream::Handler {
+ public:
+  struct Events {
+    std::function<void()> up;
+    // Returns false for a message that makes no sense, which closes the link.
+    std::function<bool(const collectives::Bytes&)> message;
+    // Of a link that was up, or that the other side refused for a reason.
+    std::function<void(absl::string_view refusal)> down;
+  };
+
+  // `spec` must outlive it.
+  Link(EventLoop& loop, const cluster::ClusterSpec& spec, Greeting greeting,
+       Events events);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+
+  // Makes this the side that dials, now and from then on.
+  void Dial(cluster::Address address, std::string method);
+  // Takes over a stream that the other side dialled. The link must be down.
+  void Adopt(Stream stream, uint64_t incarnation);
+
+  // Holds the message until the link is up.
+  void Send(Envelope message);
+  // Closes the link and drops what waits, with no event.
+  void Reset();
+  void DropWaiting() { waiting_.clear(); }
+  void Tick();
+
+  bool up() const { return up_; }
+  // The other side's, as of when the link was last up.
+  uint64_t incarnation() const { return incarnation_; }
+
+ private:
+  void OnMessage(const collectives::Bytes& message) override;
+  void OnEndOfMessages() override { OnClosed(absl::OkStatus()); }
+  void OnClosed(const absl::Status& status) override;
+  void Open(Stream stream);
+  void GoUp(uint64_t incarnation);
+  void FailDial(const absl::Status& status);
+
+  EventLoop& loop_;
+  const cluster::ClusterSpec& spec_;
+  const Greeting greeting_;
+  const Events events_;
+
+  Stream stream_;
+  bool up_ = false;
+  uint64_t incarnation_ = 0;
+  std::vector<Envelope> waiting_;
+
+  std::optional<cluster::Address> address_;
+  std::string method_;
+  // When to dial, or to give up the dial that is under way.
+  absl::Time next_attempt_;
+  absl::Duration backoff_;
+  std::string last_complaint_;
+};
+
+// Holds the streams that other daemons dial until they have said Hello, and turns
+// away those of another cluster.
+class Doorstep {
+ public:
+  // Takes the stream, or returns the reason for refusing it.
+  using Admit = std::function<absl::Status(const Greeting&, Stream&)>;
+
+  // `spec` must outlive it.
+  Doorstep(const cluster::ClusterSpec& spec, int self, Admit admit);
+  ~Doorstep();
+
+  void Add(Stream stream);
+
+ private:
+  class Visitor;
+
+  const cluster::ClusterSpec& spec_;
+  const int self_;
+  const Admit admit_;
+  std::list<Visitor> visitors_;
+  std::string last_complaint_;
+};
+
+// The error for a daemon that comes after a later one of the same task.
+absl::Status RefuseOldIncarnation(const cluster::ClusterSpec& spec, int worker);
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_LINK_H_

@@ -1,0 +1,204 @@
+#include "server/membership.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "cluster/device.h"
+#include "collectives/fault.h"
+#include "collectives/inquest.h"
+
+namespace muster::server {
+
+using collectives::FormatSeconds;
+
+Membership::Membership(const Identity& self, const cluster::StallClock& clock,
+                       Network& network)
+    : self_(self), clock_(clock), network_(network), replicas_(self.devices) {}
+
+absl::StatusOr<int> Membership::Attach(const Application& application,
+                                       Listener& listener, absl::Time now) {
+  constexpr size_t kMostHostBytes = 255;
+  const absl::StatusOr<int> device = ChooseDevice(application.device);
+  if (!device.ok()) return device.status();
+  Replica& replica = replicas_[*device].emplace();
+  replica.state.member = {
+      .worker = self_.index,
+      .worker_incarnation = self_.incarnation,
+      .device = *device,
+      .incarnation = ++incarnations_,
+      .host = collectives::Printable(application.host, kMostHostBytes),
+      .pid = application.pid};
+  replica.listener = &listener;
+  replica.rank = absl::FailedPreconditionError("The replica has not joined yet.");
+  // It joins an epoch of any size, but only members can start one without all.
+  Ask(replica, 1, application.timeout, now);
+  return *device;
+}
+
+absl::StatusOr<int> Membership::ChooseDevice(const std::string& wanted) const {
+  if (wanted.empty()) {
+    const auto free = std::find(replicas_.begin(), replicas_.end(), std::nullopt);
+    if (free != replicas_.end()) return static_cast<int>(free - replicas_.begin());
+    return absl::AlreadyExistsError(
+        absl::StrCat("Every device of ", self_.task().ToString(),
+                     " has a replica already; it has ", self_.devices, "."));
+  }
+  absl::StatusOr<int> device =
+      cluster::ParseDevice(wanted, self_.task(), self_.devices);
+  if (device.ok() && replicas_[*device]) {
+    return absl::AlreadyExistsError(absl::StrCat(
+        "The device has a replica already: ",
+        cluster::Describe(replicas_[*device]->state.member, self_.spec), "."));
+  }
+  return device;
+}
+
+void Membership::Detach(int device) {
+  replicas_[device].reset();
+  SendReport();
+}
+
+void Membership::Reform(int device, int min_size, absl::Duration timeout,
+                        int64_t committed, absl::Time now) {
+  NoteCommitted(*replicas_[device], committed);
+  Ask(*replicas_[device], min_size, timeout, now);
+}
+
+void Membership::Ask(Replica& replica, int min_size, absl::Duration timeout,
+                     absl::Time now) {
+  ++replica.state.member.ticket;
+  replica.state.waiting = true;
+  replica.state.min_size = min_size;
+  replica.asked = now;
+  replica.timeout = timeout;
+  replica.next_warning = now + collectives::kFirstWarning;
+  SendReport();
+}
+
+void Membership::NoteCommitted(Replica& replica, int64_t committed) const {
+  if (replica.rank.ok()) replica.state.committed = view_->committed + committed;
+}
+
+void Membership::Dismiss(const absl::Status& error, int64_t committed) {
+  for (std::optional<Replica>& replica : replicas_) {
+    if (!replica || !replica->rank.ok()) continue;
+    NoteCommitted(*replica, committed);
+    replica->rank = error;
+  }
+}
+
+std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
+                                   int64_t inline_bytes) {
+  view_ = std::move(view);
+  std::vector<int> vacant;
+  for (int rank = 0; rank < static_cast<int>(view_->members.size()); ++rank) {
+    const cluster::Member& member = view_->members[rank];
+    if (member.worker != self_.index) continue;
+    Replica* replica = member.device < self_.devices && replicas_[member.device]
+                           ? &*replicas_[member.device]
+                           : nullptr;
+    if (replica == nullptr || !replica->state.waiting ||
+        replica->state.member != member) {
+      vacant.push_back(rank);
+      continue;
+    }
+    replica->state.waiting = false;
+    replica->state.epoch = view_->epoch;
+    replica->state.committed = view_->committed;
+    replica->rank = rank;
+    replica->listener->OnJoined(Admission{rank, view_, inline_bytes});
+  }
+  // The resolver's next standing is on its way; this one counted those admitted.
+  standing_.joiners = 0;
+  SendReport();
+  return vacant;
+}
+
+void Membership::OnResolverUp() {
+  resolver_connected_ = true;
+  refusal_.clear();
+  resolver_heard_ = clock_.awake();
+  SendReport(/*with_view=*/true);
+}
+
+void Membership::OnResolverDown(absl::string_view refusal) {
+  resolver_connected_ = false;
+  refusal_ = std::string(refusal);
+}
+
+void Membership::OnStanding(cluster::Standing standing, absl::Time now) {
+  standing_ = std::move(standing);
+  standing_time_ = now;
+  resolver_heard_ = clock_.awake();
+}
+
+void Membership::Tick(absl::Time now) {
+  if (resolver_connected_ &&
+      clock_.awake() - resolver_heard_ > self_.spec.heartbeat_timeout) {
+    resolver_connected_ = false;
+    network_.ResetResolverLink();
+  }
+  bool must_report =
+      clock_.awake() - reported_ >= cluster::HeartbeatInterval(self_.spec);
+  for (std::optional<Replica>& replica : replicas_) {
+    if (!replica || !replica->state.waiting) continue;
+    const absl::string_view call =
+        replica->state.epoch == 0 ? "connect" : "reform";
+    if (now - replica->asked >= replica->timeout) {
+      replica->state.waiting = false;
+      must_report = true;
+      replica->listener->OnJoined(
+          ExplainWait(*replica,
+                      absl::StrCat("Timeout in ", call, " after ",
+                                   FormatSeconds(replica->timeout), "."),
+                      now));
+    } else if (now >= replica->next_warning) {
+      replica->next_warning = now + collectives::kNextWarning;
+      const absl::Status warning =
+          ExplainWait(*replica,
+                      absl::StrCat(call, " has waited ",
+                                   FormatSeconds(now - replica->asked), ":"),
+                      now);
+      network_.Log(warning.message());
+      replica->listener->OnWaiting(warning.message());
+    }
+  }
+  if (must_report) SendReport();
+}
+
+void Membership::SendReport(bool with_view) {
+  reported_ = clock_.awake();
+  if (!resolver_connected_) return;
+  cluster::Report report{.devices = self_.devices,
+                         .view = with_view ? view_ : nullptr};
+  for (const std::optional<Replica>& replica : replicas_) {
+    if (replica) report.replicas.push_back(replica->state);
+  }
+  network_.SendReport(report);
+}
+
+absl::Status Membership::ExplainWait(const Replica& replica,
+                                     absl::string_view headline,
+                                     absl::Time now) const {
+  const cluster::ClusterSpec& spec = self_.spec;
+  // The resolver answers every request at once, and then at every heartbeat.
+  if (!resolver_connected_ || standing_time_ < replica.asked ||
+      now - standing_time_ > 3 * cluster::HeartbeatInterval(spec)) {
+    return absl::DeadlineExceededError(absl::StrCat(
+        headline, "\n  the resolver (",
+        spec.resolver ? spec.resolver->ToString()
+                      : absl::StrCat("in ", spec.workers[0].task.ToString(), ", ",
+                                     spec.workers[0].address.ToString()),
+        refusal_.empty() ? ") does not answer" : ") refuses this worker: ",
+        refusal_));
+  }
+  std::string message = absl::StrCat(headline, standing_.missing);
+  if (replica.state.min_size > 1) {
+    absl::StrAppend(&message, "\n  min_size is ", replica.state.min_size);
+  }
+  return collectives::Fault(absl::StatusCode::kDeadlineExceeded, message,
+                            standing_.missing_ranks);
+}
+
+}  // namespace muster::server

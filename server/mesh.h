@@ -1,0 +1,64 @@
+// A worker, and its links to the other workers and to the resolver.
+//
+// Each pair of workers has a data link and a control link, on connections of
+// their own so that heartbeats and aborts never wait behind tensors. They stand
+// or fall together. Only the event loop's thread may call it.
+
+#ifndef MUSTER_SERVER_MESH_H_
+#define MUSTER_SERVER_MESH_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "cluster/address.h"
+#include "server/event_loop.h"
+#include "server/link.h"
+#include "server/network.h"
+#include "server/stream.h"
+#include "server/worker.h"
+
+namespace muster::server {
+
+class Mesh final : private Network {
+ public:
+  Mesh(EventLoop& loop, Identity self, const cluster::Address& resolver);
+  ~Mesh() override;
+
+  // Takes a stream of the Peer service.
+  void Accept(Stream stream) { doorstep_.Add(std::move(stream)); }
+  void Tick();
+
+  Worker& worker() { return worker_; }
+  const Worker& worker() const { return worker_; }
+  int64_t frames_sent() const { return frames_sent_; }
+  int64_t tensor_bytes_sent() const { return tensor_bytes_sent_; }
+
+ private:
+  struct Peer;
+
+  void Send(int worker, collectives::Frame frame) override;
+  void Log(absl::string_view message) override;
+  void ResetLinks(int worker) override;
+  void SendReport(const cluster::Report& report) override;
+  void ResetResolverLink() override { resolver_.Reset(); }
+
+  const Identity& self() const { return worker_.self(); }
+  Link::Events PeerEvents(int worker, bool control);
+  Link::Events ResolverEvents();
+  absl::Status Admit(const Greeting& greeting, Stream& stream);
+  void Lose(int worker);
+
+  EventLoop& loop_;
+  Worker worker_;
+  std::vector<std::unique_ptr<Peer>> peers_;  // Null for this worker.
+  Link resolver_;
+  Doorstep doorstep_;
+  int64_t frames_sent_ = 0;
+  int64_t tensor_bytes_sent_ = 0;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_MESH_H_

@@ -1,0 +1,38 @@
+// A worker's way out to other daemons: gRPC in musterd, and queues in the
+// simulator. No method blocks, fails or calls back into the worker.
+
+#ifndef MUSTER_SERVER_NETWORK_H_
+#define MUSTER_SERVER_NETWORK_H_
+
+#include <cstdint>
+
+#include "cluster/spec.h"
+#include "cluster/view.h"
+#include "collectives/frame.h"
+
+namespace muster::server {
+
+// Which worker this is.
+struct Identity {
+  const cluster::Task& task() const { return spec.workers[index].task; }
+
+  cluster::ClusterSpec spec;
+  int index = 0;
+  uint64_t incarnation = 0;
+  int devices = 1;
+};
+
+// Frames wait while a link is first being made. Links that close are made again.
+class Network : public collectives::Outbox {
+ public:
+  // Closes both links to the worker, and drops the frames that wait for them.
+  virtual void ResetLinks(int worker) = 0;
+
+  // Only while the resolver is connected.
+  virtual void SendReport(const cluster::Report& report) = 0;
+  virtual void ResetResolverLink() = 0;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_NETWORK_H_

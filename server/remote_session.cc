@@ -1,0 +1,47 @@
+#include "server/remote_session.h"
+
+#include <optional>
+#include <utility>
+
+#include "proto/local_channel.h"
+#include "server/envelope.h"
+
+namespace muster::server {
+
+RemoteSession::RemoteSession(EventLoop& loop, Worker& worker, Stream stream)
+    : Session(loop, worker, /*staging=*/nullptr), stream_(std::move(stream)) {
+  stream_.SetHandler(*this);
+}
+
+void RemoteSession::Tick() {
+  Session::Tick();
+  if (!IsSilent()) return;
+  End(absl::UnavailableError(
+          "The daemon heard nothing from this replica for its heartbeat "
+          "timeout, and gave it up."),
+      "froze or was cut off");
+}
+
+void RemoteSession::Send(const v1::Reply& reply, const collectives::Bytes& data) {
+  if (stream_) stream_.Write(Seal(reply, data));
+}
+
+void RemoteSession::Hangup(const absl::Status& status) {
+  // A status travels as metadata, of which clients take only a few kilobytes.
+  constexpr size_t kMostBytes = 2048;
+  stream_.Finish({status.code(), status.message().substr(0, kMostBytes)});
+}
+
+void RemoteSession::OnMessage(const collectives::Bytes& message) {
+  v1::Request request;
+  std::optional<collectives::Bytes> data =
+      Unseal(message, proto::kMaxRequestBytes, request);
+  if (!data) return Dismiss(MalformedRequest());
+  Handle(request, *std::move(data));
+}
+
+void RemoteSession::OnClosed(const absl::Status& status) {
+  End(status, "died or was disconnected");
+}
+
+}  // namespace muster::server

@@ -1,0 +1,33 @@
+// A session whose requests and replies are the messages of a gRPC stream.
+
+#ifndef MUSTER_SERVER_REMOTE_SESSION_H_
+#define MUSTER_SERVER_REMOTE_SESSION_H_
+
+#include <cstdint>
+
+#include "server/session.h"
+#include "server/stream.h"
+
+namespace muster::server {
+
+class RemoteSession final : public Session, private Stream::Handler {
+ public:
+  RemoteSession(EventLoop& loop, Worker& worker, Stream stream);
+
+  void Tick() override;
+
+ private:
+  void Send(const v1::Reply& reply, const collectives::Bytes& data) override;
+  int64_t backlog() const override { return stream_ ? stream_.backlog() : 0; }
+  void Hangup(const absl::Status& status) override;
+
+  void OnMessage(const collectives::Bytes& message) override;
+  void OnEndOfMessages() override { EndOfRequests(); }
+  void OnClosed(const absl::Status& status) override;
+
+  Stream stream_;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_REMOTE_SESSION_H_

@@ -1,0 +1,123 @@
+#include "server/resolver_codec.h"
+
+#include <utility>
+
+#include "muster/v1/resolver.pb.h"
+
+namespace muster::server {
+namespace {
+
+void Encode(const cluster::Member& member, v1::Member& message) {
+  message.set_worker(member.worker);
+  message.set_worker_incarnation(member.worker_incarnation);
+  message.set_device(member.device);
+  message.set_incarnation(member.incarnation);
+  message.set_ticket(member.ticket);
+  message.set_host(member.host);
+  message.set_pid(member.pid);
+}
+
+cluster::Member Decode(const v1::Member& message) {
+  return {.worker = message.worker(),
+          .worker_incarnation = message.worker_incarnation(),
+          .device = message.device(),
+          .incarnation = message.incarnation(),
+          .ticket = message.ticket(),
+          .host = message.host(),
+          .pid = message.pid()};
+}
+
+void Encode(const cluster::View& view, v1::View& message) {
+  message.set_group_key(view.group_key);
+  message.set_epoch(view.epoch);
+  for (const auto& member : view.members) Encode(member, *message.add_members());
+  message.set_committed(view.committed);
+  message.set_segment_bytes(view.tuning.segment_bytes);
+  message.set_inline_bytes(view.tuning.inline_bytes);
+}
+
+std::shared_ptr<const cluster::View> Decode(const v1::View& message) {
+  auto view = std::make_shared<cluster::View>();
+  view->group_key = message.group_key();
+  view->epoch = message.epoch();
+  for (const auto& member : message.members()) {
+    view->members.push_back(Decode(member));
+  }
+  view->committed = message.committed();
+  view->tuning = {message.segment_bytes(), message.inline_bytes()};
+  return view;
+}
+
+}  // namespace
+
+Envelope EncodeReport(const cluster::Report& report) {
+  v1::WorkerMessage message;
+  v1::Report& out = *message.mutable_report();
+  out.set_devices(report.devices);
+  for (const cluster::Report::Replica& replica : report.replicas) {
+    v1::Report::Replica& entry = *out.add_replicas();
+    Encode(replica.member, *entry.mutable_member());
+    entry.set_waiting(replica.waiting);
+    entry.set_min_size(replica.min_size);
+    entry.set_epoch(replica.epoch);
+    entry.set_committed(replica.committed);
+  }
+  if (report.view) Encode(*report.view, *out.mutable_view());
+  return Seal(message);
+}
+
+std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
+                                            int worker,
+                                            const cluster::ClusterSpec& spec) {
+  v1::WorkerMessage message;
+  if (!Unseal(wire, wire.size(), message)) return std::nullopt;
+  const v1::Report& in = message.report();
+  cluster::Report report{.devices = in.devices()};
+  for (const v1::Report::Replica& entry : in.replicas()) {
+    report.replicas.push_back({Decode(entry.member()), entry.waiting(),
+                               entry.min_size(), entry.epoch(),
+                               entry.committed()});
+  }
+  if (in.has_view()) report.view = Decode(in.view());
+  if (!Validate(report, worker, spec).ok()) return std::nullopt;
+  return report;
+}
+
+Envelope EncodeView(const cluster::View& view) {
+  v1::ResolverMessage message;
+  Encode(view, *message.mutable_view());
+  return Seal(message);
+}
+
+Envelope EncodeStanding(const cluster::Standing& standing) {
+  v1::ResolverMessage message;
+  v1::Standing& out = *message.mutable_standing();
+  out.mutable_devices()->Add(standing.devices.begin(), standing.devices.end());
+  out.set_joiners(standing.joiners);
+  out.set_missing(standing.missing);
+  out.mutable_missing_ranks()->Add(standing.missing_ranks.begin(),
+                                   standing.missing_ranks.end());
+  return Seal(message);
+}
+
+std::optional<Announcement> DecodeAnnouncement(const collectives::Bytes& wire,
+                                               const cluster::ClusterSpec& spec) {
+  v1::ResolverMessage message;
+  if (!Unseal(wire, wire.size(), message)) return std::nullopt;
+  if (message.has_view()) {
+    std::shared_ptr<const cluster::View> view = Decode(message.view());
+    if (!Validate(*view, spec).ok()) return std::nullopt;
+    return view;
+  }
+  const v1::Standing& in = message.standing();
+  if (std::cmp_not_equal(in.devices_size(), spec.workers.size())) {
+    return std::nullopt;
+  }
+  return cluster::Standing{
+      .devices = {in.devices().begin(), in.devices().end()},
+      .joiners = in.joiners(),
+      .missing = in.missing(),
+      .missing_ranks = {in.missing_ranks().begin(), in.missing_ranks().end()}};
+}
+
+}  // namespace muster::server

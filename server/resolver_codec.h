@@ -1,0 +1,33 @@
+// What workers and the resolver tell each other, to and from the bytes of their
+// muster.v1 messages. Decoding validates, and returns nothing on any fault.
+
+#ifndef MUSTER_SERVER_RESOLVER_CODEC_H_
+#define MUSTER_SERVER_RESOLVER_CODEC_H_
+
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include "cluster/spec.h"
+#include "cluster/view.h"
+#include "collectives/bytes.h"
+#include "server/envelope.h"
+
+namespace muster::server {
+
+Envelope EncodeReport(const cluster::Report& report);
+std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
+                                            int worker,
+                                            const cluster::ClusterSpec& spec);
+
+using Announcement =
+    std::variant<std::shared_ptr<const cluster::View>, cluster::Standing>;
+
+Envelope EncodeView(const cluster::View& view);
+Envelope EncodeStanding(const cluster::Standing& standing);
+std::optional<Announcement> DecodeAnnouncement(const collectives::Bytes& wire,
+                                               const cluster::ClusterSpec& spec);
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_RESOLVER_CODEC_H_

@@ -1,0 +1,50 @@
+// The resolver, and its links to the workers. Only the event loop's thread may
+// call it.
+
+#ifndef MUSTER_SERVER_RESOLVER_HOST_H_
+#define MUSTER_SERVER_RESOLVER_HOST_H_
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "cluster/resolver.h"
+#include "cluster/spec.h"
+#include "server/event_loop.h"
+#include "server/link.h"
+#include "server/stream.h"
+
+namespace muster::server {
+
+class ResolverHost final : private cluster::Resolver::Messenger {
+ public:
+  // `spec` must outlive it.
+  ResolverHost(EventLoop& loop, const cluster::ClusterSpec& spec,
+               uint64_t incarnation);
+
+  // Takes a stream of the Resolver service.
+  void Accept(Stream stream) { doorstep_.Add(std::move(stream)); }
+  void Tick() { resolver_.Tick(loop_.now()); }
+
+  const cluster::Resolver& resolver() const { return resolver_; }
+
+ private:
+  void SendView(int worker, std::shared_ptr<const cluster::View> view) override;
+  void SendStanding(int worker, const cluster::Standing& standing) override;
+  void Disconnect(int worker) override { links_[worker].Reset(); }
+
+  Link::Events EventsOf(int worker);
+  absl::Status Admit(const Greeting& greeting, Stream& stream);
+
+  EventLoop& loop_;
+  const cluster::ClusterSpec& spec_;
+  cluster::Resolver resolver_;
+  std::deque<Link> links_;  // By worker.
+  Doorstep doorstep_;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_RESOLVER_HOST_H_

@@ -1,0 +1,52 @@
+// The daemon's gRPC server, and the event loop that its streams run on. One
+// thread calls it, and polls that loop.
+
+#ifndef MUSTER_SERVER_RPC_SERVER_H_
+#define MUSTER_SERVER_RPC_SERVER_H_
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "cluster/address.h"
+#include "proto/unique_fd.h"
+#include "server/event_loop.h"
+#include "server/stream.h"
+
+namespace muster::v1 {
+class WorkerStatus;
+}  // namespace muster::v1
+
+namespace muster::server {
+
+class RpcServer {
+ public:
+  // All are called on the event loop's thread.
+  struct Handlers {
+    Stream::Acceptor session;
+    Stream::Acceptor link;
+    Stream::Acceptor registration;
+    std::function<void(v1::WorkerStatus&)> status;
+  };
+
+  // Listens on `address`, whose host is an IP address, unless the port is taken.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
+      const cluster::Address& address, Handlers handlers);
+
+  virtual ~RpcServer() = default;
+
+  virtual EventLoop& loop() = 0;
+  // Serves a connection that was accepted elsewhere.
+  virtual void Adopt(proto::UniqueFd connection) = 0;
+  // Makes health checks fail from now on.
+  virtual void StopServing() = 0;
+
+  // Ends all calls. Every Stream must have been dropped, and no handler is called
+  // any more. Returns false if gRPC is stuck, as it is in a write to a frozen
+  // peer; the server must then not be destroyed.
+  virtual bool Shutdown() = 0;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_RPC_SERVER_H_

@@ -1,0 +1,294 @@
+#include "server/session.h"
+
+#include <cmath>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "cluster/device.h"
+#include "collectives/limits.h"
+#include "server/call_codec.h"
+#include "server/log.h"
+
+namespace muster::server {
+namespace {
+
+using collectives::Bytes;
+
+constexpr int64_t kMostDataBytes = int64_t{16} << 20;
+constexpr int64_t kMostUnreadBytes = int64_t{1} << 30;
+
+absl::StatusOr<absl::Duration> DecodeTimeout(double seconds) {
+  if (std::isnan(seconds) || seconds < 0) {
+    return absl::InvalidArgumentError("the timeout is negative or not a number");
+  }
+  return seconds == 0 ? collectives::kDefaultTimeout : absl::Seconds(seconds);
+}
+
+}  // namespace
+
+Session::Session(EventLoop& loop, Worker& worker,
+                 std::shared_ptr<Staging> staging)
+    : loop_(loop), worker_(worker), courier_(loop, *this, std::move(staging)) {}
+
+void Session::Handle(const v1::Request& request, Bytes data) {
+  if (ended_) return;
+  silence_ = absl::ZeroDuration();
+  const bool waits_its_turn = device_ && (!has_joined_ || !held_.empty()) &&
+                              !request.has_pulse() && !request.has_leave();
+  if (data.size() > kMostDataBytes) {
+    Dismiss(absl::ResourceExhaustedError(
+        "A request may hold 16 MiB of data. Leave a larger input out of its "
+        "Call, and answer the Pulls."));
+  } else if (!waits_its_turn) {
+    Dismiss(Dispatch(request, std::move(data)));
+  } else if (held_bytes_ += static_cast<int64_t>(request.SpaceUsedLong()) +
+                            data.size();
+             held_bytes_ > collectives::kMaxBytesInFlight) {
+    Dismiss(absl::ResourceExhaustedError(
+        "Too many requests came before the Attach was answered."));
+  } else {
+    held_.emplace_back(request, std::move(data));
+  }
+}
+
+absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
+  if (device_.has_value() == request.has_attach()) {
+    return absl::InvalidArgumentError(
+        "A session's first request must be an Attach, and no other may be.");
+  }
+  switch (request.kind_case()) {
+    case v1::Request::kAttach:
+      return Attach(request.attach());
+    case v1::Request::kCall:
+      return Submit(request.call(), std::move(data));
+    case v1::Request::kInput:
+      return courier_.OnInput(std::move(data));
+    case v1::Request::kTaken:
+      return courier_.OnTaken();
+    case v1::Request::kReform:
+      return Reform(request.reform());
+    case v1::Request::kCancel:
+      if (const auto call = calls_.find(request.cancel().call());
+          call != calls_.end()) {
+        worker_.Cancel(*device_, *call->second, loop_.now());
+      }
+      break;
+    case v1::Request::kAbort:
+      worker_.Abort(*device_, request.abort().reason(), loop_.now());
+      break;
+    case v1::Request::kCountJoiners: {
+      v1::Reply reply;
+      reply.mutable_joiners()->set_count(worker_.membership().standing().joiners);
+      courier_.Send(reply);
+      break;
+    }
+    case v1::Request::kUnshare:
+      buffers_.erase(request.unshare().buffer());
+      break;
+    case v1::Request::kLeave:
+      End(absl::OkStatus(), "left");
+      break;
+    case v1::Request::kPulse:
+      break;
+    case v1::Request::KIND_NOT_SET:
+      return absl::InvalidArgumentError(
+          "The request is empty, or of a kind that this daemon does not know.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Session::Attach(const v1::Attach& attach) {
+  const absl::StatusOr<absl::Duration> timeout =
+      DecodeTimeout(attach.timeout_seconds());
+  if (!timeout.ok()) return timeout.status();
+  if (attach.pulses()) SendPulse();
+  const absl::StatusOr<int> device = worker_.Attach(
+      {attach.device(), attach.host(), attach.pid(), *timeout}, *this,
+      loop_.now());
+  if (device.ok()) {
+    device_ = *device;
+    joining_ = true;
+  } else {
+    OnJoined(device.status());
+    End(device.status(), "left");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Session::Submit(const v1::Call& call, Bytes data) {
+  Settle();
+  if (calls_.contains(call.id())) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("Call id ", call.id(), " is in use by an unfinished call."));
+  }
+  collectives::Submission submission{.descriptor = Decode(call.call())};
+  collectives::Descriptor& descriptor = submission.descriptor;
+  if (call.has_key()) submission.key = call.key();
+  if (data.size() > 0) submission.input = data.Flatten();
+  const absl::StatusOr<absl::Duration> timeout =
+      DecodeTimeout(call.timeout_seconds());
+  descriptor.refusal.Update(timeout.status());
+  submission.timeout = timeout.value_or(collectives::kDefaultTimeout);
+
+  SessionPort::Place input;
+  SessionPort::Place output;
+  if ((call.has_input_place() || call.has_output_place()) &&
+      Validate(descriptor).ok()) {
+    if (call.has_input_place()) {
+      descriptor.refusal.Update(
+          Locate(call.input_place(), descriptor.inputs, input));
+    }
+    if (call.has_output_place()) {
+      descriptor.refusal.Update(
+          Locate(call.output_place(), descriptor.outputs, output));
+    }
+  }
+  submission.port = calls_[call.id()] = std::make_shared<SessionPort>(
+      call.id(), courier_, ended_calls_, submission.input, std::move(input),
+      std::move(output));
+  worker_.Submit(*device_, std::move(submission), loop_.now());
+  return absl::OkStatus();
+}
+
+absl::Status Session::Locate(const v1::Place& place,
+                             const collectives::Specs& specs,
+                             SessionPort::Place& found) const {
+  const auto buffer = buffers_.find(place.buffer());
+  if (buffer == buffers_.end() || specs.empty() || place.offset() < 0 ||
+      place.offset() > buffer->second->size() - collectives::BytesOf(specs)) {
+    return absl::InvalidArgumentError(
+        "a tensor's place is not within a buffer that the replica has shared");
+  }
+  found = {buffer->second, place.offset()};
+  return absl::OkStatus();
+}
+
+absl::Status Session::Reform(const v1::Reform& reform) {
+  const absl::StatusOr<absl::Duration> timeout =
+      DecodeTimeout(reform.timeout_seconds());
+  if (!timeout.ok()) return timeout.status();
+  if (joining_ || reform.min_size() < 0) {
+    return absl::InvalidArgumentError(
+        "A Reform came before the last was answered, or with a negative size.");
+  }
+  joining_ = true;
+  worker_.Reform(*device_, reform.min_size(), *timeout, loop_.now());
+  return absl::OkStatus();
+}
+
+void Session::Share(uint64_t id, proto::UniqueFd fd) {
+  absl::StatusOr<std::shared_ptr<SharedBuffer>> buffer =
+      buffers_.size() < kMaxSharedBuffers
+          ? SharedBuffer::Map(std::move(fd))
+          : absl::ResourceExhaustedError(absl::StrCat(
+                "A replica may share at most ", kMaxSharedBuffers, " buffers."));
+  v1::Reply reply;
+  reply.mutable_shared()->set_buffer(id);
+  if (buffer.ok()) {
+    buffers_[id] = *std::move(buffer);
+  } else {
+    Encode(buffer.status(), *reply.mutable_shared()->mutable_error());
+  }
+  courier_.Send(reply);
+}
+
+void Session::OnJoined(const absl::StatusOr<Admission>& admission) {
+  joining_ = false;
+  v1::Reply reply;
+  v1::Joined& joined = *reply.mutable_joined();
+  if (!admission.ok()) {
+    Encode(admission.status(), *joined.mutable_error());
+    if (!has_joined_) failed_attach_ = admission.status();
+    return courier_.Send(reply);
+  }
+  has_joined_ = true;
+  const cluster::View& view = *admission->view;
+  joined.set_rank(admission->rank);
+  joined.set_size(static_cast<int>(view.members.size()));
+  joined.set_epoch(view.epoch);
+  joined.set_group_key(view.group_key);
+  joined.set_device(cluster::FullDeviceName(worker_.self().task(), *device_));
+  joined.set_committed(view.committed);
+  joined.set_inline_bytes(admission->inline_bytes);
+  for (int rank = 0; rank < joined.size(); ++rank) {
+    if (view.members[rank].worker == worker_.self().index) {
+      joined.add_local_ranks(rank);
+    }
+  }
+  courier_.Send(reply);
+}
+
+void Session::OnWaiting(absl::string_view message) {
+  v1::Reply reply;
+  reply.mutable_waiting()->set_text(std::string(message));
+  courier_.Send(reply);
+}
+
+bool Session::Poll() {
+  if (ended_) return false;
+  bool progressed = false;
+  while (has_joined_ && !ended_ && !held_.empty()) {
+    auto [request, data] = std::move(held_.front());
+    held_.pop_front();
+    Dismiss(Dispatch(request, std::move(data)));
+    progressed = true;
+  }
+  Settle();
+  if (!failed_attach_.ok()) {
+    End(failed_attach_, "left");
+  } else if (closing_ && courier_.awaits_input()) {
+    End(absl::InvalidArgumentError("The stream closed with a Pull unanswered."),
+        "left");
+  } else if (closing_ && !joining_ && calls_.empty()) {
+    End(absl::OkStatus(), "left");
+  } else if (courier_.backlog() > kMostUnreadBytes) {
+    Dismiss(absl::ResourceExhaustedError("1 GiB of replies has gone unread."));
+  }
+  return progressed;
+}
+
+void Session::Settle() {
+  std::erase_if(ended_calls_, [this](uint64_t id) {
+    return calls_.at(id)->Settle(loop_.now()) && calls_.erase(id) > 0;
+  });
+}
+
+void Session::Tick() {
+  silence_ += kTick;
+  if (!ended_ && next_pulse_ && loop_.now() >= *next_pulse_) SendPulse();
+}
+
+bool Session::IsSilent() const {
+  return next_pulse_ && silence_ > worker_.self().spec.heartbeat_timeout;
+}
+
+void Session::SendPulse() {
+  const cluster::ClusterSpec& spec = worker_.self().spec;
+  next_pulse_ = loop_.now() + cluster::HeartbeatInterval(spec);
+  v1::Reply reply;
+  reply.mutable_pulse()->set_timeout_seconds(
+      absl::ToDoubleSeconds(spec.heartbeat_timeout));
+  courier_.Send(reply);
+}
+
+void Session::Dismiss(const absl::Status& status) {
+  if (status.ok() || ended_) return;
+  LogError(absl::StrCat("Dismissed a client: ", status.message()));
+  End(status, "broke the protocol and was dismissed");
+}
+
+absl::Status Session::MalformedRequest() {
+  return absl::InvalidArgumentError(
+      "A request is malformed, or longer than 8 MiB without its data.");
+}
+
+void Session::End(const absl::Status& status, absl::string_view how) {
+  if (std::exchange(ended_, true)) return;
+  if (device_) worker_.Detach(*device_, how, loop_.now());
+  for (const uint64_t id : ended_calls_) calls_.at(id)->SettleNow();
+  ended_calls_.clear();
+  calls_.clear();
+  Hangup(status);
+}
+
+}  // namespace muster::server

@@ -1,0 +1,118 @@
+// One client's life on one device: turns its requests into the worker's events,
+// whichever way they come. It trusts nothing in them. A bad argument fails the
+// call, and a request that makes no sense ends the session.
+//
+// Only the event loop's thread may call it.
+
+#ifndef MUSTER_SERVER_SESSION_H_
+#define MUSTER_SERVER_SESSION_H_
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "collectives/bytes.h"
+#include "muster/v1/worker.pb.h"
+#include "proto/unique_fd.h"
+#include "server/courier.h"
+#include "server/event_loop.h"
+#include "server/session_port.h"
+#include "server/shared_buffer.h"
+#include "server/worker.h"
+
+namespace muster::server {
+
+inline constexpr int kMaxSharedBuffers = 16384;
+
+class Session : protected Carrier, private Listener {
+ public:
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  ~Session() override = default;
+
+  // Handles what has come in or become due. Returns whether there was anything.
+  virtual bool Poll();
+  // Lets the client see the replies so far.
+  virtual void Flush() {}
+  // Returns false if there is more to Poll. Otherwise the client's next request
+  // wakes the event loop, until WakeUp.
+  virtual bool Doze() { return true; }
+  virtual void WakeUp() {}
+  virtual void Tick();
+
+  // Leaves the group. `how` completes "rank 2 ...", and the client gets `status`.
+  void End(const absl::Status& status, absl::string_view how);
+
+  bool ended() const { return ended_; }
+  // Whether Poll has something to wait for that will wake nobody.
+  bool settling() const { return !ended_calls_.empty(); }
+
+ protected:
+  // `staging` may be null.
+  Session(EventLoop& loop, Worker& worker, std::shared_ptr<Staging> staging);
+
+  void Handle(const v1::Request& request, collectives::Bytes data);
+  void Share(uint64_t id, proto::UniqueFd fd);
+  // The client will send no more, but awaits the ends of its calls.
+  void EndOfRequests() { closing_ = true; }
+  // Ends the session of a client that has broken the protocol.
+  void Dismiss(const absl::Status& status);
+
+  static absl::Status MalformedRequest();
+
+  EventLoop& loop() const { return loop_; }
+  // Whether the client promised to answer pulses, and has stopped.
+  bool IsSilent() const;
+
+ private:
+  // Tells the client why the session ends, and lets go of it.
+  virtual void Hangup(const absl::Status& status) = 0;
+
+  void OnJoined(const absl::StatusOr<Admission>& admission) override;
+  void OnWaiting(absl::string_view message) override;
+
+  absl::Status Dispatch(const v1::Request& request, collectives::Bytes data);
+  absl::Status Attach(const v1::Attach& attach);
+  absl::Status Submit(const v1::Call& call, collectives::Bytes data);
+  absl::Status Reform(const v1::Reform& reform);
+  absl::Status Locate(const v1::Place& place, const collectives::Specs& specs,
+                      SessionPort::Place& found) const;
+  void SendPulse();
+  void Settle();
+
+  EventLoop& loop_;
+  Worker& worker_;
+  Courier courier_;
+
+  std::optional<int> device_;
+  bool has_joined_ = false;
+  bool joining_ = false;
+  absl::Status failed_attach_;
+  bool closing_ = false;
+  bool ended_ = false;
+
+  // Requests that came behind an Attach that has yet to be answered.
+  std::deque<std::pair<v1::Request, collectives::Bytes>> held_;
+  int64_t held_bytes_ = 0;
+
+  absl::flat_hash_map<uint64_t, std::shared_ptr<SessionPort>> calls_;
+  std::vector<uint64_t> ended_calls_;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<SharedBuffer>> buffers_;
+
+  std::optional<absl::Time> next_pulse_;  // If the client asked for pulses.
+  // Counted in ticks, so that the daemon's own stalls are not held against it.
+  absl::Duration silence_;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_SESSION_H_

@@ -1,0 +1,98 @@
+#include "server/status_report.h"
+
+#include <optional>
+
+#include "cluster/device.h"
+#include "server/call_codec.h"
+
+namespace muster::server {
+namespace {
+
+constexpr int kMostPendingCalls = 100;
+
+void DescribeDevices(const Worker& worker, v1::WorkerStatus& status) {
+  for (int device = 0; device < worker.self().devices; ++device) {
+    v1::DeviceStatus& out = *status.add_devices();
+    out.set_name(cluster::FullDeviceName(worker.self().task(), device));
+    const auto& replica = worker.membership().replicas()[device];
+    if (!replica) continue;
+    out.set_host(replica->state.member.host);
+    out.set_pid(replica->state.member.pid);
+    if (replica->rank.ok()) out.set_rank(*replica->rank);
+    out.set_state(replica->state.waiting ? v1::DeviceStatus::WAITING
+                  : replica->rank.ok()   ? v1::DeviceStatus::MEMBER
+                                         : v1::DeviceStatus::LEFT_OUT);
+  }
+}
+
+void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
+                   v1::GroupStatus& group) {
+  const collectives::Roster& roster = epoch.roster();
+  group.set_name(roster.group);
+  group.set_key(roster.key);
+  group.set_epoch(roster.epoch);
+  for (const auto& member : roster.members) group.add_members(member.label);
+  for (const int rank : roster.RanksOn(roster.self)) group.add_local_ranks(rank);
+  if (!epoch.error().ok()) Encode(epoch.error(), *group.mutable_error());
+
+  for (const collectives::Call& call : epoch.calls()) {
+    // After a departure, the calls that have failed for it stay in the table.
+    if (!epoch.error().ok() && call.Waited(now) == absl::ZeroDuration()) continue;
+    group.set_pending_count(group.pending_count() + 1);
+    if (group.pending_size() == kMostPendingCalls) continue;
+    v1::PendingCall& pending = *group.add_pending();
+    pending.set_title(Title(call.AnyDescriptor(roster), call.instance));
+    pending.set_number(call.instance.number);
+    if (call.instance.key) pending.set_key(*call.instance.key);
+    for (int rank = 0; rank < roster.size(); ++rank) {
+      if (call.table[rank] != nullptr) pending.add_arrived(rank);
+    }
+    pending.set_waited_seconds(absl::ToDoubleSeconds(call.Waited(now)));
+    pending.set_moving(call.missing_rows == 0);
+  }
+}
+
+}  // namespace
+
+void DescribeResolver(const cluster::Resolver& resolver,
+                      v1::WorkerStatus& status) {
+  status.set_resolver_connected(true);
+  for (int index = 0; index < status.workers_size(); ++index) {
+    status.mutable_workers(index)->set_connected(resolver.connected(index));
+    status.mutable_workers(index)->set_devices(resolver.standing().devices[index]);
+  }
+}
+
+void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status) {
+  const Worker& worker = mesh.worker();
+  const cluster::Standing& standing = worker.membership().standing();
+  status.set_resolver_connected(worker.membership().resolver_connected());
+  status.set_frames_sent(mesh.frames_sent());
+  status.set_tensor_bytes_sent(mesh.tensor_bytes_sent());
+  for (int index = 0; index < status.workers_size(); ++index) {
+    v1::WorkerStatus::Peer& peer = *status.mutable_workers(index);
+    const bool is_self = index == worker.self().index;
+    peer.set_connected(is_self || worker.peers().connected(index));
+    peer.set_devices(is_self                    ? worker.self().devices
+                     : standing.devices.empty() ? 0
+                                                : standing.devices[index]);
+  }
+  DescribeDevices(worker, status);
+  if (worker.epoch() != nullptr) {
+    v1::GroupStatus& group = *status.add_groups();
+    DescribeGroup(*worker.epoch(), now, group);
+    group.set_joiners(standing.joiners);
+  }
+  for (const collectives::Journal::Entry& entry : worker.journal().entries()) {
+    v1::RecentCall& call = *status.add_recent_calls();
+    call.set_group(entry.group);
+    call.set_epoch(entry.epoch);
+    call.set_rank(entry.rank);
+    call.set_title(entry.caption.ToString());
+    call.set_started_seconds_ago(absl::ToDoubleSeconds(now - entry.started));
+    call.set_seconds(absl::ToDoubleSeconds(entry.ended - entry.started));
+    call.set_code(static_cast<int>(entry.code));
+  }
+}
+
+}  // namespace muster::server

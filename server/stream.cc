@@ -1,0 +1,316 @@
+#include "server/stream.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/async_stream.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/channel_arguments.h>
+
+#include <deque>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "server/transport_settings.h"
+
+namespace muster::server {
+namespace {
+
+using collectives::Bytes;
+
+// Below this, copying data costs less than lending it.
+constexpr int64_t kLeastLentBytes = 2048;
+
+grpc::ByteBuffer ToByteBuffer(Envelope message) {
+  const bool lend = message.data.size() >= kLeastLentBytes;
+  if (!lend) {
+    for (const Bytes::Piece piece : message.data.pieces()) {
+      message.head.append(reinterpret_cast<const char*>(piece.data()),
+                          piece.size());
+    }
+  }
+  absl::InlinedVector<grpc::Slice, 2> slices;
+  slices.emplace_back(message.head);
+  if (lend) {
+    // A write completes before its bytes reach the socket, so only this
+    // callback, on whichever thread, says that gRPC is done with them.
+    using Owner = std::shared_ptr<const void>;
+    for (const Bytes::Piece piece : message.data.pieces()) {
+      slices.emplace_back(
+          const_cast<std::byte*>(piece.data()), piece.size(),
+          [](void* owner) { delete static_cast<Owner*>(owner); },
+          new Owner(message.data.owner()));
+    }
+  }
+  return {slices.data(), slices.size()};
+}
+
+Bytes FromByteBuffer(grpc::ByteBuffer& buffer) {
+  auto slices = std::make_shared<std::vector<grpc::Slice>>();
+  Bytes bytes({}, slices);
+  if (buffer.Dump(slices.get()).ok()) {
+    for (const grpc::Slice& slice : *slices) {
+      bytes.Append(
+          {reinterpret_cast<const std::byte*>(slice.begin()), slice.size()});
+    }
+  }
+  buffer.Clear();
+  return bytes;
+}
+
+}  // namespace
+
+// The call outlives its Stream for as long as gRPC has operations of it.
+class Stream::Call : public std::enable_shared_from_this<Call> {
+ public:
+  virtual ~Call() = default;
+
+  void Write(Envelope message) {
+    if (!writable_) return;
+    backlog_ += message.size();
+    queue_.push_back(std::move(message));
+    Pump();
+  }
+
+  void Finish(const absl::Status& status) {
+    handler_ = nullptr;
+    final_status_.emplace(static_cast<grpc::StatusCode>(status.code()),
+                          std::string(status.message()));
+    Pump();
+  }
+
+  void Abandon() {
+    handler_ = nullptr;
+    StopWriting();
+    Cancel();
+  }
+
+  void set_handler(Handler& handler) { handler_ = &handler; }
+  int64_t backlog() const { return backlog_; }
+
+ protected:
+  // One kind of operation, of which at most one is under way.
+  class Step final : public EventLoop::Operation {
+   public:
+    explicit Step(std::function<void(bool)> then) : then_(std::move(then)) {}
+
+    void* tag() { return static_cast<EventLoop::Operation*>(this); }
+    void* Start(Call& call) {
+      call_ = call.shared_from_this();
+      return tag();
+    }
+    bool busy() const { return call_ != nullptr; }
+
+    void Complete(bool ok) override {
+      const std::shared_ptr<Call> alive = std::move(call_);
+      then_(ok);
+    }
+
+   private:
+    std::function<void(bool)> then_;
+    std::shared_ptr<Call> call_;
+  };
+
+  void Begin() {
+    begun_ = true;
+    StartRead(&incoming_, read_.Start(*this));
+    Pump();
+  }
+
+  void StopWriting() {
+    writable_ = false;
+    queue_.clear();
+    backlog_ = 0;
+  }
+
+  void Close(const absl::Status& status) {
+    StopWriting();
+    if (handler_ != nullptr) std::exchange(handler_, nullptr)->OnClosed(status);
+  }
+
+  Handler* handler() const { return handler_; }
+
+ private:
+  virtual void StartRead(grpc::ByteBuffer* buffer, void* tag) = 0;
+  virtual void StartWrite(const grpc::ByteBuffer& buffer,
+                          grpc::WriteOptions options, void* tag) = 0;
+  virtual void StartFinish(const grpc::Status& /*status*/) {}
+  virtual void OnEndOfReads() = 0;
+  virtual void Cancel() = 0;
+
+  void OnRead(bool ok) {
+    if (!ok) return OnEndOfReads();
+    const Bytes message = FromByteBuffer(incoming_);
+    if (handler_ != nullptr) handler_->OnMessage(message);
+    // Only now, since what the handler wrote is more urgent.
+    if (writable_) {
+      StartRead(&incoming_, read_.Start(*this));
+    } else {
+      OnEndOfReads();
+    }
+  }
+
+  void Pump() {
+    if (!begun_ || !writable_ || write_.busy()) return;
+    if (queue_.empty()) {
+      if (!final_status_) return;
+      writable_ = false;
+      StartFinish(*final_status_);
+      return;
+    }
+    Envelope message = std::move(queue_.front());
+    queue_.pop_front();
+    backlog_ -= message.size();
+    grpc::WriteOptions options;
+    // Small messages with another behind them share a system call.
+    if (!queue_.empty() && message.size() < kLeastLentBytes) {
+      options.set_buffer_hint();
+    }
+    StartWrite(ToByteBuffer(std::move(message)), options, write_.Start(*this));
+  }
+
+  Handler* handler_ = nullptr;
+  bool begun_ = false;
+  bool writable_ = true;
+  std::deque<Envelope> queue_;
+  int64_t backlog_ = 0;
+  std::optional<grpc::Status> final_status_;
+  grpc::ByteBuffer incoming_;
+  Step read_{[this](bool ok) { OnRead(ok); }};
+  // After a failed write, the end of the call is reported by other means.
+  Step write_{[this](bool ok) { ok ? Pump() : StopWriting(); }};
+};
+
+class Stream::AcceptedCall final : public Call {
+ public:
+  static void Await(Requester requester, Acceptor acceptor) {
+    const auto call = std::make_shared<AcceptedCall>();
+    call->requester_ = std::move(requester);
+    call->acceptor_ = std::move(acceptor);
+    call->context_.AsyncNotifyWhenDone(call->done_.tag());
+    call->requester_(&call->context_, &call->stream_, call->accept_.Start(*call));
+  }
+
+ private:
+  void OnAccepted(bool ok) {
+    if (!ok) return;
+    done_.Start(*this);  // gRPC returns that tag only for a call that began.
+    Await(requester_, acceptor_);
+    Begin();
+    acceptor_(Stream(shared_from_this()));
+  }
+
+  void StartRead(grpc::ByteBuffer* buffer, void* tag) override {
+    stream_.Read(buffer, tag);
+  }
+  void StartWrite(const grpc::ByteBuffer& buffer, grpc::WriteOptions options,
+                  void* tag) override {
+    stream_.Write(buffer, options, tag);
+  }
+  void StartFinish(const grpc::Status& status) override {
+    stream_.Finish(status, finish_.Start(*this));
+  }
+  void OnEndOfReads() override {
+    reading_ = false;
+    if (handler() != nullptr && done_.busy()) handler()->OnEndOfMessages();
+    CloseOnceRead();
+  }
+  void Cancel() override { context_.TryCancel(); }
+
+  // A message that was read before the call ended is delivered before its end.
+  void CloseOnceRead() {
+    if (!reading_ && !done_.busy()) {
+      Close(absl::CancelledError("The other side has gone."));
+    }
+  }
+
+  Requester requester_;
+  Acceptor acceptor_;
+  grpc::ServerContext context_;
+  RawServerStream stream_{&context_};
+  bool reading_ = true;
+  Step accept_{[this](bool ok) { OnAccepted(ok); }};
+  Step done_{[this](bool /*ok*/) { CloseOnceRead(); }};
+  Step finish_{[](bool /*ok*/) {}};
+};
+
+class Stream::DialledCall final : public Call {
+ public:
+  void Dial(EventLoop& loop, const cluster::Address& address,
+            const std::string& method) {
+    grpc::ChannelArguments arguments;
+    for (const auto& [key, value] : kTransportSettings) {
+      arguments.SetInt(key, value);
+    }
+    // A fresh channel has its own connection, and remembers neither a failed
+    // attempt nor a name that did not resolve.
+    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+    grpc::GenericStub stub(grpc::CreateCustomChannel(
+        address.ToGrpcTarget(), grpc::InsecureChannelCredentials(), arguments));
+    stream_ = stub.PrepareCall(&context_, method, &loop.queue());
+    stream_->StartCall(start_.Start(*this));
+  }
+
+ private:
+  void StartRead(grpc::ByteBuffer* buffer, void* tag) override {
+    stream_->Read(buffer, tag);
+  }
+  void StartWrite(const grpc::ByteBuffer& buffer, grpc::WriteOptions options,
+                  void* tag) override {
+    stream_->Write(buffer, options, tag);
+  }
+  void OnEndOfReads() override {
+    StopWriting();
+    if (handler() == nullptr) return;
+    stream_->Finish(&status_, finish_.Start(*this));
+  }
+  void Cancel() override { context_.TryCancel(); }
+
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  grpc::Status status_;
+  Step start_{[this](bool ok) {
+    ok && handler() != nullptr ? Begin() : OnEndOfReads();
+  }};
+  Step finish_{[this](bool /*ok*/) {
+    Close({static_cast<absl::StatusCode>(status_.error_code()),
+           status_.error_message()});
+  }};
+};
+
+Stream Stream::Dial(EventLoop& loop, const cluster::Address& address,
+                    const std::string& method) {
+  auto call = std::make_shared<DialledCall>();
+  call->Dial(loop, address, method);
+  return Stream(std::move(call));
+}
+
+void Stream::Serve(Requester requester, Acceptor acceptor) {
+  AcceptedCall::Await(std::move(requester), std::move(acceptor));
+}
+
+Stream& Stream::operator=(Stream&& other) noexcept {
+  const Stream old(std::exchange(call_, std::move(other.call_)));
+  return *this;
+}
+
+Stream::~Stream() {
+  if (call_ != nullptr) call_->Abandon();
+}
+
+void Stream::SetHandler(Handler& handler) { call_->set_handler(handler); }
+
+void Stream::Write(Envelope message) { call_->Write(std::move(message)); }
+
+int64_t Stream::backlog() const { return call_->backlog(); }
+
+void Stream::Finish(const absl::Status& status) {
+  std::exchange(call_, nullptr)->Finish(status);
+}
+
+}  // namespace muster::server

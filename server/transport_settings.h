@@ -1,0 +1,30 @@
+// The gRPC settings of both ends of a link. Each was measured by itself with
+// `muster bench`; docs/architecture.md says what it is for.
+
+#ifndef MUSTER_SERVER_TRANSPORT_SETTINGS_H_
+#define MUSTER_SERVER_TRANSPORT_SETTINGS_H_
+
+#include <grpc/grpc.h>
+
+#include <array>
+#include <utility>
+
+#include "server/stream.h"
+
+namespace muster::server {
+
+inline constexpr std::array<std::pair<const char*, int>, 6> kTransportSettings = {{
+    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
+    {GRPC_ARG_MINIMAL_STACK, 1},
+    // A segment goes as one HTTP/2 frame, in one write.
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
+    {GRPC_ARG_HTTP2_WRITE_BUFFER_SIZE, 4 << 20},
+    // Lanes do their own flow control, so HTTP/2's should never be what stops a
+    // write, and has no need to probe for a window.
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 16 << 20},
+    {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+}};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_TRANSPORT_SETTINGS_H_

@@ -1,0 +1,77 @@
+// The daemon's Unix socket. It admits the daemon's own user and root, and sorts
+// their connections into gRPC and shared-memory channels by the first byte.
+//
+// gRPC cannot listen here itself: it passes no descriptors, and would take the
+// path from under a live daemon. Only the event loop's thread may call it.
+
+#ifndef MUSTER_SERVER_UNIX_LISTENER_H_
+#define MUSTER_SERVER_UNIX_LISTENER_H_
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "proto/local_channel.h"
+#include "proto/unique_fd.h"
+#include "server/event_loop.h"
+
+namespace muster::server {
+
+// A bound socket, whose path (if it has one) is removed with it.
+class UnixSocket {
+ public:
+  // `name` is a path, or "@" and an abstract name. Takes over a path that a dead
+  // daemon left behind, and refuses one that is in use.
+  static absl::StatusOr<std::unique_ptr<UnixSocket>> Bind(std::string name);
+
+  UnixSocket(std::string name, proto::UniqueFd fd);
+  ~UnixSocket();
+
+  const std::string& name() const { return name_; }
+  int fd() const { return fd_.get(); }
+
+ private:
+  const std::string name_;
+  const proto::UniqueFd fd_;
+};
+
+class UnixListener {
+ public:
+  struct Handlers {
+    std::function<void(proto::UniqueFd)> grpc;
+    // May be empty. The mapping is all of proto::kChannelBytes.
+    std::function<void(proto::UniqueFd, std::shared_ptr<const proto::Mapping>)>
+        channel;
+  };
+
+  // `socket` must outlive it.
+  UnixListener(EventLoop& loop, const UnixSocket& socket, uint64_t incarnation,
+               Handlers handlers);
+  UnixListener(const UnixListener&) = delete;
+  UnixListener& operator=(const UnixListener&) = delete;
+  ~UnixListener();
+
+  // Accepts what there was no descriptor for when it came.
+  void Tick() {
+    if (starved_) AcceptAll();
+  }
+
+ private:
+  void AcceptAll();
+  void Sort(int fd);
+  proto::UniqueFd Take(int fd);
+
+  EventLoop& loop_;
+  const UnixSocket& socket_;
+  const uint64_t incarnation_;
+  const Handlers handlers_;
+  std::deque<proto::UniqueFd> silent_;  // Accepted, and yet to say anything.
+  bool starved_ = false;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_UNIX_LISTENER_H_

@@ -1,0 +1,128 @@
+// All that a daemon decides, with none of its I/O: it routes replicas' calls and
+// peers' frames into the current epoch, and moves from one epoch to the next.
+//
+// It is a state machine. Events and the time come in as arguments, and one
+// thread calls it. musterd drives it from gRPC and shared memory, and the
+// simulator in tests/sim drives the same code from queues and a fake clock.
+
+#ifndef MUSTER_SERVER_WORKER_H_
+#define MUSTER_SERVER_WORKER_H_
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "cluster/stall_clock.h"
+#include "cluster/view.h"
+#include "collectives/epoch.h"
+#include "collectives/frame.h"
+#include "collectives/journal.h"
+#include "server/membership.h"
+#include "server/network.h"
+#include "server/peer_watch.h"
+
+namespace muster::server {
+
+// How often Tick wants calling. After a longer gap, call it before all else.
+inline constexpr absl::Duration kTick = absl::Milliseconds(50);
+
+class Worker {
+ public:
+  Worker(Identity self, Network& network);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  // From replicas, which Attach names by their device.
+  absl::StatusOr<int> Attach(const Application& application, Listener& listener,
+                             absl::Time now);
+  void Submit(int device, collectives::Submission submission, absl::Time now);
+  void Cancel(int device, const collectives::Port& port, absl::Time now);
+  void Abort(int device, absl::string_view reason, absl::Time now);
+  // Not while the replica already waits for an epoch.
+  void Reform(int device, int min_size, absl::Duration timeout, absl::Time now);
+  // `how` completes "rank 2 ...": "left", "died".
+  void Detach(int device, absl::string_view how, absl::Time now);
+
+  // From other workers. Frames may come before both links are up. Links that
+  // this worker has reset are not reported down.
+  void OnLinksUp(int worker, uint64_t incarnation);
+  void OnLinksDown(int worker, absl::Time now);
+  void OnFrame(int worker, uint64_t incarnation, collectives::Frame frame,
+               absl::Time now);
+
+  // From the resolver. The view has passed Validate.
+  void OnResolverUp() { membership_.OnResolverUp(); }
+  void OnResolverDown(absl::string_view refusal = "") {
+    membership_.OnResolverDown(refusal);
+  }
+  void OnView(std::shared_ptr<const cluster::View> view, absl::Time now);
+  void OnStanding(cluster::Standing standing, absl::Time now) {
+    membership_.OnStanding(std::move(standing), now);
+  }
+
+  // Moves a bounded amount of data, and returns whether there was any to move.
+  bool Advance(absl::Time now) { return epoch_ && epoch_->Advance(now); }
+  void Tick(absl::Time now);
+
+  // Takes leave of the other workers, once every replica has detached. They
+  // close their links when they have read all that this worker sent, and until
+  // then its exit could still fail their calls.
+  void SayFarewell();
+  bool MayExit() const { return leaving_ && unacknowledged_.empty(); }
+
+  // Whether any call is under way here.
+  bool in_call() const {
+    return epoch_ && epoch_->error().ok() && !epoch_->calls().empty();
+  }
+  const Identity& self() const { return self_; }
+  const Membership& membership() const { return membership_; }
+  const PeerWatch& peers() const { return peers_; }
+  const collectives::Journal& journal() const { return journal_; }
+  // Null unless this worker is in the newest view that it knows.
+  const collectives::Epoch* epoch() const { return epoch_.get(); }
+
+ private:
+  // A frame of an epoch that the resolver has yet to tell this worker of.
+  struct EarlyFrame {
+    int worker = 0;
+    uint64_t incarnation = 0;
+    collectives::Frame frame;
+  };
+
+  const absl::StatusOr<int>& RankOf(int device) const {
+    return membership_.replicas()[device]->rank;
+  }
+  void Hold(EarlyFrame early, absl::Time now);
+  void Deliver(int worker, uint64_t incarnation, collectives::Frame frame,
+               absl::Time now);
+  void Lose(int worker, absl::string_view why, absl::Time now);
+  void SendHeartbeat(int worker);
+  collectives::Frame FrameOf(collectives::Frame::Body body) const;
+  collectives::Roster RosterOf(const cluster::View& view) const;
+
+  const Identity self_;
+  Network& network_;
+  cluster::StallClock clock_;
+  Membership membership_;
+  PeerWatch peers_;
+  collectives::Journal journal_;
+  std::unique_ptr<collectives::Epoch> epoch_;
+
+  std::vector<EarlyFrame> early_;
+  std::vector<int64_t> early_bytes_;  // By worker.
+  absl::Time next_heartbeat_ = absl::InfinitePast();
+  // When this worker last woke from being stopped, and how long that had lasted.
+  absl::Time woke_ = absl::InfinitePast();
+  absl::Duration stopped_for_;
+
+  bool leaving_ = false;
+  std::vector<int> unacknowledged_;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_WORKER_H_
