@@ -10,15 +10,20 @@
 
 #include <sys/types.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/process.h"
+#include "cluster/address.h"
 #include "cluster/spec.h"
 #include "muster/options.h"
+#include "proto/unique_fd.h"
 
 namespace muster::client {
 
@@ -34,6 +39,15 @@ struct DaemonOptions {
   std::vector<std::string> flags;
 };
 
+// A free loopback port. While `socket` is open the system gives it to nobody
+// else, but a server that sets SO_REUSEADDR can listen on it.
+struct ReservedPort {
+  static absl::StatusOr<ReservedPort> Create();
+
+  cluster::Address address;
+  proto::UniqueFd socket;
+};
+
 class Daemons {
  public:
   // In place of a worker's index: the separate resolver.
@@ -43,20 +57,40 @@ class Daemons {
   // long as this object lasts. Returns once every daemon listens.
   static absl::StatusOr<std::unique_ptr<Daemons>> Start(DaemonOptions options);
 
+  // Starts only `worker` of `options.spec`, at the address given there and with
+  // `options.spec.devices` devices. Sizes and ranks below then count no others.
+  static absl::StatusOr<std::unique_ptr<Daemons>> StartOne(
+      DaemonOptions options, int worker);
+
   // Ends the daemons by SIGTERM or, if they are stuck, by SIGKILL.
   ~Daemons();
 
-  const cluster::ClusterSpec& spec() const;
+  const cluster::ClusterSpec& spec() const { return options_.spec; }
   // The number of devices in all.
   int size() const;
   int WorkerOf(int rank) const;
   ConnectOptions OptionsFor(int rank) const;
 
+  // The daemons that run here: workers' indices, and perhaps kResolver.
+  std::vector<int> started() const;
+  // "worker:1" or "resolver".
+  std::string TaskOf(int worker) const;
   pid_t pid(int worker) const;
   // The daemon's wait status if it has ended. Never blocks.
   std::optional<int> Poll(int worker);
   // Kills the daemon if it still runs, and starts another at the same address.
   absl::Status Restart(int worker);
+
+ private:
+  explicit Daemons(DaemonOptions options) : options_(std::move(options)) {}
+
+  // Starts the daemons all at once, and waits until each listens.
+  absl::Status Launch(const std::vector<int>& workers);
+  absl::StatusOr<Process> Spawn(int worker, int ready_fd) const;
+
+  DaemonOptions options_;
+  std::vector<ReservedPort> ports_;
+  std::map<int, Process> processes_;
 };
 
 }  // namespace muster::client

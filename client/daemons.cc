@@ -1,0 +1,249 @@
+#include "client/daemons.h"
+
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <numeric>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "cluster/cluster_file.h"
+
+namespace muster::client {
+namespace {
+
+constexpr absl::Duration kStartLimit = absl::Seconds(60);
+// A little more than a daemon may take to drain.
+constexpr absl::Duration kStopLimit = absl::Seconds(5);
+
+std::string FindDaemon() {
+  if (const char* path = std::getenv("MUSTER_DAEMON");
+      path != nullptr && *path != '\0') {
+    return path;
+  }
+  const std::filesystem::path candidates[] = {
+      std::filesystem::path(ThisProgram()).replace_filename("musterd"),
+      MUSTER_BUILT_DAEMON};
+  for (const std::filesystem::path& path : candidates) {
+    if (path.is_absolute() && access(path.c_str(), X_OK) == 0) return path;
+  }
+  return "musterd";
+}
+
+absl::Status CheckLayout(const std::vector<int>& devices) {
+  if (devices.empty() || devices.size() > cluster::kMaxWorkers) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("A cluster has 1 to ", cluster::kMaxWorkers,
+                     " workers, not ", devices.size(), "."));
+  }
+  for (const int count : devices) {
+    if (count < 1 || count > cluster::kMaxDevicesPerWorker) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("A worker has 1 to ", cluster::kMaxDevicesPerWorker,
+                       " devices, not ", count, "."));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<proto::UniqueFd> FileInMemory(const std::string& text) {
+  proto::UniqueFd file(memfd_create("muster-cluster", MFD_CLOEXEC));
+  if (!file.valid() || pwrite(file.get(), text.data(), text.size(), 0) !=
+                           static_cast<ssize_t>(text.size())) {
+    return absl::ErrnoToStatus(errno, "Cannot create a cluster file in memory");
+  }
+  return file;
+}
+
+// Waits for the byte by which a daemon says that it listens.
+absl::Status AwaitReady(const std::string& task, const Process& process,
+                        int ready_fd, absl::Time deadline) {
+  while (absl::Now() < deadline) {
+    pollfd ready = {.fd = ready_fd, .events = POLLIN};
+    const bool woken = poll(&ready, 1, /*timeout=*/100) > 0;
+    if (char byte; woken && read(ready_fd, &byte, 1) == 1) {
+      return absl::OkStatus();
+    }
+    if (const std::optional<int> exit =
+            woken ? process.WaitUntil(deadline) : process.Poll()) {
+      return absl::UnavailableError(
+          absl::StrCat("The daemon of ", task, " ", DescribeExit(*exit),
+                       " before it listened. Any reason is on stderr."));
+    }
+  }
+  return absl::DeadlineExceededError(
+      absl::StrCat("The daemon of ", task, " did not listen within ",
+                   absl::FormatDuration(kStartLimit), "."));
+}
+
+}  // namespace
+
+absl::StatusOr<ReservedPort> ReservedPort::Create() {
+  proto::UniqueFd fd(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in bound = {.sin_family = AF_INET,
+                       .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* name = reinterpret_cast<sockaddr*>(&bound);
+  socklen_t size = sizeof(bound);
+  const int on = 1;
+  if (!fd.valid() ||
+      setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
+      bind(fd.get(), name, size) != 0 ||
+      getsockname(fd.get(), name, &size) != 0) {
+    return absl::ErrnoToStatus(errno, "Cannot find a free loopback port");
+  }
+  return ReservedPort{{"127.0.0.1", ntohs(bound.sin_port)}, std::move(fd)};
+}
+
+absl::StatusOr<std::unique_ptr<Daemons>> Daemons::Start(DaemonOptions options) {
+  if (absl::Status status = CheckLayout(options.devices); !status.ok()) {
+    return status;
+  }
+  std::vector<int> workers(options.devices.size());
+  std::iota(workers.begin(), workers.end(), 0);
+  if (options.separate_resolver) workers.insert(workers.begin(), kResolver);
+
+  auto daemons = absl::WrapUnique(new Daemons(std::move(options)));
+  cluster::ClusterSpec& spec = daemons->options_.spec;
+  spec.workers.clear();
+  spec.resolver.reset();
+  spec.task.reset();
+  for (const int worker : workers) {
+    absl::StatusOr<ReservedPort> port = ReservedPort::Create();
+    if (!port.ok()) return port.status();
+    if (worker == kResolver) {
+      spec.resolver = port->address;
+    } else {
+      spec.workers.push_back({{"worker", worker}, port->address});
+    }
+    daemons->ports_.push_back(*std::move(port));
+  }
+  if (absl::Status status = daemons->Launch(workers); !status.ok()) {
+    return status;
+  }
+  return daemons;
+}
+
+absl::StatusOr<std::unique_ptr<Daemons>> Daemons::StartOne(
+    DaemonOptions options, int worker) {
+  options.devices.assign(options.spec.workers.size(), 0);
+  options.devices[worker] = options.spec.devices;
+  auto daemons = absl::WrapUnique(new Daemons(std::move(options)));
+  if (absl::Status status = daemons->Launch({worker}); !status.ok()) {
+    return status;
+  }
+  return daemons;
+}
+
+Daemons::~Daemons() {
+  for (const auto& [worker, process] : processes_) {
+    process.Signal(SIGTERM);
+    process.Signal(SIGCONT);
+  }
+  const absl::Time deadline = absl::Now() + kStopLimit;
+  for (const auto& [worker, process] : processes_) process.WaitUntil(deadline);
+}
+
+int Daemons::size() const {
+  return std::accumulate(options_.devices.begin(), options_.devices.end(), 0);
+}
+
+int Daemons::WorkerOf(int rank) const {
+  const int last = static_cast<int>(options_.devices.size()) - 1;
+  int worker = 0;
+  while (worker < last && rank >= options_.devices[worker]) {
+    rank -= options_.devices[worker++];
+  }
+  return worker;
+}
+
+ConnectOptions Daemons::OptionsFor(int rank) const {
+  const int worker = WorkerOf(rank);
+  const int first_rank = std::accumulate(options_.devices.begin(),
+                                         options_.devices.begin() + worker, 0);
+  return {.address = spec().workers[worker].address.ToString(),
+          .device = absl::StrCat("cpu:", rank - first_rank)};
+}
+
+std::vector<int> Daemons::started() const {
+  std::vector<int> workers;
+  workers.reserve(processes_.size());
+  for (const auto& [worker, process] : processes_) workers.push_back(worker);
+  return workers;
+}
+
+std::string Daemons::TaskOf(int worker) const {
+  return worker == kResolver ? "resolver"
+                             : spec().workers[worker].task.ToString();
+}
+
+pid_t Daemons::pid(int worker) const { return processes_.at(worker).pid(); }
+
+std::optional<int> Daemons::Poll(int worker) {
+  return processes_.at(worker).Poll();
+}
+
+absl::Status Daemons::Restart(int worker) {
+  const Process& old = processes_.at(worker);
+  old.Signal(SIGKILL);
+  old.WaitUntil(absl::InfiniteFuture());
+  return Launch({worker});
+}
+
+absl::Status Daemons::Launch(const std::vector<int>& workers) {
+  std::map<int, proto::UniqueFd> ready;
+  for (const int worker : workers) {
+    absl::StatusOr<Pipe> pipe = Pipe::Create();
+    if (!pipe.ok()) return pipe.status();
+    absl::StatusOr<Process> process = Spawn(worker, pipe->writer.get());
+    if (!process.ok()) return process.status();
+    processes_.insert_or_assign(worker, *std::move(process));
+    ready[worker] = std::move(pipe->reader);
+  }
+  const absl::Time deadline = absl::Now() + kStartLimit;
+  absl::Status status;
+  for (const auto& [worker, fd] : ready) {
+    status.Update(
+        AwaitReady(TaskOf(worker), processes_.at(worker), fd.get(), deadline));
+  }
+  return status;
+}
+
+absl::StatusOr<Process> Daemons::Spawn(int worker, int ready_fd) const {
+  const absl::StatusOr<proto::UniqueFd> file =
+      FileInMemory(cluster::FormatClusterFile(spec()));
+  if (!file.ok()) return file.status();
+
+  std::vector<std::string> command = {
+      options_.daemon.empty() ? FindDaemon() : options_.daemon, "--quiet"};
+  const auto add = [&command](const char* flag, const absl::AlphaNum& value) {
+    command.insert(command.end(), {flag, std::string(value.Piece())});
+  };
+  add("--task", TaskOf(worker));
+  if (worker != kResolver) add("--devices", options_.devices[worker]);
+  add("--cluster", "/dev/fd/3");
+  add("--ready-fd", 4);
+  add("--parent", getpid());
+  command.insert(command.end(), options_.flags.begin(), options_.flags.end());
+
+  absl::StatusOr<Process> process =
+      Process::Start({.command = std::move(command),
+                      .descriptors = {kDevNull, kDevNull, STDERR_FILENO,
+                                      file->get(), ready_fd}});
+  if (absl::IsNotFound(process.status())) {
+    return absl::NotFoundError(
+        absl::StrCat(process.status().message(),
+                     ". MUSTER_DAEMON can give the path of musterd."));
+  }
+  return process;
+}
+
+}  // namespace muster::client

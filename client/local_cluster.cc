@@ -1,0 +1,52 @@
+#include "muster/local_cluster.h"
+
+#include <thread>
+#include <utility>
+
+#include "absl/synchronization/mutex.h"
+#include "client/daemons.h"
+
+namespace muster {
+
+absl::StatusOr<LocalCluster> LocalCluster::Start(
+    const LocalClusterOptions& options) {
+  absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
+      client::Daemons::Start(
+          {.devices = options.devices, .daemon = options.daemon});
+  if (!daemons.ok()) return daemons.status();
+  return LocalCluster(*std::move(daemons));
+}
+
+LocalCluster::LocalCluster(std::unique_ptr<client::Daemons> daemons)
+    : daemons_(std::move(daemons)) {}
+
+LocalCluster::LocalCluster(LocalCluster&&) noexcept = default;
+LocalCluster& LocalCluster::operator=(LocalCluster&&) noexcept = default;
+LocalCluster::~LocalCluster() = default;
+
+int LocalCluster::size() const { return daemons_->size(); }
+
+ConnectOptions LocalCluster::OptionsFor(int rank) const {
+  return daemons_->OptionsFor(rank);
+}
+
+absl::Status LocalCluster::Run(
+    const std::function<absl::Status(Group&)>& replica) const {
+  absl::Mutex mutex;
+  absl::Status first_error;
+  const auto run = [&](int rank) {
+    absl::StatusOr<Group> group = Group::Connect(OptionsFor(rank));
+    const absl::Status status = group.ok() ? replica(*group) : group.status();
+    // The group closes after this, so a cause is recorded before the errors
+    // that this replica's leaving gives the others.
+    const absl::MutexLock lock(&mutex);
+    first_error.Update(status);
+  };
+  std::vector<std::thread> threads;
+  threads.reserve(size());
+  for (int rank = 0; rank < size(); ++rank) threads.emplace_back(run, rank);
+  for (std::thread& thread : threads) thread.join();
+  return first_error;
+}
+
+}  // namespace muster
