@@ -1,0 +1,30 @@
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+
+# The library has the name `muster`, so the command's target needs another.
+add_executable(muster_command
+  bench.cc
+  bench_report.cc
+  bench_values.cc
+  cluster_state.cc
+  console.cc
+  file_collectives.cc
+  guard.cc
+  job.cc
+  main.cc
+  progress_bar.cc
+  relay.cc
+  run.cc
+  status.cc
+  status_report.cc
+  survey.cc
+  timeout.cc)
+set_target_properties(muster_command PROPERTIES OUTPUT_NAME muster)
+# Optimising the argument parser would only double its time to compile.
+set_source_files_properties(main.cc PROPERTIES
+  COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}"
+  COMPILE_OPTIONS -Og)
+target_link_libraries(muster_command PRIVATE
+  muster muster_client_messages muster_cluster muster_local_channel muster_npy
+  absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
+add_dependencies(programs muster_command)

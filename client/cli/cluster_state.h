@@ -1,0 +1,74 @@
+// What `muster status` shows: the daemons' answers, merged. Plain values and a
+// pure function.
+
+#ifndef MUSTER_CLIENT_CLI_CLUSTER_STATE_H_
+#define MUSTER_CLIENT_CLI_CLUSTER_STATE_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "muster/v1/status.pb.h"
+
+namespace muster::cli {
+
+struct Answer {
+  // Who was expected there, if that was known.
+  std::string task;
+  std::string address;
+  absl::StatusOr<v1::WorkerStatus> status;
+};
+
+struct CallState {
+  struct Absentee {
+    int rank = 0;
+    std::optional<v1::RecentCall> last_call;
+  };
+
+  std::string title;
+  double waited_seconds = 0;
+  bool moving = false;
+  // Every rank is in one of these three.
+  std::vector<int> arrived;
+  std::vector<Absentee> missing;
+  // No worker that answered can speak for these.
+  std::vector<int> unknown;
+};
+
+struct GroupState {
+  std::string name;
+  uint64_t key = 0;
+  int64_t epoch = 0;
+  std::vector<std::string> members;
+  // Set if any worker holds the group to be broken.
+  std::optional<v1::Error> error;
+  int joiners = 0;
+  // The longest waiting first. Workers list only their oldest calls, so
+  // `pending_count` may be more.
+  std::vector<CallState> pending;
+  int64_t pending_count = 0;
+};
+
+struct ClusterState {
+  // Empty for daemons that did not answer, and that no answer accounts for.
+  std::string name;
+  // In rank order, then the resolver if it runs alone. One that was not asked
+  // has the status NotAsked().
+  std::vector<Answer> daemons;
+  std::string resolver_address;
+  std::vector<GroupState> groups;
+};
+
+inline constexpr char kResolverTask[] = "resolver";
+
+absl::Status NotAsked();
+
+// The clusters that the answers come from.
+std::vector<ClusterState> MergeAnswers(absl::Span<const Answer> answers);
+
+}  // namespace muster::cli
+
+#endif  // MUSTER_CLIENT_CLI_CLUSTER_STATE_H_

@@ -1,0 +1,173 @@
+// `muster run`: starts the daemons, learns the ranks, and hands over to the
+// job.
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "client/cli/commands.h"
+#include "client/cli/console.h"
+#include "client/cli/guard.h"
+#include "client/cli/job.h"
+#include "client/cli/survey.h"
+#include "client/cli/timeout.h"
+#include "client/daemons.h"
+#include "client/process.h"
+#include "cluster/cluster_file.h"
+#include "cluster/device.h"
+#include "collectives/fault.h"
+
+namespace muster::cli {
+namespace {
+
+int RunLocalCluster(const RunFlags& flags, int devices) {
+  const bool may_lose_workers = flags.keep_going || flags.max_restarts > 0;
+  const absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
+      client::Daemons::Start(
+          {.devices = std::vector<int>(flags.workers, devices),
+           .separate_resolver = may_lose_workers && flags.workers > 1,
+           .spec = {.devices = devices}});
+  if (!daemons.ok()) return Fail(daemons.status());
+
+  Placement placement = {.world_size = (*daemons)->size(),
+                         .master_port = EnvironmentVariable("MASTER_PORT")};
+  if (placement.master_port.empty()) {
+    // Released at once, since not every server sets SO_REUSEADDR.
+    const auto port = client::ReservedPort::Create();
+    if (!port.ok()) return Fail(port.status());
+    placement.master_port = absl::StrCat(port->address.port);
+  }
+  return RunReplicas(flags, placement, **daemons);
+}
+
+// The same on every host, and below the ports that the system hands out.
+int DeriveMasterPort(const cluster::ClusterSpec& spec) {
+  int port = 20000 + static_cast<int>(spec.Fingerprint() % 10000);
+  const auto has_port = [&port](const cluster::WorkerSpec& worker) {
+    return worker.address.port == port;
+  };
+  while (std::any_of(spec.workers.begin(), spec.workers.end(), has_port) ||
+         (spec.resolver.has_value() && spec.resolver->port == port)) {
+    ++port;
+  }
+  return port;
+}
+
+std::string DescribeUnheard(const cluster::ClusterSpec& spec, int self,
+                            const std::vector<int>& counts) {
+  constexpr size_t kMostNames = 8;
+  std::vector<std::string> names;
+  for (size_t i = 0; i < counts.size(); ++i) {
+    if (counts[i] != 0 || static_cast<int>(i) == self) continue;
+    names.push_back(absl::StrCat(spec.workers[i].task.ToString(), " (",
+                                 spec.workers[i].address.ToString(), ")"));
+  }
+  if (names.size() > kMostNames) {
+    const size_t more = names.size() - kMostNames;
+    names.resize(kMostNames);
+    names.push_back(absl::StrCat("and ", more, " more"));
+  }
+  // All news of the others comes through the resolver.
+  if (spec.resolver.has_value() &&
+      std::count(counts.begin(), counts.end(), 0) + 1 >= std::ssize(counts)) {
+    names.push_back(
+        absl::StrCat("or the resolver (", spec.resolver->ToString(), ")"));
+  }
+  return absl::StrJoin(names, ", ");
+}
+
+// Ranks depend on every worker's devices, which only that worker knows.
+absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
+                                                   int self,
+                                                   absl::Duration timeout) {
+  const cluster::ClusterSpec& spec = daemons.spec();
+  const absl::Time start = absl::Now();
+  absl::Time next_notice = start + absl::Seconds(1);
+  while (!StopDeadline().has_value()) {
+    if (const std::optional<int> exit = daemons.Poll(self)) {
+      return absl::UnavailableError(
+          absl::StrCat("The daemon of ", daemons.TaskOf(self), " ",
+                       client::DescribeExit(*exit), "."));
+    }
+    absl::StatusOr<std::vector<int>> counts = DeviceCounts(spec, self);
+    if (counts.ok()) {
+      (*counts)[self] = spec.devices;
+      if (std::count(counts->begin(), counts->end(), 0) == 0) return counts;
+    }
+    const std::string awaited =
+        counts.ok() ? DescribeUnheard(spec, self, *counts)
+                    : absl::StrCat("this host's daemon (",
+                                   counts.status().message(), ")");
+    const absl::Time now = absl::Now();
+    if (now >= start + timeout) {
+      return absl::DeadlineExceededError(
+          absl::StrCat("Gave up after ", collectives::FormatSeconds(timeout),
+                       " of waiting for ", awaited, "."));
+    }
+    if (now >= next_notice) {
+      Say(absl::StrCat("Waiting for ", awaited, "."));
+      next_notice = now + absl::Seconds(10);
+    }
+    absl::SleepFor(std::clamp((now - start) / 10, absl::Milliseconds(5),
+                              absl::Milliseconds(100)));
+  }
+  return absl::CancelledError("Stopped while waiting for the other workers.");
+}
+
+int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
+  absl::StatusOr<cluster::ClusterSpec> spec =
+      cluster::ReadClusterFile(flags.cluster);
+  if (!spec.ok()) return Fail(spec.status());
+  const absl::StatusOr<int> self = spec->FindSelf(flags.task);
+  if (!self.ok()) return Fail(self.status(), kBadUsage);
+  const absl::StatusOr<absl::Duration> timeout = DefaultTimeout();
+  if (!timeout.ok()) return Fail(timeout.status(), kBadUsage);
+  spec->devices = devices.value_or(spec->devices);
+
+  client::DaemonOptions options = {.spec = *spec};
+  if (!flags.listen.empty()) options.flags = {"--listen", flags.listen};
+  if (flags.insecure) options.flags.emplace_back("--insecure");
+  const absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
+      client::Daemons::StartOne(std::move(options), *self);
+  if (!daemons.ok()) return Fail(daemons.status());
+
+  const absl::StatusOr<std::vector<int>> counts =
+      AwaitDeviceCounts(**daemons, *self, *timeout);
+  if (!counts.ok()) return Fail(counts.status());
+  Placement placement = {
+      .first_rank =
+          std::accumulate(counts->begin(), counts->begin() + *self, 0),
+      .world_size = std::accumulate(counts->begin(), counts->end(), 0),
+      .master_port = EnvironmentVariable("MASTER_PORT")};
+  if (placement.master_port.empty()) {
+    placement.master_port = absl::StrCat(DeriveMasterPort(*spec));
+  }
+  return RunReplicas(flags, placement, **daemons);
+}
+
+}  // namespace
+
+int Run(const RunFlags& flags) {
+  std::optional<int> devices;
+  if (!flags.devices.empty()) {
+    const absl::StatusOr<int> count = cluster::ParseDeviceList(flags.devices);
+    if (!count.ok())
+      return Fail(BadFlag("--devices", count.status()), kBadUsage);
+    devices = *count;
+  }
+  return RunGuarded([&] {
+    return flags.cluster.empty() ? RunLocalCluster(flags, devices.value_or(1))
+                                 : RunOneWorker(flags, devices);
+  });
+}
+
+}  // namespace muster::cli

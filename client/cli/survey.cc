@@ -1,0 +1,58 @@
+#include "client/cli/survey.h"
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "client/worker_status.h"
+
+namespace muster::cli {
+namespace {
+
+// The launcher does nothing else meanwhile.
+constexpr absl::Duration kTimeout = absl::Milliseconds(250);
+
+}  // namespace
+
+absl::StatusOr<std::vector<int>> DeviceCounts(const cluster::ClusterSpec& spec,
+                                              int self) {
+  const absl::StatusOr<v1::WorkerStatus> status =
+      client::GetWorkerStatus({spec.workers[self].address.ToString()}, kTimeout)
+          .front();
+  if (!status.ok()) return status.status();
+  std::vector<int> counts;
+  for (const auto& peer : status->workers()) counts.push_back(peer.devices());
+  counts.resize(spec.workers.size());
+  return counts;
+}
+
+std::vector<int> StrandedRanks(const cluster::ClusterSpec& spec) {
+  std::vector<std::string> addresses;
+  addresses.reserve(spec.workers.size());
+  for (const cluster::WorkerSpec& worker : spec.workers) {
+    addresses.push_back(worker.address.ToString());
+  }
+  std::vector<int> ranks;
+  for (const absl::StatusOr<v1::WorkerStatus>& status :
+       client::GetWorkerStatus(addresses, kTimeout)) {
+    // A daemon that is gone has no replicas, but a slow one may.
+    if (absl::IsUnavailable(status.status())) continue;
+    if (!status.ok()) return {};
+    int rank = 0;
+    for (const auto& peer : status->workers()) {
+      if (peer.task() == status->task()) break;
+      rank += peer.devices();
+    }
+    for (const v1::DeviceStatus& device : status->devices()) {
+      if (device.state() == v1::DeviceStatus::WAITING && !device.has_rank()) {
+        ranks.push_back(rank);
+      } else if (device.state() != v1::DeviceStatus::FREE) {
+        return {};
+      }
+      ++rank;
+    }
+  }
+  return ranks;
+}
+
+}  // namespace muster::cli

@@ -1,0 +1,25 @@
+// What the launcher asks of daemons. It keeps protobuf's headers out of the
+// rest.
+
+#ifndef MUSTER_CLIENT_CLI_SURVEY_H_
+#define MUSTER_CLIENT_CLI_SURVEY_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "cluster/spec.h"
+
+namespace muster::cli {
+
+// Each worker's number of devices as the worker `self` knows it, and 0 for one
+// of which it has not heard.
+absl::StatusOr<std::vector<int>> DeviceCounts(const cluster::ClusterSpec& spec,
+                                              int self);
+
+// The replicas that wait to join while the group has no member, as the ranks
+// that they would have in a whole group. Empty if there is or may be a member.
+std::vector<int> StrandedRanks(const cluster::ClusterSpec& spec);
+
+}  // namespace muster::cli
+
+#endif  // MUSTER_CLIENT_CLI_SURVEY_H_

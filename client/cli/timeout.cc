@@ -1,0 +1,35 @@
+#include "client/cli/timeout.h"
+
+#include <cmath>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/cli/console.h"
+#include "cluster/diagnostic.h"
+
+namespace muster::cli {
+
+absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text,
+                                            absl::string_view origin) {
+  absl::Duration timeout;
+  if (double seconds = 0;
+      absl::SimpleAtod(text, &seconds) && !std::isnan(seconds)) {
+    timeout = absl::Seconds(seconds);
+  } else if (!absl::ParseDuration(text, &timeout)) {
+    timeout = absl::ZeroDuration();
+  }
+  if (timeout > absl::ZeroDuration()) return timeout;
+  return absl::InvalidArgumentError(absl::StrCat(
+      origin, " must be a positive time, such as 30s, 2m or 1.5, not ",
+      cluster::Quoted(text), "."));
+}
+
+absl::StatusOr<absl::Duration> DefaultTimeout() {
+  const std::string text = EnvironmentVariable("MUSTER_TIMEOUT");
+  if (text.empty()) return absl::Minutes(10);
+  return ParseTimeout(text, "MUSTER_TIMEOUT");
+}
+
+}  // namespace muster::cli
