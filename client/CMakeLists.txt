@@ -4,3 +4,34 @@ muster_library(muster_npy
   npy_header.cc
   output_file.cc)
 target_link_libraries(muster_npy PUBLIC muster_tensors absl::function_ref PRIVATE absl::cleanup)
+
+# The SDK. Its public headers expose Abseil, but neither gRPC nor protobuf.
+muster_library(muster
+  call.cc
+  connect.cc
+  daemon_address.cc
+  daemons.cc
+  fork_guard.cc
+  future.cc
+  group.cc
+  local_channel.cc
+  local_cluster.cc
+  process.cc
+  remote_channel.cc
+  session.cc
+  session_replies.cc
+  tensor_space.cc
+  timeout.cc
+  worker_status.cc)
+add_library(muster::muster ALIAS muster)
+target_include_directories(muster PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+set_source_files_properties(daemons.cc PROPERTIES
+  COMPILE_DEFINITIONS MUSTER_BUILT_DAEMON="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/musterd")
+target_link_libraries(muster
+  PUBLIC muster_tensors absl::time
+  PRIVATE muster_client_messages muster_cluster muster_collectives muster_local_channel
+          gRPC::grpc++ Threads::Threads)
+
+add_subdirectory(cli)
+add_subdirectory(examples)

@@ -226,17 +226,6 @@ class RangeCopy {
   absl::InlinedVector<Dimension, 4> dimensions_;
 };
 
-// The addresses [first, second) that a non-empty view spans.
-std::pair<uintptr_t, uintptr_t> AddressRange(const TensorView& view) {
-  auto begin = reinterpret_cast<uintptr_t>(view.data());
-  uintptr_t end = begin + static_cast<uintptr_t>(SizeOf(view.dtype()));
-  for (size_t i = 0; i < view.shape().size(); ++i) {
-    const int64_t reach = view.strides()[i] * (view.shape()[i] - 1);
-    (reach < 0 ? begin : end) += static_cast<uintptr_t>(reach);
-  }
-  return {begin, end};
-}
-
 }  // namespace
 
 void CopyRuns(const std::byte* from, int64_t from_stride, std::byte* to,
@@ -287,11 +276,14 @@ void Unpack(absl::Span<const std::byte> packed, int64_t offset,
             offset + static_cast<int64_t>(packed.size()));
 }
 
-bool MayOverlap(const TensorView& a, const TensorView& b) {
-  if (a.num_elements() == 0 || b.num_elements() == 0) return false;
-  const auto [a_begin, a_end] = AddressRange(a);
-  const auto [b_begin, b_end] = AddressRange(b);
-  return a_begin < b_end && b_begin < a_end;
+std::pair<uintptr_t, uintptr_t> AddressRange(const TensorView& view) {
+  auto begin = reinterpret_cast<uintptr_t>(view.data());
+  uintptr_t end = begin + static_cast<uintptr_t>(SizeOf(view.dtype()));
+  for (size_t i = 0; i < view.shape().size(); ++i) {
+    const int64_t reach = view.strides()[i] * (view.shape()[i] - 1);
+    (reach < 0 ? begin : end) += static_cast<uintptr_t>(reach);
+  }
+  return {begin, end};
 }
 
 bool MayOverlapItself(const TensorView& view) {

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "absl/types/span.h"
 #include "muster/tensor.h"
@@ -28,8 +29,8 @@ void Unpack(absl::Span<const std::byte> packed, int64_t offset,
 void CopyRuns(const std::byte* from, int64_t from_stride, std::byte* to,
               int64_t to_stride, int64_t run_bytes, int64_t count);
 
-// Whether the address ranges that the views span have a byte in common.
-bool MayOverlap(const TensorView& a, const TensorView& b);
+// The addresses [first, second) that a non-empty view spans.
+std::pair<uintptr_t, uintptr_t> AddressRange(const TensorView& view);
 
 // Whether two elements of `view` may share a byte, as under a stride of zero.
 // Never true for a view made by slicing, stepping, reversing or transposing.

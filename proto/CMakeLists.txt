@@ -1,9 +1,9 @@
 # A current Protocol Buffers has its own package file; Debian's has none.
-find_package(Protobuf CONFIG QUIET)
+find_package(Protobuf CONFIG QUIET GLOBAL)
 if(NOT Protobuf_FOUND)
-  find_package(Protobuf REQUIRED)
+  find_package(Protobuf REQUIRED GLOBAL)
 endif()
-find_package(gRPC CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED GLOBAL)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})

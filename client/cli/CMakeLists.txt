@@ -17,8 +17,7 @@ add_executable(muster_command
   run.cc
   status.cc
   status_report.cc
-  survey.cc
-  timeout.cc)
+  survey.cc)
 set_target_properties(muster_command PROPERTIES OUTPUT_NAME muster)
 # Optimising the argument parser would only double its time to compile.
 set_source_files_properties(main.cc PROPERTIES

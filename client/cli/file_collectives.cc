@@ -10,7 +10,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/progress_bar.h"
-#include "client/cli/timeout.h"
+#include "client/timeout.h"
 #include "client/npy.h"
 #include "muster/group.h"
 
@@ -31,7 +31,7 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
   ConnectOptions options = {.address = flags.address, .device = flags.device};
   if (!flags.timeout.empty()) {
     const absl::StatusOr<absl::Duration> timeout =
-        ParseTimeout(flags.timeout, "--timeout");
+        client::ParseTimeout(flags.timeout, "--timeout");
     if (timeout.ok()) options.timeout = *timeout;
     usage.Update(timeout.status());
   }

@@ -19,7 +19,7 @@
 #include "client/cli/guard.h"
 #include "client/cli/job.h"
 #include "client/cli/survey.h"
-#include "client/cli/timeout.h"
+#include "client/timeout.h"
 #include "client/daemons.h"
 #include "client/process.h"
 #include "cluster/cluster_file.h"
@@ -129,7 +129,7 @@ int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
   if (!spec.ok()) return Fail(spec.status());
   const absl::StatusOr<int> self = spec->FindSelf(flags.task);
   if (!self.ok()) return Fail(self.status(), kBadUsage);
-  const absl::StatusOr<absl::Duration> timeout = DefaultTimeout();
+  const absl::StatusOr<absl::Duration> timeout = client::DefaultTimeout();
   if (!timeout.ok()) return Fail(timeout.status(), kBadUsage);
   spec->devices = devices.value_or(spec->devices);
 

@@ -298,11 +298,12 @@ TEST(OverlapTest, ComparesTheBytesThatViewsSpan) {
   const std::vector<int32_t> values = Iota(12);
   const TensorView all = values;
   const TensorView reversed(&values[5], {6}, {-4});
-  EXPECT_FALSE(MayOverlap(all.Slice(0, 0, 6), all.Slice(0, 6, 12)));
-  EXPECT_TRUE(MayOverlap(all.Slice(0, 0, 7), all.Slice(0, 6, 12)));
-  EXPECT_FALSE(MayOverlap(all, all.Slice(0, 3, 3)));
-  EXPECT_TRUE(MayOverlap(reversed, all.Slice(0, 0, 1)));
-  EXPECT_FALSE(MayOverlap(all.Slice(0, 6, 12), reversed));
+  const auto [begin, end] = AddressRange(all);
+  EXPECT_EQ(begin, reinterpret_cast<uintptr_t>(all.data()));
+  EXPECT_EQ(end - begin, all.num_bytes());
+  EXPECT_EQ(AddressRange(all.Slice(0, 0, 6)).second,
+            AddressRange(all.Slice(0, 6, 12)).first);
+  EXPECT_EQ(AddressRange(reversed), AddressRange(all.Slice(0, 0, 6)));
 
   EXPECT_TRUE(MayOverlapItself({values.data(), {2, 3}, {0, 4}}));
   EXPECT_TRUE(MayOverlapItself({values.data(), {2, 3}, {8, 4}}));

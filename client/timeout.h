@@ -1,13 +1,13 @@
 // Timeouts, as flags and the environment spell them.
 
-#ifndef MUSTER_CLIENT_CLI_TIMEOUT_H_
-#define MUSTER_CLIENT_CLI_TIMEOUT_H_
+#ifndef MUSTER_CLIENT_TIMEOUT_H_
+#define MUSTER_CLIENT_TIMEOUT_H_
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 
-namespace muster::cli {
+namespace muster::client {
 
 // "30s", "2m" or a number of seconds. The error starts with `origin`.
 absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text,
@@ -16,6 +16,6 @@ absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text,
 // MUSTER_TIMEOUT, or 10 minutes.
 absl::StatusOr<absl::Duration> DefaultTimeout();
 
-}  // namespace muster::cli
+}  // namespace muster::client
 
-#endif  // MUSTER_CLIENT_CLI_TIMEOUT_H_
+#endif  // MUSTER_CLIENT_TIMEOUT_H_

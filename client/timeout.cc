@@ -1,4 +1,4 @@
-#include "client/cli/timeout.h"
+#include "client/timeout.h"
 
 #include <cmath>
 #include <string>
@@ -6,10 +6,11 @@
 #include "absl/status/status.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "client/cli/console.h"
+#include "client/environment.h"
 #include "cluster/diagnostic.h"
+#include "collectives/limits.h"
 
-namespace muster::cli {
+namespace muster::client {
 
 absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text,
                                             absl::string_view origin) {
@@ -28,8 +29,8 @@ absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text,
 
 absl::StatusOr<absl::Duration> DefaultTimeout() {
   const std::string text = EnvironmentVariable("MUSTER_TIMEOUT");
-  if (text.empty()) return absl::Minutes(10);
+  if (text.empty()) return collectives::kDefaultTimeout;
   return ParseTimeout(text, "MUSTER_TIMEOUT");
 }
 
-}  // namespace muster::cli
+}  // namespace muster::client

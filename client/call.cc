@@ -1,0 +1,159 @@
+#include "client/call.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
+#include "proto/local_channel.h"
+
+namespace muster::client {
+namespace {
+
+using collectives::Region;
+using Regions = google::protobuf::RepeatedPtrField<v1::Region>;
+
+template <typename View>
+void Describe(const TensorSpace<View>& space,
+              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+  for (const View& view : space.views()) {
+    v1::TensorSpec& spec = *specs.Add();
+    spec.set_dtype(static_cast<v1::DType>(view.dtype()));
+    spec.mutable_shape()->Add(view.shape().begin(), view.shape().end());
+  }
+}
+
+Region Decode(const v1::Region& region) {
+  return {region.offset(), region.run(), region.count(), region.stride()};
+}
+
+// The regions' size in all, if they fit a space of `limit` bytes.
+absl::StatusOr<int64_t> SizeOf(const Regions& regions, int64_t limit) {
+  int64_t size = 0;
+  for (const v1::Region& message : regions) {
+    const Region region = Decode(message);
+    if (!region.FitsIn(limit) || region.size() > limit - size) {
+      return absl::InternalError("the daemon named bytes outside a tensor");
+    }
+    size += region.size();
+  }
+  return size;
+}
+
+// What the daemon cannot be left to check, as the request would not reach it.
+absl::Status CheckArguments(const CallSpec& spec) {
+  if (spec.timeout && *spec.timeout <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("the timeout is not positive");
+  }
+  if (spec.name.size() > collectives::kMaxNameBytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the name's length in bytes is ", spec.name.size(),
+                     ", and the limit is ", collectives::kMaxNameBytes));
+  }
+  return spec.refusal;
+}
+
+}  // namespace
+
+void Call::Prepare(CallSpec spec, v1::Call& request) {
+  v1::Descriptor& descriptor = *request.mutable_call();
+  descriptor = std::move(spec.descriptor);
+  is_commit = descriptor.collective() == v1::COMMIT;
+  sizes = spec.sizes;
+  if (spec.key) request.set_key(*spec.key);
+  if (spec.timeout && *spec.timeout > absl::ZeroDuration()) {
+    request.set_timeout_seconds(absl::ToDoubleSeconds(*spec.timeout));
+  }
+  if (!spec.name.empty()) {
+    descriptor.set_name(
+        collectives::Printable(spec.name, collectives::kMaxNameBytes));
+  }
+
+  absl::Status refusal = CheckArguments(spec);
+  if (refusal.ok()) {
+    refusal =
+        Arrange(spec.inputs, spec.outputs,
+                descriptor.collective() == v1::ALL_REDUCE, inputs, outputs);
+  }
+  if (refusal.ok()) {
+    Describe(inputs, *descriptor.mutable_inputs());
+    Describe(outputs, *descriptor.mutable_outputs());
+    // With room for the rest of the request.
+    if (descriptor.ByteSizeLong() < proto::kMaxRequestBytes - 1024) return;
+    refusal = absl::ResourceExhaustedError(
+        "the list's shapes take more than 8 MiB to describe, which is the "
+        "limit");
+  }
+  inputs = {};
+  outputs = {};
+  descriptor.clear_inputs();
+  descriptor.clear_outputs();
+  descriptor.mutable_refusal()->set_code(static_cast<int>(refusal.code()));
+  descriptor.mutable_refusal()->set_message(
+      collectives::Printable(refusal.message(), collectives::kMaxReasonBytes));
+}
+
+absl::Status Call::Adopt(const v1::Outcome& outcome) {
+  verdict = outcome.verdict();
+  if (sizes != nullptr) {
+    lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
+  }
+  if (!outputs.views().empty()) return absl::OkStatus();
+  for (const v1::TensorSpec& spec : outcome.outputs()) {
+    absl::StatusOr<Tensor> output =
+        Tensor::Empty(Shape(spec.shape().begin(), spec.shape().end()),
+                      static_cast<DType>(spec.dtype()));
+    if (!output.ok()) return output.status();
+    outputs.Add(*std::move(output));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Call::Supply(const v1::Pull& pull, absl::Span<std::byte> staged,
+                          std::string& data) const {
+  const absl::StatusOr<int64_t> size = SizeOf(pull.regions(), inputs.size());
+  if (!size.ok()) return size.status();
+  if (!pull.has_staging_offset()) {
+    data.resize(*size);
+    staged = {reinterpret_cast<std::byte*>(data.data()), data.size()};
+  }
+  if (std::cmp_greater(*size, staged.size())) {
+    return absl::InternalError(
+        "the daemon named bytes outside the staging area");
+  }
+  std::byte* stream = staged.data();
+  for (const v1::Region& region : pull.regions()) {
+    inputs.Read(Decode(region), stream);
+    stream += Decode(region).size();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Call::Take(const v1::Output& output,
+                        absl::Span<const std::byte> bytes) {
+  const absl::StatusOr<int64_t> size = SizeOf(output.regions(), outputs.size());
+  if (!size.ok()) return size.status();
+  if (std::cmp_greater(*size, bytes.size())) {
+    return absl::InternalError("the daemon sent too few bytes of output");
+  }
+  const std::byte* stream = bytes.data();
+  for (const v1::Region& region : output.regions()) {
+    outputs.Write(stream, Decode(region));
+    stream += Decode(region).size();
+  }
+  bytes_taken += *size;
+  progress =
+      static_cast<double>(bytes_taken) / static_cast<double>(outputs.size());
+  return absl::OkStatus();
+}
+
+absl::Status Call::TakeWhole(const std::string& data) const {
+  if (std::cmp_not_equal(data.size(), outputs.size())) {
+    return absl::InternalError("the daemon sent an output of the wrong size");
+  }
+  outputs.Write(reinterpret_cast<const std::byte*>(data.data()),
+                {.run = outputs.size()});
+  return absl::OkStatus();
+}
+
+}  // namespace muster::client

@@ -1,0 +1,76 @@
+// One call as its replica sees it: what was asked, the tensors, and the result.
+// Its Session's lock guards it until it is done, and after that it is constant.
+
+#ifndef MUSTER_CLIENT_CALL_H_
+#define MUSTER_CLIENT_CALL_H_
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "client/shared_buffers.h"
+#include "client/tensor_space.h"
+#include "muster/tensor.h"
+#include "muster/v1/worker.pb.h"
+
+namespace muster::client {
+
+// What a method of Group asks for. It borrows that method's arguments.
+struct CallSpec {
+  // All but the tensors, the name and the refusal.
+  v1::Descriptor descriptor;
+  absl::Span<const TensorView> inputs;
+  absl::Span<const Tensor> outputs;
+  absl::string_view name;
+  std::optional<int64_t> key;
+  std::optional<absl::Duration> timeout;
+  std::vector<int64_t>* sizes = nullptr;
+  absl::Status refusal;
+  // Whether the caller will wait for the call straight away.
+  bool awaited = false;
+};
+
+struct Call {
+  // Takes the tensors, and describes the call in `request`. A bad argument
+  // makes it a refusal, so that the other replicas hear of it.
+  void Prepare(CallSpec spec, v1::Call& request);
+
+  // These take what the daemon sent. An error means that the call cannot go on.
+  absl::Status Adopt(const v1::Outcome& outcome);
+  // Puts the bytes in `staged` if the Pull has a staging offset, else in
+  // `data`.
+  absl::Status Supply(const v1::Pull& pull, absl::Span<std::byte> staged,
+                      std::string& data) const;
+  absl::Status Take(const v1::Output& output,
+                    absl::Span<const std::byte> bytes);
+  absl::Status TakeWhole(const std::string& data) const;
+
+  uint64_t id = 0;
+  bool is_commit = false;
+  TensorSpace<TensorView> inputs;
+  TensorSpace<Tensor> outputs;
+  // Where the daemon works on them in place.
+  std::optional<SharedBuffers::Place> input_place;
+  std::optional<SharedBuffers::Place> output_place;
+  // How much of the session's allowance for inputs sent with their calls it
+  // uses.
+  int64_t eager_bytes = 0;
+
+  std::vector<int64_t>* sizes = nullptr;
+  std::vector<int64_t> lengths;
+  bool verdict = false;
+  int64_t bytes_taken = 0;
+  std::atomic<double> progress = 0;
+  absl::Status status;
+  std::atomic<bool> done = false;
+};
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_CALL_H_

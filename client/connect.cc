@@ -1,0 +1,151 @@
+#include "client/connect.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/daemon_address.h"
+#include "client/environment.h"
+#include "client/timeout.h"
+#include "client/worker_status.h"
+#include "muster/local_cluster.h"
+
+namespace muster::client {
+namespace {
+
+using Connection = absl::StatusOr<std::shared_ptr<Session>>;
+
+// How long to wait for a daemon that may still be starting, and for a device
+// whose last replica's end the daemon may not have noticed yet.
+constexpr absl::Duration kDaemonPatience = absl::Seconds(10);
+constexpr absl::Duration kDevicePatience = absl::Seconds(1);
+constexpr absl::Duration kRetryPeriod = absl::Milliseconds(50);
+
+// In a job of several processes, each would quietly get a group of one.
+absl::Status CheckNotInJob() {
+  for (const char* name : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                           "SLURM_STEP_NUM_TASKS", "TF_CONFIG"}) {
+    const std::string value = EnvironmentVariable(name);
+    int size = 0;
+    if (absl::SimpleAtoi(value, &size)
+            ? size > 1
+            : absl::StrContains(absl::AsciiStrToLower(value), "cluster")) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          name,
+          " says that this process is part of a job, but MUSTER_ADDRESS "
+          "names no daemon. Start the job with `muster run`, or start musterd "
+          "and set MUSTER_ADDRESS."));
+    }
+  }
+  return absl::OkStatus();
+}
+
+class Connector {
+ public:
+  // The options have their defaults filled in.
+  Connector(ConnectOptions options, DaemonAddress address)
+      : options_(std::move(options)), address_(std::move(address)) {}
+
+  Connection Connect() {
+    for (;;) {
+      Connection connection = TryChannels();
+      const absl::Duration patience =
+          !answered_                                   ? kDaemonPatience
+          : absl::IsAlreadyExists(connection.status()) ? kDevicePatience
+                                                       : absl::ZeroDuration();
+      if (waited() + kRetryPeriod >= std::min(patience, *options_.timeout)) {
+        return connection;
+      }
+      absl::SleepFor(kRetryPeriod);
+    }
+  }
+
+ private:
+  absl::Duration waited() const { return cluster::MonotonicNow() - start_; }
+
+  // The first try needs no gRPC, which a program that forks is better without.
+  Connection TryChannels() {
+    answered_ = false;
+    if (options_.shared_memory) {
+      Connection connection = Try(Channel::OpenLocal(address_.socket, 0));
+      if (answered_) return connection;
+    }
+    const absl::StatusOr<v1::WorkerStatus> status = GetWorkerStatus(
+        {options_.address},
+        std::clamp(std::min(kDaemonPatience, *options_.timeout) - waited(),
+                   absl::Milliseconds(500), kDaemonPatience))[0];
+    if (!status.ok()) {
+      return absl::UnavailableError(absl::StrCat(
+          "No daemon answers at ", options_.address, " (",
+          status.status().message(), "). Is musterd running there?"));
+    }
+    if (status->devices().empty()) {
+      answered_ = true;
+      return absl::FailedPreconditionError(
+          absl::StrCat("The daemon at ", options_.address,
+                       " is only the resolver. Connect to a worker."));
+    }
+    if (options_.shared_memory && !status->socket().empty()) {
+      Connection connection =
+          Try(Channel::OpenLocal(status->socket(), status->incarnation()));
+      if (answered_) return connection;
+    }
+    return Try(Channel::OpenRemote(address_));
+  }
+
+  Connection Try(std::unique_ptr<Channel> channel) {
+    if (channel == nullptr) return absl::UnavailableError("No such channel.");
+    std::shared_ptr<Session> session = Session::Create(
+        std::move(channel), options_.address, *options_.timeout);
+    const absl::Status status = session->Attach(
+        options_.device, std::max(*options_.timeout - waited(), kRetryPeriod));
+    answered_ = session->heard();
+    if (!status.ok()) return status;
+    return session;
+  }
+
+  const ConnectOptions options_;
+  const DaemonAddress address_;
+  const absl::Time start_ = cluster::MonotonicNow();
+  bool answered_ = false;  // Whether the last try reached a daemon.
+};
+
+}  // namespace
+
+Connection Connect(const ConnectOptions& given) {
+  ConnectOptions options = given;
+  if (options.address.empty())
+    options.address = EnvironmentVariable("MUSTER_ADDRESS");
+  if (options.device.empty())
+    options.device = EnvironmentVariable("MUSTER_DEVICE");
+  if (!options.timeout) {
+    const absl::StatusOr<absl::Duration> timeout = DefaultTimeout();
+    if (!timeout.ok()) return timeout.status();
+    options.timeout = *timeout;
+  }
+  if (*options.timeout <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("The timeout is not positive.");
+  }
+
+  std::shared_ptr<LocalCluster> own_cluster;
+  if (options.address.empty()) {
+    if (absl::Status status = CheckNotInJob(); !status.ok()) return status;
+    absl::StatusOr<LocalCluster> started = LocalCluster::Start();
+    if (!started.ok()) return started.status();
+    own_cluster = std::make_shared<LocalCluster>(*std::move(started));
+    options.address = own_cluster->OptionsFor(0).address;
+  }
+  absl::StatusOr<DaemonAddress> address = DaemonAddress::Parse(options.address);
+  if (!address.ok()) return address.status();
+  Connection connection =
+      Connector(std::move(options), *std::move(address)).Connect();
+  if (connection.ok()) (*connection)->Own(std::move(own_cluster));
+  return connection;
+}
+
+}  // namespace muster::client

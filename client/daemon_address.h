@@ -1,0 +1,32 @@
+// Where a daemon is, as users spell it: "host:port" or "unix:PATH".
+
+#ifndef MUSTER_CLIENT_DAEMON_ADDRESS_H_
+#define MUSTER_CLIENT_DAEMON_ADDRESS_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace grpc {
+class Channel;
+}  // namespace grpc
+
+namespace muster::client {
+
+struct DaemonAddress {
+  static absl::StatusOr<DaemonAddress> Parse(absl::string_view text);
+
+  // A connection of its own, which no proxy setting diverts.
+  std::shared_ptr<grpc::Channel> Dial() const;
+
+  std::string grpc_target;
+  // Where the daemon's Unix socket is, if it is on this host and has the usual
+  // one.
+  std::string socket;
+};
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_DAEMON_ADDRESS_H_

@@ -1,0 +1,31 @@
+#include "muster/future.h"
+
+#include "client/call.h"
+#include "client/session.h"
+
+namespace muster {
+
+AnyFuture& AnyFuture::operator=(AnyFuture&& other) noexcept {
+  const AnyFuture old(std::exchange(session_, std::move(other.session_)),
+                      std::exchange(call_, std::move(other.call_)));
+  return *this;
+}
+
+AnyFuture::~AnyFuture() {
+  if (call_ != nullptr) WaitFor(absl::InfiniteDuration());
+}
+
+absl::Status AnyFuture::Wait() const {
+  WaitFor(absl::InfiniteDuration());
+  return call_->done ? call_->status : session_->CheckProcess();
+}
+
+bool AnyFuture::WaitFor(absl::Duration duration) const {
+  return session_->Wait(*call_, duration);
+}
+
+void AnyFuture::Cancel() const { session_->Cancel(*call_); }
+
+double AnyFuture::progress() const { return call_->progress; }
+
+}  // namespace muster

@@ -1,0 +1,154 @@
+// The client's end of proto/local_channel.h.
+
+#include "proto/local_channel.h"
+
+#include <poll.h>
+#include <sched.h>
+
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "client/channel.h"
+#include "client/fork_guard.h"
+#include "cluster/stall_clock.h"
+#include "proto/ring.h"
+
+namespace muster::client {
+namespace {
+
+// A small call is over in less, and so costs no sleep and no wake-up. The
+// thread yields between looks, so it takes no core from anyone who has a use
+// for it.
+constexpr absl::Duration kSpin = absl::Microseconds(300);
+// A daemon's death wakes nobody, so its socket is looked at this often.
+constexpr absl::Duration kLivenessPeriod = absl::Milliseconds(20);
+
+class LocalChannel final : public Channel {
+ public:
+  explicit LocalChannel(const std::string& socket) : socket_(socket) {}
+
+  bool Open(uint64_t incarnation, bool any_user) {
+    // Anyone can take an abstract name, so find out who has.
+    if (socket_.fd() < 0 ||
+        (!any_user && !proto::PeerIsTrusted(socket_.fd()))) {
+      return false;
+    }
+    const proto::UniqueFd memory =
+        proto::CreateSharedMemory("muster-channel", proto::kChannelBytes);
+    mapping_.emplace(memory.get(), proto::kChannelBytes);
+    if (mapping_->data() == nullptr) return false;
+    requests_.emplace(shared().requests);
+    replies_.emplace(shared().replies);
+    return proto::SendNote(
+        socket_.fd(), {proto::Note::Kind::kOpen, incarnation}, memory.get());
+  }
+
+  void Send(v1::Request& request) override {
+    data_.clear();
+    if (!request.data().empty()) data_.swap(*request.mutable_data());
+    request.SerializeToString(&message_);
+    requests_->Write(std::as_bytes(std::span(message_)),
+                     std::as_bytes(std::span(data_)));
+    if (requests_->Flush()) WakeDaemon();
+  }
+
+  absl::StatusOr<bool> Receive(v1::Reply& reply) override {
+    if (requests_->Flush()) WakeDaemon();
+    // Looked at first, so that what it wrote before it went is still read.
+    const bool closed = IsClosed();
+    const bool had_bytes = replies_->CanRead();
+    const proto::RingReader::Result result = replies_->Read(record_);
+    if (had_bytes && replies_->writer_blocked()) WakeDaemon();
+    if (result == proto::RingReader::Result::kEmpty) {
+      if (closed) return absl::UnavailableError("has died");
+      return false;
+    }
+    if (result == proto::RingReader::Result::kCorrupt ||
+        !reply.ParseFromString(record_.message)) {
+      return absl::UnavailableError("has sent a malformed reply");
+    }
+    if (!record_.data.empty()) reply.mutable_data()->swap(record_.data);
+    return true;
+  }
+
+  void Wait(absl::Duration most) override {
+    const absl::Time start = cluster::MonotonicNow();
+    while (cluster::MonotonicNow() - start < std::min(kSpin, most)) {
+      if (HasNews()) return;
+      sched_yield();
+    }
+    shared().client_asleep.store(1);
+    if (!HasNews() && most > kSpin) {
+      proto::SleepWhileRaised(shared().client_asleep,
+                              absl::ToChronoNanoseconds(most - kSpin));
+    }
+    shared().client_asleep.store(0);
+  }
+
+  std::byte* staging() const override {
+    return mapping_->data() + proto::kStagingOffset;
+  }
+
+  bool Share(uint64_t buffer, int memfd) override {
+    return proto::SendNote(socket_.fd(), {proto::Note::Kind::kShare, buffer},
+                           memfd);
+  }
+
+ private:
+  proto::Channel& shared() const {
+    return *reinterpret_cast<proto::Channel*>(mapping_->data());
+  }
+
+  // Without the lock, so it looks at the requests' ring and not at its writer.
+  bool HasNews() const {
+    const proto::Ring& requests = shared().requests;
+    return replies_->CanRead() ||
+           (requests.blocked != 0 &&
+            requests.written - requests.read < proto::kRingBytes);
+  }
+
+  // If the socket is full, the daemon has wake-ups enough.
+  void WakeDaemon() {
+    std::atomic<uint32_t>& asleep = shared().daemon_asleep;
+    if (asleep.load() != 0 && asleep.exchange(0) != 0) {
+      proto::SendNote(socket_.fd(), {proto::Note::Kind::kWake});
+    }
+  }
+
+  // The daemon never writes to the socket, so any event is its closing.
+  bool IsClosed() {
+    const absl::Time now = cluster::MonotonicNow();
+    if (!closed_ && now >= next_liveness_check_) {
+      next_liveness_check_ = now + kLivenessPeriod;
+      pollfd watched = {.fd = socket_.fd(), .events = POLLIN};
+      closed_ = poll(&watched, 1, 0) > 0;
+    }
+    return closed_;
+  }
+
+  const PrivateSocket socket_;
+  std::optional<proto::Mapping> mapping_;
+  std::optional<proto::RingWriter> requests_;
+  std::optional<proto::RingReader> replies_;
+  absl::Time next_liveness_check_ = absl::InfinitePast();
+  bool closed_ = false;
+
+  // Kept from one message to the next for their capacity.
+  std::string message_;
+  std::string data_;
+  proto::Record record_;
+};
+
+}  // namespace
+
+std::unique_ptr<Channel> Channel::OpenLocal(const std::string& socket,
+                                            uint64_t incarnation) {
+  auto channel = std::make_unique<LocalChannel>(socket);
+  if (!channel->Open(incarnation, /*any_user=*/!socket.starts_with('@'))) {
+    return nullptr;
+  }
+  return channel;
+}
+
+}  // namespace muster::client

@@ -1,0 +1,331 @@
+// What the replica asks of its daemon. session_replies.cc has the other half.
+
+#include "client/session.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <csignal>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/fork_guard.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
+#include "collectives/shape.h"
+
+namespace muster::client {
+namespace {
+
+// The longest that the session goes without a look at its daemon.
+constexpr absl::Duration kPeriod = absl::Milliseconds(50);
+constexpr absl::Duration kCloseTimeout = absl::Seconds(1);
+// Inputs go with their calls while those in flight add up to less than this.
+constexpr int64_t kMostEagerBytes = int64_t{8} << 20;
+
+void Describe(const SharedBuffers::Place& place, v1::Place& message) {
+  message.set_buffer(place.buffer);
+  message.set_offset(place.offset);
+}
+
+absl::Status Closed() {
+  return absl::FailedPreconditionError("The group has been closed.");
+}
+
+}  // namespace
+
+std::shared_ptr<Session> Session::Create(std::unique_ptr<Channel> channel,
+                                         std::string address,
+                                         absl::Duration timeout) {
+  return {new Session(std::move(channel), std::move(address), timeout),
+          [](Session* session) {
+            if (session->CheckProcess().ok()) delete session;
+          }};
+}
+
+Session::Session(std::unique_ptr<Channel> channel, std::string address,
+                 absl::Duration timeout)
+    : generation_(ForkGeneration()),
+      address_(std::move(address)),
+      timeout_(timeout),
+      channel_(std::move(channel)),
+      clock_(2 * kPeriod) {
+  // The program's signals are for its own threads.
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  background_ = std::thread([this] { RunBackground(); });
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+}
+
+Session::~Session() {
+  Close();
+  background_.join();
+}
+
+absl::Status Session::CheckProcess() const {
+  if (generation_ == ForkGeneration()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "A group belongs to the process that connected it, and this is a forked "
+      "child.");
+}
+
+absl::Status Session::Attach(const std::string& device,
+                             absl::Duration timeout) {
+  std::array<char, HOST_NAME_MAX + 1> host = {};
+  gethostname(host.data(), host.size() - 1);
+  v1::Request request;
+  v1::Attach& attach = *request.mutable_attach();
+  attach.set_device(collectives::Printable(device, collectives::kMaxNameBytes));
+  attach.set_timeout_seconds(absl::ToDoubleSeconds(timeout));
+  attach.set_host(collectives::Printable(host.data(), host.size()));
+  attach.set_pid(getpid());
+  attach.set_pulses(true);
+  Lock lock(mutex_);
+  absl::Status status = Join(lock, request);
+  device_ = joined_.device();
+  return status;
+}
+
+absl::Status Session::Reform(int min_size,
+                             std::optional<absl::Duration> timeout) {
+  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  v1::Request request;
+  request.mutable_reform()->set_min_size(min_size);
+  request.mutable_reform()->set_timeout_seconds(
+      absl::ToDoubleSeconds(timeout.value_or(timeout_)));
+  Lock lock(mutex_);
+  return Join(lock, request);
+}
+
+absl::Status Session::Join(Lock& lock, v1::Request& request) {
+  if (joining_) {
+    return absl::FailedPreconditionError(
+        "Another thread is in Reform already.");
+  }
+  joining_ = true;
+  Send(request);
+  Await(lock, [this] { return join_result_.has_value(); });
+  joining_ = false;
+  return std::exchange(join_result_, std::nullopt).value_or(error_);
+}
+
+bool Session::heard() {
+  const Lock lock(mutex_);
+  return heard_.has_value();
+}
+
+void Session::Own(std::shared_ptr<void> daemons) {
+  const Lock lock(mutex_);
+  daemons_ = std::move(daemons);
+}
+
+Session::Place Session::place() {
+  if (!CheckProcess().ok()) return place_;
+  const Lock lock(mutex_);
+  return place_;
+}
+
+std::shared_ptr<Call> Session::Start(CallSpec spec) {
+  auto call = std::make_shared<Call>();
+  call->status = CheckProcess();
+  if (!call->status.ok()) {
+    call->done = true;
+    return call;
+  }
+  const bool awaited = spec.awaited;
+  v1::Request request;
+  v1::Call& message = *request.mutable_call();
+  message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
+  call->Prepare(std::move(spec), message);
+
+  const Lock lock(mutex_);
+  if (closing_by_ || !error_.ok()) {
+    // A commit on a group that is already broken is false, without a vote.
+    if (closing_by_ || !call->is_commit) {
+      call->status = closing_by_ ? Closed() : error_;
+    }
+    call->done = true;
+    return call;
+  }
+  call->id = ++ids_;
+  message.set_id(call->id);
+  const int64_t bytes = call->inputs.size();
+  if (bytes <= joined_.inline_bytes() && eager_bytes_ < kMostEagerBytes) {
+    call->eager_bytes = bytes;
+    eager_bytes_ += bytes;
+    std::string& data = *request.mutable_data();
+    data.resize(bytes);
+    call->inputs.Read({.run = bytes},
+                      reinterpret_cast<std::byte*>(data.data()));
+  } else {
+    call->input_place = buffers_.Find(call->inputs.contiguous_data(), bytes);
+  }
+  call->output_place =
+      buffers_.Find(call->outputs.contiguous_data(), call->outputs.size());
+  if (call->input_place)
+    Describe(*call->input_place, *message.mutable_input_place());
+  if (call->output_place) {
+    Describe(*call->output_place, *message.mutable_output_place());
+  }
+  calls_[call->id] = call;
+  Send(request);
+  if (!awaited && !driving_) background_wake_.notify_one();
+  return call;
+}
+
+bool Session::Wait(const Call& call, absl::Duration most) {
+  if (call.done || !CheckProcess().ok()) return true;
+  Lock lock(mutex_);
+  return Await(
+      lock, [&] { return call.done.load(); }, most);
+}
+
+void Session::Cancel(const Call& call) {
+  if (call.done || !CheckProcess().ok()) return;
+  v1::Request request;
+  request.mutable_cancel()->set_call(call.id);
+  const Lock lock(mutex_);
+  Send(request);
+}
+
+void Session::Abort(absl::string_view reason) {
+  if (!CheckProcess().ok()) return;
+  v1::Request request;
+  request.mutable_abort()->set_reason(
+      collectives::Printable(reason, collectives::kMaxReasonBytes));
+  const Lock lock(mutex_);
+  Send(request);
+}
+
+absl::StatusOr<int> Session::CountJoiners() {
+  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  v1::Request request;
+  request.mutable_count_joiners();
+  Lock lock(mutex_);
+  Send(request);
+  const int64_t asked = ++counts_asked_;
+  if (!Await(lock, [&] { return counts_answered_ >= asked; })) return error_;
+  return joiners_;
+}
+
+absl::StatusOr<Tensor> Session::Empty(const Shape& shape, DType dtype) {
+  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  const absl::StatusOr<int64_t> bytes = collectives::CheckedBytes(dtype, shape);
+  if (!bytes.ok()) return bytes.status();
+  // The kernel gives a memfd its pages only as they are touched, and has no way
+  // to refuse them then. So ask it first whether it could give this many.
+  if (absl::StatusOr<Tensor> trial = Tensor::Empty(shape, dtype); !trial.ok()) {
+    return trial;
+  }
+  const int64_t size = std::max<int64_t>(*bytes, 1);
+  const proto::UniqueFd memory =
+      proto::CreateSharedMemory("muster-buffer", size);
+  std::shared_ptr<const proto::Mapping> mapping;
+  if (memory.valid())
+    mapping = std::make_shared<proto::Mapping>(memory.get(), size);
+  if (mapping == nullptr || mapping->data() == nullptr) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "Cannot share ", size, " bytes: ", std::strerror(errno), "."));
+  }
+  Tensor tensor(mapping->data(), dtype, shape, {}, mapping);
+
+  Lock lock(mutex_);
+  if (!error_.ok()) return error_;
+  if (channel_->staging() == nullptr) return tensor;
+  ReleaseUnusedBuffers();
+  const uint64_t id = ++ids_;
+  // It works as ordinary memory too, should the socket be full.
+  if (!channel_->Share(id, memory.get())) return tensor;
+  if (!Await(lock, [&] { return share_results_.contains(id); })) return error_;
+  if (absl::Status status = share_results_.extract(id).mapped(); !status.ok()) {
+    return status;
+  }
+  buffers_.Add(id, mapping);
+  return tensor;
+}
+
+void Session::ReleaseUnusedBuffers() {
+  for (const uint64_t buffer : buffers_.TakeUnused()) {
+    v1::Request request;
+    request.mutable_unshare()->set_buffer(buffer);
+    Send(request);
+  }
+}
+
+void Session::Close() {
+  if (!CheckProcess().ok()) return;
+  Lock lock(mutex_);
+  if (!closing_by_) {
+    closing_by_ = cluster::MonotonicNow() + kCloseTimeout;
+    v1::Request request;
+    request.mutable_leave();
+    Send(request);
+  }
+  // The daemon answers by ending the session, and the device is free by then.
+  Await(lock, [] { return false; });
+  error_ = Closed();
+  const std::shared_ptr<void> daemons = std::move(daemons_);
+  lock.unlock();
+}
+
+void Session::Send(v1::Request& request) {
+  if (channel_ != nullptr) channel_->Send(request);
+}
+
+// Returns whether the condition holds. It waits no longer than the session
+// lasts.
+bool Session::Await(Lock& lock, absl::FunctionRef<bool()> condition,
+                    absl::Duration most) {
+  const absl::Time limit = cluster::MonotonicNow() + most;
+  while (!condition() && error_.ok()) {
+    if (!driving_) {
+      Drive(lock, condition, limit);
+      if (!calls_.empty()) background_wake_.notify_one();
+      break;
+    }
+    const absl::Duration left = limit - cluster::MonotonicNow();
+    if (left <= absl::ZeroDuration()) break;
+    changed_.wait_for(
+        lock, absl::ToChronoNanoseconds(std::min(left, absl::Hours(1))));
+  }
+  return condition();
+}
+
+void Session::Drive(Lock& lock, absl::FunctionRef<bool()> condition,
+                    absl::Time limit) {
+  driving_ = true;
+  for (;;) {
+    ReadReplies();
+    if (condition() || !error_.ok()) break;
+    const absl::Duration left = limit - cluster::MonotonicNow();
+    if (left <= absl::ZeroDuration()) break;
+    lock.unlock();
+    channel_->Wait(std::min(left, kPeriod));
+    lock.lock();
+  }
+  driving_ = false;
+  changed_.notify_all();
+}
+
+void Session::RunBackground() {
+  Lock lock(mutex_);
+  while (error_.ok()) {
+    ReleaseUnusedBuffers();
+    if (!driving_) {
+      Drive(
+          lock, [this] { return calls_.empty(); }, absl::InfiniteFuture());
+    }
+    if (error_.ok()) {
+      background_wake_.wait_for(lock, absl::ToChronoNanoseconds(kPeriod));
+    }
+  }
+}
+
+}  // namespace muster::client

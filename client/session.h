@@ -1,0 +1,140 @@
+// A replica's conversation with its daemon. Thread-safe.
+//
+// Someone has to read the daemon's replies and move the segments that they ask
+// for. Whichever thread waits for something takes that job if it is free, so a
+// blocking call never changes threads. The session's own thread takes it while
+// calls run that nobody waits for, and now and then to answer pulses.
+
+#ifndef MUSTER_CLIENT_SESSION_H_
+#define MUSTER_CLIENT_SESSION_H_
+
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/call.h"
+#include "client/channel.h"
+#include "client/shared_buffers.h"
+#include "cluster/stall_clock.h"
+#include "muster/tensor.h"
+#include "muster/v1/worker.pb.h"
+
+namespace muster::client {
+
+class Session {
+ public:
+  // `address` is for messages, and `timeout` for whatever is given none.
+  static std::shared_ptr<Session> Create(std::unique_ptr<Channel> channel,
+                                         std::string address,
+                                         absl::Duration timeout);
+
+  absl::Status Attach(const std::string& device, absl::Duration timeout);
+  // Whether any reply has come, and so a daemon took the channel.
+  bool heard();
+  // Keeps `daemons` until the session closes.
+  void Own(std::shared_ptr<void> daemons);
+
+  // The replica's place in its epoch.
+  struct Place {
+    int rank = 0;
+    int size = 0;
+    int64_t epoch = 0;
+    int64_t committed = 0;
+  };
+  Place place();
+  const std::string& device() const { return device_; }
+
+  std::shared_ptr<Call> Start(CallSpec spec);
+  // Returns whether the call is done.
+  bool Wait(const Call& call, absl::Duration most);
+  void Cancel(const Call& call);
+
+  // As the methods of Group.
+  absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype);
+  absl::Status Reform(int min_size, std::optional<absl::Duration> timeout);
+  absl::StatusOr<int> CountJoiners();
+  void Abort(absl::string_view reason);
+  void Close();
+
+  // An error in a forked child, where no other method touches anything.
+  absl::Status CheckProcess() const;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Session(std::unique_ptr<Channel> channel, std::string address,
+          absl::Duration timeout);
+  ~Session();
+
+  // Each of these needs the lock, and those that take it release it to wait.
+  bool Await(Lock& lock, absl::FunctionRef<bool()> condition,
+             absl::Duration most = absl::InfiniteDuration());
+  void Drive(Lock& lock, absl::FunctionRef<bool()> condition, absl::Time limit);
+  void ReadReplies();
+  absl::Status Join(Lock& lock, v1::Request& request);
+  void Send(v1::Request& request);
+  void Handle(v1::Reply& reply);
+  void OnJoined(const v1::Joined& joined);
+  void OnPull(const v1::Pull& pull);
+  void OnOutput(const v1::Output& output, const std::string& data);
+  void OnDone(const v1::Done& done, const std::string& data);
+  Call* FindLive(uint64_t id) const;
+  absl::Span<std::byte> StagingFrom(int64_t offset) const;
+  void GiveUp(Call& call, const absl::Status& error);
+  void Finish(Call& call, const absl::Status& status);
+  void ReleaseUnusedBuffers();
+  void LoseDaemon(absl::string_view how);
+
+  void RunBackground();
+
+  const uint64_t generation_;
+  const std::string address_;
+  const absl::Duration timeout_;
+  std::string device_;  // Constant once attached.
+
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable changed_;
+  std::condition_variable background_wake_;
+  // Null once the session has ended. Only the driving thread may end it.
+  std::unique_ptr<Channel> channel_;
+  absl::Status error_;
+  bool frozen_ =
+      false;  // Whether the daemon was given up while it may yet run.
+  bool driving_ = false;
+  std::optional<absl::Time> closing_by_;
+
+  v1::Joined joined_;
+  Place place_;
+  std::optional<absl::Status> join_result_;
+  bool joining_ = false;
+
+  uint64_t ids_ = 0;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;
+  int64_t eager_bytes_ = 0;
+  SharedBuffers buffers_;
+  absl::flat_hash_map<uint64_t, absl::Status> share_results_;
+  int64_t counts_asked_ = 0;
+  int64_t counts_answered_ = 0;
+  int joiners_ = 0;
+
+  cluster::StallClock clock_;
+  std::optional<absl::Duration> heard_;  // On the stall clock.
+  absl::Duration silence_limit_ = absl::Seconds(5);
+  v1::Reply reply_;
+
+  std::shared_ptr<void> daemons_;
+  std::thread background_;
+};
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_SESSION_H_
