@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "muster/nest.h"
 
 namespace muster {
 
@@ -48,7 +49,8 @@ class AnyFuture {
             std::shared_ptr<client::Call> call)
       : session_(std::move(session)), call_(std::move(call)) {}
 
-  const client::Call& call() const { return *call_; }
+  // These need a call that has succeeded.
+  internal::Results results() const;
 
  private:
   friend class Group;
@@ -63,17 +65,19 @@ class [[nodiscard]] Future : public AnyFuture {
   // Waits until the call ends. It may be called more than once.
   absl::StatusOr<T> Get() const {
     if (absl::Status status = Wait(); !status.ok()) return status;
-    return read_(call());
+    T result = blank_;
+    internal::Results source = results();
+    internal::Nest<T>::Fill(source, result);
+    return result;
   }
 
  private:
   friend class Group;
-  using Reader = T (*)(const client::Call&);
 
-  Future(AnyFuture future, Reader read)
-      : AnyFuture(std::move(future)), read_(read) {}
+  Future(AnyFuture future, T blank)
+      : AnyFuture(std::move(future)), blank_(std::move(blank)) {}
 
-  Reader read_;
+  T blank_;  // The result's structure, without its tensors.
 };
 
 }  // namespace muster

@@ -5,10 +5,11 @@
 //   absl::StatusOr<muster::Tensor> all = group->AllGather(shard);
 //
 // Every replica must make the same calls in the same order, keyed calls apart.
-// Each call starts with a roll call, so that a disagreement or one replica's bad
-// argument gives all of them the same error and leaves their outputs untouched.
-// muster/error.h lists the codes. Inputs are never written unless they are also
-// the output, and once a call has ended, however it did, nothing touches either.
+// Each call starts with a roll call, so that a disagreement or one replica's
+// bad argument gives all of them the same error and leaves their outputs
+// untouched. muster/error.h lists the codes. Inputs are never written unless
+// they are also the output, and once a call has ended, however it did, nothing
+// touches either.
 //
 // A Group is thread-safe. It belongs to the process that connected: in a forked
 // child its calls return FAILED_PRECONDITION.
@@ -18,7 +19,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -28,6 +31,7 @@
 #include "muster/dtype.h"    // IWYU pragma: export
 #include "muster/error.h"    // IWYU pragma: export
 #include "muster/future.h"   // IWYU pragma: export
+#include "muster/nest.h"     // IWYU pragma: export
 #include "muster/options.h"  // IWYU pragma: export
 #include "muster/tensor.h"   // IWYU pragma: export
 
@@ -35,6 +39,7 @@ namespace muster {
 
 namespace client {
 struct CallSpec;
+struct Subgroup;
 }  // namespace client
 
 class Group {
@@ -57,56 +62,192 @@ class Group {
   // "/job:worker/replica:0/task:1/device:CPU:0".
   std::string device() const;
 
-  // Joins the replicas' tensors along an axis, in rank order. They may differ in
-  // length along it, and in nothing else. A list goes as one call.
-  absl::StatusOr<Tensor> AllGather(const TensorView& input,
-                                   const GatherOptions& options = {});
-  absl::StatusOr<std::vector<Tensor>> AllGather(
-      absl::Span<const TensorView> inputs, const GatherOptions& options = {});
-  Future<Tensor> AllGatherAsync(const TensorView& input,
-                                const GatherOptions& options = {});
-  Future<std::vector<Tensor>> AllGatherAsync(
-      absl::Span<const TensorView> inputs, const GatherOptions& options = {});
+  // The collectives take a tensor or a nest of them; see muster/nest.h. Each
+  // has an Async form that returns at once.
+
+  // Joins the replicas' tensors along an axis, in rank order. They may differ
+  // in length along it, and in nothing else.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> AllGather(const T& input,
+                                        const GatherOptions& options = {}) {
+    return Call(input, {Kind::kAllGather, kWaits}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> AllGatherAsync(const T& input,
+                                     const GatherOptions& options = {}) {
+    return Call(input, {Kind::kAllGather, !kWaits}, options);
+  }
+
+  // The same for `root` alone. The others get empty tensors, and ignore `out`.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> Gather(const T& input, int root,
+                                     const GatherOptions& options = {}) {
+    return Call(input, {Kind::kGather, kWaits, root}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> GatherAsync(const T& input, int root,
+                                  const GatherOptions& options = {}) {
+    return Call(input, {Kind::kGather, !kWaits, root}, options);
+  }
 
   // Combines the replicas' tensors element by element. The result has their
-  // dtype, except that a mean of integers or bool is float64.
-  absl::StatusOr<Tensor> AllReduce(const TensorView& input,
-                                   const ReduceOptions& options = {});
-  absl::StatusOr<std::vector<Tensor>> AllReduce(
-      absl::Span<const TensorView> inputs, const ReduceOptions& options = {});
-  Future<Tensor> AllReduceAsync(const TensorView& input,
-                                const ReduceOptions& options = {});
-  Future<std::vector<Tensor>> AllReduceAsync(
-      absl::Span<const TensorView> inputs, const ReduceOptions& options = {});
+  // dtype, except that a mean of integers or bool is float64. IndexedSlices can
+  // be summed and averaged, and stay sparse.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> AllReduce(const T& input,
+                                        const ReduceOptions& options = {}) {
+    return Call(input, {Kind::kAllReduce, kWaits}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> AllReduceAsync(const T& input,
+                                     const ReduceOptions& options = {}) {
+    return Call(input, {Kind::kAllReduce, !kWaits}, options);
+  }
+
+  // The same for `root` alone. The others get empty tensors, and ignore `out`.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> Reduce(const T& input, int root,
+                                     const ReduceOptions& options = {}) {
+    return Call(input, {Kind::kReduce, kWaits, root}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> ReduceAsync(const T& input, int root,
+                                  const ReduceOptions& options = {}) {
+    return Call(input, {Kind::kReduce, !kWaits, root}, options);
+  }
+
+  // Gives every replica the root's tensors. The others' must have the same
+  // dtypes and shapes, and are not read.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> Broadcast(const T& input, int root,
+                                        const BroadcastOptions& options = {}) {
+    return Call(input, {Kind::kBroadcast, kWaits, root}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> BroadcastAsync(const T& input, int root,
+                                     const BroadcastOptions& options = {}) {
+    return Call(input, {Kind::kBroadcast, !kWaits, root}, options);
+  }
+
+  // Cuts the root's tensors along an axis, and gives each rank its part. The
+  // others' say only how the result is structured, and may be empty.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> Scatter(const T& input, int root,
+                                      const ScatterOptions& options = {}) {
+    return Call(input, {Kind::kScatter, kWaits, root}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> ScatterAsync(const T& input, int root,
+                                   const ScatterOptions& options = {}) {
+    return Call(input, {Kind::kScatter, !kWaits, root}, options);
+  }
+
+  // Reduces, and gives each rank its part of the result.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> ReduceScatter(
+      const T& input, const ScatterOptions& options = {}) {
+    return Call(input, {Kind::kReduceScatter, kWaits}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> ReduceScatterAsync(const T& input,
+                                         const ScatterOptions& options = {}) {
+    return Call(input, {Kind::kReduceScatter, !kWaits}, options);
+  }
+
+  // Each replica cuts its tensors by splits of its own and sends each rank its
+  // part, and gets the parts meant for it joined in rank order. Nobody needs to
+  // know beforehand what the others will send.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> AllToAll(const T& input,
+                                       const ScatterOptions& options = {}) {
+    return Call(input, {Kind::kAllToAll, kWaits}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> AllToAllAsync(const T& input,
+                                    const ScatterOptions& options = {}) {
+    return Call(input, {Kind::kAllToAll, !kWaits}, options);
+  }
+
+  // The same from parts that are cut already, one for each rank, to the parts
+  // that each rank sent. They may differ in their first dimension only.
+  absl::StatusOr<std::vector<Tensor>> AllToAllParts(
+      absl::Span<const TensorView> parts, const CallOptions& options = {});
+
+  // These two concern two replicas only, and match first in, first out per tag.
+  // A Send ends when its Recv has taken it, so that both hear of a mismatch:
+  // two replicas that each send first need SendAsync.
+  template <typename T = TensorList>
+  absl::Status Send(const T& input, int to, const SendOptions& options = {}) {
+    return Call(input, {Kind::kSend, kWaits, to}, options).Wait();
+  }
+  template <typename T = TensorList>
+  AnyFuture SendAsync(const T& input, int to, const SendOptions& options = {}) {
+    return Call(input, {Kind::kSend, !kWaits, to}, options);
+  }
+
+  // Takes one tensor of any dtype and shape from a rank, or from kAnyRank.
+  absl::StatusOr<Tensor> Recv(int from, const RecvOptions& options = {}) {
+    return RecvLike(TensorView(), from, options);
+  }
+  Future<Tensor> RecvAsync(int from, const RecvOptions& options = {}) {
+    return RecvLikeAsync(TensorView(), from, options);
+  }
+  // Takes a nest with the structure of `like`, whose tensors may be empty.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> RecvLike(const T& like, int from,
+                                       const RecvOptions& options = {}) {
+    return Call(like, {Kind::kRecv, kWaits, from}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> RecvLikeAsync(const T& like, int from,
+                                    const RecvOptions& options = {}) {
+    return Call(like, {Kind::kRecv, !kWaits, from}, options);
+  }
 
   // Waits until every replica has called it.
   absl::Status Barrier(const CallOptions& options = {});
   AnyFuture BarrierAsync(const CallOptions& options = {});
 
   // Takes the turn of a call that this replica cannot make, say for want of its
-  // input. The call fails on every replica with `reason`, and the group stays in
-  // step. Returns that error.
+  // input. The call fails on every replica with `reason`, and the group stays
+  // in step. Returns that error.
   absl::Status Refuse(const absl::Status& reason,
                       const CallOptions& options = {});
+
+  // A group of some of this one's ranks, numbered in rising order. Its members
+  // call this, and nobody else; it waits for them all. Subgroups may overlap
+  // and work at the same time. A timeout or an abort breaks only its own group.
+  // Subgroups end when the group that connected reforms or closes.
+  absl::StatusOr<Group> Subgroup(absl::Span<const int> ranks,
+                                 const SubgroupOptions& options = {});
+
+  // A subgroup of whichever `group_size` replicas call this with `group_key`,
+  // as the resolver finds them. With a `key` on each call, this is the
+  // low-level form of TensorFlow's collectives. Replicas that give one key
+  // different sizes get INVALID_ARGUMENT, and so does one for whom there is no
+  // room.
+  absl::StatusOr<Group> Assemble(int64_t group_key, int group_size,
+                                 std::optional<absl::Duration> timeout = {});
 
   // A contiguous tensor of zeros in memory shared with the daemon, which then
   // works on it in place. Ordinary memory if the daemon is on another host. It
   // stays valid after the group closes.
   absl::StatusOr<Tensor> Empty(Shape shape, DType dtype);
 
-  // Votes on a step. Returns true if every replica said ok, and false if one did
-  // not or the group was already broken. An error means that the group broke
-  // after this vote: Reform then tells whether the step was committed.
+  // Votes on a step. Returns true if every replica said ok, and false if one
+  // did not or the group was already broken. An error means that the group
+  // broke after this vote: Reform then tells whether the step was committed.
   absl::StatusOr<bool> Commit(bool ok, const CallOptions& options = {});
   // The number of steps that the group has committed.
   int64_t committed() const;
 
   // Moves the group, broken or healthy, to its next epoch and renumbers the
   // ranks. Waits for every configured replica or, given min_size, until every
-  // live one has called, or for 5 s more once that many have. Replicas that wait
-  // in Connect join. Returns committed(), on which all members then agree.
+  // live one has called, or for 5 s more once that many have. Replicas that
+  // wait in Connect join. Returns committed(), on which all members then agree.
   //
-  // After DEADLINE_EXCEEDED the group is broken, and it may be called again.
+  // After DEADLINE_EXCEEDED the group is broken, and it may be called again. On
+  // a subgroup it returns FAILED_PRECONDITION.
   absl::StatusOr<int64_t> Reform(const ReformOptions& options = {});
   // How many replicas wait to join at the next Reform, as far as this replica's
   // daemon has heard.
@@ -120,11 +261,51 @@ class Group {
   void Close();
 
  private:
-  explicit Group(std::shared_ptr<client::Session> session);
+  // The values are those of muster.v1.Collective.
+  enum class Kind : uint8_t {
+    kAllGather = 3,
+    kAllReduce,
+    kBroadcast,
+    kReduce,
+    kGather,
+    kScatter,
+    kReduceScatter,
+    kAllToAll,
+    kSend,
+    kRecv,
+  };
+  static constexpr bool kWaits = true;
+  struct Verb {
+    Kind kind;
+    bool waits;    // Whether the caller will wait for the call straight away.
+    int root = 0;  // Or the other rank of a Send or a Recv.
+  };
 
+  Group(std::shared_ptr<client::Session> session,
+        std::shared_ptr<const client::Subgroup> subgroup);
+
+  template <typename T, typename Options>
+  Future<ResultOf<T>> Call(const T& input, Verb verb, const Options& options) {
+    internal::Leaves leaves;
+    ResultOf<T> blank = internal::Nest<T>::Flatten(input, leaves);
+    return {Start(leaves, verb, options), std::move(blank)};
+  }
+  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
+                  const GatherOptions& options);
+  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
+                  const ReduceOptions& options);
+  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
+                  const BroadcastOptions& options);
+  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
+                  const ScatterOptions& options);
+  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
+                  const SendOptions& options);
+  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
+                  const RecvOptions& options);
   AnyFuture Start(client::CallSpec spec);
 
   std::shared_ptr<client::Session> session_;
+  std::shared_ptr<const client::Subgroup> subgroup_;  // Null if it connected.
 };
 
 }  // namespace muster

@@ -26,8 +26,8 @@ struct ConnectOptions {
   // The daemon: "host:port" or "unix:PATH". The default is MUSTER_ADDRESS, and
   // without that a daemon of this replica's own, for a group of one.
   std::string address;
-  // "1", "cpu:1" or a full device name. The default is MUSTER_DEVICE, and without
-  // that the daemon's first free device.
+  // "1", "cpu:1" or a full device name. The default is MUSTER_DEVICE, and
+  // without that the daemon's first free device.
   std::string device;
   // For connecting, and for calls that give none. The default is MUSTER_TIMEOUT
   // ("30s", "2m" or a number of seconds), and without that 10 minutes.
@@ -36,8 +36,8 @@ struct ConnectOptions {
   bool shared_memory = true;
 };
 
-// Where a call puts its results: nowhere in particular, in one tensor, or in one
-// for each of a list. An output may be the input itself.
+// Where a call puts its results: nowhere in particular, in one tensor, or in
+// one for each tensor of a nest, in order. An output may be the input itself.
 class Outputs {
  public:
   // NOLINTBEGIN(*-explicit-constructor)
@@ -71,6 +71,12 @@ struct ReduceOptions {
   std::optional<int64_t> key;
   std::optional<absl::Duration> timeout;
   Hint hint = Hint::kAuto;
+  // Reduces along this axis as well as across replicas, which may differ in
+  // length along it. For sum and mean; a mean divides by the total length.
+  std::optional<int> axis;
+  // kFloat16 or kBFloat16: float32 sums and means travel between workers in
+  // that type. docs/collectives.md gives the error bound.
+  std::optional<DType> compression;
 };
 
 struct GatherOptions {
@@ -89,6 +95,61 @@ struct GatherOptions {
   // If given, gets each rank's length along the axis (for a list, one tensor
   // after another) when the call succeeds. It must last until the call ends.
   std::vector<int64_t>* sizes = nullptr;
+};
+
+struct BroadcastOptions {
+  Outputs out;
+  std::string name;
+  std::optional<int64_t> key;
+  std::optional<absl::Duration> timeout;
+  Hint hint = Hint::kAuto;
+};
+
+// For the collectives that cut a tensor into a part for each rank.
+struct ScatterOptions {
+  // A negative axis counts from the end.
+  int axis = 0;
+  // The parts' lengths along the axis, by rank: once for all tensors of a nest,
+  // or for one after another. The default is as even as can be, longer parts
+  // first.
+  std::vector<int64_t> splits;
+  // For ReduceScatter only.
+  ReduceOp op = ReduceOp::kSum;
+  Outputs out;
+  std::string name;
+  std::optional<int64_t> key;
+  std::optional<absl::Duration> timeout;
+  Hint hint = Hint::kAuto;
+  // For ReduceScatter only, as in ReduceOptions.
+  std::optional<DType> compression;
+  // For AllToAll only: gets the length that each rank sent, as in
+  // GatherOptions.
+  std::vector<int64_t>* sizes = nullptr;
+};
+
+struct SendOptions {
+  int64_t tag = 0;
+  std::string name;
+  std::optional<absl::Duration> timeout;
+};
+
+// In place of the rank to receive from.
+inline constexpr int kAnyRank = -1;
+
+struct RecvOptions {
+  int64_t tag = 0;
+  Outputs out;
+  std::string name;
+  std::optional<absl::Duration> timeout;
+  // If given, gets the sender's rank when the call succeeds. It must last until
+  // the call ends.
+  int* source = nullptr;
+};
+
+struct SubgroupOptions {
+  // Must be the same on every member, and appears in errors and in status.
+  std::string name;
+  std::optional<absl::Duration> timeout;
 };
 
 struct ReformOptions {

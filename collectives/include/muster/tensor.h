@@ -50,7 +50,7 @@ class TensorView {
       : TensorView(std::move(shape), std::move(strides), data, DTypeOf<T>()) {}
 
   // A one-dimensional view of `values`, which must outlive it.
-  template <typename T>
+  template <Element T>
   TensorView(const std::vector<T>& values)  // NOLINT(*-explicit-constructor)
       : TensorView(values.data(), {static_cast<int64_t>(values.size())}) {}
 
@@ -119,7 +119,7 @@ class Tensor : public TensorView {
     static_assert(!std::is_const_v<T>, "read-only memory takes a TensorView");
   }
 
-  template <typename T>
+  template <Element T>
   Tensor(std::vector<T>& values)  // NOLINT(*-explicit-constructor)
       : TensorView(values) {}
 
