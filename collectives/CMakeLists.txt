@@ -21,13 +21,17 @@ muster_library(muster_collectives
   bytes.cc
   descriptor.cc
   epoch.cc
+  epoch_pairs.cc
   fault.cc
   fold.cc
+  groups.cc
   inline_call.cc
   inquest.cc
   lane.cc
   layout.cc
+  mailroom.cc
   mismatch.cc
+  outcome.cc
   plan.cc
   roll_call.cc
   roster.cc

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/kernels.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
+#include "collectives/outcome.h"
 
 namespace muster::collectives {
 namespace {
@@ -17,14 +17,12 @@ absl::Status CheckArguments(const Roster& roster, const Instance& instance,
   std::vector<Finding> findings;
   absl::StatusCode code = absl::StatusCode::kOk;
   // A replica that refuses a call may not have said which one it was.
-  const Descriptor* named = nullptr;
-  absl::Status status;
+  const Descriptor* sound = nullptr;
   for (int rank = 0; rank < roster.size(); ++rank) {
-    if (rank == 0 || table[rank] != table[rank - 1]) {
-      status = Validate(*table[rank]);
-    }
+    if (table[rank] == nullptr) continue;
+    const absl::Status status = Validate(*table[rank], rank, roster.size());
     if (status.ok()) {
-      if (named == nullptr) named = table[rank].get();
+      if (sound == nullptr) sound = table[rank].get();
       continue;
     }
     if (findings.empty()) code = status.code();
@@ -35,81 +33,73 @@ absl::Status CheckArguments(const Roster& roster, const Instance& instance,
       code == absl::StatusCode::kUnimplemented       ? "Unsupported argument"
       : code == absl::StatusCode::kResourceExhausted ? "Limit exceeded"
                                                      : "Bad argument";
-  const Descriptor& titled = named != nullptr ? *named : *table[0];
-  return Report(code,
-                absl::StrCat(what, " in ", Title(roster, titled, instance), "."),
-                roster, findings);
+  const Descriptor& titled =
+      sound != nullptr ? *sound : *table[findings[0].rank];
+  return Report(
+      code, absl::StrCat(what, " in ", Title(roster, titled, instance), "."),
+      roster, findings);
 }
 
-Outcome OutcomeOf(const Table& table) {
-  const Descriptor& first = *table[0];
-  Outcome outcome{.outputs = first.inputs};
-  for (size_t i = 0; i < first.inputs.size(); ++i) {
-    TensorSpec& output = outcome.outputs[i];
-    if (first.traits().reduces) {
-      output.dtype = FindKernel(output.dtype, first.op)->output;
-    }
-    if (first.traits().joins) {
-      const int axis = AxisOf(first, output);
-      output.shape[axis] = 0;
-      for (const auto& descriptor : table) {
-        outcome.lengths.push_back(descriptor->inputs[i].shape[axis]);
-        output.shape[axis] += outcome.lengths.back();
-      }
-    }
-  }
-  outcome.verdict =
-      first.collective == Collective::kCommit &&
-      std::all_of(table.begin(), table.end(),
-                  [](const auto& descriptor) { return descriptor->vote; });
-  return outcome;
-}
-
-bool WithinLimits(const Specs& outputs) {
+bool WithinLimits(const Outcome& outcome) {
   return std::all_of(
-             outputs.begin(), outputs.end(),
+             outcome.outputs.begin(), outcome.outputs.end(),
              [](const TensorSpec& spec) { return CheckedBytes(spec).ok(); }) &&
-         BytesOf(outputs) <= kMaxCallBytes;
+         BytesOf(outcome.outputs) <= kMaxCallBytes;
 }
 
+// What is wrong with the outputs that a replica brought, if anything.
 std::string CompareOutputs(const Specs& brought, const Specs& result) {
+  if (brought.empty() || brought == result) return "";
   if (brought.size() != result.size()) {
     return absl::StrCat("brought ", brought.size(), " outputs for ",
                         result.size(), " results");
   }
   const auto [mine, wanted] =
       std::mismatch(brought.begin(), brought.end(), result.begin());
-  return absl::StrCat(brought.size() == 1
-                          ? "the output"
+  return absl::StrCat(
+      brought.size() == 1 ? "the output"
                           : absl::StrCat("output ", mine - brought.begin()),
-                      " is ", ToString(*mine), ", but the result is ",
-                      ToString(*wanted));
+      " is ", ToString(*mine), ", but the result is ", ToString(*wanted));
+}
+
+absl::Status ReportOutputs(const Roster& roster, const Descriptor& descriptor,
+                           const Instance& instance,
+                           const std::vector<Finding>& findings) {
+  return Report(absl::StatusCode::kInvalidArgument,
+                absl::StrCat("Output mismatch in ",
+                             Title(roster, descriptor, instance), "."),
+                roster, findings);
 }
 
 absl::Status CheckOutputs(const Roster& roster, const Instance& instance,
-                          const Table& table, const Outcome& outcome) {
-  if (!WithinLimits(outcome.outputs)) {
+                          const Table& table, const Agreement& agreement) {
+  if (!std::all_of(agreement.outcomes.begin(), agreement.outcomes.end(),
+                   WithinLimits)) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "Limit exceeded in ", Title(roster, *table[0], instance),
         ": the result would be larger than ", kMaxCallBytes, " bytes."));
   }
   std::vector<Finding> findings;
   for (int rank = 0; rank < roster.size(); ++rank) {
-    const Specs& brought = table[rank]->outputs;
-    if (brought.empty() || brought == outcome.outputs) continue;
-    findings.push_back({rank, true, CompareOutputs(brought, outcome.outputs)});
+    const Descriptor& descriptor = *table[rank];
+    std::string text =
+        CompareOutputs(descriptor.outputs, agreement.For(rank).outputs);
+    if (descriptor.collective == Collective::kScatter &&
+        !descriptor.splits.empty() &&
+        descriptor.splits != table[descriptor.root]->splits) {
+      text = "its splits are not the root's";
+    }
+    if (!text.empty()) findings.push_back({rank, true, std::move(text)});
   }
-  if (findings.empty()) return absl::OkStatus();
-  return Report(absl::StatusCode::kInvalidArgument,
-                absl::StrCat("Output mismatch in ",
-                             Title(roster, *table[0], instance), "."),
-                roster, findings);
+  return findings.empty()
+             ? absl::OkStatus()
+             : ReportOutputs(roster, *table[0], instance, findings);
 }
 
 }  // namespace
 
-absl::StatusOr<Outcome> Agree(const Roster& roster, const Instance& instance,
-                              const Table& table) {
+absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
+                                const Table& table, bool rides) {
   if (absl::Status status = CheckArguments(roster, instance, table);
       !status.ok()) {
     return status;
@@ -119,12 +109,32 @@ absl::StatusOr<Outcome> Agree(const Roster& roster, const Instance& instance,
       return ExplainMismatch(roster, instance, table);
     }
   }
-  Outcome outcome = OutcomeOf(table);
-  if (absl::Status status = CheckOutputs(roster, instance, table, outcome);
+  // Replicas that ask for a ring or for padding get it at any size.
+  const Path path = rides && table[0]->hint != Hint::kRing && !table[0]->padded
+                        ? Path::kInline
+                        : Path::kLane;
+  Agreement agreement{path, OutcomesOf(table, path)};
+  if (absl::Status status = CheckOutputs(roster, instance, table, agreement);
       !status.ok()) {
     return status;
   }
-  return outcome;
+  return agreement;
+}
+
+absl::StatusOr<Outcome> AgreePair(const Roster& roster, const Table& table,
+                                  int from, int to) {
+  if (absl::Status status = CheckArguments(roster, {}, table); !status.ok()) {
+    return status;
+  }
+  const Descriptor& send = *table[from];
+  if (!Matches(send, *table[to])) return ExplainMismatch(roster, {}, table);
+  for (const int rank : {from, to}) {
+    std::string text = CompareOutputs(table[rank]->outputs,
+                                      rank == to ? send.inputs : Specs());
+    if (text.empty()) continue;
+    return ReportOutputs(roster, send, {}, {{rank, true, std::move(text)}});
+  }
+  return Outcome{.outputs = send.inputs, .source = from};
 }
 
 }  // namespace muster::collectives

@@ -7,26 +7,55 @@
 #include <cstdint>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "collectives/descriptor.h"
 #include "collectives/roster.h"
 
 namespace muster::collectives {
 
-// What a call yields, apart from the bytes of its outputs.
+// What a call yields for one replica, apart from the bytes of its outputs.
 struct Outcome {
   Specs outputs;
-  // Of a gather: each rank's length along the axis, for one tensor after another.
+  // Of a call that joins: each rank's length along the axis, for one tensor
+  // after another.
   std::vector<int64_t> lengths;
   // Of a commit: whether every replica voted for it.
   bool verdict = false;
+  // Of a Recv: the sender.
+  int source = 0;
+  // For each sparse tensor, whether it is summed in dense form. If not, its two
+  // outputs are all ranks' indices and values, joined. If so, they are a bool
+  // for each row that some rank has, and the sum in the reduction's accumulator
+  // type. The replica must then supply the same two for its own part, and its
+  // input becomes: the dense tensors, these pairs, and then the other sparse
+  // tensors. Either way it is the replica that divides a mean.
+  std::vector<bool> densified;
 };
 
-// The outcome, or else one error that names the ranks and fields at fault. It
+// Whether all workers have every input from the roll call, or must move them.
+enum class Path : uint8_t { kInline, kLane };
+
+struct Agreement {
+  const Outcome& For(int rank) const {
+    return outcomes[outcomes.size() == 1 ? 0 : rank];
+  }
+
+  Path path = Path::kLane;
+  // By rank, or a single one if all get the same.
+  absl::InlinedVector<Outcome, 1> outcomes;
+};
+
+// The agreement, or else one error that names the ranks and fields at fault. It
 // looks for bad arguments, then for disagreement, then for outputs that cannot
-// hold the result.
-absl::StatusOr<Outcome> Agree(const Roster& roster, const Instance& instance,
-                              const Table& table);
+// hold the result. `rides` is whether all inputs came with the table.
+absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
+                                const Table& table, bool rides);
+
+// The same for a Send and its Recv, which alone are in the table. It returns
+// the receiver's outcome; the sender's is empty.
+absl::StatusOr<Outcome> AgreePair(const Roster& roster, const Table& table,
+                                  int from, int to);
 
 }  // namespace muster::collectives
 

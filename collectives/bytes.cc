@@ -31,8 +31,9 @@ Bytes Bytes::Slice(int64_t offset, int64_t size) const {
   return slice;
 }
 
-Bytes Bytes::Flatten() const {
-  if (pieces_.size() <= 1) return *this;
+Bytes Bytes::Flatten() const { return pieces_.size() <= 1 ? *this : Copy(); }
+
+Bytes Bytes::Copy() const {
   Buffer flat = Buffer::Allocate(size_);
   CopyTo(flat.data);
   return std::move(flat).Seal();

@@ -36,6 +36,9 @@ class Bytes {
   Bytes Slice(int64_t offset, int64_t size) const;
   // The same bytes in at most one piece, copied if they were in several.
   Bytes Flatten() const;
+  // A copy in one piece. Bytes that must wait are copied out of a link's
+  // receive buffers, which may be far larger.
+  Bytes Copy() const;
   // The first piece. After Flatten, that is all of them.
   const std::byte* data() const {
     return pieces_.empty() ? nullptr : pieces_.front().data();

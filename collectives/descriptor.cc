@@ -1,8 +1,11 @@
 #include "collectives/descriptor.h"
 
+#include <algorithm>
 #include <array>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "collectives/fault.h"
 #include "collectives/kernels.h"
 #include "collectives/limits.h"
@@ -11,12 +14,21 @@ namespace muster::collectives {
 namespace {
 
 // Indexed by Collective.
-constexpr std::array<Traits, 5> kTraits = {{
+constexpr std::array<Traits, 14> kTraits = {{
     {.name = "call"},
     {.name = "barrier"},
     {.name = "commit"},
     {.name = "all_gather", .joins = true},
     {.name = "all_reduce", .reduces = true},
+    {.name = "broadcast", .from_root = true},
+    {.name = "reduce", .reduces = true, .to_root = true},
+    {.name = "gather", .joins = true, .to_root = true},
+    {.name = "scatter", .cuts = true, .from_root = true},
+    {.name = "reduce_scatter", .reduces = true, .cuts = true},
+    {.name = "all_to_all", .joins = true, .cuts = true},
+    {.name = "send", .pairwise = true},
+    {.name = "recv", .pairwise = true},
+    {.name = "the creation"},
 }};
 
 template <typename... Parts>
@@ -50,11 +62,12 @@ absl::Status ValidateInput(const Descriptor& descriptor,
                            const TensorSpec& input) {
   const Traits& traits = descriptor.traits();
   const auto dimensions = static_cast<int>(input.shape.size());
-  if (traits.joins && dimensions == 0) {
+  const bool needs_axis = traits.has_axis() && !descriptor.shape_only;
+  if (needs_axis && dimensions == 0) {
     return Invalid(ToString(input), " is a scalar, which has no axis for ",
                    traits.name, "; reshape it to [1]");
   }
-  if (traits.joins &&
+  if (needs_axis &&
       (descriptor.axis < -dimensions || descriptor.axis >= dimensions)) {
     return Invalid("axis ", descriptor.axis, " is out of range for ",
                    ToString(input));
@@ -62,6 +75,65 @@ absl::Status ValidateInput(const Descriptor& descriptor,
   if (traits.reduces && FindKernel(input.dtype, descriptor.op) == nullptr) {
     return Invalid("the reduction \"", NameOf(descriptor.op),
                    "\" has no meaning for ", NameOf(input.dtype));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateSparse(const Descriptor& descriptor) {
+  if (descriptor.collective != Collective::kAllReduce ||
+      descriptor.op > ReduceOp::kMean) {
+    return absl::UnimplementedError(
+        "sparse input can only be summed or averaged, by all_reduce");
+  }
+  if (!descriptor.outputs.empty()) {
+    return Invalid("a call with sparse input takes no outputs");
+  }
+  if (2 * descriptor.dense_rows.size() > descriptor.inputs.size()) {
+    return Invalid("a sparse tensor lacks its indices or its values");
+  }
+  auto input = descriptor.inputs.begin() + descriptor.num_dense();
+  for (const int64_t rows : descriptor.dense_rows) {
+    const TensorSpec& indices = *input++;
+    const TensorSpec& values = *input++;
+    if (rows < 0 || values.shape.empty() ||
+        indices != TensorSpec{DType::kInt64, {values.shape[0]}}) {
+      return Invalid("the indices ", ToString(indices), " and the values ",
+                     ToString(values), " make no sparse tensor of ", rows,
+                     " rows");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateCompression(const Descriptor& descriptor) {
+  if (descriptor.compression != DType::kFloat16 &&
+      descriptor.compression != DType::kBFloat16) {
+    return Invalid("compression must be to float16 or bfloat16");
+  }
+  if (!descriptor.traits().reduces || descriptor.op > ReduceOp::kMean) {
+    return Invalid("only sums and means can be compressed");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateSplits(const Descriptor& descriptor, int size) {
+  const size_t count = descriptor.splits.size();
+  if (std::cmp_not_equal(count, size) &&
+      count != size * descriptor.inputs.size()) {
+    return Invalid("there are ", count, " splits for a group of ", size);
+  }
+  for (size_t i = 0; i < descriptor.inputs.size(); ++i) {
+    const TensorSpec& input = descriptor.inputs[i];
+    const std::vector<int64_t> splits = SplitsOf(descriptor, i, size);
+    int64_t rest = input.shape[AxisOf(descriptor, input)];
+    for (const int64_t length : splits) {
+      rest = length < 0 || length > rest ? -1 : rest - length;
+    }
+    if (rest != 0) {
+      return Invalid("the splits [", absl::StrJoin(splits, ","),
+                     "] are not lengths that add up to axis ", descriptor.axis,
+                     " of ", ToString(input));
+    }
   }
   return absl::OkStatus();
 }
@@ -100,10 +172,50 @@ absl::Status Validate(const Descriptor& descriptor) {
   }
   absl::Status status = ValidateSizes(descriptor.inputs);
   status.Update(ValidateSizes(descriptor.outputs));
+  if (status.ok() && !descriptor.dense_rows.empty()) {
+    status = ValidateSparse(descriptor);
+  }
   for (const TensorSpec& input : descriptor.inputs) {
     if (status.ok()) status = ValidateInput(descriptor, input);
   }
+  if (status.ok() && descriptor.compression) {
+    status = ValidateCompression(descriptor);
+  }
   return status;
+}
+
+absl::Status Validate(const Descriptor& descriptor, int rank, int size) {
+  if (absl::Status status = Validate(descriptor); !status.ok()) return status;
+  const Traits& traits = descriptor.traits();
+  if (absl::Status status = ValidateRoot(descriptor, rank, size);
+      !status.ok()) {
+    return status;
+  }
+  const bool is_read = descriptor.collective != Collective::kRecv &&
+                       (!traits.from_root || rank == descriptor.root);
+  if (descriptor.shape_only && is_read) {
+    return Invalid("the input has only a shape, where its bytes are needed");
+  }
+  if (traits.cuts && is_read && !descriptor.splits.empty()) {
+    return ValidateSplits(descriptor, size);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateRoot(const Descriptor& descriptor, int rank, int size) {
+  const Traits& traits = descriptor.traits();
+  if (!traits.has_root() || (descriptor.collective == Collective::kRecv &&
+                             descriptor.root == kAll && size > 1)) {
+    return absl::OkStatus();
+  }
+  if (descriptor.root < 0 || descriptor.root >= size) {
+    return Invalid("there is no rank ", descriptor.root, " in a group of ",
+                   size);
+  }
+  if (traits.pairwise && descriptor.root == rank) {
+    return Invalid("a replica cannot send to itself");
+  }
+  return absl::OkStatus();
 }
 
 Descriptor Refusing(const Descriptor& descriptor, const absl::Status& reason) {
@@ -111,7 +223,9 @@ Descriptor Refusing(const Descriptor& descriptor, const absl::Status& reason) {
   return {.collective = descriptor.collective,
           .axis = descriptor.axis,
           .name = Printable(descriptor.name, kNameBytes),
-          .refusal = AsRefusal(reason)};
+          .refusal = AsRefusal(reason),
+          .root = descriptor.root,
+          .tag = descriptor.tag};
 }
 
 int64_t BytesOf(absl::Span<const TensorSpec> specs) {
@@ -125,9 +239,31 @@ int AxisOf(const Descriptor& descriptor, const TensorSpec& input) {
          (descriptor.axis < 0 ? static_cast<int>(input.shape.size()) : 0);
 }
 
+int64_t InputBytesOf(const Descriptor& descriptor) {
+  return descriptor.shape_only ? 0 : BytesOf(descriptor.inputs);
+}
+
+std::vector<int64_t> SplitsOf(const Descriptor& descriptor, size_t input,
+                              int size) {
+  if (!descriptor.splits.empty()) {
+    const auto first =
+        descriptor.splits.begin() +
+        (std::cmp_equal(descriptor.splits.size(), size) ? 0 : input * size);
+    return {first, first + size};
+  }
+  const TensorSpec& spec = descriptor.inputs[input];
+  const int64_t length = spec.shape[AxisOf(descriptor, spec)];
+  std::vector<int64_t> splits(size, length / size);
+  std::fill_n(splits.begin(), length % size, length / size + 1);
+  return splits;
+}
+
 int64_t FootprintOf(const Descriptor& descriptor) {
   size_t bytes = sizeof(Descriptor) + descriptor.name.size() +
-                 descriptor.refusal.message().size();
+                 descriptor.refusal.message().size() +
+                 descriptor.structure.size() +
+                 (descriptor.splits.size() + descriptor.dense_rows.size()) *
+                     sizeof(int64_t);
   for (const Specs* specs : {&descriptor.inputs, &descriptor.outputs}) {
     for (const TensorSpec& spec : *specs) {
       bytes += sizeof(TensorSpec) + spec.shape.size() * sizeof(int64_t);
@@ -137,16 +273,25 @@ int64_t FootprintOf(const Descriptor& descriptor) {
 }
 
 std::string Title(const Descriptor& descriptor, const Instance& instance) {
-  std::string title(descriptor.traits().name);
-  if (!instance.key) absl::StrAppend(&title, " #", instance.number);
+  const Traits& traits = descriptor.traits();
+  std::string title(traits.name);
+  if (descriptor.collective == Collective::kSubgroup) return title;
+  if (instance.number != 0) absl::StrAppend(&title, " #", instance.number);
   if (!descriptor.name.empty()) {
     absl::StrAppend(&title, " \"", Printable(descriptor.name, kMaxNameBytes),
                     "\"");
   }
   if (instance.key) absl::StrAppend(&title, " with key ", *instance.key);
-  if (descriptor.traits().joins) {
-    absl::StrAppend(&title, " (axis ", descriptor.axis, ")");
+  if (traits.pairwise) {
+    absl::StrAppend(
+        &title, descriptor.collective == Collective::kSend ? " to " : " from ",
+        descriptor.root == kAll ? "any rank" : FormatRanks({descriptor.root}),
+        " (tag ", descriptor.tag, ")");
+  } else if (traits.has_root()) {
+    absl::StrAppend(&title, " (root ", descriptor.root, ")");
   }
+  if (traits.has_axis())
+    absl::StrAppend(&title, " (axis ", descriptor.axis, ")");
   return title;
 }
 

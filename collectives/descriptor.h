@@ -27,7 +27,20 @@ enum class Collective : uint8_t {
   kCommit,
   kAllGather,
   kAllReduce,
+  kBroadcast,
+  kReduce,
+  kGather,
+  kScatter,
+  kReduceScatter,
+  kAllToAll,
+  kSend,
+  kRecv,
+  // The meeting with which a subgroup begins. Only daemons call it.
+  kSubgroup,
 };
+
+// Stands for every rank, or every worker. As a Recv's root, it is any rank.
+inline constexpr int kAll = -1;
 
 // What a collective makes of a descriptor. It ignores the other fields.
 struct Traits {
@@ -36,6 +49,16 @@ struct Traits {
   bool reduces = false;
   // Joins the inputs along `axis`, on which they may differ in length.
   bool joins = false;
+  // Cuts the inputs along `axis` by `splits`, into a part for each rank.
+  bool cuts = false;
+  // Only the root's input is read, or only the root gets a result.
+  bool from_root = false;
+  bool to_root = false;
+  // Concerns the replica and the root alone, and matches by `tag`.
+  bool pairwise = false;
+
+  bool has_axis() const { return joins || cuts; }
+  bool has_root() const { return from_root || to_root || pairwise; }
 };
 
 const Traits& TraitsOf(Collective collective);
@@ -56,7 +79,23 @@ struct Descriptor {
   std::string name;
   // The replica's own reason why the call cannot go ahead.
   absl::Status refusal;
+  int root = 0;
+  int64_t tag = 0;
+  // Empty for even parts; else by rank, for all tensors or for one after
+  // another.
+  std::vector<int64_t> splits;
+  std::optional<DType> compression;
+  // Whatever else must be equal on all replicas, such as a map's keys.
+  std::string structure;
+  // The inputs have no bytes: they only describe what the replica expects.
+  bool shape_only = false;
+  // For each sparse tensor, the rows of its dense shape. These tensors come
+  // last in `inputs`, each as its indices and then its values.
+  std::vector<int64_t> dense_rows;
+  // Whether the replica can supply a sparse tensor in dense form.
+  bool can_densify = false;
 
+  size_t num_dense() const { return inputs.size() - 2 * dense_rows.size(); }
   const Traits& traits() const { return TraitsOf(collective); }
   bool operator==(const Descriptor&) const = default;
 };
@@ -67,13 +106,22 @@ using Table = std::vector<std::shared_ptr<const Descriptor>>;
 // The refusal, or else the first fault that the descriptor has on its own:
 // INVALID_ARGUMENT, UNIMPLEMENTED or RESOURCE_EXHAUSTED.
 absl::Status Validate(const Descriptor& descriptor);
+// The same, and then the faults that it has for this rank of a group of `size`.
+absl::Status Validate(const Descriptor& descriptor, int rank, int size);
+// Only whether its root is a rank that it can name.
+absl::Status ValidateRoot(const Descriptor& descriptor, int rank, int size);
 
 // A small descriptor that takes the turn of `descriptor` and fails the call.
 Descriptor Refusing(const Descriptor& descriptor, const absl::Status& reason);
 
-// These two take what has passed Validate.
+// These take what has passed Validate.
 int64_t BytesOf(absl::Span<const TensorSpec> specs);
 int AxisOf(const Descriptor& descriptor, const TensorSpec& input);
+// The bytes that the replica brings to the call.
+int64_t InputBytesOf(const Descriptor& descriptor);
+// The lengths of one input's parts, by rank.
+std::vector<int64_t> SplitsOf(const Descriptor& descriptor, size_t input,
+                              int size);
 
 // Roughly the memory that the descriptor occupies.
 int64_t FootprintOf(const Descriptor& descriptor);
@@ -82,7 +130,7 @@ int64_t FootprintOf(const Descriptor& descriptor);
 // first in, first out per key; the others match by their number, from 1.
 struct Instance {
   std::optional<int64_t> key;
-  int64_t number = 0;  // 0 with a key.
+  int64_t number = 0;  // 0 with a key, and for a Send or a Recv.
 
   bool operator==(const Instance&) const = default;
 };

@@ -1,6 +1,8 @@
 #include "collectives/epoch.h"
 
+#include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
@@ -22,11 +24,9 @@ Epoch::Epoch(Roster roster, Outbox& outbox, Journal& journal)
       roll_call_(roster_),
       activity_(roster_.local().ranks),
       inquest_(roster_, roll_call_, activity_, outbox),
+      left_(roster_.size()),
       departed_(roster_.num_workers()),
-      exited_(roster_.num_workers()) {
-  lanes_.emplace_back(kOrderedLane, roster_, outbox);
-  lanes_.emplace_back(kKeyedLane, roster_, outbox);
-}
+      exited_(roster_.num_workers()) {}
 
 void Epoch::Submit(int rank, Submission submission, absl::Time now) {
   const int local = rank - roster_.local().first_rank;
@@ -35,9 +35,9 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
                 "went on calling long after its calls were being refused"),
           now);
   }
-  if (!error_.ok()) {
-    submission.TurnAway(error_);
-    return;
+  const bool pairwise = submission.descriptor.traits().pairwise;
+  if (broken_ || !left_[rank].error.ok() || (!error_.ok() && !pairwise)) {
+    return submission.TurnAway(error_);
   }
   // A call that cannot go ahead still takes its turn, or this replica's later
   // calls would be matched with the wrong ones.
@@ -49,36 +49,47 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
       std::exchange(submission.port, nullptr)
           ->Fail(Blame(status.code(), "Limit exceeded", {rank},
                        absl::StrCat("was refused: ", status.message())));
+      if (pairwise) return;
     }
   }
+  if (pairwise) return SubmitPair(rank, std::move(submission), now);
 
   Call& call = roll_call_.Enter(rank, std::move(submission), now);
-  activity_[local] = {activity_[local].calls + 1,
-                      Caption(*call.table[rank], call.instance), now};
+  NoteActivity(rank, call, now);
   if (call.missing_seats > 0) return;
   Row row = roll_call_.Speak(call);
   for (int worker = 0; worker < roster_.num_workers(); ++worker) {
     if (worker == roster_.self) continue;
     row.grant = LaneOf(call.instance).GrantTo(worker);
-    outbox_.Send(roster_.workers[worker].id, {roster_.key, roster_.epoch, row});
+    Send(worker, row);
   }
   if (call.missing_rows == 0) Conclude(call, now);
 }
 
+void Epoch::NoteActivity(int rank, const Call& call, absl::Time now) {
+  if (call.table[rank]->collective == Collective::kSubgroup) return;
+  Activity& activity = activity_[rank - roster_.local().first_rank];
+  activity = {activity.calls + 1, Caption(*call.table[rank], call.instance),
+              now};
+}
+
 absl::Status Epoch::Admit(int rank, const Submission& submission) const {
-  const RollCall::Load& load = roll_call_.load(rank - roster_.local().first_rank);
+  const RollCall::Load& load =
+      roll_call_.load(rank - roster_.local().first_rank);
   if (load.calls >= kMaxCallsInFlight) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "it has ", kMaxCallsInFlight, " calls in flight, which is the limit"));
   }
   const Descriptor& descriptor = submission.descriptor;
-  if (absl::Status status = Validate(descriptor); !status.ok()) return status;
+  if (absl::Status status = Validate(descriptor, rank, roster_.size());
+      !status.ok()) {
+    return status;
+  }
   if (submission.input &&
-      submission.input->size() != BytesOf(descriptor.inputs)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the input has ", submission.input->size(),
-                     " bytes, but its dtype and shape make ",
-                     BytesOf(descriptor.inputs)));
+      submission.input->size() != InputBytesOf(descriptor)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the input has ", submission.input->size(),
+        " bytes, but its dtype and shape make ", InputBytesOf(descriptor)));
   }
   if (load.bytes + submission.footprint() > kMaxBytesInFlight) {
     return absl::ResourceExhaustedError(absl::StrCat(
@@ -89,28 +100,43 @@ absl::Status Epoch::Admit(int rank, const Submission& submission) const {
 }
 
 void Epoch::Conclude(Call& call, absl::Time now) {
-  const absl::StatusOr<Outcome> outcome =
-      Agree(roster_, call.instance, call.table);
-  if (!outcome.ok()) {
-    FailCall(call, outcome.status(), now);
+  const absl::StatusOr<Agreement> agreement =
+      Agree(roster_, call.instance, call.table, call.rides);
+  if (!agreement.ok()) {
+    FailCall(call, agreement.status(), now);
     roll_call_.Drop(call);
     return;
   }
-  // A replica that asks for a ring or for padding gets it at any size.
-  const Descriptor& agreed = *call.table[0];
-  const Path path = call.rides && agreed.hint != Hint::kRing && !agreed.padded
-                        ? Path::kInline
-                        : Path::kLane;
-  Plan plan = MakePlan(roster_, call.table, *outcome, path);
-  if (path == Path::kLane && !plan.empty()) {
-    for (const Call::Seat& seat : call.seats) seat.port->Begin(*outcome);
+  Plan plan = MakePlan(roster_, call.table, *agreement);
+  if (agreement->path == Path::kLane && !plan.empty()) {
+    int rank = roster_.local().first_rank;
+    for (const Call::Seat& seat : call.seats)
+      seat.port->Begin(agreement->For(rank++));
     Move(call, std::move(plan));
     return;
   }
-  const Bytes output = RunInline(roster_, call, plan, BytesOf(outcome->outputs));
-  if (outcome->verdict) ++commits_;
-  End(call, Code::kOk, now, [&](Port& port) { port.Answer(*outcome, output); });
+  if (agreement->For(0).verdict) ++commits_;
+  std::optional<Bytes> output;
+  End(call, Code::kOk, now, [&](int rank, Port& port) {
+    const Outcome& outcome = agreement->For(rank);
+    if (!output || agreement->outcomes.size() > 1) {
+      output = RunInline(roster_, call, plan, rank, BytesOf(outcome.outputs));
+    }
+    port.Answer(outcome, *output);
+  });
   roll_call_.Drop(call);
+}
+
+Lane& Epoch::LaneAt(int id) {
+  return lanes_.try_emplace(id, id, roster_, outbox_).first->second;
+}
+
+Lane* Epoch::SharedLane(int id, int worker) {
+  const int workers = roster_.num_workers();
+  const bool shared = id == kOrderedLane || id == kKeyedLane ||
+                      id == kFirstPairLane + worker * workers + roster_.self ||
+                      id == kFirstPairLane + roster_.self * workers + worker;
+  return shared ? &LaneAt(id) : nullptr;
 }
 
 void Epoch::Move(Call& call, Plan plan) {
@@ -128,7 +154,7 @@ void Epoch::LaunchKeyed() {
     const auto waiting = unlaunched_.find(launches_.front());
     if (waiting == unlaunched_.end()) return;
     Planned& next = waiting->second.front();
-    lanes_[kKeyedLane].Add(*next.call, std::move(next.plan));
+    LaneAt(kKeyedLane).Add(*next.call, std::move(next.plan));
     waiting->second.pop_front();
     if (waiting->second.empty()) unlaunched_.erase(waiting);
   }
@@ -136,10 +162,11 @@ void Epoch::LaunchKeyed() {
 
 bool Epoch::Advance(absl::Time now) {
   bool progressed = false;
-  for (Lane& lane : lanes_) {
+  for (auto& [id, lane] : lanes_) {
     progressed |= lane.Advance();
     while (Call* call = lane.TakeFinished()) {
-      End(*call, Code::kOk, now, [](Port& port) { port.Finish(); });
+      End(*call, Code::kOk, now,
+          [](int /*rank*/, Port& port) { port.Finish(); });
       roll_call_.Drop(*call);
     }
     if (const Lane::Violation violation = lane.violation();
@@ -176,35 +203,49 @@ void Epoch::Abort(int rank, absl::string_view reason, absl::Time now) {
 }
 
 void Epoch::Leave(int rank, absl::string_view how, absl::Time now) {
+  if (!left_[rank].error.ok()) return;
   const int local = rank - roster_.local().first_rank;
-  for (const Call& call : roll_call_.calls()) {
-    if (call.seats[local].port == nullptr) continue;
-    Break(Blame(Code::kUnavailable, "Peer lost", {rank},
-                absl::StrCat(how, " during ",
-                             Title(*call.table[rank], call.instance))),
-          now);
-    return;
-  }
-  if (broken_ || departed_[roster_.self]) return;
   const Activity& activity = activity_[local];
-  const absl::Status error = Blame(
-      Code::kUnavailable, "Peer lost", {rank},
-      activity.calls == 0
-          ? absl::StrCat(how, " before its first call")
-          : absl::StrCat(how, " after its ", FormatOrdinal(activity.calls),
-                         " call, ", activity.last.ToString()));
-  Depart(roster_.self, error, now);
-  Broadcast(Departure{error_});
+  const auto unfinished = std::find_if(
+      calls().begin(), calls().end(),
+      [local](const Call& call) { return call.seats[local].port != nullptr; });
+  Departure departure{.rank = rank, .orderly = how == kLeft};
+  if (unfinished != calls().end()) {
+    departure.deed = absl::StrCat(
+        how, " during ", Title(*unfinished->table[rank], unfinished->instance));
+    Break(Blame(Code::kUnavailable, "Peer lost", {rank}, departure.deed), now);
+  } else if (activity.calls == 0) {
+    departure.deed = absl::StrCat(how, " before its first call");
+  } else {
+    departure.deed =
+        absl::StrCat(how, " after its ", FormatOrdinal(activity.calls),
+                     " call, ", activity.last.ToString());
+  }
+  Depart(departure, now);
+  departure.error = error_;
+  departure.broken = broken_;
+  Broadcast(departure);
 }
 
-void Epoch::Depart(int worker, const absl::Status& error, absl::Time now) {
+void Epoch::Depart(const Departure& departure, absl::Time now) {
+  Exit& exit = left_[departure.rank];
+  if (!exit.error.ok()) return;
+  exit = {
+      Blame(Code::kUnavailable, "Peer lost", {departure.rank}, departure.deed),
+      departure.orderly};
+  error_.Update(departure.error);
+  error_.Update(exit.error);
+  const int worker = roster_.members[departure.rank].worker;
   departed_[worker] = true;
-  error_.Update(error);
-  for (Call& call : roll_call_.calls()) {
-    const bool spoke = worker == roster_.self
-                           ? call.missing_seats == 0
-                           : call.HasRow(roster_.workers[worker]);
-    if (!spoke) FailCall(call, error_, now);
+  for (auto next = roll_call_.calls().begin();
+       next != roll_call_.calls().end();) {
+    Call& call = *next++;
+    if (call.partner) {
+      FailIfForsaken(call, now);
+    } else if (worker == roster_.self ? call.missing_seats > 0
+                                      : !call.HasRow(roster_.workers[worker])) {
+      FailCall(call, error_, now);
+    }
   }
 }
 
@@ -212,8 +253,8 @@ void Epoch::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
   const int worker = roster_.FindWorker(worker_id);
   if (worker < 0 || exited_[worker]) return;
   Break(Blame(Code::kUnavailable, "Peer lost", roster_.RanksOn(worker),
-              absl::StrCat("cannot be reached, as ", roster_.workers[worker].task,
-                           " ", why)),
+              absl::StrCat("cannot be reached, as ",
+                           roster_.workers[worker].task, " ", why)),
         now);
 }
 
@@ -231,6 +272,7 @@ void Epoch::Fail(const absl::Status& error, absl::Time now) {
   for (Call& call : roll_call_.calls()) FailCall(call, error_, now);
   lanes_.clear();
   unlaunched_.clear();
+  mailroom_ = {};
   roll_call_.Clear();
 }
 
@@ -242,6 +284,10 @@ void Epoch::Receive(int worker_id, Frame::Body body, absl::Time now) {
 
 void Epoch::On(int worker, Row row, absl::Time now) {
   if (departed_[worker]) return Reject(worker, "a row after its last", now);
+  for (const auto& descriptor : row.descriptors) {
+    if (descriptor->traits().pairwise)
+      return Reject(worker, "a send as a row", now);
+  }
   LaneOf(row.instance).ReceiveGrant(worker, row.grant);
   const absl::StatusOr<Call*> call = roll_call_.Hear(worker, std::move(row));
   if (!call.ok()) return Reject(worker, call.status().message(), now);
@@ -249,15 +295,15 @@ void Epoch::On(int worker, Row row, absl::Time now) {
 }
 
 void Epoch::On(int worker, Segment segment, absl::Time now) {
-  const auto lane = static_cast<size_t>(segment.lane);
-  if (lane >= lanes_.size()) return Reject(worker, "an unknown lane", now);
-  lanes_[lane].Receive(worker, std::move(segment));
+  Lane* lane = SharedLane(segment.lane, worker);
+  if (lane == nullptr) return Reject(worker, "an unknown lane", now);
+  lane->Receive(worker, std::move(segment));
 }
 
 void Epoch::On(int worker, const Grant& grant, absl::Time now) {
-  const auto lane = static_cast<size_t>(grant.lane);
-  if (lane >= lanes_.size()) return Reject(worker, "an unknown lane", now);
-  lanes_[lane].ReceiveGrant(worker, grant.limit);
+  Lane* lane = SharedLane(grant.lane, worker);
+  if (lane == nullptr) return Reject(worker, "an unknown lane", now);
+  lane->ReceiveGrant(worker, grant.limit);
 }
 
 void Epoch::On(int worker, const Launch& launch, absl::Time now) {
@@ -270,21 +316,24 @@ void Epoch::On(int worker, const Launch& launch, absl::Time now) {
 }
 
 void Epoch::On(int worker, const Departure& departure, absl::Time now) {
-  Depart(worker, departure.error, now);
+  if (!IsOn(worker, departure.rank)) {
+    return Reject(worker, "the departure of another's replica", now);
+  }
+  Depart(departure, now);
+  if (departure.broken) Fail(error_, now);
 }
 
-void Epoch::On(int worker, const Farewell& farewell, absl::Time now) {
-  if (!farewell.error.ok()) return Fail(farewell.error, now);
+void Epoch::On(int worker, const Farewell& /*farewell*/, absl::Time /*now*/) {
   exited_[worker] = departed_[worker];
 }
 
-void Epoch::On(int /*worker*/, const collectives::Break& broke, absl::Time now) {
+void Epoch::On(int /*worker*/, const collectives::Break& broke,
+               absl::Time now) {
   Fail(broke.error, now);
 }
 
 void Epoch::On(int worker, const Inquiry& inquiry, absl::Time now) {
-  outbox_.Send(roster_.workers[worker].id,
-               {roster_.key, roster_.epoch, inquest_.Testify(inquiry, now)});
+  Send(worker, inquest_.Testify(inquiry, now));
 }
 
 void Epoch::On(int worker, Testimony testimony, absl::Time now) {
@@ -301,13 +350,13 @@ void Epoch::Reject(int worker, absl::string_view what, absl::Time now) {
         now);
 }
 
-template <typename Tell>
-void Epoch::End(Call& call, Code code, absl::Time now, Tell tell) {
+void Epoch::End(Call& call, Code code, absl::Time now,
+                absl::FunctionRef<void(int rank, Port&)> tell) {
   for (int local = 0; local < roster_.local().ranks; ++local) {
     const std::shared_ptr<Port> port = roll_call_.Unseat(call, local);
     if (port == nullptr) continue;
-    tell(*port);
     const int rank = roster_.local().first_rank + local;
+    tell(rank, *port);
     journal_.Record({roster_.group, roster_.epoch, rank,
                      Caption(*call.table[rank], call.instance),
                      call.seats[local].arrived, now, code});
@@ -315,14 +364,19 @@ void Epoch::End(Call& call, Code code, absl::Time now, Tell tell) {
 }
 
 void Epoch::FailCall(Call& call, const absl::Status& error, absl::Time now) {
-  End(call, error.code(), now, [&](Port& port) { port.Fail(error); });
+  End(call, error.code(), now,
+      [&](int /*rank*/, Port& port) { port.Fail(error); });
 }
 
 void Epoch::Broadcast(const Frame::Body& body) {
   for (int worker = 0; worker < roster_.num_workers(); ++worker) {
-    if (worker == roster_.self || exited_[worker]) continue;
-    outbox_.Send(roster_.workers[worker].id, {roster_.key, roster_.epoch, body});
+    if (worker != roster_.self && !exited_[worker]) Send(worker, body);
   }
+}
+
+void Epoch::Send(int worker, Frame::Body body) {
+  outbox_.Send(roster_.workers[worker].id,
+               {roster_.key, roster_.epoch, std::move(body)});
 }
 
 absl::Status Epoch::Blame(Code code, absl::string_view what,

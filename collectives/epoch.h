@@ -5,18 +5,20 @@
 // it does goes out through ports and the outbox. One thread calls it.
 //
 // An epoch ends in one of two ways. When a replica leaves between calls, those
-// that it has finished still run to their end elsewhere and only later ones fail.
-// When the epoch breaks, every call fails at once. The first cause wins.
+// that it has finished still run to their end elsewhere and only later ones
+// fail. When the epoch breaks, every call fails at once. The first cause wins.
 
 #ifndef MUSTER_COLLECTIVES_EPOCH_H_
 #define MUSTER_COLLECTIVES_EPOCH_H_
 
-#include <list>
 #include <cstdint>
 #include <deque>
+#include <list>
+#include <map>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
@@ -25,11 +27,15 @@
 #include "collectives/inquest.h"
 #include "collectives/journal.h"
 #include "collectives/lane.h"
+#include "collectives/mailroom.h"
 #include "collectives/plan.h"
 #include "collectives/roll_call.h"
 #include "collectives/roster.h"
 
 namespace muster::collectives {
+
+// How a replica leaves in good order.
+inline constexpr absl::string_view kLeft = "left";
 
 class Epoch {
  public:
@@ -41,7 +47,7 @@ class Epoch {
   void Submit(int rank, Submission submission, absl::Time now);
   void Cancel(int rank, const Port& port, absl::Time now);
   void Abort(int rank, absl::string_view reason, absl::Time now);
-  // `how` completes "rank 2 ...": "left", "died".
+  // `how` completes "rank 2 ...": kLeft, "died".
   void Leave(int rank, absl::string_view how, absl::Time now);
 
   // From other workers. Neither minds one that is not in the group.
@@ -62,6 +68,8 @@ class Epoch {
   // Why new calls fail, if they do.
   const absl::Status& error() const { return error_; }
   bool broken() const { return broken_; }
+  // Whether a local replica is in any call.
+  bool in_call() const { return !broken_ && roll_call_.seated() > 0; }
   // The steps that local replicas have seen committed in this epoch.
   int64_t commits() const { return commits_; }
   const std::list<Call>& calls() const { return roll_call_.calls(); }
@@ -69,23 +77,46 @@ class Epoch {
  private:
   // Calls without a key move in the order of their numbers. Keyed calls may be
   // agreed in another order on each worker, so the first worker picks one for
-  // all. Two lanes keep either kind from waiting for the other.
+  // all. Separate lanes keep either kind from waiting for the other. Sends have
+  // a lane for each pair of workers, in the order of their receipts.
   static constexpr int kOrderedLane = 0;
   static constexpr int kKeyedLane = 1;
+  static constexpr int kFirstPairLane = 2;
 
   struct Planned {
     Call* call = nullptr;
     Plan plan;
   };
 
+  // Lanes are made when they are first used.
+  Lane& LaneAt(int id);
   Lane& LaneOf(const Instance& instance) {
-    return lanes_[instance.key ? kKeyedLane : kOrderedLane];
+    return LaneAt(instance.key ? kKeyedLane : kOrderedLane);
   }
+  Lane& PairLane(int from, int to) {
+    return LaneAt(kFirstPairLane + from * roster_.num_workers() + to);
+  }
+  // Null unless `worker` has a part in the lane.
+  Lane* SharedLane(int id, int worker);
+  bool IsOn(int worker, int rank) const {
+    return rank >= 0 && rank < roster_.size() &&
+           roster_.members[rank].worker == worker;
+  }
+
+  void NoteActivity(int rank, const Call& call, absl::Time now);
   absl::Status Admit(int rank, const Submission& submission) const;
   void Conclude(Call& call, absl::Time now);
   void Move(Call& call, Plan plan);
   void LaunchKeyed();
-  void Depart(int worker, const absl::Status& error, absl::Time now);
+  void Depart(const Departure& departure, absl::Time now);
+
+  // In epoch_pairs.cc.
+  void SubmitPair(int rank, Submission submission, absl::Time now);
+  absl::Status PartnerError(int rank, int partner) const;
+  void FailIfForsaken(Call& call, absl::Time now);
+  void Match(const Offer& offer, Call& recv, absl::Time now);
+  void On(int worker, Offer offer, absl::Time now);
+  void On(int worker, const Receipt& receipt, absl::Time now);
 
   void On(int worker, Row row, absl::Time now);
   void On(int worker, Segment segment, absl::Time now);
@@ -100,9 +131,10 @@ class Epoch {
   void Reject(int worker, absl::string_view what, absl::Time now);
 
   // Frees the call's seats, and tells each port how the call ended.
-  template <typename Tell>
-  void End(Call& call, absl::StatusCode code, absl::Time now, Tell tell);
+  void End(Call& call, absl::StatusCode code, absl::Time now,
+           absl::FunctionRef<void(int rank, Port&)> tell);
   void FailCall(Call& call, const absl::Status& error, absl::Time now);
+  void Send(int worker, Frame::Body body);
   void Broadcast(const Frame::Body& body);
   absl::Status Blame(absl::StatusCode code, absl::string_view what,
                      const std::vector<int>& ranks,
@@ -114,12 +146,19 @@ class Epoch {
   RollCall roll_call_;
   std::vector<Activity> activity_;  // By local replica.
   Inquest inquest_;
-  std::deque<Lane> lanes_;
+  std::map<int, Lane> lanes_;
+  Mailroom mailroom_;
 
   // Keyed calls that are agreed but not launched, and launches that came early.
   absl::flat_hash_map<int64_t, std::deque<Planned>> unlaunched_;
   std::deque<int64_t> launches_;
 
+  // By rank: what became of it, if it has left.
+  struct Exit {
+    absl::Status error;
+    bool orderly = false;
+  };
+  std::vector<Exit> left_;
   // By worker.
   std::vector<bool> departed_;
   std::vector<bool> exited_;

@@ -5,6 +5,7 @@
 #define MUSTER_COLLECTIVES_FRAME_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -56,20 +57,41 @@ struct Launch {
   int64_t key = 0;
 };
 
-// A replica left with no call unfinished, so the sender has no more rows. Calls
-// that have its row go on, and all others fail with `error`.
+// A replica's Send, for the worker of the rank that it names.
+struct Offer {
+  int64_t id = 0;
+  int rank = 0;
+  std::shared_ptr<const Descriptor> descriptor;
+  std::optional<Bytes> input;  // If it is small enough to ride along.
+};
+
+// A Recv has matched an Offer. Unless that failed or its input rode along, the
+// call is next in the lane between the two workers.
+struct Receipt {
+  int64_t id = 0;
+  absl::Status error;
+};
+
+// A replica has left, so the sender has no more rows. Calls that have its row
+// go on, as do Sends and Recvs between other replicas, and all others fail.
 struct Departure {
+  int rank = 0;
+  std::string deed;  // Completes "rank 2 ...".
+  // Whether it said that it was leaving, and not only for the next epoch.
+  bool orderly = false;
+  // Why the sender's calls fail, which may be an earlier departure.
   absl::Status error;
+  // Whether all calls must fail. The Break that says so may never be read, if
+  // this frame is followed by a Farewell.
+  bool broken = false;
 };
 
-// The sender is exiting, and has sent all that it owes.
-struct Farewell {
-  // Set if the epoch is broken, since this frame may overtake a Break.
-  absl::Status error;
-};
+// The sender is exiting. Its replicas have left, and it has sent all that it
+// owes.
+struct Farewell {};
 
-// Every call of the epoch fails with `error`. It also takes the place of a broken
-// epoch's heartbeats, for a peer whose link was down at the time.
+// Every call of the epoch fails with `error`. It also takes the place of a
+// broken epoch's heartbeats, for a peer whose link was down at the time.
 struct Break {
   absl::Status error;
 };
@@ -90,13 +112,16 @@ struct Testimony {
 
   int64_t id = 0;
   std::vector<Holdup> holdups;
+  // None of the sender's replicas has made the subgroup, so all are absent.
+  bool no_such_group = false;
 };
 
 struct Heartbeat {};
 
 struct Frame {
-  using Body = std::variant<Heartbeat, Row, Segment, Grant, Launch, Departure,
-                            Farewell, Break, Inquiry, Testimony>;
+  using Body =
+      std::variant<Heartbeat, Row, Segment, Grant, Launch, Offer, Receipt,
+                   Departure, Farewell, Break, Inquiry, Testimony>;
 
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.
@@ -117,8 +142,8 @@ class Outbox {
  public:
   virtual ~Outbox() = default;
 
-  // `worker_id` is a place in the cluster. A link that loses a frame closes, and
-  // its owner then reports the worker lost.
+  // `worker_id` is a place in the cluster. A link that loses a frame closes,
+  // and its owner then reports the worker lost.
   virtual void Send(int worker_id, Frame frame) = 0;
 
   virtual void Log(absl::string_view message) = 0;

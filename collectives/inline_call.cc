@@ -27,10 +27,11 @@ void Reduce(const Roster& roster, const Call& call, const Kernel& kernel,
 }  // namespace
 
 Bytes RunInline(const Roster& roster, const Call& call, const Plan& plan,
-                int64_t size) {
+                int rank, int64_t size) {
   Buffer output = Buffer::Allocate(size);
   for (const Pass& pass : plan) {
     for (const Block& block : pass.blocks) {
+      if (block.target != kAll && block.target != rank) continue;
       if (block.source == kAll) {
         Reduce(roster, call, *pass.kernel, block, output.data);
       } else {

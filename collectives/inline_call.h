@@ -13,9 +13,9 @@
 
 namespace muster::collectives {
 
-// The call's output, of `size` bytes.
+// The output of `rank`, which has `size` bytes.
 Bytes RunInline(const Roster& roster, const Call& call, const Plan& plan,
-                int64_t size);
+                int rank, int64_t size);
 
 }  // namespace muster::collectives
 

@@ -1,6 +1,7 @@
 #include "collectives/inquest.h"
 
 #include <algorithm>
+#include <limits>
 #include <string>
 #include <utility>
 
@@ -17,7 +18,8 @@ constexpr absl::Duration kHearing = absl::Milliseconds(500);
 // A seat whose timeout has run out, or null.
 const Call::Seat* OverdueSeat(const Call& call, absl::Time now) {
   for (const Call::Seat& seat : call.seats) {
-    if (seat.port != nullptr && now - seat.arrived >= seat.timeout) return &seat;
+    if (seat.port != nullptr && now - seat.arrived >= seat.timeout)
+      return &seat;
   }
   return nullptr;
 }
@@ -95,7 +97,10 @@ const Call* Inquest::FindCall(int64_t serial) const {
 }
 
 void Inquest::Open(const Call& call, absl::Time now) {
-  const Inquiry inquiry = {++inquiries_, call.instance};
+  // Nobody has made a call of that number, so all say what they did last.
+  const Instance kUnmade = {.number = std::numeric_limits<int64_t>::max()};
+  const Inquiry inquiry = {++inquiries_,
+                           call.partner ? kUnmade : call.instance};
   case_ = {.serial = call.serial, .closes = now + kHearing};
   case_->testimonies.resize(roster_.num_workers());
   for (int worker = 0; worker < roster_.num_workers(); ++worker) {
@@ -118,14 +123,14 @@ absl::Status Inquest::Close(absl::Time now) {
   const std::string title =
       Title(roster_, call->AnyDescriptor(roster_), call->instance);
   if (const Call::Seat* seat = OverdueSeat(*call, now)) {
-    return Report(
-        absl::StatusCode::kDeadlineExceeded,
-        absl::StrCat("Timeout in ", title, " after ",
-                     FormatSeconds(seat->timeout),
-                     findings.empty() ? ": no replica holds it up any more, but "
-                                        "it needed longer than that."
-                                      : "."),
-        roster_, findings);
+    return Report(absl::StatusCode::kDeadlineExceeded,
+                  absl::StrCat("Timeout in ", title, " after ",
+                               FormatSeconds(seat->timeout),
+                               findings.empty()
+                                   ? ": no replica holds it up any more, but "
+                                     "it needed longer than that."
+                                   : "."),
+                  roster_, findings);
   }
   if (findings.empty()) return absl::OkStatus();  // Just a long transfer.
   const absl::Status warning =
@@ -144,9 +149,14 @@ std::vector<Finding> Inquest::FindingsOf(const Call& call,
                                          const Case& closed) const {
   std::vector<Finding> findings;
   for (int rank = 0; rank < roster_.size(); ++rank) {
+    if (!call.Concerns(rank)) continue;
     const auto& testimony = closed.testimonies[roster_.members[rank].worker];
     if (!testimony) {
       findings.push_back({rank, true, "its worker does not answer"});
+      continue;
+    }
+    if (testimony->no_such_group) {
+      findings.push_back({rank, true, "has not made this subgroup"});
       continue;
     }
     const auto holdup = std::find_if(
@@ -155,7 +165,8 @@ std::vector<Finding> Inquest::FindingsOf(const Call& call,
     // One who has arrived meanwhile is no longer absent.
     if (holdup != testimony->holdups.end() &&
         !(holdup->absent && call.table[rank] != nullptr)) {
-      findings.push_back({rank, true, Printable(holdup->text, kMaxReasonBytes)});
+      findings.push_back(
+          {rank, true, Printable(holdup->text, kMaxReasonBytes)});
     }
   }
   return findings;

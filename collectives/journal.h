@@ -23,17 +23,25 @@ class Caption {
   Caption(const Descriptor& descriptor, const Instance& instance)
       : collective_(descriptor.collective),
         axis_(descriptor.axis),
+        root_(descriptor.root),
+        tag_(descriptor.tag),
         name_(descriptor.name),
         instance_(instance) {}
 
   std::string ToString() const {
-    return Title({.collective = collective_, .axis = axis_, .name = name_},
+    return Title({.collective = collective_,
+                  .axis = axis_,
+                  .name = name_,
+                  .root = root_,
+                  .tag = tag_},
                  instance_);
   }
 
  private:
   Collective collective_ = Collective::kUnspecified;
   int axis_ = 0;
+  int root_ = 0;
+  int64_t tag_ = 0;
   std::string name_;
   Instance instance_;
 };

@@ -20,6 +20,10 @@ inline constexpr int64_t kMaxCallBytes = int64_t{1} << 44;
 // holds for their descriptors and for inputs that came with them.
 inline constexpr int kMaxCallsInFlight = 16384;
 inline constexpr int64_t kMaxBytesInFlight = int64_t{128} << 20;
+// Per worker: the subgroups that are open at once. Per replica and epoch: the
+// different sets of ranks and names that it has ever made one of.
+inline constexpr int kMaxSubgroups = 4096;
+inline constexpr int kMaxSubgroupKinds = 1 << 20;
 inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
 // Longer reasons given by a replica are cut to this.
 inline constexpr int kMaxReasonBytes = 4096;

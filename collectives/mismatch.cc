@@ -24,7 +24,11 @@ struct Field {
 };
 
 bool SameAxis(D a, D b) {
-  if (!a.traits().joins || !b.traits().joins || a.axis == b.axis) return true;
+  if (!a.traits().has_axis() || !b.traits().has_axis() || a.axis == b.axis) {
+    return true;
+  }
+  // Only the root of a scatter knows what a negative axis stands for.
+  if (a.traits().from_root || b.traits().from_root) return false;
   return std::equal(a.inputs.begin(), a.inputs.end(), b.inputs.begin(),
                     b.inputs.end(),
                     [&](const TensorSpec& x, const TensorSpec& y) {
@@ -33,9 +37,12 @@ bool SameAxis(D a, D b) {
 }
 
 // In the order in which a difference makes the headline.
-constexpr std::array<Field, 7> kFields = {{
+constexpr std::array<Field, 12> kFields = {{
     {"Collective", "collectives",
-     [](D a, D b) { return a.collective == b.collective; },
+     [](D a, D b) {
+       return a.collective == b.collective ||
+              (a.traits().pairwise && b.traits().pairwise);
+     },
      [](D d) { return std::string(d.traits().name); }},
     {"Name", "names", [](D a, D b) { return a.name == b.name; },
      [](D d) {
@@ -43,6 +50,12 @@ constexpr std::array<Field, 7> kFields = {{
                   ? "no name"
                   : absl::StrCat("name \"", Printable(d.name, kMaxNameBytes),
                                  "\"");
+     }},
+    {"Structure", "structures",
+     [](D a, D b) { return a.structure == b.structure; },
+     [](D d) {
+       return d.structure.empty() ? "plain tensors"
+                                  : Printable(d.structure, kMaxNameBytes);
      }},
     {"List", "numbers of tensors",
      [](D a, D b) { return a.inputs.size() == b.inputs.size(); },
@@ -55,6 +68,34 @@ constexpr std::array<Field, 7> kFields = {{
        return !a.traits().reduces || !b.traits().reduces || a.op == b.op;
      },
      [](D d) { return absl::StrCat("op ", NameOf(d.op)); }},
+    {"Root", "roots",
+     [](D a, D b) {
+       return !a.traits().has_root() || !b.traits().has_root() ||
+              a.traits().pairwise || a.root == b.root;
+     },
+     [](D d) { return absl::StrCat("root ", d.root); }},
+    {"Shape", "dense shapes",
+     [](D a, D b) { return a.dense_rows == b.dense_rows; },
+     [](D d) {
+       return absl::StrCat("dense rows [", absl::StrJoin(d.dense_rows, ","),
+                           "]");
+     }},
+    {"Split", "splits",
+     [](D a, D b) {
+       return a.collective != Collective::kReduceScatter ||
+              b.collective != a.collective || a.splits == b.splits;
+     },
+     [](D d) {
+       return d.splits.empty()
+                  ? "even splits"
+                  : absl::StrCat("splits [", absl::StrJoin(d.splits, ","), "]");
+     }},
+    {"Compression", "compressions",
+     [](D a, D b) { return a.compression == b.compression; },
+     [](D d) {
+       return absl::StrCat(d.compression ? NameOf(*d.compression) : "no",
+                           " compression");
+     }},
     {"Axis", "axes", SameAxis,
      [](D d) { return absl::StrCat("axis ", d.axis); }},
     {"Hint", "hints", [](D a, D b) { return a.hint == b.hint; },
@@ -74,7 +115,9 @@ constexpr int kNone = -1;
 int UnequalDimension(D a, D b, size_t tensor) {
   const TensorSpec& x = a.inputs[tensor];
   const TensorSpec& y = b.inputs[tensor];
-  const int free = a.traits().joins && !a.strict ? AxisOf(a, x) : kNone;
+  const int free = tensor >= a.num_dense()         ? 0
+                   : a.traits().joins && !a.strict ? AxisOf(a, x)
+                                                   : kNone;
   for (int i = 0; i < static_cast<int>(x.shape.size()); ++i) {
     if (i != free && x.shape[i] != y.shape[i]) return i;
   }
@@ -83,6 +126,8 @@ int UnequalDimension(D a, D b, size_t tensor) {
 
 // The first tensor that differs in dtype or shape.
 int UnequalTensor(D a, D b) {
+  // Those who take what comes need not know what that is.
+  if (a.collective == Collective::kScatter || a.traits().pairwise) return kNone;
   for (size_t i = 0; i < std::min(a.inputs.size(), b.inputs.size()); ++i) {
     if (a.inputs[i].dtype != b.inputs[i].dtype ||
         a.inputs[i].shape.size() != b.inputs[i].shape.size() ||
@@ -166,8 +211,10 @@ class Differences {
 int FindMajority(const Table& table) {
   std::vector<int> votes(table.size());
   for (const auto& descriptor : table) {
+    if (descriptor == nullptr) continue;
     size_t first = 0;
-    while (!Matches(*table[first], *descriptor)) ++first;
+    while (table[first] == nullptr || !Matches(*table[first], *descriptor))
+      ++first;
     ++votes[first];
   }
   return static_cast<int>(std::max_element(votes.begin(), votes.end()) -
@@ -187,10 +234,12 @@ absl::Status ExplainMismatch(const Roster& roster, const Instance& instance,
                              const Table& table) {
   const Descriptor& majority = *table[FindMajority(table)];
   Differences differences(majority);
-  for (const auto& descriptor : table) differences.Add(*descriptor);
+  for (const auto& descriptor : table) {
+    if (descriptor != nullptr) differences.Add(*descriptor);
+  }
   std::vector<Finding> findings;
-  findings.reserve(table.size());
   for (int rank = 0; rank < roster.size(); ++rank) {
+    if (table[rank] == nullptr) continue;
     findings.push_back({.rank = rank,
                         .at_fault = !Matches(majority, *table[rank]),
                         .text = differences.Show(*table[rank])});

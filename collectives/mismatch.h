@@ -19,6 +19,7 @@ bool Matches(const Descriptor& a, const Descriptor& b);
 
 // The error for a table in which not all descriptors match. It blames the ranks
 // outside the largest set that does; of equal sets, the lowest rank's wins.
+// Ranks that have no part in the call are null.
 absl::Status ExplainMismatch(const Roster& roster, const Instance& instance,
                              const Table& table);
 

@@ -1,5 +1,5 @@
-// Plans: an agreed call restated as blocks of bytes to move or reduce. From here
-// on nothing knows of shapes, axes or which collective was called.
+// Plans: an agreed call restated as blocks of bytes to move or reduce. From
+// here on nothing knows of shapes, axes or which collective was called.
 
 #ifndef MUSTER_COLLECTIVES_PLAN_H_
 #define MUSTER_COLLECTIVES_PLAN_H_
@@ -37,6 +37,8 @@ struct Pass {
   // the element.
   const Kernel* kernel = nullptr;
   bool ring = false;
+  // If set, float32 travels as this kernel's 16-bit type.
+  const Kernel* codec = nullptr;
   std::vector<Block> blocks;
 
   // Bytes per unit.
@@ -50,12 +52,12 @@ struct Pass {
 // Never holds an empty block or pass.
 using Plan = absl::InlinedVector<Pass, 1>;
 
-// Whether all workers have every input from the roll call, or must move them.
-enum class Path : uint8_t { kInline, kLane };
-
 // The plan for a table that Agree has accepted.
-Plan MakePlan(const Roster& roster, const Table& table, const Outcome& outcome,
-              Path path);
+Plan MakePlan(const Roster& roster, const Table& table,
+              const Agreement& agreement);
+
+// The plan for a Send of `bytes`, of which there are some.
+Plan MakePairPlan(const Roster& roster, int from, int to, int64_t bytes);
 
 Schedule ScheduleOf(const Roster& roster, const Pass& pass);
 

@@ -42,22 +42,36 @@ Call& RollCall::Enter(int rank, Submission submission, absl::Time now) {
   Call& call = CallAt(queue, submission.key, queue.entered[local]++);
   --call.missing_seats;
   ++unmatched_[local];
+  Seat(call, rank, std::move(submission), now);
+  return call;
+}
 
+Call& RollCall::EnterAlone(int rank, Submission submission, absl::Time now) {
+  Call& call = NewCall();
+  call.missing_rows = 1;
+  call.partner = submission.descriptor.root;
+  Seat(call, rank, std::move(submission), now);
+  return call;
+}
+
+void RollCall::Seat(Call& call, int rank, Submission submission,
+                    absl::Time now) {
+  const int local = rank - roster_.local().first_rank;
   if (submission.port != nullptr) {
     const int64_t footprint = submission.footprint();
     call.seats[local] = {std::move(submission.port), now, submission.timeout,
                          footprint};
     ++loads_[local].calls;
+    ++seated_;
     loads_[local].bytes += footprint;
   }
-  if (BytesOf(submission.descriptor.inputs) == 0) submission.input.emplace();
+  if (InputBytesOf(submission.descriptor) == 0) submission.input.emplace();
   if (submission.input &&
       submission.input->size() <= roster_.InlineLimit(roster_.self)) {
     call.inputs[rank] = std::move(submission.input);
   }
   call.table[rank] =
       std::make_shared<const Descriptor>(std::move(submission.descriptor));
-  return call;
 }
 
 Row RollCall::Speak(Call& call) {
@@ -111,16 +125,13 @@ absl::StatusOr<Call*> RollCall::Hear(int worker, Row row) {
 
   call.rides &= row.inputs.has_value();
   if (row.inputs) {
-    // A copy frees the link's receive buffers, which may be far larger.
-    Buffer copy = Buffer::Allocate(row.inputs->size());
-    row.inputs->CopyTo(copy.data);
-    const Bytes inputs = std::move(copy).Seal();
+    const Bytes inputs = row.inputs->Copy();
     int64_t offset = 0;
     for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks;
          ++rank) {
       const Descriptor& descriptor = *call.table[rank];
       const int64_t size =
-          Validate(descriptor).ok() ? BytesOf(descriptor.inputs) : 0;
+          Validate(descriptor).ok() ? InputBytesOf(descriptor) : 0;
       if (size > inputs.size() - offset) {
         return absl::InternalError("a row with too few bytes of input");
       }
@@ -140,6 +151,7 @@ std::shared_ptr<Port> RollCall::Unseat(Call& call, int local) {
   Call::Seat& seat = call.seats[local];
   if (seat.port != nullptr) {
     --loads_[local].calls;
+    --seated_;
     loads_[local].bytes -= seat.footprint;
   }
   return std::move(seat.port);
@@ -175,16 +187,21 @@ Call& RollCall::CallAt(Queue& queue, std::optional<int64_t> key,
                        int64_t index) {
   const auto place = static_cast<size_t>(index - queue.completed);
   if (place < queue.calls.size()) return *queue.calls[place];
-  Call& call = calls_.emplace_back();
-  call.serial = ++serials_;
-  call.position = std::prev(calls_.end());
+  Call& call = NewCall();
   call.instance = {.key = key, .number = key ? 0 : index + 1};
-  call.table.resize(roster_.size());
-  call.inputs.resize(roster_.size());
-  call.seats.resize(roster_.local().ranks);
   call.missing_seats = roster_.local().ranks;
   call.missing_rows = roster_.num_workers();
   queue.calls.push_back(&call);
+  return call;
+}
+
+Call& RollCall::NewCall() {
+  Call& call = calls_.emplace_back();
+  call.serial = ++serials_;
+  call.position = std::prev(calls_.end());
+  call.table.resize(roster_.size());
+  call.inputs.resize(roster_.size());
+  call.seats.resize(roster_.local().ranks);
   return call;
 }
 
@@ -199,14 +216,16 @@ void RollCall::CountRow(Call& call) {
   }
   for (int& count : unmatched_) --count;
   for (int worker = 0; worker < roster_.num_workers(); ++worker) {
-    if (worker != roster_.self) row_bytes_[worker] -= RowFootprint(call, worker);
+    if (worker != roster_.self)
+      row_bytes_[worker] -= RowFootprint(call, worker);
   }
 }
 
 int64_t RollCall::RowFootprint(const Call& call, int worker) const {
   const Roster::Worker& peer = roster_.workers[worker];
   int64_t bytes = 0;
-  for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks; ++rank) {
+  for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks;
+       ++rank) {
     bytes += FootprintOf(*call.table[rank]) +
              (call.inputs[rank] ? call.inputs[rank]->size() : 0);
   }

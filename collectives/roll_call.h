@@ -45,6 +45,8 @@ struct Submission {
   // The whole input, if it came with the call.
   std::optional<Bytes> input;
   std::shared_ptr<Port> port;
+  // The key of a subgroup, or 0 for the group that the replica connected to.
+  uint64_t group = 0;
 };
 
 // One instance, as far as this worker knows it.
@@ -65,6 +67,12 @@ struct Call {
     return table[worker.first_rank] != nullptr;
   }
 
+  // Whether the rank takes part in the call, or may come to.
+  bool Concerns(int rank) const {
+    return !partner || table[rank] != nullptr || *partner == rank ||
+           (*partner == kAll && missing_rows > 0);
+  }
+
   Instance instance;
   // By rank. Null, or nothing, for what has not arrived.
   Table table;
@@ -75,6 +83,9 @@ struct Call {
   int missing_rows = 0;  // This worker's own included.
   // Whether every row so far has brought its inputs.
   bool rides = true;
+  // Of a Send or a Recv, which lacks one row until it is matched: the other
+  // rank, or kAll for any.
+  std::optional<int> partner;
   // Differs for each call of the epoch on this worker.
   int64_t serial = 0;
   std::list<Call>::iterator position;
@@ -87,6 +98,8 @@ class RollCall {
   // Seats the replica in its next call of the key. The descriptor is valid, or
   // one from Refusing.
   Call& Enter(int rank, Submission submission, absl::Time now);
+  // Seats it in a Send or a Recv of its own, which others must match and drop.
+  Call& EnterAlone(int rank, Submission submission, absl::Time now);
 
   // This worker's row, for a call in which the last seat was just taken.
   Row Speak(Call& call);
@@ -113,6 +126,8 @@ class RollCall {
     int64_t bytes = 0;
   };
   const Load& load(int local) const { return loads_[local]; }
+  // The calls in flight of all of them.
+  int seated() const { return seated_; }
   // Its calls that still wait for a row, answered or not.
   int unmatched(int local) const { return unmatched_[local]; }
 
@@ -127,6 +142,8 @@ class RollCall {
 
   Queue& QueueOf(std::optional<int64_t> key);
   Call& CallAt(Queue& queue, std::optional<int64_t> key, int64_t index);
+  Call& NewCall();
+  void Seat(Call& call, int rank, Submission submission, absl::Time now);
   void CountRow(Call& call);
   int64_t RowFootprint(const Call& call, int worker) const;
 
@@ -136,6 +153,7 @@ class RollCall {
   Queue ordered_;
   absl::flat_hash_map<int64_t, Queue> keyed_;
   std::vector<Load> loads_;
+  int seated_ = 0;
   std::vector<int> unmatched_;
   // By worker: what its rows occupy in incomplete tables.
   std::vector<int64_t> row_bytes_;

@@ -13,11 +13,10 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
+#include "collectives/descriptor.h"
 
 namespace muster::collectives {
 
-// Stands for every worker, or every rank.
-inline constexpr int kAll = -1;
 inline constexpr int kNobody = -2;
 
 // The journey that one block must make.

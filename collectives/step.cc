@@ -41,7 +41,7 @@ Step::Step(const Roster& roster, const Call& call, const Pass& pass,
 bool Step::Accept(int worker, Segment::Form form, Bytes bytes) {
   if (form == Segment::Form::kFinal) {
     if (!must_relay_ || result_ || worker != role_.copy_from ||
-        bytes.size() != length_ * pass_.output_unit()) {
+        bytes.size() != length_ * WireUnit(pass_.output_unit())) {
       return false;
     }
     result_ = std::move(bytes);
@@ -52,13 +52,13 @@ bool Step::Accept(int worker, Segment::Form form, Bytes bytes) {
   const auto place = std::partition_point(
       partials_.begin(), partials_.end(),
       [worker](const Operand& other) { return other.worker < worker; });
-  if (!must_produce_ || bytes.size() != length_ * unit ||
+  if (!must_produce_ || bytes.size() != length_ * WireUnit(unit) ||
       std::count(role_.combine_from.begin(), role_.combine_from.end(),
                  worker) == 0 ||
       (place != partials_.end() && place->worker == worker)) {
     return false;
   }
-  partials_.insert(place, {worker, widened, std::move(bytes)});
+  partials_.insert(place, {worker, widened, Expand(std::move(bytes))});
   return true;
 }
 
@@ -102,6 +102,24 @@ Layout Step::OutputLayout() const {
                          (begin_ + length_) * pass_.output_unit());
 }
 
+int64_t Step::WireUnit(int64_t unit) const {
+  return pass_.codec == nullptr ? unit : SizeOf(pass_.codec->output);
+}
+
+Bytes Step::Compress(Bytes floats) const {
+  if (pass_.codec == nullptr) return floats;
+  Buffer narrow = Buffer::Allocate(length_ * SizeOf(pass_.codec->output));
+  pass_.codec->finish(floats.Flatten().data(), narrow.data, length_, 1);
+  return std::move(narrow).Seal();
+}
+
+Bytes Step::Expand(Bytes narrow) const {
+  if (pass_.codec == nullptr) return narrow;
+  Buffer floats = Buffer::Allocate(length_ * SizeOf(pass_.codec->accumulator));
+  pass_.codec->widen(narrow.Flatten().data(), floats.data, length_);
+  return std::move(floats).Seal();
+}
+
 void Step::Move(Sender send) {
   Bytes bytes = inputs_.empty() ? Bytes() : **inputs_.front();
   if (bytes.size() < length_) {
@@ -125,27 +143,30 @@ void Step::Reduce(Sender send) {
   if (role_.combine_to == kNobody) {
     const Layout output = OutputLayout();
     const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
-    Buffer result = targets.empty() ? Buffer::Allocate(output.size())
-                                    : targets.front().port->Reserve(output);
+    Buffer result = targets.empty() || pass_.codec != nullptr
+                        ? Buffer::Allocate(output.size())
+                        : targets.front().port->Reserve(output);
     FoldFinal(*pass_.kernel, operands, length_, roster_.size(), result.data);
-    Distribute(std::move(result).Seal(), output, send);
+    // Local replicas get the compressed result too, so that all have the same
+    // bits.
+    Distribute(Compress(std::move(result).Seal()), output, send);
   } else if (operands.size() == 1) {
     // Nothing has been added to it, so it travels unwidened and uncopied.
-    send(role_.combine_to, Segment::Form::kInput, operands.front().bytes);
+    send(role_.combine_to, Segment::Form::kInput,
+         Compress(operands.front().bytes));
   } else {
     Buffer partial = Buffer::Allocate(length_ * pass_.partial_unit());
     FoldPartial(*pass_.kernel, operands, length_, partial.data);
     send(role_.combine_to, Segment::Form::kAccumulator,
-         std::move(partial).Seal());
+         Compress(std::move(partial).Seal()));
   }
 }
 
 void Step::Distribute(const Bytes& result, const Layout& output, Sender send) {
-  if (output.size() > 0) {
-    const Bytes trimmed = result.Slice(0, output.size());
-    for (const Call::Seat& seat : SeatsOf(block_.target)) {
-      seat.port->Deliver(output, trimmed);
-    }
+  const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
+  if (output.size() > 0 && !targets.empty()) {
+    const Bytes trimmed = Expand(result).Slice(0, output.size());
+    for (const Call::Seat& seat : targets) seat.port->Deliver(output, trimmed);
   }
   for (const int worker : role_.copy_to) {
     send(worker, Segment::Form::kFinal, result);

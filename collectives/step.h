@@ -31,7 +31,8 @@ class Step {
   static bool IsNeeded(const Roster& roster, const Block& block,
                        const Role& role);
 
-  // Starts on the units [begin, end) of the block. The arguments must outlive it.
+  // Starts on the units [begin, end) of the block. The arguments must outlive
+  // it.
   Step(const Roster& roster, const Call& call, const Pass& pass,
        const Block& block, const Role& role, int64_t begin, int64_t end);
 
@@ -50,6 +51,10 @@ class Step {
   // The seats of `rank`, of all if it is kAll, or none if it is elsewhere.
   absl::Span<const Call::Seat> SeatsOf(int rank) const;
   Layout OutputLayout() const;
+  // These three change nothing unless the pass has a codec.
+  int64_t WireUnit(int64_t unit) const;
+  Bytes Compress(Bytes floats) const;
+  Bytes Expand(Bytes narrow) const;
   void Move(Sender send);
   void Reduce(Sender send);
   void Distribute(const Bytes& result, const Layout& output, Sender send);

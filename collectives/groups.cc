@@ -1,0 +1,282 @@
+#include "collectives/groups.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+#include <variant>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
+
+namespace muster::collectives {
+namespace {
+
+// The same on every machine, which Abseil's hashes are not.
+uint64_t Mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15U + 1;
+  return hash ^ (hash >> 29);
+}
+
+bool IsCreation(const Frame::Body& body) {
+  const auto* row = std::get_if<Row>(&body);
+  return row != nullptr && !row->descriptors.empty() &&
+         *row->descriptors.front() == CreationOf({}).descriptor;
+}
+
+}  // namespace
+
+Submission CreationOf(const Opening& opening) {
+  // With a key, so that the subgroup's first call is its number 1.
+  return {.descriptor = {.collective = Collective::kSubgroup},
+          .key = std::numeric_limits<int64_t>::min(),
+          .group = opening.key};
+}
+
+int Groups::Subgroup::RankOf(int world_rank) const {
+  const auto found = std::lower_bound(ranks.begin(), ranks.end(), world_rank);
+  if (found == ranks.end() || *found != world_rank) return -1;
+  return static_cast<int>(found - ranks.begin());
+}
+
+Groups::Groups(Roster world, Outbox& outbox, Journal& journal)
+    : outbox_(outbox),
+      journal_(journal),
+      world_(std::move(world), outbox, journal),
+      made_(world_.roster().local().ranks) {}
+
+absl::StatusOr<Opening> Groups::Open(int rank, std::vector<int> ranks,
+                                     absl::string_view name, absl::Time now) {
+  const Roster& world = world_.roster();
+  std::sort(ranks.begin(), ranks.end());
+  if (!std::binary_search(ranks.begin(), ranks.end(), rank) ||
+      ranks.front() < 0 || ranks.back() >= world.size() ||
+      std::adjacent_find(ranks.begin(), ranks.end()) != ranks.end()) {
+    return Fault(
+        absl::StatusCode::kInvalidArgument,
+        absl::StrCat("A subgroup's ranks must be different ranks of the "
+                     "group, and include the caller's own, ",
+                     rank, "."),
+        {rank});
+  }
+  uint64_t kind = Mix(world.key, ranks.size());
+  for (const int member : ranks) kind = Mix(kind, member);
+  for (const char letter : name) kind = Mix(kind, static_cast<uint8_t>(letter));
+  auto& made = made_[rank - world.local().first_rank];
+  const auto before = made.find(kind);
+  const uint64_t key = Mix(kind, before == made.end() ? 0 : before->second) | 1;
+
+  const auto existing = subgroups_.find(key);
+  if (name.size() > kMaxNameBytes || made.size() >= kMaxSubgroupKinds ||
+      (existing == subgroups_.end() && subgroups_.size() >= kMaxSubgroups)) {
+    return Fault(
+        absl::StatusCode::kResourceExhausted,
+        absl::StrCat("Limit exceeded: a worker may have ", kMaxSubgroups,
+                     " subgroups open, a replica may make ", kMaxSubgroupKinds,
+                     " different ones in an epoch, and a name may have ",
+                     kMaxNameBytes, " bytes."),
+        {rank});
+  }
+  ++made[kind];
+  const Subgroup& subgroup = existing != subgroups_.end()
+                                 ? existing->second
+                                 : Create(key, std::move(ranks), name, now);
+  const Roster& roster = subgroup.epoch->roster();
+  return Opening{key, subgroup.RankOf(rank), roster.size(),
+                 roster.InlineLimit(roster.self)};
+}
+
+Groups::Subgroup& Groups::Create(uint64_t key, std::vector<int> ranks,
+                                 absl::string_view name, absl::Time now) {
+  const Roster& world = world_.roster();
+  Roster roster{.group = name.empty() ? absl::StrCat(FormatRanks(ranks), " of ",
+                                                     world.group)
+                                      : Printable(name, kMaxNameBytes),
+                .key = key,
+                .epoch = world.epoch,
+                .segment_bytes = world.segment_bytes,
+                .inline_bytes = world.inline_bytes};
+  for (const int rank : ranks) {
+    const Roster::Worker& worker = world.workers[world.members[rank].worker];
+    roster.Add(worker.id, worker.task,
+               absl::StrCat(world.group, " rank ", rank, ", ",
+                            world.members[rank].label));
+  }
+  roster.self = roster.FindWorker(world.local().id);
+  Subgroup& subgroup = subgroups_[key] = {
+      std::make_unique<Epoch>(std::move(roster), outbox_, journal_),
+      std::move(ranks)};
+
+  Epoch& epoch = *subgroup.epoch;
+  for (EarlyFrame& early : early_) {
+    if (early.key == key)
+      epoch.Receive(early.worker_id, std::move(early.body), now);
+  }
+  std::erase_if(early_,
+                [key](const EarlyFrame& early) { return early.key == key; });
+  for (const auto& [rank, departure] : departures_) {
+    TellOfDeparture(subgroup, departure, now);
+  }
+  for (const auto& [id, why] : lost_workers_) epoch.LoseWorker(id, why, now);
+  if (!failure_.ok()) epoch.Fail(failure_, now);
+  return subgroup;
+}
+
+void Groups::TellOfDeparture(Subgroup& subgroup, const Departure& departure,
+                             absl::Time now) {
+  const int rank = subgroup.RankOf(departure.rank);
+  if (rank < 0) return;
+  const Roster& roster = subgroup.epoch->roster();
+  if (roster.IsLocal(rank)) {
+    subgroup.epoch->Leave(rank, departure.deed, now);
+    subgroup.closed.push_back(rank);
+  } else {
+    subgroup.epoch->Receive(roster.workers[roster.members[rank].worker].id,
+                            Departure{rank, departure.deed, departure.orderly},
+                            now);
+  }
+}
+
+void Groups::Close(int rank, uint64_t key, absl::Time now) {
+  Quit(key, rank, kLeft, now);
+}
+
+void Groups::Quit(uint64_t key, int world_rank, absl::string_view how,
+                  absl::Time now) {
+  const auto found = subgroups_.find(key);
+  if (found == subgroups_.end()) return;
+  auto& [epoch, ranks, closed] = found->second;
+  const int rank = found->second.RankOf(world_rank);
+  if (rank < 0 || std::count(closed.begin(), closed.end(), rank) > 0) return;
+  epoch->Leave(rank, how, now);
+  closed.push_back(rank);
+  if (std::cmp_equal(closed.size(), epoch->roster().local().ranks)) {
+    subgroups_.erase(found);
+  }
+}
+
+void Groups::Submit(int rank, Submission submission, absl::Time now) {
+  if (submission.group == 0)
+    return world_.Submit(rank, std::move(submission), now);
+  const auto found = subgroups_.find(submission.group);
+  if (found == subgroups_.end() || found->second.RankOf(rank) < 0) {
+    return submission.TurnAway(absl::UnavailableError(
+        "The subgroup has ended: it was closed, or its parent has reformed."));
+  }
+  found->second.epoch->Submit(found->second.RankOf(rank), std::move(submission),
+                              now);
+}
+
+void Groups::Cancel(int rank, const Port& port, absl::Time now) {
+  world_.Cancel(rank, port, now);
+  for (auto& [key, subgroup] : subgroups_) {
+    const int member = subgroup.RankOf(rank);
+    if (member >= 0) subgroup.epoch->Cancel(member, port, now);
+  }
+}
+
+void Groups::Abort(int rank, uint64_t key, absl::string_view reason,
+                   absl::Time now) {
+  if (key == 0) return world_.Abort(rank, reason, now);
+  const auto found = subgroups_.find(key);
+  if (found == subgroups_.end() || found->second.RankOf(rank) < 0) return;
+  found->second.epoch->Abort(found->second.RankOf(rank), reason, now);
+}
+
+// Peers hear of the subgroups first, and then by the world's departure of those
+// that were never made here.
+void Groups::Leave(int rank, absl::string_view how, absl::Time now) {
+  for (auto next = subgroups_.begin(); next != subgroups_.end();) {
+    Quit((next++)->first, rank, how, now);
+  }
+  world_.Leave(rank, how, now);
+  departures_.try_emplace(rank,
+                          Departure{rank, std::string(how), how == kLeft});
+}
+
+void Groups::Receive(int worker_id, uint64_t key, Frame::Body body,
+                     absl::Time now) {
+  const Roster& world = world_.roster();
+  if (key != world.key) {
+    const auto found = subgroups_.find(key);
+    if (found == subgroups_.end())
+      return ReceiveUnknown(worker_id, key, std::move(body));
+    return found->second.epoch->Receive(worker_id, std::move(body), now);
+  }
+  if (const auto* departure = std::get_if<Departure>(&body);
+      departure != nullptr && departure->rank >= 0 &&
+      departure->rank < world.size() &&
+      world.workers[world.members[departure->rank].worker].id == worker_id &&
+      departures_.try_emplace(departure->rank, *departure).second) {
+    for (auto& entry : subgroups_)
+      TellOfDeparture(entry.second, *departure, now);
+  } else if (std::holds_alternative<Farewell>(body)) {
+    for (auto& entry : subgroups_)
+      entry.second.epoch->Receive(worker_id, body, now);
+  }
+  world_.Receive(worker_id, std::move(body), now);
+}
+
+// Until a subgroup's members have all met, a peer can only have asked to meet
+// or given up. All else is for one that has ended here.
+void Groups::ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body) {
+  if (const auto* inquiry = std::get_if<Inquiry>(&body)) {
+    outbox_.Send(worker_id,
+                 {key, world_.roster().epoch,
+                  Testimony{.id = inquiry->id, .no_such_group = true}});
+  } else if (IsCreation(body) || std::holds_alternative<Break>(body)) {
+    // A Break may be for a subgroup that never will be made here.
+    if (early_.size() == size_t{16} * kMaxSubgroups) early_.pop_front();
+    early_.push_back({worker_id, key, std::move(body)});
+  }
+}
+
+void Groups::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
+  lost_workers_.try_emplace(worker_id, why);
+  world_.LoseWorker(worker_id, why, now);
+  for (auto& entry : subgroups_)
+    entry.second.epoch->LoseWorker(worker_id, why, now);
+}
+
+void Groups::Fail(const absl::Status& error, absl::Time now) {
+  failure_.Update(error);
+  world_.Fail(error, now);
+  for (auto& entry : subgroups_) entry.second.epoch->Fail(error, now);
+}
+
+bool Groups::Advance(absl::Time now) {
+  bool progressed = world_.Advance(now);
+  for (auto& entry : subgroups_) progressed |= entry.second.epoch->Advance(now);
+  return progressed;
+}
+
+void Groups::Tick(absl::Time now) {
+  world_.Tick(now);
+  for (auto& entry : subgroups_) entry.second.epoch->Tick(now);
+}
+
+void Groups::ForEach(absl::FunctionRef<void(const Epoch&)> visit) const {
+  visit(world_);
+  for (const auto& entry : subgroups_) visit(*entry.second.epoch);
+}
+
+bool Groups::in_call() const {
+  return world_.in_call() || std::any_of(subgroups_.begin(), subgroups_.end(),
+                                         [](const auto& entry) {
+                                           return entry.second.epoch->in_call();
+                                         });
+}
+
+int Groups::remaining() const {
+  const Roster& world = world_.roster();
+  int count = 0;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (!departures_.contains(rank) &&
+        !lost_workers_.contains(world.workers[world.members[rank].worker].id)) {
+      ++count;
+    }
+  }
+  return count;
+}
+
+}  // namespace muster::collectives
