@@ -1,0 +1,48 @@
+// Where the reference's arrays meet muster's tensors. Thread-compatible.
+
+#ifndef MUSTER_TESTS_CLUSTER_CANVAS_H_
+#define MUSTER_TESTS_CLUSTER_CANVAS_H_
+
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "muster/group.h"
+#include "tests/cluster/reference.h"
+
+namespace muster::test {
+
+// `array` must outlive the view.
+TensorView ViewOf(const Array& array);
+std::vector<TensorView> ViewsOf(const std::vector<Array>& arrays);
+
+// Whether a contiguous tensor has the dtype, shape and bits of `expected`.
+testing::AssertionResult Equals(const TensorView& actual, const Array& expected);
+
+// A tensor at a random place in a larger buffer whose other bytes are marked.
+// The buffer is plain or shared memory. The tensor is contiguous, or has gaps
+// and axes that are swapped or reversed.
+class Canvas {
+ public:
+  // Takes the dtype and shape of `like`, but not its values.
+  Canvas(Group& group, const Array& like, std::mt19937_64& random);
+
+  const Tensor& tensor() const { return tensor_; }
+
+  void Write(const Array& array) { Paint(array, buffer_.mutable_data()); }
+  // Whether the tensor holds `array`, and all other bytes still have the mark.
+  testing::AssertionResult Holds(const Array& array) const;
+
+ private:
+  void Paint(const Array& array, std::byte* buffer) const;
+
+  Tensor buffer_;
+  Tensor tensor_;
+  int64_t origin_ = 0;
+  Strides strides_;
+};
+
+}  // namespace muster::test
+
+#endif  // MUSTER_TESTS_CLUSTER_CANVAS_H_

@@ -1,0 +1,49 @@
+// What the collectives must return, worked out an element at a time. It takes
+// only the names of dtypes and reductions from muster. Thread-safe.
+
+#ifndef MUSTER_TESTS_CLUSTER_REFERENCE_H_
+#define MUSTER_TESTS_CLUSTER_REFERENCE_H_
+
+#include <cstdint>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "muster/dtype.h"
+
+namespace muster::test {
+
+// A tensor that owns its elements, in row-major order.
+struct Array {
+  DType dtype = DType::kFloat32;
+  std::vector<int64_t> shape;
+  std::string bytes;
+
+  // Rounds or wraps `value` to the dtype. A complex element takes two.
+  void AppendFloat(double value);
+  void AppendInteger(int64_t value);
+
+  bool operator==(const Array&) const = default;
+};
+
+int64_t WidthOf(DType dtype);
+bool IsIntegral(DType dtype);
+bool HasMeaning(DType dtype, ReduceOp op);
+
+Array MakeArray(DType dtype, std::vector<int64_t> shape,
+                const std::vector<double>& values);
+
+// Floats use all their bits, so that the order of a reduction shows. If `exact`,
+// they are such that up to eight reduce to the same bits in any order.
+Array RandomArray(DType dtype, std::vector<int64_t> shape, bool exact,
+                  std::mt19937_64& random);
+
+// `parts` are by rank.
+Array Gather(const std::vector<Array>& parts, int axis);
+// Folds each worker's devices in order, and then the workers in order.
+Array Reduce(const std::vector<Array>& parts, ReduceOp op,
+             const std::vector<int>& devices);
+
+}  // namespace muster::test
+
+#endif  // MUSTER_TESTS_CLUSTER_REFERENCE_H_
