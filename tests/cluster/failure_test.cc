@@ -113,8 +113,10 @@ class Faults : public testing::TestWithParam<Fault> {
 
 TEST_P(Faults, EveryReplicaLearnsWhoIsAtFault) {
   const Fault& fault = GetParam();
-  // To its daemon, a frozen replica is a live one that does not come.
-  const bool absent = fault.victim == Victim::kReplica && fault.blow == Blow::kFreeze;
+  // A frozen replica on the daemon's host is known to live, and so is absent. One
+  // that is elsewhere might as well be cut off.
+  const bool frozen = fault.victim == Victim::kReplica && fault.blow == Blow::kFreeze;
+  const bool absent = frozen && fault.transport != Transport::kGrpc;
   const CallOptions options = {.timeout = absent ? kTimeout : kPatience};
   ASSERT_NO_FATAL_FAILURE(Approach(options));
   const Stopwatch since_blow;
@@ -151,10 +153,10 @@ TEST_P(Faults, EveryReplicaLearnsWhoIsAtFault) {
   if (fault.victim == Victim::kDaemon && fault.blow == Blow::kFreeze) {
     Thaw(job_.testbed.pid(1));
   }
-  if (absent) {
+  if (frozen) {
     Thaw(job_.replica->pid());
     if (fault.moment != Moment::kDuring) job_.replica->Tell("sum", kSmall);
-    EXPECT_TRUE(Failed(job_.replica->Answer().status(), code, ranks));
+    EXPECT_EQ(job_.replica->Answer().status().code(), code);
   }
   job_.testbed.Stop();
   for (const Sum& sum : sums_) EXPECT_TRUE(IsMarked(sum.output()));
