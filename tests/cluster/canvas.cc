@@ -19,7 +19,8 @@ Shape ShapeOf(const Array& array) {
 }
 
 std::string Describe(const TensorView& view) {
-  return absl::StrCat(NameOf(view.dtype()), "[", absl::StrJoin(view.shape(), ","), "]");
+  return absl::StrCat(NameOf(view.dtype()), "[",
+                      absl::StrJoin(view.shape(), ","), "]");
 }
 
 testing::AssertionResult SameBytes(const std::byte* actual,
@@ -28,7 +29,8 @@ testing::AssertionResult SameBytes(const std::byte* actual,
   if (std::equal(expected.begin(), expected.end(), bytes)) {
     return testing::AssertionSuccess();
   }
-  const auto [wanted, found] = std::mismatch(expected.begin(), expected.end(), bytes);
+  const auto [wanted, found] =
+      std::mismatch(expected.begin(), expected.end(), bytes);
   return testing::AssertionFailure()
          << "byte " << found - bytes << " of " << expected.size() << " is "
          << (*found & 0xff) << ", not " << (*wanted & 0xff);
@@ -46,11 +48,13 @@ std::vector<TensorView> ViewsOf(const std::vector<Array>& arrays) {
   return views;
 }
 
-testing::AssertionResult Equals(const TensorView& actual, const Array& expected) {
+testing::AssertionResult Equals(const TensorView& actual,
+                                const Array& expected) {
   if (actual.dtype() != expected.dtype || actual.shape() != ShapeOf(expected) ||
       !actual.contiguous()) {
     return testing::AssertionFailure()
-           << Describe(actual) << " is not a contiguous " << Describe(ViewOf(expected));
+           << Describe(actual) << " is not a contiguous "
+           << Describe(ViewOf(expected));
   }
   return SameBytes(actual.data(), expected.bytes) << " in " << Describe(actual);
 }
@@ -60,7 +64,8 @@ Canvas::Canvas(Group& group, const Array& like, std::mt19937_64& random)
   const bool strided = random() % 3 == 0;
   std::vector<int> innermost_first(like.shape.size());
   std::iota(innermost_first.rbegin(), innermost_first.rend(), 0);
-  if (strided) std::shuffle(innermost_first.begin(), innermost_first.end(), random);
+  if (strided)
+    std::shuffle(innermost_first.begin(), innermost_first.end(), random);
 
   const int64_t width = WidthOf(like.dtype);
   const auto margin = static_cast<int64_t>(random() % 3) * width;
@@ -75,10 +80,12 @@ Canvas::Canvas(Group& group, const Array& like, std::mt19937_64& random)
       strides_[axis] = -strides_[axis];
     }
   }
-  buffer_ = Allocate(group, random() % 2 == 0 ? Memory::kPlain : Memory::kShared,
-                     {extent + 2 * margin}, DType::kUInt8);
+  buffer_ =
+      Allocate(group, random() % 2 == 0 ? Memory::kPlain : Memory::kShared,
+               {extent + 2 * margin}, DType::kUInt8);
   std::memset(buffer_.mutable_data(), kMark, buffer_.num_bytes());
-  tensor_ = Tensor(buffer_.mutable_data() + origin_, like.dtype, ShapeOf(like), strides_);
+  tensor_ = Tensor(buffer_.mutable_data() + origin_, like.dtype, ShapeOf(like),
+                   strides_);
 }
 
 testing::AssertionResult Canvas::Holds(const Array& array) const {

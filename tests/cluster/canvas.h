@@ -18,7 +18,8 @@ TensorView ViewOf(const Array& array);
 std::vector<TensorView> ViewsOf(const std::vector<Array>& arrays);
 
 // Whether a contiguous tensor has the dtype, shape and bits of `expected`.
-testing::AssertionResult Equals(const TensorView& actual, const Array& expected);
+testing::AssertionResult Equals(const TensorView& actual,
+                                const Array& expected);
 
 // A tensor at a random place in a larger buffer whose other bytes are marked.
 // The buffer is plain or shared memory. The tensor is contiguous, or has gaps

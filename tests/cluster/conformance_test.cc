@@ -1,4 +1,5 @@
-// Replays the calls of tests/cases/tensorflow/, and expects TensorFlow's results.
+// Replays the calls of tests/cases/tensorflow/, and expects TensorFlow's
+// results.
 
 #include <algorithm>
 #include <fstream>
@@ -67,7 +68,8 @@ struct Op {
   Results (*call)(Group& group, const Json& call, const Json& input);
   int cases;
 };
-constexpr Op kOps[] = {{"all_gather", AllGather, 46}, {"all_reduce", AllReduce, 39}};
+constexpr Op kOps[] = {{"all_gather", AllGather, 46},
+                       {"all_reduce", AllReduce, 39}};
 
 // The cases of `op` that have dense inputs, by their number of replicas.
 std::map<int, std::vector<Json>> ReadCases(const Op& op) {
@@ -75,7 +77,8 @@ std::map<int, std::vector<Json>> ReadCases(const Op& op) {
   std::ifstream file(MUSTER_TEST_CASES "/tensorflow/cases.jsonl");
   for (std::string line; std::getline(file, line);) {
     const Json call = Json::parse(line);
-    if (call.at("op") == op.name && !call.at("inputs").at(0).contains("indices")) {
+    if (call.at("op") == op.name &&
+        !call.at("inputs").at(0).contains("indices")) {
       cases[call.at("replicas").get<int>()].push_back(call);
     }
   }
@@ -84,14 +87,16 @@ std::map<int, std::vector<Json>> ReadCases(const Op& op) {
 
 void Replay(Group& group, const Op& op, const Json& call) {
   SCOPED_TRACE(call.at("name").get<std::string>());
-  const Results results = op.call(group, call, call.at("inputs").at(group.rank()));
+  const Results results =
+      op.call(group, call, call.at("inputs").at(group.rank()));
   if (call.contains("error")) {
     EXPECT_EQ(absl::StatusCodeToString(results.status().code()),
               call.at("error").at("code").get<std::string>());
     return;
   }
   ASSERT_OK(results.status());
-  const std::vector<Array> expected = ParseList(call.at("expect").at(group.rank()));
+  const std::vector<Array> expected =
+      ParseList(call.at("expect").at(group.rank()));
   ASSERT_EQ(results->size(), expected.size());
   for (size_t i = 0; i < expected.size(); ++i) {
     EXPECT_TRUE(Equals((*results)[i], expected[i]));
@@ -99,7 +104,8 @@ void Replay(Group& group, const Op& op, const Json& call) {
 }
 
 // `spread` gives each worker's share of a number of replicas.
-void ReplayAll(std::vector<int> (*spread)(int), const cluster::Tuning& tuning = {}) {
+void ReplayAll(std::vector<int> (*spread)(int),
+               const cluster::Tuning& tuning = {}) {
   for (const Op& op : kOps) {
     int replayed = 0;
     for (const auto& [replicas, cases] : ReadCases(op)) {

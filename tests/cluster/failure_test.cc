@@ -1,5 +1,5 @@
-// Deaths, freezes, absences and aborts: the code, the ranks at fault and the time
-// limit that docs/failures.md promises for each.
+// Deaths, freezes, absences and aborts: the code, the ranks at fault and the
+// time limit that docs/failures.md promises for each.
 
 #include <algorithm>
 #include <csignal>
@@ -44,14 +44,17 @@ struct Fault {
 
 std::vector<Fault> AllFaults() {
   std::vector<Fault> faults;
-  for (const Victim victim : {Victim::kReplica, Victim::kDaemon, Victim::kResolverAlone}) {
+  for (const Victim victim :
+       {Victim::kReplica, Victim::kDaemon, Victim::kResolverAlone}) {
     for (const Blow blow : {Blow::kKill, Blow::kFreeze}) {
-      for (const Moment moment : {Moment::kBefore, Moment::kDuring, Moment::kAfter}) {
+      for (const Moment moment :
+           {Moment::kBefore, Moment::kDuring, Moment::kAfter}) {
         faults.push_back({victim, blow, moment});
       }
       if (victim == Victim::kResolverAlone) continue;
       faults.push_back({victim, blow, Moment::kDuring, Transport::kGrpc});
-      faults.push_back({victim, blow, Moment::kDuring, Transport::kSharedMemory, Memory::kShared});
+      faults.push_back({victim, blow, Moment::kDuring, Transport::kSharedMemory,
+                        Memory::kShared});
     }
   }
   return faults;
@@ -61,13 +64,15 @@ std::string NameFault(const testing::TestParamInfo<Fault>& info) {
   const auto word = [](auto value, const std::vector<std::string>& words) {
     return words[static_cast<size_t>(value)];
   };
-  return absl::StrCat(word(info.param.blow, {"Kill", "Freeze"}),
-                      word(info.param.victim, {"Replica", "Daemon", "Resolver"}),
-                      word(info.param.moment, {"Before", "During", "After"}),
-                      word(info.param.transport, {"", "InSharedMemory", "OverGrpc"}));
+  return absl::StrCat(
+      word(info.param.blow, {"Kill", "Freeze"}),
+      word(info.param.victim, {"Replica", "Daemon", "Resolver"}),
+      word(info.param.moment, {"Before", "During", "After"}),
+      word(info.param.transport, {"", "InSharedMemory", "OverGrpc"}));
 }
 
-// Worker 1 holds ranks 1 and 2. The victim is its daemon, rank 2 or the resolver.
+// Worker 1 holds ranks 1 and 2. The victim is its daemon, rank 2 or the
+// resolver.
 class Faults : public testing::TestWithParam<Fault> {
  protected:
   // Brings the job to the moment of the blow. Returns with `sums_` running.
@@ -75,7 +80,8 @@ class Faults : public testing::TestWithParam<Fault> {
     const Fault& fault = GetParam();
     if (fault.moment == Moment::kBefore) {
       sums_ = StartSums(job_.groups, kLarge, options);
-      for (const Group& group : job_.groups) job_.testbed.AwaitCall(group.rank());
+      for (const Group& group : job_.groups)
+        job_.testbed.AwaitCall(group.rank());
     } else if (fault.moment == Moment::kDuring) {
       // A frozen replica holds up the transfer for as long as the test likes.
       job_.replica->Tell("stall", kLarge);
@@ -84,7 +90,8 @@ class Faults : public testing::TestWithParam<Fault> {
       for (const Sum& sum : sums_) ASSERT_FALSE(sum.future().done());
     } else {
       job_.replica->Tell("sum", kLarge);
-      for (const Sum& sum : StartSums(job_.groups, kLarge)) ASSERT_OK(sum.Wait());
+      for (const Sum& sum : StartSums(job_.groups, kLarge))
+        ASSERT_OK(sum.Wait());
       ASSERT_OK(job_.replica->Answer().status());
     }
   }
@@ -93,13 +100,16 @@ class Faults : public testing::TestWithParam<Fault> {
     const Fault& fault = GetParam();
     const int worker = fault.victim == Victim::kDaemon ? 1 : kResolver;
     if (fault.victim == Victim::kReplica) {
-      fault.blow == Blow::kKill ? job_.replica->Kill() : Freeze(job_.replica->pid());
+      fault.blow == Blow::kKill ? job_.replica->Kill()
+                                : Freeze(job_.replica->pid());
       return;
     }
-    fault.blow == Blow::kKill ? job_.testbed.Kill(worker) : Freeze(job_.testbed.pid(worker));
+    fault.blow == Blow::kKill ? job_.testbed.Kill(worker)
+                              : Freeze(job_.testbed.pid(worker));
     Thaw(job_.replica->pid());
     if (fault.moment != Moment::kDuring) {
-      job_.replica->Tell("sum", fault.moment == Moment::kBefore ? kLarge : kMedium);
+      job_.replica->Tell("sum",
+                         fault.moment == Moment::kBefore ? kLarge : kMedium);
     }
   }
 
@@ -113,15 +123,17 @@ class Faults : public testing::TestWithParam<Fault> {
 
 TEST_P(Faults, EveryReplicaLearnsWhoIsAtFault) {
   const Fault& fault = GetParam();
-  // A frozen replica on the daemon's host is known to live, and so is absent. One
-  // that is elsewhere might as well be cut off.
-  const bool frozen = fault.victim == Victim::kReplica && fault.blow == Blow::kFreeze;
+  // A frozen replica on the daemon's host is known to live, and so is absent.
+  // One that is elsewhere might as well be cut off.
+  const bool frozen =
+      fault.victim == Victim::kReplica && fault.blow == Blow::kFreeze;
   const bool absent = frozen && fault.transport != Transport::kGrpc;
   const CallOptions options = {.timeout = absent ? kTimeout : kPatience};
   ASSERT_NO_FATAL_FAILURE(Approach(options));
   const Stopwatch since_blow;
   Strike();
-  if (fault.moment == Moment::kAfter) sums_ = StartSums(job_.groups, kMedium, options);
+  if (fault.moment == Moment::kAfter)
+    sums_ = StartSums(job_.groups, kMedium, options);
 
   if (fault.victim == Victim::kResolverAlone) {
     for (const Sum& sum : sums_) EXPECT_OK(sum.Wait());
@@ -135,8 +147,9 @@ TEST_P(Faults, EveryReplicaLearnsWhoIsAtFault) {
     EXPECT_EQ(job_.replica->Answer().status().code(), Code::kUnavailable);
   }
   const absl::Duration silence = absent ? kTimeout
-                                 : fault.blow == Blow::kFreeze ? kHeartbeat
-                                                               : absl::ZeroDuration();
+                                 : fault.blow == Blow::kFreeze
+                                     ? kHeartbeat
+                                     : absl::ZeroDuration();
   EXPECT_LT(since_blow.elapsed(), silence + kNotice);
 
   const Code code = absent ? Code::kDeadlineExceeded : Code::kUnavailable;
@@ -162,14 +175,16 @@ TEST_P(Faults, EveryReplicaLearnsWhoIsAtFault) {
   for (const Sum& sum : sums_) EXPECT_TRUE(IsMarked(sum.output()));
 }
 
-INSTANTIATE_TEST_SUITE_P(Failure, Faults, testing::ValuesIn(AllFaults()), NameFault);
+INSTANTIATE_TEST_SUITE_P(Failure, Faults, testing::ValuesIn(AllFaults()),
+                         NameFault);
 
 TEST(Failure, ADaemonThatThawsCannotWriteToSharedMemory) {
   Testbed testbed({.devices = {2},
                    .transport = Transport::kSharedMemory,
                    .heartbeat_timeout = kHeartbeat});
   Groups groups = testbed.Connect();
-  const std::deque<Sum> sums = StartSums(groups, 2 * kLarge, {}, Memory::kShared);
+  const std::deque<Sum> sums =
+      StartSums(groups, 2 * kLarge, {}, Memory::kShared);
   const volatile uint32_t* output = sums[0].output().values<uint32_t>().data();
   ASSERT_TRUE(Eventually([&] { return output[0] != 0; }));
   Freeze(testbed.pid(0));
@@ -223,8 +238,10 @@ TEST(Failure, ATimeoutNamesOnlyTheAbsentReplicaAndItsLastCall) {
     if (group.rank() == 2) return;
     // The first deadline to pass ends the call for all.
     const Stopwatch stopwatch;
-    EXPECT_TRUE(Failed(group.Barrier({.timeout = group.rank() == 3 ? kTimeout : kPatience}),
-                       Code::kDeadlineExceeded, {2}, {"barrier #2", "all_reduce #1 \"loss\""}));
+    EXPECT_TRUE(Failed(
+        group.Barrier({.timeout = group.rank() == 3 ? kTimeout : kPatience}),
+        Code::kDeadlineExceeded, {2},
+        {"barrier #2", "all_reduce #1 \"loss\""}));
     EXPECT_GT(stopwatch.elapsed(), kTimeout * 0.9);
     EXPECT_LT(stopwatch.elapsed(), kTimeout + kNotice);
   });
@@ -241,7 +258,8 @@ TEST(Failure, AReplicaThatStopsAStepEarlyIsNamedAtOnce) {
     OnEach(job.groups, [](Group& group) {
       for (int step = 1; step <= 10; ++step) ASSERT_OK(Sum(group, step).Wait());
       const Stopwatch stopwatch;
-      EXPECT_TRUE(Failed(Sum(group, 11).Wait(), Code::kUnavailable, {0}, {"after its 10th call"}));
+      EXPECT_TRUE(Failed(Sum(group, 11).Wait(), Code::kUnavailable, {0},
+                         {"after its 10th call"}));
       EXPECT_LT(stopwatch.elapsed(), kNotice);
     });
   }
@@ -282,17 +300,22 @@ TEST(Failure, CancelAbortAndCloseEndEveryCallAtOnce) {
     std::string text;
   };
   const std::vector<Row> rows = {
-      {[](Group&, const Sum& sum) { sum.future().Cancel(); }, Code::kCancelled, "cancel"},
-      {[](Group& group, const Sum&) { group.Abort("the loss is NaN"); }, Code::kCancelled, "the loss is NaN"},
-      {[](Group& group, const Sum&) { group.Close(); }, Code::kUnavailable, "left"}};
+      {[](Group&, const Sum& sum) { sum.future().Cancel(); }, Code::kCancelled,
+       "cancel"},
+      {[](Group& group, const Sum&) { group.Abort("the loss is NaN"); },
+       Code::kCancelled, "the loss is NaN"},
+      {[](Group& group, const Sum&) { group.Close(); }, Code::kUnavailable,
+       "left"}};
   for (const Row& row : rows) {
     for (const int rank : {0, 1}) {
       SCOPED_TRACE(absl::StrCat(row.text, " on rank ", rank));
       // Rank 0 acts during the roll call, and rank 1 during the transfer.
       Job job({.devices = {2, 1, 1}}, 3);
       if (rank == 1) job.replica->Tell("stall", kLarge);
-      const std::deque<Sum> sums = StartSums(job.groups, rank == 1 ? kLarge : kSmall);
-      ASSERT_TRUE(rank == 0 || Eventually([&] { return IsFrozen(job.replica->pid()); }));
+      const std::deque<Sum> sums =
+          StartSums(job.groups, rank == 1 ? kLarge : kSmall);
+      ASSERT_TRUE(rank == 0 ||
+                  Eventually([&] { return IsFrozen(job.replica->pid()); }));
       const Stopwatch stopwatch;
       row.act(job.groups[rank], sums[rank]);
       for (int i = 0; i < 3; ++i) {
@@ -308,7 +331,8 @@ TEST(Failure, CancelAbortAndCloseEndEveryCallAtOnce) {
 
       // The first cause wins.
       job.groups[2].Abort("an afterthought");
-      EXPECT_TRUE(Failed(job.groups[2].Barrier(), row.code, {rank}, {row.text}));
+      EXPECT_TRUE(
+          Failed(job.groups[2].Barrier(), row.code, {rank}, {row.text}));
     }
   }
 }

@@ -44,12 +44,17 @@ Side Reduces(const Shape& shape, const ReduceOptions& options = {},
 
 Side ReducesInto(const Shape& output, const std::vector<TensorView>& inputs) {
   return [=](Group& group, const Tensor& memory) {
-    return group.AllReduce(inputs, {.out = Tensor(memory.mutable_data(), DType::kFloat32, output)}).status();
+    return group
+        .AllReduce(inputs, {.out = Tensor(memory.mutable_data(),
+                                          DType::kFloat32, output)})
+        .status();
   };
 }
 
 Side ReducesList(const std::vector<TensorView>& inputs) {
-  return [=](Group& group, const Tensor&) { return group.AllReduce(inputs).status(); };
+  return [=](Group& group, const Tensor&) {
+    return group.AllReduce(inputs).status();
+  };
 }
 
 Side Gathers(const Shape& shape, const GatherOptions& options = {}) {
@@ -75,10 +80,12 @@ void ExpectRefusal(Groups& groups, const Row& row, const std::vector<int>& odd,
   SCOPED_TRACE(row.texts[0]);
   std::vector<absl::Status> errors(groups.size());
   OnEach(groups, [&](Group& group) {
-    const Tensor memory = Allocate(group, group.rank() < 2 ? Memory::kShared : Memory::kPlain,
-                                   {2 << 20}, DType::kUInt8);
+    const Tensor memory =
+        Allocate(group, group.rank() < 2 ? Memory::kShared : Memory::kPlain,
+                 {2 << 20}, DType::kUInt8);
     const std::vector<uint8_t> marks(memory.num_bytes(), kMark);
-    std::copy(marks.begin(), marks.end(), memory.mutable_values<uint8_t>().begin());
+    std::copy(marks.begin(), marks.end(),
+              memory.mutable_values<uint8_t>().begin());
     const bool is_odd = std::count(odd.begin(), odd.end(), group.rank()) > 0;
     errors[group.rank()] = (is_odd ? row.odd : row.usual)(group, memory);
     EXPECT_OK(Sum(group, kMedium).Wait());
@@ -100,31 +107,47 @@ void ExpectRefusals(const std::vector<Row>& rows) {
 }
 
 TEST(Mismatch, NamesTheReplicaThatDisagrees) {
-  const Side barrier = [](Group& group, const Tensor&) { return group.Barrier(); };
-  const Side commit = [](Group& group, const Tensor&) { return group.Commit(true).status(); };
+  const Side barrier = [](Group& group, const Tensor&) {
+    return group.Barrier();
+  };
+  const Side commit = [](Group& group, const Tensor&) {
+    return group.Commit(true).status();
+  };
   const TensorView three = Repeated({3});
   ExpectRefusals({
-      {Reduces({409'600}), Reduces({409'598}), {"Shape mismatch", "float32[409600]", "float32[409598]"}},
+      {Reduces({409'600}),
+       Reduces({409'598}),
+       {"Shape mismatch", "float32[409600]", "float32[409598]"}},
       {Reduces({4}), Reduces({409'600}), {"Shape mismatch", "float32[4]"}},
       {Reduces({409'600}), Reduces({0}), {"Shape mismatch", "float32[0]"}},
       {Reduces({2, 3}), Reduces({3, 2}), {"Shape mismatch", "[2,3]", "[3,2]"}},
       {Reduces({1}), Reduces({}), {"numbers of dimensions"}},
-      {Reduces({6}), Reduces({6}, {}, DType::kInt32), {"Dtype mismatch", "float32[6]", "int32[6]"}},
+      {Reduces({6}),
+       Reduces({6}, {}, DType::kInt32),
+       {"Dtype mismatch", "float32[6]", "int32[6]"}},
       {Reduces({6}), Reduces({6}, {}, DType::kBFloat16), {"bfloat16[6]"}},
-      {Reduces({6}), Reduces({6}, {.op = ReduceOp::kMax}), {"op sum", "op max"}},
+      {Reduces({6}),
+       Reduces({6}, {.op = ReduceOp::kMax}),
+       {"op sum", "op max"}},
       {Reduces({6}), Reduces({6}, {.op = ReduceOp::kMean}), {"op mean"}},
       {Reduces({6}), Gathers({6}), {"all_reduce", "all_gather"}},
       {Reduces({6}), barrier, {"all_reduce", "barrier"}},
       {barrier, commit, {"barrier", "commit"}},
-      {Reduces({}, {.name = "loss"}), Reduces({}, {.name = "acc"}), {"\"loss\"", "\"acc\""}},
+      {Reduces({}, {.name = "loss"}),
+       Reduces({}, {.name = "acc"}),
+       {"\"loss\"", "\"acc\""}},
       {Reduces({6}), Reduces({6}, {.hint = Hint::kRing}), {"hint ring"}},
       {Reduces({6}, {.key = 9}), Reduces({7}, {.key = 9}), {"with key 9"}},
       {ReducesList({three, three}), ReducesList({three}), {"2 tensors"}},
-      {ReducesList({three, three}), ReducesList({three, Repeated({4})}), {"tensor 1 is float32[4]"}},
+      {ReducesList({three, three}),
+       ReducesList({three, Repeated({4})}),
+       {"tensor 1 is float32[4]"}},
       {Gathers({3, 2, 10}), Gathers({5, 4, 10}), {"dimension 1 must be equal"}},
       {Gathers({2, 2}), Gathers({2, 2}, {.axis = 1}), {"axis 0", "axis 1"}},
       {Gathers({2}), Gathers({2}, {.padded = true}), {"padded"}},
-      {Gathers({2}, {.strict = true}), Gathers({3}, {.strict = true}), {"dimension 0 must be equal"}},
+      {Gathers({2}, {.strict = true}),
+       Gathers({3}, {.strict = true}),
+       {"dimension 0 must be equal"}},
   });
 }
 
@@ -134,9 +157,16 @@ TEST(Mismatch, OneBadArgumentReachesEveryReplica) {
       {Gathers({2}), Gathers({2}, {.axis = -2}), {"axis -2 is out of range"}},
       {Reduces({6}), Reduces({6}, {.op = ReduceOp::kXor}), {"\"xor\""}},
       {Reduces({6}), ReducesList({Repeated({-6})}), {"negative dimension"}},
-      {Reduces({6}), ReducesInto({5}, {Repeated({6})}), {"float32[5]", "float32[6]"}},
-      {Reduces({409'600}), Refuses(absl::NotFoundError("no such shard")), {"no such shard"}},
-      {Reduces({6}), Refuses(absl::UnimplementedError("sparse rows")), {"sparse rows"}, Code::kUnimplemented},
+      {Reduces({6}),
+       ReducesInto({5}, {Repeated({6})}),
+       {"float32[5]", "float32[6]"}},
+      {Reduces({409'600}),
+       Refuses(absl::NotFoundError("no such shard")),
+       {"no such shard"}},
+      {Reduces({6}),
+       Refuses(absl::UnimplementedError("sparse rows")),
+       {"sparse rows"},
+       Code::kUnimplemented},
   });
 }
 
@@ -152,25 +182,42 @@ TEST(Mismatch, OnATieTheLowestRankIsRight) {
 TEST(Mismatch, SaysWhichCallAndWhereTheReplicaRuns) {
   const Testbed testbed({.devices = {2, 1}});
   Groups groups = testbed.Connect();
-  ExpectRefusal(groups,
-                {Gathers({4, 16}), Gathers({3, 12}),
-                 {"Shape mismatch in all_gather #1 (axis 0) of group \"world\": "
-                  "dimension 1 must be equal.\n"
-                  "  ranks 0-1: float32[4,16]\n"
-                  "  rank 2 (worker:1 CPU:0, ",
-                  absl::StrCat(", pid ", getpid(), "): float32[3,12]")}},
-                {2}, {2});
+  ExpectRefusal(
+      groups,
+      {Gathers({4, 16}),
+       Gathers({3, 12}),
+       {"Shape mismatch in all_gather #1 (axis 0) of group \"world\": "
+        "dimension 1 must be equal.\n"
+        "  ranks 0-1: float32[4,16]\n"
+        "  rank 2 (worker:1 CPU:0, ",
+        absl::StrCat(", pid ", getpid(), "): float32[3,12]")}},
+      {2}, {2});
 }
 
 TEST(Limits, PastOneEveryReplicaIsRefused) {
   constexpr Code kCode = Code::kResourceExhausted;
   const TensorView half = Repeated({kMaxCallBytes / 8 + 1});
   ExpectRefusals({
-      {Reduces({1}), ReducesList({Repeated(Shape(kMaxDimensions + 1, 1))}), {"65 dimensions", "64"}, kCode},
-      {Reduces({1}), Reduces({1}, {.name = std::string(kMaxNameBytes + 1, 'n')}), {"1025", "1024"}, kCode},
-      {Reduces({1}), ReducesList(std::vector(kMaxTensorsPerCall + 1, Repeated({}))), {"65537", "65536"}, kCode},
-      {Reduces({1}), ReducesList({Repeated({kMaxCallBytes / 4 + 1})}), {absl::StrCat(kMaxCallBytes)}, kCode},
-      {Reduces({1}), ReducesList({half, half}), {absl::StrCat(kMaxCallBytes)}, kCode},
+      {Reduces({1}),
+       ReducesList({Repeated(Shape(kMaxDimensions + 1, 1))}),
+       {"65 dimensions", "64"},
+       kCode},
+      {Reduces({1}),
+       Reduces({1}, {.name = std::string(kMaxNameBytes + 1, 'n')}),
+       {"1025", "1024"},
+       kCode},
+      {Reduces({1}),
+       ReducesList(std::vector(kMaxTensorsPerCall + 1, Repeated({}))),
+       {"65537", "65536"},
+       kCode},
+      {Reduces({1}),
+       ReducesList({Repeated({kMaxCallBytes / 4 + 1})}),
+       {absl::StrCat(kMaxCallBytes)},
+       kCode},
+      {Reduces({1}),
+       ReducesList({half, half}),
+       {absl::StrCat(kMaxCallBytes)},
+       kCode},
   });
 }
 
@@ -178,7 +225,8 @@ TEST(Limits, AGatherIsRefusedIfOnlyItsResultIsTooLarge) {
   const Testbed testbed({.devices = {1, 2}});
   Groups groups = testbed.Connect();
   const Side side = Gathers({kMaxCallBytes / 8});
-  ExpectRefusal(groups, {side, side, {"the result"}, Code::kResourceExhausted}, {}, {});
+  ExpectRefusal(groups, {side, side, {"the result"}, Code::kResourceExhausted},
+                {}, {});
 }
 
 TEST(Limits, ACallAtTheLimitsWorks) {
@@ -192,7 +240,8 @@ TEST(Limits, ACallAtTheLimitsWorks) {
       inputs[i] = TensorView(&values[i], Shape(i == 0 ? kMaxDimensions : 0, 1));
     }
     const std::vector<Tensor> sums =
-        group.AllReduce(inputs, {.name = std::string(kMaxNameBytes, 'n')}).value();
+        group.AllReduce(inputs, {.name = std::string(kMaxNameBytes, 'n')})
+            .value();
     for (int i = 0; i < kMaxTensorsPerCall; ++i) {
       ASSERT_EQ(sums.at(i).values<int32_t>()[0], 3 * i);
     }
@@ -203,8 +252,10 @@ TEST(Limits, ALongReasonIsCut) {
   const Testbed testbed({.devices = {1, 1}});
   Groups groups = testbed.Connect();
   const AnyFuture barrier = groups[0].BarrierAsync();
-  EXPECT_FALSE(groups[1].Refuse(absl::InternalError(std::string(32 << 20, 'r'))).ok());
-  EXPECT_TRUE(Failed(barrier.Wait(), Code::kInvalidArgument, {1}, {std::string(kMaxReasonBytes, 'r')}));
+  EXPECT_FALSE(
+      groups[1].Refuse(absl::InternalError(std::string(32 << 20, 'r'))).ok());
+  EXPECT_TRUE(Failed(barrier.Wait(), Code::kInvalidArgument, {1},
+                     {std::string(kMaxReasonBytes, 'r')}));
   EXPECT_LT(barrier.Wait().message().size(), 2U * kMaxReasonBytes);
 }
 

@@ -134,7 +134,8 @@ std::string DescribeEnding(int wait_status) {
 std::string AwaitEnding(pid_t pid) {
   int status = 0;
   pid_t ended = 0;
-  if (Eventually([&] { return (ended = waitpid(pid, &status, WNOHANG)) != 0; })) {
+  if (Eventually(
+          [&] { return (ended = waitpid(pid, &status, WNOHANG)) != 0; })) {
     return ended == pid ? DescribeEnding(status) : "not a child";
   }
   kill(pid, SIGKILL);

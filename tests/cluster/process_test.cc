@@ -1,6 +1,8 @@
 // Daemons and replicas among other processes: ports, sockets, names, proxies,
 // signals and forks.
 
+#include "tests/cluster/process.h"
+
 #include <net/if.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -20,7 +22,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "muster/local_cluster.h"
-#include "tests/cluster/process.h"
 #include "tests/cluster/testbed.h"
 
 namespace muster::test {
@@ -44,18 +45,21 @@ class ByHand : public testing::Test {
     return Path(name);
   }
 
-  std::string AddressOf(int port) const { return ports_[port].address.ToString(); }
+  std::string AddressOf(int port) const {
+    return ports_[port].address.ToString();
+  }
 
   // A cluster file with workers at the first two ports.
-  std::string Cluster(absl::string_view file, absl::string_view settings) const {
+  std::string Cluster(absl::string_view file,
+                      absl::string_view settings) const {
     return Write(file, absl::StrCat("cluster: {worker: [", AddressOf(0), ", ",
                                     AddressOf(1), "]}\n", settings));
   }
 
   static Words Musterd(const std::string& file, int worker, Words flags = {}) {
-    flags.insert(flags.begin(),
-                 {MUSTER_TEST_DAEMON, "--cluster", file, "--task",
-                  absl::StrCat("worker:", worker), "--parent", absl::StrCat(getpid())});
+    flags.insert(flags.begin(), {MUSTER_TEST_DAEMON, "--cluster", file,
+                                 "--task", absl::StrCat("worker:", worker),
+                                 "--parent", absl::StrCat(getpid())});
     return flags;
   }
 
@@ -63,7 +67,9 @@ class ByHand : public testing::Test {
                             const Words& environment = {}) {
     Replica replicas[] = {
         Replica({.address = first, .timeout = kPatience}, environment),
-        Replica({.address = second, .timeout = kPatience, .shared_memory = false}, environment)};
+        Replica(
+            {.address = second, .timeout = kPatience, .shared_memory = false},
+            environment)};
     for (Replica& replica : replicas) replica.Tell("sum", kMedium);
     for (int rank = 0; rank < 2; ++rank) {
       EXPECT_EQ(replicas[rank].Answer().value(), rank);
@@ -121,13 +127,17 @@ TEST_F(ByHand, SigtermRemovesTheSocketAndSigkillDoesNotBlockIt) {
 TEST_F(ByHand, ADaemonOfAnotherClusterIsRefusedWithTheReason) {
   const Daemon first(Musterd(file_, 0));
   for (const auto& [settings, reason] :
-       {std::pair("name: speech", R"("speech" cannot join another cluster, "vision")"),
-        std::pair("name: vision\nheartbeat_timeout: 9s", "different cluster files")}) {
+       {std::pair("name: speech",
+                  R"("speech" cannot join another cluster, "vision")"),
+        std::pair("name: vision\nheartbeat_timeout: 9s",
+                  "different cluster files")}) {
     const Daemon stranger(Musterd(Cluster("other.yaml", settings), 1));
     EXPECT_TRUE(first.AwaitLog(reason));
     EXPECT_TRUE(stranger.AwaitLog(reason));
-    EXPECT_TRUE(Failed(Group::Connect({.address = AddressOf(1), .timeout = kNotice / 4}).status(),
-                       Code::kDeadlineExceeded, {}, {reason}));
+    EXPECT_TRUE(
+        Failed(Group::Connect({.address = AddressOf(1), .timeout = kNotice / 4})
+                   .status(),
+               Code::kDeadlineExceeded, {}, {reason}));
   }
   const Daemon second(Musterd(file_, 1));
   ExpectJobRuns(AddressOf(0), AddressOf(1));
@@ -135,7 +145,8 @@ TEST_F(ByHand, ADaemonOfAnotherClusterIsRefusedWithTheReason) {
 
 TEST_F(ByHand, AnOldIncarnationIsRefusedWithTheReason) {
   const Daemon first(Musterd(file_, 0));
-  const Daemon old(Musterd(file_, 1, {"--listen", AddressOf(2), "--socket", Path("old")}));
+  const Daemon old(
+      Musterd(file_, 1, {"--listen", AddressOf(2), "--socket", Path("old")}));
   const Daemon second(Musterd(file_, 1));
   EXPECT_TRUE(old.AwaitLog("old incarnation of worker:1"));
   ExpectJobRuns(AddressOf(0), AddressOf(1));
@@ -147,7 +158,8 @@ TEST_F(ByHand, TheFirstWorkerMayStartLast) {
   const Daemon second(Musterd(file_, 1));
   EXPECT_TRUE(second.AwaitLog("Waiting for worker:0 at " + AddressOf(0)));
   const Daemon first(Musterd(file_, 0));
-  Group group = Group::Connect({.address = AddressOf(0), .timeout = kPatience}).value();
+  Group group =
+      Group::Connect({.address = AddressOf(0), .timeout = kPatience}).value();
   EXPECT_EQ(early.Answer().value(), 1);
   early.Tell("sum", kMedium);
   EXPECT_OK(Sum(group, kMedium).Wait());
@@ -171,7 +183,9 @@ TEST_F(ByHand, AProxyInTheEnvironmentSeesNoConnection) {
 // have its own /etc/hosts and nothing can reach a daemon that listens widely.
 TEST_F(ByHand, HostNamesMayResolveLateOrToLoopback) {
   if (std::getenv("IN_PRIVATE_NETWORK") == nullptr) {
-    if (Process({"/bin/sh", "-c", "unshare -rmn mount --bind /etc/hosts /etc/hosts"}).End() != "exit 0") {
+    if (Process({"/bin/sh", "-c",
+                 "unshare -rmn mount --bind /etc/hosts /etc/hosts"})
+            .End() != "exit 0") {
       GTEST_SKIP() << "This machine does not allow user namespaces.";
     }
     Process inner({"/bin/sh", "-c", R"(exec unshare -rmn "$0" "$1" >&2)",
@@ -188,7 +202,8 @@ TEST_F(ByHand, HostNamesMayResolveLateOrToLoopback) {
   const std::string hosts = Write("hosts", "127.0.1.1 node-b\n");
   ASSERT_EQ(mount(hosts.c_str(), "/etc/hosts", nullptr, MS_BIND, nullptr), 0);
 
-  const std::string file = Write("hosts.yaml", "cluster: {worker: [node-a:7070, node-b:7071]}");
+  const std::string file =
+      Write("hosts.yaml", "cluster: {worker: [node-a:7070, node-b:7071]}");
   ExpectRefusal(Musterd(file, 1), "--insecure");
   const Daemon second(Musterd(file, 1, {"--insecure"}));
   EXPECT_TRUE(second.AwaitLog("Waiting for worker:0 at node-a:7070"));
@@ -219,7 +234,8 @@ TEST(Processes, SigtermEndsWaitingCallsAndThenTheDaemon) {
 }
 
 TEST(Processes, AnIdleSessionStaysConnected) {
-  const Testbed testbed({.devices = {2, 2}, .heartbeat_timeout = kHeartbeat / 2});
+  const Testbed testbed(
+      {.devices = {2, 2}, .heartbeat_timeout = kHeartbeat / 2});
   Groups groups = testbed.Connect();
   absl::SleepFor(2 * kHeartbeat);
   ExpectWorking(groups);
@@ -227,7 +243,8 @@ TEST(Processes, AnIdleSessionStaysConnected) {
 
 TEST(Processes, AForkedChildNeitherUsesNorEndsNorProlongsTheSession) {
   AdoptOrphans();
-  for (const Transport transport : {Transport::kSharedMemory, Transport::kGrpc}) {
+  for (const Transport transport :
+       {Transport::kSharedMemory, Transport::kGrpc}) {
     Job job({.devices = {1, 1}, .transport = transport}, 1);
     job.ExpectWorking();
     job.replica->Tell("fork");
@@ -279,17 +296,22 @@ TEST(Processes, WithNothingConfiguredAReplicaIsAGroupOfOne) {
 TEST(Processes, AReplicaFindsItsDeviceInTheEnvironment) {
   const Testbed testbed({.devices = {1, 2}});
   const ConnectOptions options = testbed.OptionsFor(2);
-  Replica replica({}, {"MUSTER_ADDRESS=" + options.address,
-                       "MUSTER_DEVICE=" + options.device, "MUSTER_TIMEOUT=300ms"});
-  EXPECT_TRUE(Failed(replica.Answer().status(), Code::kDeadlineExceeded, {0, 1}));
+  Replica replica({},
+                  {"MUSTER_ADDRESS=" + options.address,
+                   "MUSTER_DEVICE=" + options.device, "MUSTER_TIMEOUT=300ms"});
+  EXPECT_TRUE(
+      Failed(replica.Answer().status(), Code::kDeadlineExceeded, {0, 1}));
 }
 
 TEST(Processes, ALocalClusterReturnsTheFirstError) {
   const LocalCluster cluster = LocalCluster::Start({.devices = {2, 1}}).value();
-  EXPECT_OK(cluster.Run([](Group& group) { return Sum(group, kMedium).Wait(); }));
+  EXPECT_OK(
+      cluster.Run([](Group& group) { return Sum(group, kMedium).Wait(); }));
   EXPECT_EQ(cluster.Run([](Group& group) {
-    return group.rank() == 1 ? absl::NotFoundError("no shard") : group.Barrier();
-  }), absl::NotFoundError("no shard"));
+    return group.rank() == 1 ? absl::NotFoundError("no shard")
+                             : group.Barrier();
+  }),
+            absl::NotFoundError("no shard"));
 }
 
 }  // namespace

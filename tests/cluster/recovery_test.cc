@@ -40,7 +40,8 @@ void ExpectBroken(Groups& groups, const std::vector<int>& lost) {
 
 void ExpectJoiners(Groups& groups, int count) {
   for (Group& group : groups) {
-    EXPECT_TRUE(Eventually([&] { return group.CountJoiners().value() == count; }));
+    EXPECT_TRUE(
+        Eventually([&] { return group.CountJoiners().value() == count; }));
   }
 }
 
@@ -73,7 +74,8 @@ TEST(Connect, NamesWhoeverNeverCame) {
   ConnectOptions options = testbed.OptionsFor(0);
   options.timeout = kTimeout;
   const Stopwatch stopwatch;
-  EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kDeadlineExceeded, {2}, {"worker:1"}));
+  EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kDeadlineExceeded,
+                     {2}, {"worker:1"}));
   EXPECT_LT(stopwatch.elapsed(), kTimeout + kNotice);
   EXPECT_EQ(testbed.Connect({1}).back().size(), 3);
 }
@@ -83,9 +85,11 @@ TEST(Connect, RefusesADeviceThatIsTakenOrUnknown) {
   Groups groups = testbed.Connect();
   for (const int rank : {0, 1}) {
     ConnectOptions options = testbed.OptionsFor(rank);
-    EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kAlreadyExists, {}, {"CPU:"}));
+    EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kAlreadyExists,
+                       {}, {"CPU:"}));
     options.device = "cpu:7";
-    EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kInvalidArgument, {}, {"7"}));
+    EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kInvalidArgument,
+                       {}, {"7"}));
   }
   ExpectWorking(groups);
 }
@@ -120,7 +124,8 @@ TEST(Reform, GoesOnWithoutAReplicaOnlyIfAskedAndThenTakesItBack) {
   ExpectBroken(job.groups, {1});
   for (const std::optional<int> min_size : {std::optional<int>(), {4}}) {
     OnEach(job.groups, [&](Group& group) {
-      const absl::Status status = group.Reform({.min_size = min_size, .timeout = kTimeout}).status();
+      const absl::Status status =
+          group.Reform({.min_size = min_size, .timeout = kTimeout}).status();
       EXPECT_EQ(status.code(), Code::kDeadlineExceeded) << status;
       EXPECT_FALSE(group.Barrier().ok());
     });
@@ -155,7 +160,9 @@ TEST(Reform, TakesBackAWholeWorker) {
   ExpectCommit(groups, 2);
 
   testbed.Restart(0);
-  auto returning = std::async(std::launch::async, [&] { return testbed.Connect({2, 3}); });
+  auto returning = std::async(std::launch::async, [&] {
+    return testbed.Connect({2, 3});
+  });
   ExpectJoiners(groups, 2);
   ExpectReform(groups, 4, /*min_size=*/2);
   for (Group& group : returning.get()) groups.push_back(std::move(group));
@@ -259,9 +266,11 @@ TEST(Commit, ADeathBeforeAllHaveVotedCommitsNothing) {
 TEST(Commit, AVoterThatMissedTheVerdictLearnsItAtReform) {
   Job job({.devices = {1, 1, 1}}, 2);
   Group& early = job.groups[1];
-  // Rank 1's vote reaches worker 0, but rank 2's never reaches worker 1 in time:
-  // the call's deadline passes while that daemon is frozen.
-  auto vote = std::async(std::launch::async, [&] { return early.Commit(true, {.timeout = kTimeout}); });
+  // Rank 1's vote reaches worker 0, but rank 2's never reaches worker 1 in
+  // time: the call's deadline passes while that daemon is frozen.
+  auto vote = std::async(std::launch::async, [&] {
+    return early.Commit(true, {.timeout = kTimeout});
+  });
   job.testbed.AwaitCall(1, /*worker=*/0);
   job.testbed.AwaitCall(1, /*worker=*/2);
   Freeze(job.testbed.pid(1));
@@ -310,7 +319,8 @@ TEST(Resolver, WhileItIsDownConnectNamesIt) {
   testbed.Kill(kResolver);
   ConnectOptions options = testbed.OptionsFor(0);
   options.timeout = kTimeout;
-  EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kDeadlineExceeded, {}, {"resolver"}));
+  EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kDeadlineExceeded,
+                     {}, {"resolver"}));
   testbed.Restart(kResolver);
   Groups groups = testbed.Connect();
   ExpectWorking(groups);
@@ -325,8 +335,9 @@ TEST(Resolver, ARestartedOneWaitsForEveryWorkerOfTheNewestView) {
   testbed.Restart(kResolver);
   // For all that it knows, worker 2 is cut off and in a later epoch.
   OnEach(groups, [](Group& group) {
-    EXPECT_TRUE(Failed(group.Reform({.min_size = 1, .timeout = 2 * kHeartbeat}).status(),
-                       Code::kDeadlineExceeded, {2}, {"worker:2"}));
+    EXPECT_TRUE(Failed(
+        group.Reform({.min_size = 1, .timeout = 2 * kHeartbeat}).status(),
+        Code::kDeadlineExceeded, {2}, {"worker:2"}));
   });
   testbed.Restart(2);
   ExpectReform(groups, 2, /*min_size=*/1);

@@ -83,8 +83,9 @@ uint64_t IntegerAt(const Array& array, int64_t index) {
 double FloatAt(const Array& array, int64_t index) {
   if (IsIntegral(array.dtype)) {
     const uint64_t bits = IntegerAt(array, index);
-    return IsSigned(array.dtype) ? static_cast<double>(static_cast<int64_t>(bits))
-                                 : static_cast<double>(bits);
+    return IsSigned(array.dtype)
+               ? static_cast<double>(static_cast<int64_t>(bits))
+               : static_cast<double>(bits);
   }
   switch (NumberWidth(array.dtype)) {
     case 2:
@@ -117,7 +118,8 @@ template <typename T>
 Number<T> Combine(Number<T> a, Number<T> b, ReduceOp op) {
   if (op == ReduceOp::kMin) return a.real < b.real ? a : b;
   if (op == ReduceOp::kMax) return a.real > b.real ? a : b;
-  if (op != ReduceOp::kProd) return {a.real + b.real, a.imaginary + b.imaginary};
+  if (op != ReduceOp::kProd)
+    return {a.real + b.real, a.imaginary + b.imaginary};
   return {a.real * b.real - a.imaginary * b.imaginary,
           a.real * b.imaginary + a.imaginary * b.real};
 }
@@ -136,7 +138,8 @@ void ReduceFloats(const std::vector<Array>& parts, int64_t index, ReduceOp op,
   Number<T> total;
   for (size_t worker = 0; worker < devices.size(); ++worker) {
     Number<T> local = next();
-    for (int i = 1; i < devices[worker]; ++i) local = Combine(local, next(), op);
+    for (int i = 1; i < devices[worker]; ++i)
+      local = Combine(local, next(), op);
     total = worker == 0 ? local : Combine(total, local, op);
   }
   const auto divisor = static_cast<T>(op == ReduceOp::kMean ? parts.size() : 1);
@@ -159,11 +162,13 @@ void Array::AppendFloat(double value) {
 }
 
 void Array::AppendInteger(int64_t value) {
-  Append(dtype == DType::kBool ? int64_t{value != 0} : value, WidthOf(dtype), bytes);
+  Append(dtype == DType::kBool ? int64_t{value != 0} : value, WidthOf(dtype),
+         bytes);
 }
 
 int64_t WidthOf(DType dtype) {
-  static constexpr int64_t kWidths[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
+  static constexpr int64_t kWidths[] = {0, 1, 1, 2, 4, 8, 1, 2,
+                                        4, 8, 2, 2, 4, 8, 8, 16};
   return kWidths[static_cast<int>(dtype)];
 }
 
@@ -230,7 +235,8 @@ Array Reduce(const std::vector<Array>& parts, ReduceOp op,
     if (IsIntegral(result.dtype)) {
       uint64_t total = IntegerAt(parts[0], i);
       for (size_t rank = 1; rank < parts.size(); ++rank) {
-        total = CombineIntegers(total, IntegerAt(parts[rank], i), op, IsSigned(dtype));
+        total = CombineIntegers(total, IntegerAt(parts[rank], i), op,
+                                IsSigned(dtype));
       }
       result.AppendInteger(static_cast<int64_t>(total));
     } else if (NumberWidth(result.dtype) == 8) {

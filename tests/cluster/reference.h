@@ -33,8 +33,8 @@ bool HasMeaning(DType dtype, ReduceOp op);
 Array MakeArray(DType dtype, std::vector<int64_t> shape,
                 const std::vector<double>& values);
 
-// Floats use all their bits, so that the order of a reduction shows. If `exact`,
-// they are such that up to eight reduce to the same bits in any order.
+// Floats use all their bits, so that the order of a reduction shows. If
+// `exact`, they are such that up to eight reduce to the same bits in any order.
 Array RandomArray(DType dtype, std::vector<int64_t> shape, bool exact,
                   std::mt19937_64& random);
 

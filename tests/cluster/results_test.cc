@@ -21,7 +21,8 @@ namespace {
 
 constexpr int kDTypes = 15;
 constexpr int kReductions = 8;
-constexpr cluster::Tuning kTinySegments = {.segment_bytes = 64, .inline_bytes = 0};
+constexpr cluster::Tuning kTinySegments = {.segment_bytes = 64,
+                                           .inline_bytes = 0};
 
 int64_t Below(int64_t limit, std::mt19937_64& random) {
   return static_cast<int64_t>(random() % limit);
@@ -54,8 +55,9 @@ class Trial {
 
   // Each replica chooses for itself where its tensors lie.
   void Run(Group& group) const {
-    SCOPED_TRACE(absl::StrCat("seed ", seed_, ", ", op_ ? NameOf(*op_) : "gather",
-                              ", hint ", NameOf(hint_)));
+    SCOPED_TRACE(absl::StrCat("seed ", seed_, ", ",
+                              op_ ? NameOf(*op_) : "gather", ", hint ",
+                              NameOf(hint_)));
     std::mt19937_64 random(seed_ * 100 + group.rank());
     const bool brings_outputs = Below(3, random) > 0;
     std::vector<Canvas> sources;
@@ -75,7 +77,8 @@ class Trial {
 
     std::vector<int64_t> sizes;
     const absl::StatusOr<std::vector<Tensor>> results =
-        op_ ? group.AllReduce(inputs, {.op = *op_, .out = outputs, .hint = hint_})
+        op_ ? group.AllReduce(inputs,
+                              {.op = *op_, .out = outputs, .hint = hint_})
             : group.AllGather(inputs, {.axis = axis_,
                                        .out = outputs,
                                        .hint = hint_,
@@ -85,8 +88,9 @@ class Trial {
     ASSERT_EQ(results->size(), parts_.size());
     EXPECT_EQ(sizes, sizes_);
     for (size_t i = 0; i < parts_.size(); ++i) {
-      EXPECT_TRUE(brings_outputs ? targets[i].value_or(sources[i]).Holds(expected_[i])
-                                 : Equals((*results)[i], expected_[i]));
+      EXPECT_TRUE(brings_outputs
+                      ? targets[i].value_or(sources[i]).Holds(expected_[i])
+                      : Equals((*results)[i], expected_[i]));
       if (!brings_outputs || targets[i]) {
         EXPECT_TRUE(sources[i].Holds(parts_[i][group.rank()]));
       }
@@ -111,7 +115,8 @@ class Trial {
     const int64_t elements = bytes / WidthOf(dtype);
     std::vector<Array>& parts = parts_.emplace_back(replicas);
     if (op_) {
-      const std::vector<int64_t> shape = RandomShape(elements > 999 ? 1 : 0, elements);
+      const std::vector<int64_t> shape =
+          RandomShape(elements > 999 ? 1 : 0, elements);
       for (Array& part : parts) {
         part = RandomArray(dtype, shape, hint_ == Hint::kRing, random_);
       }
@@ -158,8 +163,9 @@ class OnLayout : public testing::TestWithParam<std::vector<int>> {
         std::optional<ReduceOp> op;
         if (j >= 0) op = static_cast<ReduceOp>(j);
         if (op && !HasMeaning(dtype, *op)) continue;
-        const int64_t bytes =
-            Below(++trials % 25 == 0 ? most : most >> (4 + Below(10, random)) | 64, random);
+        const int64_t bytes = Below(
+            ++trials % 25 == 0 ? most : most >> (4 + Below(10, random)) | 64,
+            random);
         const Trial trial(GetParam(), dtype, op, bytes, random() % 1'000'000);
         OnEach(groups, [&](Group& group) { trial.Run(group); });
       }
@@ -170,13 +176,16 @@ class OnLayout : public testing::TestWithParam<std::vector<int>> {
 
 TEST_P(OnLayout, RandomCalls) { RunTrials({}, (kSanitized ? 1 : 4) << 20); }
 
-TEST_P(OnLayout, RandomCallsInTinySegments) { RunTrials(kTinySegments, 32 << 10); }
+TEST_P(OnLayout, RandomCallsInTinySegments) {
+  RunTrials(kTinySegments, 32 << 10);
+}
 
-INSTANTIATE_TEST_SUITE_P(
-    Results, OnLayout,
-    testing::ValuesIn(std::vector<std::vector<int>>{
-        {1}, {4}, {1, 1}, {1, 1, 1}, {2, 2}, {1, 3, 2}}),
-    [](const auto& layout) { return absl::StrJoin(layout.param, "_"); });
+INSTANTIATE_TEST_SUITE_P(Results, OnLayout,
+                         testing::ValuesIn(std::vector<std::vector<int>>{
+                             {1}, {4}, {1, 1}, {1, 1, 1}, {2, 2}, {1, 3, 2}}),
+                         [](const auto& layout) {
+                           return absl::StrJoin(layout.param, "_");
+                         });
 
 TEST(Results, ScalarsFollowTheRulesOfRoundingWrappingAndNaN) {
   constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
@@ -202,10 +211,13 @@ TEST(Results, ScalarsFollowTheRulesOfRoundingWrappingAndNaN) {
       for (const Row& row : rows) {
         // Each value takes its turn on each rank.
         for (int turn = 0; turn < 10; ++turn) {
-          const Array mine = MakeArray(row.dtype, {}, {row.by_rank[(group.rank() + turn) % 5]});
+          const Array mine = MakeArray(
+              row.dtype, {}, {row.by_rank[(group.rank() + turn) % 5]});
           const Hint hint = turn < 5 ? Hint::kAuto : Hint::kRing;
-          EXPECT_TRUE(Equals(group.AllReduce(ViewOf(mine), {.op = row.op, .hint = hint}).value(),
-                             MakeArray(row.dtype, {}, {row.expected})))
+          EXPECT_TRUE(
+              Equals(group.AllReduce(ViewOf(mine), {.op = row.op, .hint = hint})
+                         .value(),
+                     MakeArray(row.dtype, {}, {row.expected})))
               << NameOf(row.op) << " in turn " << turn;
         }
       }
@@ -232,10 +244,13 @@ TEST(Results, GathersRaggedAndEmptyParts) {
         RandomArray(DType::kFloat32, row.shapes[1], false, random)};
     OnEach(groups, [&](Group& group) {
       std::vector<int64_t> sizes;
-      EXPECT_TRUE(Equals(group.AllGather(ViewOf(parts[group.rank()]),
-                                         {.axis = row.axis, .sizes = &sizes}).value(),
+      EXPECT_TRUE(Equals(group
+                             .AllGather(ViewOf(parts[group.rank()]),
+                                        {.axis = row.axis, .sizes = &sizes})
+                             .value(),
                          Gather(parts, row.axis)));
-      EXPECT_EQ(sizes, (std::vector{row.shapes[0][row.axis], row.shapes[1][row.axis]}));
+      EXPECT_EQ(sizes, (std::vector{row.shapes[0][row.axis],
+                                    row.shapes[1][row.axis]}));
     });
   }
 }
@@ -245,12 +260,16 @@ TEST(Results, PaddingTravelsOnlyOnRequest) {
   const Testbed testbed({.devices = {1, 1}});
   Groups groups = testbed.Connect();
   std::mt19937_64 random(2);
-  const std::vector<Array> parts = {RandomArray(DType::kInt8, {kLong}, false, random),
-                                    RandomArray(DType::kInt8, {0}, false, random)};
+  const std::vector<Array> parts = {
+      RandomArray(DType::kInt8, {kLong}, false, random),
+      RandomArray(DType::kInt8, {0}, false, random)};
   for (const bool padded : {false, true}) {
     const int64_t before = testbed.TensorBytesSent();
     OnEach(groups, [&](Group& group) {
-      EXPECT_TRUE(Equals(group.AllGather(ViewOf(parts[group.rank()]), {.padded = padded}).value(), parts[0]));
+      EXPECT_TRUE(Equals(
+          group.AllGather(ViewOf(parts[group.rank()]), {.padded = padded})
+              .value(),
+          parts[0]));
     });
     EXPECT_EQ(testbed.TensorBytesSent() - before, padded ? 2 * kLong : kLong);
   }
@@ -267,7 +286,8 @@ TEST(Results, BitsDoNotDependOnSizeOrBatching) {
     const Array first = Reduce(small, ReduceOp::kSum, devices);
     const Array second = Reduce(large, ReduceOp::kSum, devices);
     OnEach(groups, [&](Group& group) {
-      const std::vector<Array> mine = {small[group.rank()], large[group.rank()]};
+      const std::vector<Array> mine = {small[group.rank()],
+                                       large[group.rank()]};
       EXPECT_TRUE(Equals(group.AllReduce(ViewOf(mine[0])).value(), first));
       EXPECT_TRUE(Equals(group.AllReduce(ViewOf(mine[1])).value(), second));
       const std::vector<Tensor> listed = group.AllReduce(ViewsOf(mine)).value();
@@ -284,17 +304,21 @@ TEST(Results, ARingGivesEveryReplicaTheSameBits) {
   const Testbed testbed({.devices = devices});
   Groups groups = testbed.Connect();
   std::mt19937_64 random(4);
-  const std::vector<Array> parts = RandomParts(6, DType::kFloat32, {kMedium}, random);
+  const std::vector<Array> parts =
+      RandomParts(6, DType::kFloat32, {kMedium}, random);
   std::vector<std::vector<float>> sums(6, std::vector<float>(kMedium));
   OnEach(groups, [&](Group& group) {
-    EXPECT_OK(group.AllReduce(ViewOf(parts[group.rank()]),
-                              {.out = Tensor(sums[group.rank()]), .hint = Hint::kRing}).status());
+    EXPECT_OK(
+        group
+            .AllReduce(ViewOf(parts[group.rank()]),
+                       {.out = Tensor(sums[group.rank()]), .hint = Hint::kRing})
+            .status());
   });
   EXPECT_EQ(std::count(sums.begin(), sums.end(), sums[0]), 6);
   const Array direct = Reduce(parts, ReduceOp::kSum, devices);
-  EXPECT_TRUE(std::equal(sums[0].begin(), sums[0].end(),
-                         ViewOf(direct).values<float>().begin(),
-                         [](float a, float b) { return std::abs(a - b) < 1e-5; }));
+  EXPECT_TRUE(std::equal(
+      sums[0].begin(), sums[0].end(), ViewOf(direct).values<float>().begin(),
+      [](float a, float b) { return std::abs(a - b) < 1e-5; }));
 }
 
 TEST(Results, ManyCallsInFlightMatchByOrderOrByKey) {
@@ -307,8 +331,10 @@ TEST(Results, ManyCallsInFlightMatchByOrderOrByKey) {
     std::shuffle(keys.begin(), keys.end(), std::mt19937_64(group.rank()));
     std::deque<Sum> sums;
     for (int i = 0; i < kCalls; ++i) {
-      const Memory memory = (i + group.rank()) % 7 == 0 ? Memory::kShared : Memory::kPlain;
-      sums.emplace_back(group, i % 40 == 0 ? kMedium + i : i, CallOptions(), memory);
+      const Memory memory =
+          (i + group.rank()) % 7 == 0 ? Memory::kShared : Memory::kPlain;
+      sums.emplace_back(group, i % 40 == 0 ? kMedium + i : i, CallOptions(),
+                        memory);
       sums.emplace_back(group, keys[i] % 40 == 0 ? kMedium : kCalls + keys[i],
                         CallOptions{.key = keys[i]}, memory);
     }
@@ -322,7 +348,8 @@ TEST(Results, LargeKeyedCallsInCrossedOrderDoNotBlockEachOther) {
   OnEach(groups, [&](Group& group) {
     std::deque<Sum> sums;
     for (int i = 0; i < 3; ++i) {
-      sums.emplace_back(group, kLarge / 4, CallOptions{.key = (group.rank() + i) % 3});
+      sums.emplace_back(group, kLarge / 4,
+                        CallOptions{.key = (group.rank() + i) % 3});
     }
     for (const Sum& sum : sums) EXPECT_OK(sum.Wait());
   });
@@ -334,7 +361,8 @@ TEST(Results, AKeyCanBeUsedAgainWithAnotherShape) {
   const std::vector<int64_t> counts = {kSmall, kMedium, 0, kMedium + 1, 3};
   OnEach(groups, [&](Group& group) {
     const CallOptions options = {.key = 100};
-    for (const int64_t count : counts) EXPECT_OK(Sum(group, count, options).Wait());
+    for (const int64_t count : counts)
+      EXPECT_OK(Sum(group, count, options).Wait());
     // Unfinished calls of one key match first in, first out.
     std::deque<Sum> sums;
     for (const int64_t count : counts) sums.emplace_back(group, count, options);

@@ -27,9 +27,10 @@ absl::Status Sum::Wait() const {
   for (int64_t i = 0, count = input_.num_elements(); i < count; ++i) {
     const uint32_t term = Term(i);
     if (input[i] != term * weight_ || output[i] != term * total_weight_) {
-      return absl::DataLossError(absl::StrCat(
-          "Element ", i, " of ", count, " went from ", input[i], " to ",
-          output[i], ", not from ", term * weight_, " to ", term * total_weight_));
+      return absl::DataLossError(
+          absl::StrCat("Element ", i, " of ", count, " went from ", input[i],
+                       " to ", output[i], ", not from ", term * weight_, " to ",
+                       term * total_weight_));
     }
   }
   return absl::OkStatus();

@@ -21,10 +21,12 @@ v1::WorkerStatus StatusOf(const cluster::WorkerSpec& worker) {
 
 }  // namespace
 
-Testbed::Testbed(const TestbedOptions& options) : transport_(options.transport) {
-  client::DaemonOptions daemons = {.devices = options.devices,
-                                   .daemon = MUSTER_TEST_DAEMON,
-                                   .separate_resolver = options.separate_resolver};
+Testbed::Testbed(const TestbedOptions& options)
+    : transport_(options.transport) {
+  client::DaemonOptions daemons = {
+      .devices = options.devices,
+      .daemon = MUSTER_TEST_DAEMON,
+      .separate_resolver = options.separate_resolver};
   daemons.spec.tuning = options.tuning;
   if (options.heartbeat_timeout) {
     daemons.spec.heartbeat_timeout = *options.heartbeat_timeout;
@@ -106,7 +108,8 @@ void Testbed::AwaitCall(int rank, int worker) const {
 void Testbed::AwaitJoining(int worker, int count) const {
   const auto waiting = [&] {
     const v1::WorkerStatus status = StatusOf(daemons_->spec().workers[worker]);
-    return count == std::count_if(status.devices().begin(), status.devices().end(),
+    return count == std::count_if(status.devices().begin(),
+                                  status.devices().end(),
                                   [](const v1::DeviceStatus& device) {
                                     return device.state() == device.WAITING;
                                   });
@@ -174,9 +177,9 @@ testing::AssertionResult Failed(const absl::Status& status, Code code,
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure()
-         << "\nExpected " << code << " with ranks {" << absl::StrJoin(ranks, ",")
-         << "}, saying {" << absl::StrJoin(texts, " | ") << "}\nbut got "
-         << status;
+         << "\nExpected " << code << " with ranks {"
+         << absl::StrJoin(ranks, ",") << "}, saying {"
+         << absl::StrJoin(texts, " | ") << "}\nbut got " << status;
 }
 
 }  // namespace muster::test

@@ -61,7 +61,8 @@ class Testbed {
   // Connects, in this process, every replica that is not `elsewhere`.
   Groups Connect(const std::set<int>& elsewhere = {}) const;
 
-  // These three return once the daemon has ended or, for Restart, listens again.
+  // These three return once the daemon has ended or, for Restart, listens
+  // again.
   void Kill(int worker);
   void Terminate(int worker);
   void Restart(int worker);
@@ -108,7 +109,8 @@ std::deque<Sum> StartSums(Groups& groups, int64_t count,
 // Expects a small and a medium Sum to succeed among `groups` alone.
 void ExpectWorking(Groups& groups);
 
-// Whether `status` has this code and these ranks at fault, and says all `texts`.
+// Whether `status` has this code and these ranks at fault, and says all
+// `texts`.
 testing::AssertionResult Failed(const absl::Status& status, Code code,
                                 const std::vector<int>& ranks,
                                 const std::vector<std::string>& texts = {});

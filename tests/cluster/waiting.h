@@ -1,7 +1,7 @@
 // How tests wait: on conditions, on threads, and never for ever. Thread-safe.
 //
-// A step that a test cannot go on without throws, as absl::StatusOr::value does.
-// GoogleTest reports that, and the destructors end the test's processes.
+// A step that a test cannot go on without throws, as absl::StatusOr::value
+// does. GoogleTest reports that, and the destructors end the test's processes.
 
 #ifndef MUSTER_TESTS_CLUSTER_WAITING_H_
 #define MUSTER_TESTS_CLUSTER_WAITING_H_

@@ -7,9 +7,10 @@ import struct
 import grpc
 import local_channel as local
 import numpy as np
-from client import PATIENCE, describe
 from daemons import DaemonTest
 from stubs import calls
+
+from client import PATIENCE, describe
 
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -41,7 +42,9 @@ class BadClientTest(DaemonTest):
 
     def assert_error(self, error, code, text, ranks=(1,)):
         self.assertIn(text, error.message)
-        self.assertEqual((error.code, tuple(error.ranks)), (code.value[0], ranks), error)
+        self.assertEqual(
+            (error.code, tuple(error.ranks)), (code.value[0], ranks), error
+        )
 
     def assert_ends(self, session, code, text):
         actual, details = session.ending()
@@ -73,12 +76,31 @@ class OverGrpc(BadClientTest):
             ({"call": reduction(shape=[1 << 62, 4])}, b"", EXHAUSTED, "limit"),
             ({"call": reduction(shape=[1] * 100_000)}, b"", EXHAUSTED, "limit"),
             ({"call": reduction(name="n" * 100_000)}, b"", EXHAUSTED, "limit"),
-            ({"call": reduction(collective=calls.ALL_GATHER, axis=-(1 << 31))}, b"", INVALID, "axis"),
+            (
+                {"call": reduction(collective=calls.ALL_GATHER, axis=-(1 << 31))},
+                b"",
+                INVALID,
+                "axis",
+            ),
             ({"call": reduction(outputs=[{"dtype": 99}])}, b"", INVALID, "dtype"),
-            ({"call": reduction(refusal={"code": 99, "message": "why", "ranks": [7]})}, b"", INVALID, "why"),
+            (
+                {
+                    "call": reduction(
+                        refusal={"code": 99, "message": "why", "ranks": [7]}
+                    )
+                },
+                b"",
+                INVALID,
+                "why",
+            ),
             ({"call": SMALL_SUM}, bytes(15), INVALID, "15"),
             ({"call": SMALL_SUM}, bytes(17), INVALID, "17"),
-            ({"call": SMALL_SUM, "timeout_seconds": float("nan")}, b"", INVALID, "timeout"),
+            (
+                {"call": SMALL_SUM, "timeout_seconds": float("nan")},
+                b"",
+                INVALID,
+                "timeout",
+            ),
             ({"call": SMALL_SUM, "input_place": {"buffer": 5}}, b"", INVALID, "place"),
         ]:
             with self.subTest(call=str(call)[:200], text=text):
@@ -142,7 +164,9 @@ class OverGrpc(BadClientTest):
             ("Peer/Link", "Hello"),
             ("Resolver/Register", "Hello"),
         ]:
-            stream = self.channel(self.addresses[0]).stream_stream(f"/muster.v1.{method}")
+            stream = self.channel(self.addresses[0]).stream_stream(
+                f"/muster.v1.{method}"
+            )
             with self.assertRaisesRegex(grpc.RpcError, text):
                 list(stream(iter([b"\xff" * 64]), timeout=PATIENCE))
         self.assert_sum_works(sessions)
@@ -166,7 +190,10 @@ class OverSharedMemory(BadClientTest):
     def test_a_bad_opening_is_hung_up_on(self):
         sessions = self.join()
         for raw in b"\x01", b"\xff" + garbage(4000), b"P" + garbage(4000):
-            with self.subTest(raw=raw[:4]), local.connect(self.sockets[1]) as connection:
+            with (
+                self.subTest(raw=raw[:4]),
+                local.connect(self.sockets[1]) as connection,
+            ):
                 connection.sendall(raw)
                 self.assert_hung_up(connection)
         for kind, incarnation, file in [
@@ -176,15 +203,22 @@ class OverSharedMemory(BadClientTest):
             (local.OPEN, 1, local.memfd(local.CHANNEL_BYTES)),
             (local.SHARE, 0, local.memfd(local.CHANNEL_BYTES)),
         ]:
-            with local.connect(self.sockets[1]) as connection, file or contextlib.nullcontext():
+            with (
+                local.connect(self.sockets[1]) as connection,
+                file or contextlib.nullcontext(),
+            ):
                 local.send_note(connection, kind, incarnation, file)
                 self.assert_hung_up(connection)
         self.assert_sum_works(sessions)
 
     def test_garbage_in_the_channel_ends_the_session(self):
         for name, spoil in {
-            "a wild position": lambda c: c.poke(local.REQUESTS + local.WRITTEN, 1 << 60),
-            "a position that goes back": lambda c: c.poke(local.REQUESTS + local.WRITTEN, 1),
+            "a wild position": lambda c: c.poke(
+                local.REQUESTS + local.WRITTEN, 1 << 60
+            ),
+            "a position that goes back": lambda c: c.poke(
+                local.REQUESTS + local.WRITTEN, 1
+            ),
             "wild sizes": lambda c: c.write(struct.pack("<II", 1 << 31, 1 << 31)),
             "no message": lambda c: c.write(struct.pack("<II", 64, 0) + b"\xff" * 64),
             "random bytes": lambda c: c.write(garbage(5000)),
@@ -193,7 +227,9 @@ class OverSharedMemory(BadClientTest):
             with self.subTest(name):
                 good, bad = self.join_locally()
                 spoil(bad)
-                self.assert_error(bad.receive("dismissed").error, INVALID, "malformed", ())
+                self.assert_error(
+                    bad.receive("dismissed").error, INVALID, "malformed", ()
+                )
                 self.assert_hung_up(bad.socket)
                 self.assert_peer_is_told(good)
 
@@ -202,7 +238,9 @@ class OverSharedMemory(BadClientTest):
         bad.poke(local.REPLIES + local.READ, 1 << 60)
         bad.send(call={"call": LARGE_SUM})
         good.send(call={"call": LARGE_SUM, "timeout_seconds": 0.5}, data=bytes(4 << 20))
-        self.assert_error(next_reply(good, "done").error, grpc.StatusCode.DEADLINE_EXCEEDED, "rank 1")
+        self.assert_error(
+            next_reply(good, "done").error, grpc.StatusCode.DEADLINE_EXCEEDED, "rank 1"
+        )
         bad.close()
         good.close()
         self.assert_next_job_works()
@@ -212,18 +250,33 @@ class OverSharedMemory(BadClientTest):
         for buffer, sealed in (1, True), (2, False):
             with local.memfd(4096, sealed) as file:
                 local.send_note(bad.socket, local.SHARE, buffer, file)
-            self.assertEqual("sealed" in bad.receive("shared").error.message, not sealed)
+            self.assertEqual(
+                "sealed" in bad.receive("shared").error.message, not sealed
+            )
 
         descriptor = reduction(outputs=SMALL_SUM.inputs)
         last = 4096 - SMALL.nbytes
         for field in "input_place", "output_place":
-            for buffer, offset in (2, 0), (3, 0), (1, -1), (1, last + 1), (1, (1 << 63) - 1):
+            for buffer, offset in (
+                (2, 0),
+                (3, 0),
+                (1, -1),
+                (1, last + 1),
+                (1, (1 << 63) - 1),
+            ):
                 with self.subTest(field=field, buffer=buffer, offset=offset):
                     good.send(call={"call": SMALL_SUM}, data=SMALL.tobytes())
-                    bad.send(call={"call": descriptor, field: {"buffer": buffer, "offset": offset}})
+                    bad.send(
+                        call={
+                            "call": descriptor,
+                            field: {"buffer": buffer, "offset": offset},
+                        }
+                    )
                     for done in bad.receive("done"), next_reply(good, "done"):
                         self.assert_error(done.error, INVALID, "place")
 
         good.send(call={"call": SMALL_SUM}, data=SMALL.tobytes())
-        bad.send(call={"call": descriptor, "input_place": {"buffer": 1, "offset": last}})
+        bad.send(
+            call={"call": descriptor, "input_place": {"buffer": 1, "offset": last}}
+        )
         self.assertEqual(good.receive().data, SMALL.tobytes())

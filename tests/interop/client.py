@@ -68,14 +68,19 @@ class Session:
 
     def call(self, collective, array, **fields):
         """Leaves the input for the daemon to pull, and returns the output."""
-        self.send(call={"id": next(self._ids), "call": describe(collective, array, **fields)})
+        self.send(
+            call={"id": next(self._ids), "call": describe(collective, array, **fields)}
+        )
         source = array.tobytes()
         while not (reply := self.receive()).HasField("done"):
             if reply.HasField("planned"):
                 output = empty_output(reply.planned.outcome)
                 target = memoryview(output).cast("B")
             elif reply.HasField("pull"):
-                self.send(input={}, data=b"".join(source[run] for run in _runs(reply.pull.regions)))
+                self.send(
+                    input={},
+                    data=b"".join(source[run] for run in _runs(reply.pull.regions)),
+                )
             elif reply.HasField("output"):
                 data = memoryview(reply.data)
                 for run in _runs(reply.output.regions):

@@ -11,8 +11,9 @@ import unittest
 
 import grpc
 import numpy as np
-from client import PATIENCE, Session, together
 from stubs import calls, status, worker_grpc
+
+from client import PATIENCE, Session, together
 
 
 class DaemonTest(unittest.TestCase):
@@ -53,7 +54,9 @@ class DaemonTest(unittest.TestCase):
 
     def assert_sum_works(self, sessions):
         parts = [np.arange(100_000) * (rank + 2) for rank in range(2)]
-        for result in together(sessions, lambda s, rank: s.call(calls.ALL_REDUCE, parts[rank])):
+        for result in together(
+            sessions, lambda s, rank: s.call(calls.ALL_REDUCE, parts[rank])
+        ):
             np.testing.assert_array_equal(result, parts[0] + parts[1])
 
     def assert_next_job_works(self):

@@ -8,8 +8,9 @@ import socket
 import struct
 import time
 
-from client import PATIENCE
 from stubs import worker
+
+from client import PATIENCE
 
 OPEN, SHARE, WAKE = 1, 2, 3
 RING_BYTES = 512 << 10

@@ -2,10 +2,11 @@
 
 import grpc
 import numpy as np
-from client import PATIENCE, describe, empty_output, together
 from daemons import DaemonTest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from stubs import calls, health, health_grpc, worker, worker_grpc
+
+from client import PATIENCE, describe, empty_output, together
 
 
 def _reflection_messages():
@@ -49,8 +50,12 @@ class StubClientTest(DaemonTest):
             reduce = describe(calls.ALL_REDUCE, terms[rank], op=calls.MEAN)
             requests = [
                 worker.Request(attach={}),
-                worker.Request(call={"id": 1, "call": gather}, data=ragged[rank].tobytes()),
-                worker.Request(call={"id": 2, "call": reduce}, data=terms[rank].tobytes()),
+                worker.Request(
+                    call={"id": 1, "call": gather}, data=ragged[rank].tobytes()
+                ),
+                worker.Request(
+                    call={"id": 2, "call": reduce}, data=terms[rank].tobytes()
+                ),
             ]
             stub = worker_grpc.WorkerStub(self.channel(target))
             return list(stub.Session(iter(requests), timeout=PATIENCE))
@@ -64,7 +69,9 @@ class StubClientTest(DaemonTest):
                     self.assertEqual(ends[0].done.outcome.lengths, [1, 4])
                     for end, array in zip(ends, expected, strict=True):
                         like = empty_output(end.done.outcome)
-                        self.assertEqual((like.dtype, like.shape), (array.dtype, array.shape))
+                        self.assertEqual(
+                            (like.dtype, like.shape), (array.dtype, array.shape)
+                        )
                         self.assertEqual(end.data, array.tobytes())
 
     def test_large_calls_are_pulled_and_pushed(self):
@@ -82,7 +89,9 @@ class StubClientTest(DaemonTest):
             with self.subTest(route=route):
                 sessions = self.join(targets)
                 for gathered, total, ending in together(sessions, run):
-                    np.testing.assert_array_equal(gathered, np.concatenate(ragged, axis=1))
+                    np.testing.assert_array_equal(
+                        gathered, np.concatenate(ragged, axis=1)
+                    )
                     np.testing.assert_array_equal(total, terms[0] + terms[1])
                     self.assertEqual(ending, (grpc.StatusCode.OK, ""))
                 self.assertLess({"planned", "pull", "output"}, sessions[0].seen)
@@ -93,7 +102,9 @@ class StubClientTest(DaemonTest):
             stub = health_grpc.HealthStub(self.channel(targets[0]))
             for service in "", "muster.v1.Worker":
                 request = health.HealthCheckRequest(service=service)
-                self.assertEqual(stub.Check(request, timeout=PATIENCE).status, state.SERVING)
+                self.assertEqual(
+                    stub.Check(request, timeout=PATIENCE).status, state.SERVING
+                )
         with self.assertRaises(grpc.RpcError) as caught:
             stub.Check(health.HealthCheckRequest(service="nonesuch"), timeout=PATIENCE)
         self.assertEqual(caught.exception.code(), grpc.StatusCode.NOT_FOUND)
@@ -111,12 +122,20 @@ class StubClientTest(DaemonTest):
             request.SerializeToString,
             messages["Response"].FromString,
         )
-        questions = request(list_services=b"*"), request(file_containing_symbol=b"muster.v1.Worker")
+        questions = (
+            request(list_services=b"*"),
+            request(file_containing_symbol=b"muster.v1.Worker"),
+        )
         listing, source = ask(iter(questions), timeout=PATIENCE)
 
-        names = {messages["Service"].FromString(item).name for item in listing.services.items}
+        names = {
+            messages["Service"].FromString(item).name for item in listing.services.items
+        }
         self.assertLess({b"muster.v1.Worker", b"grpc.health.v1.Health"}, names)
-        files = [descriptor_pb2.FileDescriptorProto.FromString(item) for item in source.files.items]
+        files = [
+            descriptor_pb2.FileDescriptorProto.FromString(item)
+            for item in source.files.items
+        ]
         self.assertIn("muster/v1/call.proto", [file.name for file in files])
         methods = [method.name for method in files[0].service[0].method]
         self.assertEqual(methods, ["Session", "GetStatus"])

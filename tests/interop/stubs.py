@@ -10,12 +10,19 @@ from grpc_tools import protoc
 _PROTO = pathlib.Path(__file__).resolve().parents[2] / "proto"
 
 with tempfile.TemporaryDirectory() as _folder:
-    for _root, _pattern in (_PROTO, "muster/v1/*.proto"), (
-        # From here, so that its package does not clash with the grpc library's.
-        _PROTO / "grpc/health/v1",
-        "health.proto",
+    for _root, _pattern in (
+        (_PROTO, "muster/v1/*.proto"),
+        (
+            # From here, so that its package does not clash with the grpc library's.
+            _PROTO / "grpc/health/v1",
+            "health.proto",
+        ),
     ):
-        _flags = [f"-I{_root}", f"--python_out={_folder}", f"--grpc_python_out={_folder}"]
+        _flags = [
+            f"-I{_root}",
+            f"--python_out={_folder}",
+            f"--grpc_python_out={_folder}",
+        ]
         if protoc.main(["protoc", *_flags, *map(str, _root.glob(_pattern))]) != 0:
             raise ImportError(f"protoc cannot compile {_root / _pattern}")
     sys.path.insert(0, _folder)

@@ -1,5 +1,5 @@
-// Sizes at which 32-bit counts and gRPC's message limit would show. The heartbeat
-// timeout is short, since no transfer may look like a death.
+// Sizes at which 32-bit counts and gRPC's message limit would show. The
+// heartbeat timeout is short, since no transfer may look like a death.
 
 #include <cstdint>
 #include <iostream>
@@ -14,7 +14,8 @@ namespace {
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kGibibyte = int64_t{1} << 30;
 
-// Has no period that is a power of two, so a byte from a wrapped offset differs.
+// Has no period that is a power of two, so a byte from a wrapped offset
+// differs.
 uint8_t Term(uint64_t index) { return index * 0x9e3779b97f4a7c15U >> 56; }
 
 void Fill(uint8_t* bytes, int64_t count, int weight) {
@@ -32,30 +33,40 @@ uint8_t* BytesOf(const Tensor& tensor) {
   return tensor.mutable_values<uint8_t>().data();
 }
 
-// Rank r's bytes have weight 2r + 1, so those of the sum have weight size * size.
+// Rank r's bytes have weight 2r + 1, so those of the sum have weight size *
+// size.
 void ReduceInPlace(Group& group, int64_t count, Memory memory) {
   const Tensor tensor = Allocate(group, memory, {count}, DType::kUInt8);
   Fill(BytesOf(tensor), count, 2 * group.rank() + 1);
-  ASSERT_OK(group.AllReduce(tensor, {.out = tensor, .timeout = absl::Minutes(5)}).status());
-  EXPECT_EQ(CountRight(BytesOf(tensor), count, group.size() * group.size()), count);
+  ASSERT_OK(
+      group.AllReduce(tensor, {.out = tensor, .timeout = absl::Minutes(5)})
+          .status());
+  EXPECT_EQ(CountRight(BytesOf(tensor), count, group.size() * group.size()),
+            count);
 }
 
 // Joins matrices of `rows` rows along their columns, of which each rank has its
 // own number.
-void GatherColumns(Group& group, int64_t rows, const std::vector<int64_t>& columns) {
+void GatherColumns(Group& group, int64_t rows,
+                   const std::vector<int64_t>& columns) {
   const int64_t mine = columns[group.rank()];
   const Tensor part = Tensor::Empty({rows, mine}, DType::kUInt8).value();
   for (int row = 0; row < rows; ++row) {
-    Fill(BytesOf(part) + row * mine, mine, 2 * (row * group.size() + group.rank()) + 1);
+    Fill(BytesOf(part) + row * mine, mine,
+         2 * (row * group.size() + group.rank()) + 1);
   }
   std::vector<int64_t> sizes;
   const Tensor whole =
-      group.AllGather(part, {.axis = 1, .timeout = absl::Minutes(5), .sizes = &sizes}).value();
+      group
+          .AllGather(part,
+                     {.axis = 1, .timeout = absl::Minutes(5), .sizes = &sizes})
+          .value();
   ASSERT_EQ(sizes, columns);
   const uint8_t* next = BytesOf(whole);
   for (int piece = 0; piece < rows * group.size(); ++piece) {
     const int64_t count = columns[piece % group.size()];
-    EXPECT_EQ(CountRight(next, count, 2 * piece + 1), count) << "piece " << piece;
+    EXPECT_EQ(CountRight(next, count, 2 * piece + 1), count)
+        << "piece " << piece;
     next += count;
   }
   EXPECT_EQ(next - BytesOf(whole), whole.num_bytes());
@@ -74,7 +85,9 @@ TEST(Large, OneElementPast2To31) {
   const Testbed testbed({.devices = {1, 1}, .heartbeat_timeout = kHeartbeat});
   Groups groups = testbed.Connect();
   for (const Memory memory : {Memory::kPlain, Memory::kShared}) {
-    OnEach(groups, [&](Group& group) { ReduceInPlace(group, 2 * kGibibyte + 1, memory); });
+    OnEach(groups, [&](Group& group) {
+      ReduceInPlace(group, 2 * kGibibyte + 1, memory);
+    });
   }
 }
 
@@ -87,16 +100,23 @@ TEST(Large, AGatherWhoseTotalAlonePasses2GiB) {
 }
 
 TEST(Large, ADaemonNeedsUnder128MiBToReduce1GiB) {
-  for (const Transport transport : {Transport::kSharedMemory, Transport::kGrpc}) {
-    const Testbed testbed({.devices = {2, 1}, .transport = transport, .heartbeat_timeout = kHeartbeat});
+  for (const Transport transport :
+       {Transport::kSharedMemory, Transport::kGrpc}) {
+    const Testbed testbed({.devices = {2, 1},
+                           .transport = transport,
+                           .heartbeat_timeout = kHeartbeat});
     // Resident memory includes the pages of the staging areas.
     const int64_t before[] = {MemoryOf(testbed.pid(0), "VmRSS"),
                               MemoryOf(testbed.pid(1), "VmRSS")};
     Groups groups = testbed.Connect();
-    OnEach(groups, [](Group& group) { ReduceInPlace(group, kGibibyte, Memory::kPlain); });
+    OnEach(groups, [](Group& group) {
+      ReduceInPlace(group, kGibibyte, Memory::kPlain);
+    });
     for (const int worker : {0, 1}) {
-      const int64_t growth = MemoryOf(testbed.pid(worker), "VmHWM") - before[worker];
-      std::cout << "Worker " << worker << " grew by " << growth / kMebibyte << " MiB.\n";
+      const int64_t growth =
+          MemoryOf(testbed.pid(worker), "VmHWM") - before[worker];
+      std::cout << "Worker " << worker << " grew by " << growth / kMebibyte
+                << " MiB.\n";
       EXPECT_LT(growth, 128 * kMebibyte);
     }
   }

@@ -18,7 +18,8 @@
 #include "tests/cluster/testbed.h"
 
 ABSL_FLAG(int64_t, calls, 1'000'000, "Calls to make, each with a fresh key");
-ABSL_FLAG(int64_t, cycles, 200, "Times to kill a replica or a worker, and take it back");
+ABSL_FLAG(int64_t, cycles, 200,
+          "Times to kill a replica or a worker, and take it back");
 
 namespace muster::test {
 namespace {
@@ -38,12 +39,14 @@ class Watch {
     constexpr int64_t kAllowance = int64_t{4} << 20;
     for (const Watched& before : watched_) {
       // A daemon closes a connection a moment after its other end has gone.
-      EXPECT_TRUE(Eventually([&] { return CountDescriptors(before.pid) <= before.descriptors; }))
-          << before.name;
+      EXPECT_TRUE(Eventually([&] {
+        return CountDescriptors(before.pid) <= before.descriptors;
+      })) << before.name;
       const int64_t memory = Resident(before.pid);
-      std::cout << absl::StrFormat("%-9s %6d to %6d KiB, %3d to %3d descriptors\n", before.name,
-                                   before.memory >> 10, memory >> 10, before.descriptors,
-                                   CountDescriptors(before.pid));
+      std::cout << absl::StrFormat(
+          "%-9s %6d to %6d KiB, %3d to %3d descriptors\n", before.name,
+          before.memory >> 10, memory >> 10, before.descriptors,
+          CountDescriptors(before.pid));
       // AddressSanitizer holds freed memory back, and finds leaks by itself.
       if (kSanitized) continue;
       EXPECT_LT(memory - before.memory, kAllowance) << before.name;
@@ -65,16 +68,18 @@ class Watch {
   std::vector<Watched> watched_;
 };
 
-// One in a thousand is too large to ride in the roll call, and half of those are
-// in shared buffers that are made for them.
+// One in a thousand is too large to ride in the roll call, and half of those
+// are in shared buffers that are made for them.
 void MakeCalls(Groups& groups, int64_t first_key, int64_t end_key) {
   constexpr size_t kInFlight = 32;
   OnEach(groups, [&](Group& group) {
     std::deque<Sum> sums;
     for (int64_t key = first_key; key < end_key; ++key) {
-      sums.emplace_back(group, key % 1000 == 0 ? 40'000 : key % 61, CallOptions{.key = key},
+      sums.emplace_back(group, key % 1000 == 0 ? 40'000 : key % 61,
+                        CallOptions{.key = key},
                         key % 2000 == 0 ? Memory::kShared : Memory::kPlain);
-      for (; sums.size() > (key + 1 < end_key ? kInFlight : 0); sums.pop_front()) {
+      for (; sums.size() > (key + 1 < end_key ? kInFlight : 0);
+           sums.pop_front()) {
         ASSERT_OK(sums.front().Wait()) << "near key " << key;
       }
     }
@@ -86,7 +91,9 @@ TEST(Soak, CallsWithFreshKeys) {
   const Testbed testbed({.devices = {2, 1}});
   Groups groups = testbed.Connect();
   ASSERT_NO_FATAL_FAILURE(MakeCalls(groups, 0, calls / 4));
-  const Watch watch({{"worker:0", testbed.pid(0)}, {"worker:1", testbed.pid(1)}, {"replicas", getpid()}});
+  const Watch watch({{"worker:0", testbed.pid(0)},
+                     {"worker:1", testbed.pid(1)},
+                     {"replicas", getpid()}});
   MakeCalls(groups, calls / 4, calls);
   watch.ExpectFlat();
 }
@@ -95,7 +102,8 @@ TEST(Soak, CallsWithFreshKeys) {
 class Churn {
  public:
   Churn() {
-    for (const int rank : {2, 3}) EXPECT_EQ(replicas_[rank - 2]->Answer().value(), rank);
+    for (const int rank : {2, 3})
+      EXPECT_EQ(replicas_[rank - 2]->Answer().value(), rank);
   }
 
   const Testbed& testbed() const { return testbed_; }
@@ -106,12 +114,15 @@ class Churn {
     std::optional<Replica>& victim = replicas_[rank - 2];
     Replica& bystander = *replicas_[3 - rank];
 
-    const std::deque<Sum> doomed = StartSums(groups_, kCount, {}, Memory::kShared);
+    const std::deque<Sum> doomed =
+        StartSums(groups_, kCount, {}, Memory::kShared);
     bystander.Tell("sum", kCount);
     if (whole_worker) testbed_.Kill(2);
     victim->Kill();
-    for (const Sum& sum : doomed) EXPECT_TRUE(Failed(sum.Wait(), Code::kUnavailable, {rank}));
-    EXPECT_TRUE(Failed(bystander.Answer().status(), Code::kUnavailable, {rank}));
+    for (const Sum& sum : doomed)
+      EXPECT_TRUE(Failed(sum.Wait(), Code::kUnavailable, {rank}));
+    EXPECT_TRUE(
+        Failed(bystander.Answer().status(), Code::kUnavailable, {rank}));
     bystander.Tell("reform", 3);
     Step(3, {&bystander});
 
@@ -147,20 +158,22 @@ class Churn {
   }
 
   Testbed testbed_{{.devices = {1, 2, 1}, .separate_resolver = true}};
-  std::optional<Replica> replicas_[2] = {std::optional<Replica>(testbed_.OptionsFor(2)),
-                                         std::optional<Replica>(testbed_.OptionsFor(3))};
+  std::optional<Replica> replicas_[2] = {
+      std::optional<Replica>(testbed_.OptionsFor(2)),
+      std::optional<Replica>(testbed_.OptionsFor(3))};
   Groups groups_ = testbed_.Connect({2, 3});
   int64_t steps_ = 0;
 };
 
 TEST(Soak, KillAndRejoin) {
-  // A round of four cycles loses each victim once on each transport, and so ends
-  // with the same connections as the round before.
+  // A round of four cycles loses each victim once on each transport, and so
+  // ends with the same connections as the round before.
   const int64_t rounds = (absl::GetFlag(FLAGS_cycles) + 3) / 4;
   const int64_t first_rounds = (rounds + 3) / 4;
   Churn churn;
   const auto run = [&](int64_t count) {
-    for (int64_t cycle = 0; cycle < 4 * count && !HasFailure(); ++cycle) churn.RunCycle(cycle);
+    for (int64_t cycle = 0; cycle < 4 * count && !HasFailure(); ++cycle)
+      churn.RunCycle(cycle);
   };
   run(first_rounds);
   const Watch watch({{"resolver", churn.testbed().pid(kResolver)},
