@@ -23,7 +23,7 @@ namespace {
 
 constexpr absl::Duration kStartLimit = absl::Seconds(60);
 // A little more than a daemon may take to drain.
-constexpr absl::Duration kStopLimit = absl::Seconds(5);
+constexpr absl::Duration kStopLimit = absl::Seconds(8);
 
 std::string FindDaemon() {
   if (const char* path = std::getenv("MUSTER_DAEMON");

@@ -36,6 +36,7 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
           now);
   }
   if (!error_.ok()) {
+    error_told_ = true;
     submission.TurnAway(error_);
     return;
   }
@@ -204,7 +205,9 @@ void Epoch::Depart(int worker, const absl::Status& error, absl::Time now) {
     const bool spoke = worker == roster_.self
                            ? call.missing_seats == 0
                            : call.HasRow(roster_.workers[worker]);
-    if (!spoke) FailCall(call, error_, now);
+    if (spoke) continue;
+    error_told_ |= call.missing_seats < roster_.local().ranks;
+    FailCall(call, error_, now);
   }
 }
 
@@ -225,8 +228,10 @@ void Epoch::Break(const absl::Status& error, absl::Time now) {
 
 void Epoch::Fail(const absl::Status& error, absl::Time now) {
   if (broken_) return;
-  if (error_.ok()) outbox_.Log(error.message());
-  error_.Update(error);
+  if (error_.ok() || !calls().empty()) outbox_.Log(error.message());
+  // A replica that left has finished the calls that are still here, so it is not
+  // the one to blame for them.
+  if (!error_told_) error_ = error;
   broken_ = true;
   for (Call& call : roll_call_.calls()) FailCall(call, error_, now);
   lanes_.clear();

@@ -124,6 +124,7 @@ class Epoch {
   std::vector<bool> departed_;
   std::vector<bool> exited_;
   absl::Status error_;
+  bool error_told_ = false;  // Whether a call has failed with it.
   bool broken_ = false;
   int64_t commits_ = 0;
 };

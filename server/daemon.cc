@@ -31,8 +31,6 @@ namespace {
 // After work, the loop looks for more for this long before it sleeps. It yields
 // between looks, so it takes no core from anyone who has a use for it.
 constexpr absl::Duration kSpin = absl::Microseconds(500);
-// How long peers have to read what this daemon sent before it exits.
-constexpr absl::Duration kFarewellTimeout = absl::Seconds(2);
 // Sessions that have yet to take a device count too.
 constexpr size_t kMostSessions = size_t{4} * cluster::kMaxDevicesPerWorker;
 

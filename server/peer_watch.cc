@@ -21,11 +21,20 @@ void PeerWatch::OnLinksUp(int worker, uint64_t incarnation) {
   peers_[worker].heard = clock_.awake();
 }
 
-void PeerWatch::OnLinksDown(int worker) { peers_[worker].connected = false; }
+void PeerWatch::OnLinksDown(int worker) {
+  peers_[worker].connected = false;
+  peers_[worker].awaited = false;
+}
 
 void PeerWatch::OnFrame(int worker, uint64_t group_key) {
-  peers_[worker].heard = clock_.awake();
-  if (group_key == group_key_) peers_[worker].awaited = false;
+  Peer& peer = peers_[worker];
+  peer.heard = clock_.awake();
+  // Once it is not awaited, only silence on both links gives it away. A worker
+  // that has restarted knows the view too, but is not the one in it.
+  if (group_key == group_key_ && peer.connected &&
+      peer.incarnation == peer.in_view) {
+    peer.awaited = false;
+  }
 }
 
 void PeerWatch::OnView(const cluster::View& view) {

@@ -29,6 +29,9 @@ namespace muster::server {
 
 // How often Tick wants calling. After a longer gap, call it before all else.
 inline constexpr absl::Duration kTick = absl::Milliseconds(50);
+// How long to wait for MayExit. Peers that stall for less than the default
+// heartbeat timeout must still get all that they are owed.
+inline constexpr absl::Duration kFarewellTimeout = absl::Seconds(6);
 
 class Worker {
  public:
