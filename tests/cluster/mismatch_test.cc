@@ -287,12 +287,31 @@ TEST(Limits, CallsInFlight) {
   EXPECT_EQ(CountAccepted(kMaxCallsInFlight + 2, 1), kMaxCallsInFlight);
 }
 
-TEST(Limits, BytesInFlight) {
+// The SDK keeps back the inputs that would fill the daemon's allowance.
+TEST(Limits, InputsInFlightNeverReachTheLimitOnBytes) {
   constexpr int64_t kBytes = 64 << 10;
-  constexpr int kFitting = collectives::kMaxBytesInFlight / kBytes;
-  const int accepted = CountAccepted(kFitting + 2, kBytes / 4);
-  EXPECT_LE(accepted, kFitting);
-  EXPECT_GE(accepted, kFitting * 99 / 100);
+  constexpr int kCalls = collectives::kMaxBytesInFlight / kBytes + 2;
+  EXPECT_EQ(CountAccepted(kCalls, kBytes / 4), kCalls);
+}
+
+TEST(Limits, DescriptorsInFlight) {
+  const Testbed testbed({.devices = {2}});
+  Groups groups = testbed.Connect();
+  const float* const none = nullptr;
+  const std::vector<TensorView> list(
+      4096, TensorView(none, Shape(collectives::kMaxDimensions, 0)));
+  // Each has more than 2 MiB of dimensions.
+  std::vector<Future<std::vector<Tensor>>> ahead;
+  ahead.reserve(64);
+  while (ahead.size() < 64) ahead.push_back(groups[0].AllReduceAsync(list));
+  EXPECT_OK(groups[0].CountJoiners().status());
+  for (const auto& call : ahead) {
+    const absl::Status status = groups[1].AllReduce(list).status();
+    EXPECT_EQ(status, call.Wait());
+  }
+  EXPECT_OK(ahead.front().Wait());
+  EXPECT_TRUE(Failed(ahead.back().Wait(), Code::kResourceExhausted, {0}, {"128 MiB"}));
+  ExpectWorking(groups);
 }
 
 }  // namespace

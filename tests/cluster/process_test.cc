@@ -33,7 +33,13 @@ using Words = std::vector<std::string>;
 // Daemons that the test starts one by one, as an operator would.
 class ByHand : public testing::Test {
  protected:
-  ByHand() { Require(mkdtemp(folder_.data()) != nullptr, "a folder"); }
+  static std::string MakeFolder() {
+std::string folder = testing::TempDir() + "muster-test-XXXXXX";
+Require(mkdtemp(folder.data()) != nullptr, "a folder");
+return folder;
+}
+
+
   ~ByHand() override { std::filesystem::remove_all(folder_); }
 
   std::string Path(absl::string_view name) const {
@@ -86,7 +92,7 @@ class ByHand : public testing::Test {
     EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), 1);
   }
 
-  std::string folder_ = "/tmp/muster-test-XXXXXX";
+  std::string folder_ = MakeFolder();
   ReservedPort ports_[3] = {ReservedPort::Create().value(),
                             ReservedPort::Create().value(),
                             ReservedPort::Create().value()};
