@@ -18,6 +18,7 @@
 #include "client/cli/bench_values.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/environment.h"
 #include "client/process.h"
 #include "cluster/diagnostic.h"
 #include "collectives/kernels.h"
@@ -224,13 +225,12 @@ int RunOnLocalCluster(const BenchFlags& flags) {
 int Bench(const BenchFlags& flags) {
   const absl::StatusOr<Settings> settings = ParseSettings(flags);
   if (!settings.ok()) return Fail(settings.status(), kBadUsage);
-  if (EnvironmentVariable("MUSTER_ADDRESS").empty()) {
+  if (client::EnvironmentVariable("MUSTER_ADDRESS").empty()) {
     return RunOnLocalCluster(flags);
   }
   if (flags.workers.has_value() || !flags.devices.empty()) {
-    Say("--workers and --devices start a cluster, but MUSTER_ADDRESS makes "
-        "this "
-        "a replica of another.");
+    Say("--workers and --devices start a cluster, but MUSTER_ADDRESS "
+        "makes this a replica of another.");
     return kBadUsage;
   }
   const absl::Status status = RunAsReplica(flags, *settings);

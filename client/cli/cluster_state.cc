@@ -65,8 +65,9 @@ GroupState MergeGroup(const std::vector<Account>& accounts) {
       reports_of_call;
   for (const Account& account : accounts) {
     const v1::GroupStatus& part = *account.group;
-    if (part.has_error() && !group.error.has_value())
+    if (part.has_error() && !group.error.has_value()) {
       group.error = part.error();
+    }
     group.joiners = std::max(group.joiners, part.joiners());
     group.pending_count = std::max(group.pending_count, part.pending_count());
     for (const int rank : part.local_ranks()) account_of_rank[rank] = account;
@@ -123,12 +124,11 @@ ClusterState Outline(const v1::WorkerStatus& status) {
                           .resolver_address = status.resolver_address()};
   bool resolver_alone = !cluster.resolver_address.empty();
   for (const auto& peer : status.workers()) {
-    cluster.daemons.push_back({peer.task(), peer.address(), NotAsked()});
+    cluster.daemons.push_back({peer.task(), peer.address()});
     if (peer.address() == cluster.resolver_address) resolver_alone = false;
   }
   if (resolver_alone) {
-    cluster.daemons.push_back(
-        {kResolverTask, cluster.resolver_address, NotAsked()});
+    cluster.daemons.push_back({kResolverTask, cluster.resolver_address});
   }
   return cluster;
 }

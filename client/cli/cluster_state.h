@@ -15,11 +15,13 @@
 
 namespace muster::cli {
 
+absl::Status NotAsked();
+
 struct Answer {
   // Who was expected there, if that was known.
   std::string task;
   std::string address;
-  absl::StatusOr<v1::WorkerStatus> status;
+  absl::StatusOr<v1::WorkerStatus> status = NotAsked();
 };
 
 struct CallState {
@@ -63,8 +65,6 @@ struct ClusterState {
 };
 
 inline constexpr char kResolverTask[] = "resolver";
-
-absl::Status NotAsked();
 
 // The clusters that the answers come from.
 std::vector<ClusterState> MergeAnswers(absl::Span<const Answer> answers);

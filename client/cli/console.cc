@@ -4,16 +4,10 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 
 namespace muster::cli {
-
-std::string EnvironmentVariable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 int WriteAll(int fd, absl::string_view bytes) {
   while (!bytes.empty()) {

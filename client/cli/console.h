@@ -3,16 +3,11 @@
 #ifndef MUSTER_CLIENT_CLI_CONSOLE_H_
 #define MUSTER_CLIENT_CLI_CONSOLE_H_
 
-#include <string>
-
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "client/cli/commands.h"
 
 namespace muster::cli {
-
-// Empty if the variable is not set.
-std::string EnvironmentVariable(const char* name);
 
 // Writes all of `bytes`, however long that takes. Returns 0 or an errno.
 int WriteAll(int fd, absl::string_view bytes);

@@ -10,8 +10,8 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/progress_bar.h"
-#include "client/timeout.h"
 #include "client/npy.h"
+#include "client/timeout.h"
 #include "muster/group.h"
 
 namespace muster::cli {
@@ -41,8 +41,9 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
   if (!usage.ok()) Say(usage.message());
 
   absl::StatusOr<Group> group = Group::Connect(options);
-  if (!group.ok())
+  if (!group.ok()) {
     return Fail(group.status(), usage.ok() ? kFailure : kBadUsage);
+  }
   const CallOptions turn = {.name = flags.name, .key = flags.key};
   if (!usage.ok()) {
     group->Refuse(usage, turn).IgnoreError();

@@ -157,7 +157,7 @@ std::map<std::string, std::string> Job::EnvironmentOf(
       {"MASTER_PORT", placement_.master_port},
   };
   const auto by_default = [&environment](const char* name) {
-    if (std::getenv(name) == nullptr) environment[name] = "1";
+    if (std::getenv(name) == nullptr) environment.emplace(name, "1");
   };
   // A replica sees only pipes, whatever lies beyond them.
   by_default("PYTHONUNBUFFERED");

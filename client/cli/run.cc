@@ -19,9 +19,10 @@
 #include "client/cli/guard.h"
 #include "client/cli/job.h"
 #include "client/cli/survey.h"
-#include "client/timeout.h"
 #include "client/daemons.h"
+#include "client/environment.h"
 #include "client/process.h"
+#include "client/timeout.h"
 #include "cluster/cluster_file.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
@@ -38,8 +39,9 @@ int RunLocalCluster(const RunFlags& flags, int devices) {
            .spec = {.devices = devices}});
   if (!daemons.ok()) return Fail(daemons.status());
 
-  Placement placement = {.world_size = (*daemons)->size(),
-                         .master_port = EnvironmentVariable("MASTER_PORT")};
+  Placement placement = {
+      .world_size = (*daemons)->size(),
+      .master_port = client::EnvironmentVariable("MASTER_PORT")};
   if (placement.master_port.empty()) {
     // Released at once, since not every server sets SO_REUSEADDR.
     const auto port = client::ReservedPort::Create();
@@ -147,7 +149,7 @@ int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
       .first_rank =
           std::accumulate(counts->begin(), counts->begin() + *self, 0),
       .world_size = std::accumulate(counts->begin(), counts->end(), 0),
-      .master_port = EnvironmentVariable("MASTER_PORT")};
+      .master_port = client::EnvironmentVariable("MASTER_PORT")};
   if (placement.master_port.empty()) {
     placement.master_port = absl::StrCat(DeriveMasterPort(*spec));
   }
@@ -160,8 +162,9 @@ int Run(const RunFlags& flags) {
   std::optional<int> devices;
   if (!flags.devices.empty()) {
     const absl::StatusOr<int> count = cluster::ParseDeviceList(flags.devices);
-    if (!count.ok())
+    if (!count.ok()) {
       return Fail(BadFlag("--devices", count.status()), kBadUsage);
+    }
     devices = *count;
   }
   return RunGuarded([&] {

@@ -19,6 +19,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/status_report.h"
+#include "client/environment.h"
 #include "client/worker_status.h"
 #include "cluster/cluster_file.h"
 #include "proto/local_channel.h"
@@ -62,7 +63,8 @@ absl::StatusOr<std::vector<Answer>> NamedDaemons(const StatusFlags& flags) {
   std::vector<Answer> daemons;
   if (flags.cluster.empty()) {
     std::string address = flags.address;
-    if (address.empty()) address = EnvironmentVariable("MUSTER_ADDRESS");
+    if (address.empty())
+      address = client::EnvironmentVariable("MUSTER_ADDRESS");
     if (!address.empty()) daemons.push_back({.address = std::move(address)});
     return daemons;
   }

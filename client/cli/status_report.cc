@@ -213,8 +213,9 @@ std::string FormatStatusText(absl::Span<const ClusterState> clusters) {
                                   cluster.name, cluster.resolver_address);
     for (const Answer& daemon : cluster.daemons) AppendDaemon(daemon, text);
     for (const GroupState& group : cluster.groups) AppendGroup(group, text);
-    if (cluster.groups.empty() && !cluster.name.empty())
+    if (cluster.groups.empty() && !cluster.name.empty()) {
       text += "  No group.\n";
+    }
   }
   return text;
 }

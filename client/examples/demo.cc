@@ -39,20 +39,23 @@ absl::Status GatherUnevenShards(muster::Group& group) {
 }
 
 absl::Status ReduceLargeTensor(muster::Group& group) {
-  constexpr int64_t kMebibytes = 64;
-  constexpr int64_t kLength = (kMebibytes << 20) / sizeof(float);
+  constexpr int kMebibytes = 64;
+  constexpr int kLength = (kMebibytes << 20) / sizeof(float);
+  // Small enough whole numbers have exact sums.
+  constexpr int kMask = 1023;
   Narrate(group, "\n2. Sum %d MiB of float32 from each rank.", kMebibytes);
   // Any memory will do, but the daemon can work on this without a copy.
   const absl::StatusOr<muster::Tensor> tensor =
       group.Empty({kLength}, muster::DType::kFloat32);
   if (!tensor.ok()) return tensor.status();
   const absl::Span<float> values = tensor->mutable_values<float>();
+  const int rank = group.rank();
   const int size = group.size();
 
   constexpr int kRounds = 3;
   absl::Duration best = absl::InfiniteDuration();
   for (int round = 0; round < kRounds; ++round) {
-    for (int64_t i = 0; i < kLength; ++i) values[i] = i % 1009 + group.rank();
+    for (int i = 0; i < kLength; ++i) values[i] = (i & kMask) + rank;
     if (absl::Status status = group.Barrier(); !status.ok()) return status;
 
     const absl::Time start = absl::Now();
@@ -61,10 +64,13 @@ absl::Status ReduceLargeTensor(muster::Group& group) {
     if (!sum.ok()) return sum.status();
     best = std::min(best, absl::Now() - start);
 
-    for (int64_t i = 0; i < kLength; ++i) {
-      const int64_t expected = i % 1009 * size + size * (size - 1) / 2;
-      if (values[i] != expected) return absl::DataLossError("A sum is wrong.");
+    // Otherwise one rank's checking would take the CPU from another's call.
+    if (absl::Status status = group.Barrier(); !status.ok()) return status;
+    int wrong = 0;
+    for (int i = 0; i < kLength; ++i) {
+      wrong += values[i] != (i & kMask) * size + size * (size - 1) / 2;
     }
+    if (wrong > 0) return absl::DataLossError("A sum is wrong.");
   }
   Narrate(group,
           "   Every element is right. Best of %d: %.1f ms, or %.2f GB/s.",
