@@ -47,11 +47,13 @@ absl::StatusOr<int64_t> ParseSize(absl::string_view text) {
       text.substr(0, text.find_first_not_of(" 0123456789"));
   const std::string unit = absl::AsciiStrToLower(text.substr(digits.size()));
   for (const auto& [name, shift] : kShifts) {
-    if (int64_t count = 0; unit == name && absl::SimpleAtoi(digits, &count) &&
-                           count > 0 &&
-                           count <= collectives::kMaxCallBytes >> shift) {
-      return count << shift;
-    }
+    int64_t count = 0;
+    if (unit != name || !absl::SimpleAtoi(digits, &count) || count == 0)
+      continue;
+    if (count <= collectives::kMaxCallBytes >> shift) return count << shift;
+    return absl::InvalidArgumentError(
+        absl::StrCat("--sizes: ", text, " is more than a call's limit of ",
+                     collectives::kMaxCallBytes >> 30, " GiB."));
   }
   return absl::InvalidArgumentError(
       absl::StrCat("--sizes: ", cluster::Quoted(text),

@@ -42,7 +42,9 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
 
   absl::StatusOr<Group> group = Group::Connect(options);
   if (!group.ok()) {
-    return Fail(group.status(), usage.ok() ? kFailure : kBadUsage);
+    const bool mistaken =
+        !usage.ok() || absl::IsInvalidArgument(group.status());
+    return Fail(group.status(), mistaken ? kBadUsage : kFailure);
   }
   const CallOptions turn = {.name = flags.name, .key = flags.key};
   if (!usage.ok()) {

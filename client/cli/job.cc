@@ -1,5 +1,6 @@
 #include "client/cli/job.h"
 
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -43,6 +44,18 @@ constexpr int kNotFound = 127;
 int ExitStatusOf(int wait_status) {
   return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status)
                                 : 128 + WTERMSIG(wait_status);
+}
+
+// Two pipes for each replica, and a port and a connection for each daemon. The
+// replicas inherit the limit, so it rises no further than it must.
+void AllowDescriptorsFor(const client::Daemons& daemons) {
+  constexpr rlim_t kSpare = 64;
+  const rlim_t needed =
+      2 * (daemons.size() + daemons.spec().workers.size()) + kSpare;
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed) return;
+  limit.rlim_cur = std::min(needed, limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 struct Replica {
@@ -332,6 +345,7 @@ std::vector<int> Job::RanksThat(bool run) const {
 
 int RunReplicas(const RunFlags& flags, const Placement& placement,
                 client::Daemons& daemons) {
+  AllowDescriptorsFor(daemons);
   return Job(flags, placement, daemons).Run();
 }
 

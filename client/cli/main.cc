@@ -4,10 +4,16 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <iostream>
+#include <memory>
 #include <string>
+#include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
+#include "client/cli/console.h"
 #include "cluster/spec.h"
 
 namespace muster::cli {
@@ -15,37 +21,48 @@ namespace {
 
 constexpr int kMaxCount = 1'000'000;
 
+// Shows an option's placeholder, and not its type, range and relations.
+class PlainHelp : public CLI::Formatter {
+ public:
+  std::string make_option_opts(const CLI::Option* option) const override {
+    const std::string& placeholder = option->get_option_text();
+    return placeholder.empty() ? "" : absl::StrCat(" ", placeholder);
+  }
+};
+
+template <typename T>
+CLI::Option* AddOption(CLI::App& command, const char* name,
+                       const char* placeholder, T& value, const char* help) {
+  return command.add_option(name, value, help)->option_text(placeholder);
+}
+
 CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   CLI::App* run = app.add_subcommand(
       "run", "Start daemons, and a copy of a command for each device");
+  CLI::Option* workers = AddOption(*run, "--workers", "W", flags.workers,
+                                   "Workers to start on this host (default 1)")
+                             ->check(CLI::Range(1, cluster::kMaxWorkers));
+  AddOption(*run, "--devices", "D", flags.devices,
+            "Devices of each (default 1, or as the file says)");
+  run->add_flag("--keep-going", flags.keep_going,
+                "Leave the others running when a replica fails");
+  AddOption(*run, "--max-restarts", "N", flags.max_restarts,
+            "Restart each failed replica or daemon up to N times")
+      ->check(CLI::Range(0, kMaxCount));
   CLI::Option* cluster =
-      run->add_option("--cluster", flags.cluster,
-                      "Start only this host's worker of a cluster file")
-          ->type_name("FILE");
-  run->add_option("--task", flags.task, "That worker, such as worker:1")
+      AddOption(*run, "--cluster", "FILE", flags.cluster,
+                "Start only this host's worker of a cluster file")
+          ->excludes(workers);
+  AddOption(*run, "--task", "TASK", flags.task, "That worker, such as worker:1")
       ->needs(cluster);
-  run->add_option("--listen", flags.listen,
-                  "Where it listens, if not at its address in the file")
-      ->type_name("HOST:PORT")
+  AddOption(*run, "--listen", "HOST:PORT", flags.listen,
+            "Where it listens, if not at its address in the file")
       ->needs(cluster);
   run->add_flag("--insecure", flags.insecure, "Let it listen beyond loopback")
       ->needs(cluster);
-  run->add_option("--workers", flags.workers,
-                  "Workers to start on this host (default 1)")
-      ->check(CLI::Range(1, cluster::kMaxWorkers))
-      ->excludes(cluster);
-  run->add_option("--devices", flags.devices,
-                  "Devices of each worker: N or cpu:0,cpu:1 (default 1, or as "
-                  "the file says)");
-  run->add_flag("--keep-going", flags.keep_going,
-                "Leave the others running when a replica fails");
-  run->add_option("--max-restarts", flags.max_restarts,
-                  "Restart each failed replica or daemon this many times")
-      ->check(CLI::Range(0, kMaxCount));
   run->add_option("COMMAND", flags.command,
-                  "The program and its arguments, in which {rank} is replaced")
+                  "The program and its arguments; {rank} is replaced")
       ->required();
-  run->positionals_at_end();
   run->footer(R"(Examples:
   muster run --workers 2 --devices 2 -- python train.py
   muster run --workers 3 --max-restarts 1 -- ./train --log log-{rank}.txt
@@ -57,29 +74,41 @@ first one to fail.)");
   return run;
 }
 
+// Where the command starts among the words of `muster run`, or their end.
+int FindCommand(const CLI::App& run, int argc, char** argv) {
+  int at = 2;
+  while (at < argc && argv[at][0] == '-') {
+    const std::string word = argv[at++];
+    if (word == "--") break;
+    const CLI::Option* option = run.get_option_no_throw(word);
+    if (option != nullptr && option->get_items_expected_min() > 0) ++at;
+  }
+  return std::min(at, argc);
+}
+
 void AddFileFlags(CLI::App& command, FileFlags& flags) {
   command.add_option("IN", flags.input, "This replica's .npy file")->required();
-  command.add_option("-o,--output", flags.output, "The .npy file to write")
-      ->type_name("OUT")
+  AddOption(command, "-o,--output", "OUT", flags.output,
+            "The .npy file to write (required)")
       ->required();
-  command.add_option("--hint", flags.hint, "auto (default), ring or nccl");
-  command.add_option("--name", flags.name,
-                     "A name for the call, the same on every replica");
-  command.add_option("--key", flags.key, "An explicit instance key");
-  command.add_option("--timeout", flags.timeout,
-                     "30s, 2m or seconds (default MUSTER_TIMEOUT, or 10m)");
-  command.add_option("--address", flags.address,
-                     "The daemon: HOST:PORT or unix:PATH (default "
-                     "MUSTER_ADDRESS, or a group of one)");
-  command.add_option("--device", flags.device,
-                     "Such as cpu:1 (default MUSTER_DEVICE, or any free one)");
+  AddOption(command, "--hint", "HINT", flags.hint,
+            "auto (default), ring or nccl");
+  AddOption(command, "--name", "NAME", flags.name,
+            "A name for the call, the same on every replica");
+  AddOption(command, "--key", "K", flags.key, "An explicit instance key");
+  AddOption(command, "--timeout", "TIME", flags.timeout,
+            "Such as 30s (default MUSTER_TIMEOUT, or 10m)");
+  AddOption(command, "--address", "ADDRESS", flags.address,
+            "HOST:PORT or unix:PATH (default MUSTER_ADDRESS)");
+  AddOption(command, "--device", "DEVICE", flags.device,
+            "Such as cpu:1 (default MUSTER_DEVICE, or any)");
 }
 
 CLI::App* AddAllGather(CLI::App& app, GatherFlags& flags) {
   CLI::App* gather = app.add_subcommand(
       "all-gather", "Join the replicas' .npy files along an axis");
-  gather->add_option("--axis", flags.axis,
-                     "The axis along which lengths may differ (default 0)");
+  AddOption(*gather, "--axis", "A", flags.axis,
+            "The axis along which lengths may differ (default 0)");
   gather->add_flag("--padded", flags.padded,
                    "Pad every part to the longest on the wire");
   gather->add_flag("--strict", flags.strict, "Insist on equal shapes");
@@ -92,8 +121,8 @@ CLI::App* AddAllGather(CLI::App& app, GatherFlags& flags) {
 CLI::App* AddAllReduce(CLI::App& app, ReduceFlags& flags) {
   CLI::App* reduce = app.add_subcommand(
       "all-reduce", "Combine the replicas' .npy files element by element");
-  reduce->add_option("--op", flags.op,
-                     "sum (default), mean, prod, min, max, and, or, xor");
+  AddOption(*reduce, "--op", "OP", flags.op,
+            "sum (default), mean, prod, min, max, and, or, xor");
   AddFileFlags(*reduce, flags.file);
   reduce->footer(R"(Example, in which {rank} stands for each replica's rank:
   muster run --workers 3 -- muster all-reduce --op mean in-{rank}.npy -o mean.npy)");
@@ -103,28 +132,26 @@ CLI::App* AddAllReduce(CLI::App& app, ReduceFlags& flags) {
 CLI::App* AddBench(CLI::App& app, BenchFlags& flags) {
   CLI::App* bench =
       app.add_subcommand("bench", "Time a collective, and check its results");
-  bench->add_option("--workers", flags.workers, "Workers to start (default 2)")
+  AddOption(*bench, "--workers", "W", flags.workers,
+            "Workers to start (default 2)")
       ->check(CLI::Range(1, cluster::kMaxWorkers));
-  bench->add_option("--devices", flags.devices,
-                    "Devices of each worker (default 1)");
-  bench->add_option("--collective", flags.collective)
-      ->check(CLI::IsMember({"all-reduce", "all-gather"}))
-      ->capture_default_str();
-  bench->add_option("--sizes", flags.sizes, "Bytes of each replica's input")
-      ->capture_default_str();
-  bench->add_option("--dtype", flags.dtype, "As NumPy names it, or bfloat16")
-      ->capture_default_str();
-  bench->add_option("--op", flags.op, "The reduction")->capture_default_str();
-  bench->add_option("--hint", flags.hint, "auto, ring or nccl")
-      ->capture_default_str();
-  bench
-      ->add_option("--memory", flags.memory,
-                   "The replica's own, or shared with its daemon")
-      ->check(CLI::IsMember({"plain", "shared"}))
-      ->capture_default_str();
-  bench
-      ->add_option("--iterations", flags.iterations,
-                   "Timed calls of each size (default 10 to 1000, by size)")
+  AddOption(*bench, "--devices", "D", flags.devices,
+            "Devices of each (default 1)");
+  AddOption(*bench, "--collective", "NAME", flags.collective,
+            "all-reduce (default) or all-gather")
+      ->check(CLI::IsMember({"all-reduce", "all-gather"}));
+  AddOption(*bench, "--sizes", "LIST", flags.sizes,
+            "Of each input (default 8,64KiB,1MiB,16MiB,128MiB)");
+  AddOption(*bench, "--dtype", "DTYPE", flags.dtype,
+            "A NumPy name or bfloat16 (default float32)");
+  AddOption(*bench, "--op", "OP", flags.op, "The reduction (default sum)");
+  AddOption(*bench, "--hint", "HINT", flags.hint,
+            "auto (default), ring or nccl");
+  AddOption(*bench, "--memory", "KIND", flags.memory,
+            "plain (default), or shared with the daemon")
+      ->check(CLI::IsMember({"plain", "shared"}));
+  AddOption(*bench, "--iterations", "N", flags.iterations,
+            "Timed calls of each size (default 10 to 1000)")
       ->check(CLI::Range(1, kMaxCount));
   bench->add_flag("--json", flags.json, "Print JSON instead of a table");
   bench->footer(R"(Examples:
@@ -138,12 +165,10 @@ Under `muster run` it is one replica. Otherwise it starts a local cluster.)");
 CLI::App* AddStatus(CLI::App& app, StatusFlags& flags) {
   CLI::App* status = app.add_subcommand(
       "status", "Show workers and groups, and whom each call waits for");
-  CLI::Option* cluster =
-      status->add_option("--cluster", flags.cluster, "A cluster file")
-          ->type_name("FILE");
-  status
-      ->add_option("--address", flags.address,
-                   "Any one daemon: HOST:PORT or unix:PATH")
+  CLI::Option* cluster = AddOption(*status, "--cluster", "FILE", flags.cluster,
+                                   "Ask the daemons of a cluster file");
+  AddOption(*status, "--address", "ADDRESS", flags.address,
+            "Any one daemon: HOST:PORT or unix:PATH")
       ->excludes(cluster);
   status->add_flag("--json", flags.json, "Print JSON");
   status->add_flag("--watch", flags.watch, "Ask again every second");
@@ -156,10 +181,27 @@ daemons on this host.)");
   return status;
 }
 
+// `word` is the first one after `muster`.
+int ReportMistake(const CLI::App& app, const std::string& word,
+                  const CLI::ParseError& error) {
+  std::vector<std::string> names;
+  for (const CLI::App* subcommand : app.get_subcommands(/*filter=*/nullptr)) {
+    names.push_back(subcommand->get_name());
+  }
+  if (std::find(names.begin(), names.end(), word) != names.end()) {
+    Say(absl::StrCat(error.what(), ". See `muster ", word, " --help`."));
+  } else {
+    Say(absl::StrCat("\"", word, "\" is not a subcommand. They are: ",
+                     absl::StrJoin(names, ", "), "."));
+  }
+  return kBadUsage;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Collectives for jobs that run on several workers.", "muster");
   app.set_version_flag("--version", "muster " MUSTER_VERSION);
   app.require_subcommand(0, 1);
+  app.formatter(std::make_shared<PlainHelp>());
 
   RunFlags run_flags;
   GatherFlags gather_flags;
@@ -173,12 +215,25 @@ int Main(int argc, char** argv) {
   const CLI::App* status = AddStatus(app, status_flags);
   app.footer("`muster SUBCOMMAND --help` gives options and examples.");
 
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kBadUsage;
+  // CLI11 must not see the command's words: it would take "[a,b]" for a list.
+  std::vector<const char*> words(argv, argv + argc);
+  int command_at = argc;
+  if (argc > 1 && run->check_name(argv[1])) {
+    command_at = FindCommand(*run, argc, argv);
+    words.resize(command_at);
+    if (command_at < argc) words.push_back("COMMAND");
   }
-  if (run->parsed()) return Run(run_flags);
+  try {
+    app.parse(static_cast<int>(words.size()), words.data());
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return ReportMistake(app, argv[1], error);
+  }
+  if (command_at < argc) {
+    run_flags.command.assign(argv + command_at, argv + argc);
+    return Run(run_flags);
+  }
   if (gather->parsed()) return AllGather(gather_flags);
   if (reduce->parsed()) return AllReduce(reduce_flags);
   if (bench->parsed()) return Bench(bench_flags);

@@ -13,12 +13,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cli/cluster_state.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/status_report.h"
+#include "client/daemon_address.h"
 #include "client/environment.h"
 #include "client/worker_status.h"
 #include "cluster/cluster_file.h"
@@ -65,7 +67,13 @@ absl::StatusOr<std::vector<Answer>> NamedDaemons(const StatusFlags& flags) {
     std::string address = flags.address;
     if (address.empty())
       address = client::EnvironmentVariable("MUSTER_ADDRESS");
-    if (!address.empty()) daemons.push_back({.address = std::move(address)});
+    if (address.empty()) return daemons;
+    if (const auto parsed = client::DaemonAddress::Parse(address);
+        !parsed.ok()) {
+      return BadFlag(flags.address.empty() ? "MUSTER_ADDRESS" : "--address",
+                     parsed.status());
+    }
+    daemons.push_back({.address = std::move(address)});
     return daemons;
   }
   const absl::StatusOr<cluster::ClusterSpec> spec =
@@ -80,6 +88,20 @@ absl::StatusOr<std::vector<Answer>> NamedDaemons(const StatusFlags& flags) {
   return daemons;
 }
 
+// gRPC's own words for the two common cases say little about the daemon.
+absl::Status Explain(const absl::Status& error) {
+  if (absl::IsDeadlineExceeded(error)) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("no reply within ", absl::FormatDuration(kTimeout),
+                     "; it is frozen, cut off or overloaded"));
+  }
+  if (absl::StrContains(error.message(), "Connection refused")) {
+    return absl::UnavailableError(
+        "nothing listens there; it has ended or not started");
+  }
+  return error;
+}
+
 void Ask(absl::Span<Answer> daemons) {
   std::vector<std::string> addresses;
   addresses.reserve(daemons.size());
@@ -87,6 +109,7 @@ void Ask(absl::Span<Answer> daemons) {
   std::vector<absl::StatusOr<v1::WorkerStatus>> statuses =
       client::GetWorkerStatus(addresses, kTimeout);
   for (size_t i = 0; i < daemons.size(); ++i) {
+    if (!statuses[i].ok()) statuses[i] = Explain(statuses[i].status());
     daemons[i].status = std::move(statuses[i]);
   }
 }
@@ -144,7 +167,9 @@ int Watch(std::vector<Answer> named, bool json) {
 
 int ShowStatus(const StatusFlags& flags) {
   const absl::StatusOr<std::vector<Answer>> named = NamedDaemons(flags);
-  if (!named.ok()) return Fail(named.status());
+  if (!named.ok()) {
+    return Fail(named.status(), flags.cluster.empty() ? kBadUsage : kFailure);
+  }
   return flags.watch ? Watch(*named, flags.json) : ShowOnce(*named, flags.json);
 }
 

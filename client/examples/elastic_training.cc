@@ -20,6 +20,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "muster/group.h"
 
 namespace {
@@ -28,6 +30,8 @@ constexpr int kSteps = 1000;
 constexpr int kFeatures = 4;
 constexpr int kExamplesPerStep = 8;
 constexpr double kLearningRate = 0.1;
+// How long a group that has finished waits for replicas that it has lost.
+constexpr absl::Duration kPatience = absl::Seconds(10);
 
 struct Model {
   int64_t step = 0;
@@ -84,12 +88,30 @@ absl::Status CatchUp(muster::Group& group, Model& model) {
   return absl::OkStatus();
 }
 
-// Daemons hear of a joiner at different moments, so the replicas compare notes.
+// Whether `mine` is true on any replica. Daemons hear of a joiner at different
+// moments and clocks differ, but all replicas must take the same turn.
+absl::StatusOr<bool> Any(muster::Group& group, bool mine) {
+  const absl::StatusOr<muster::Tensor> count =
+      group.AllReduce(std::vector<int>{mine ? 1 : 0});
+  if (!count.ok()) return count.status();
+  return count->values<int>()[0] > 0;
+}
+
 absl::StatusOr<bool> SomeoneWantsIn(muster::Group& group) {
-  const absl::StatusOr<muster::Tensor> joiners =
-      group.AllReduce(std::vector<int>{group.CountJoiners().value_or(0)});
-  if (!joiners.ok()) return joiners.status();
-  return joiners->values<int>()[0] > 0;
+  return Any(group, group.CountJoiners().value_or(0) > 0);
+}
+
+// Whether one comes in time.
+absl::StatusOr<bool> AwaitJoiner(muster::Group& group) {
+  const absl::Time deadline = absl::Now() + kPatience;
+  while (true) {
+    absl::StatusOr<bool> joiner = SomeoneWantsIn(group);
+    if (!joiner.ok() || *joiner) return joiner;
+    const absl::StatusOr<bool> late = Any(group, absl::Now() >= deadline);
+    if (!late.ok()) return late.status();
+    if (*late) return false;
+    absl::SleepFor(absl::Milliseconds(10));
+  }
 }
 
 // Trains until the end, a joiner or a failure. A step is worked out in `next`,
@@ -121,7 +143,8 @@ absl::Status Train(muster::Group& group, const Crash& crash, Model& model,
   return absl::OkStatus();
 }
 
-absl::Status CheckIdentical(muster::Group& group, const Model& model) {
+absl::Status CheckIdentical(muster::Group& group, const Model& model,
+                            int everyone) {
   const absl::StatusOr<muster::Tensor> all = group.AllGather(model.weights);
   if (!all.ok()) return all.status();
   for (int i = 0; i < group.size() * kFeatures; ++i) {
@@ -130,11 +153,12 @@ absl::Status CheckIdentical(muster::Group& group, const Model& model) {
     }
   }
   if (group.rank() == 0) {
-    std::cout << absl::StrFormat(
-                     "step %d: all %d replicas have identical weights: %s",
-                     model.step, group.size(),
-                     absl::StrJoin(model.weights, " "))
-              << std::endl;
+    std::cout
+        << absl::StrFormat(
+               "step %d: the weights are identical on %d of %d replicas: %s",
+               model.step, group.size(), everyone,
+               absl::StrJoin(model.weights, " "))
+        << std::endl;
   }
   return absl::OkStatus();
 }
@@ -155,9 +179,12 @@ absl::Status Run(const Crash& crash) {
     Model next;
     absl::Status status = CatchUp(*group, model);
     if (status.ok()) status = Train(*group, crash, model, next);
-    const bool finished = status.ok() && model.step == kSteps;
-    if (finished && group->size() == everyone) {
-      return CheckIdentical(*group, model);
+    if (status.ok() && model.step == kSteps) {
+      const absl::StatusOr<bool> joiner =
+          group->size() < everyone ? AwaitJoiner(*group) : false;
+      if (joiner.ok() && !*joiner)
+        return CheckIdentical(*group, model, everyone);
+      status = joiner.status();
     }
     if (!status.ok() && !absl::IsUnavailable(status)) return status;
     if (!status.ok() && group->rank() == 0) {
@@ -165,9 +192,9 @@ absl::Status Run(const Crash& crash) {
                 << std::endl;
     }
 
-    // Half of the replicas may train on. The end waits for all.
+    // Half of the replicas may train on.
     const absl::StatusOr<int64_t> committed =
-        group->Reform({.min_size = finished ? everyone : (everyone + 1) / 2});
+        group->Reform({.min_size = (everyone + 1) / 2});
     if (!committed.ok()) return committed.status();
     // If the group broke during a vote, this is the verdict. A replica that has
     // missed an epoch catches up as a joiner does.
