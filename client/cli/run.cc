@@ -94,6 +94,7 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
   const cluster::ClusterSpec& spec = daemons.spec();
   const absl::Time start = absl::Now();
   absl::Time next_notice = start + absl::Seconds(1);
+  std::string awaited;
   while (!StopDeadline().has_value()) {
     if (const std::optional<int> exit = daemons.Poll(self)) {
       return absl::UnavailableError(
@@ -104,11 +105,12 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
     if (counts.ok()) {
       (*counts)[self] = spec.devices;
       if (std::count(counts->begin(), counts->end(), 0) == 0) return counts;
+      awaited = DescribeUnheard(spec, self, *counts);
+    } else if (awaited.empty()) {
+      // One slow answer is no reason to forget the others' names.
+      awaited =
+          absl::StrCat("this host's daemon (", counts.status().message(), ")");
     }
-    const std::string awaited =
-        counts.ok() ? DescribeUnheard(spec, self, *counts)
-                    : absl::StrCat("this host's daemon (",
-                                   counts.status().message(), ")");
     const absl::Time now = absl::Now();
     if (now >= start + timeout) {
       return absl::DeadlineExceededError(

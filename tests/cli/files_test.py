@@ -32,7 +32,9 @@ class FilesTest(CommandTest):
 
     def call(self, words, ranks, status=0, output="out{rank}.npy"):
         words = ["muster", *words.split(), "in{rank}.npy", "-o", output]
-        return self.muster("run", "--workers", ranks, "--", *words, status=status)
+        # However slow the machine, no replica is stopped before it has spoken.
+        flags = ["--workers", ranks] + (["--keep-going"] if status else [])
+        return self.muster("run", *flags, "--", *words, status=status)
 
     def assert_holds(self, name, expected):
         np.testing.assert_array_equal(
@@ -213,5 +215,5 @@ class SlowReplicaTest(FilesTest):
 
     def test_a_timeout_names_it_and_a_log_gets_no_progress(self):
         job = self.finish(self.start(*self.JOB.split(), "--timeout", "2s"), 1)
-        self.assertIn("rank 1 (worker:1", job.err)
+        self.assertIn("worker:1 CPU:0", job.err)
         self.assertNotRegex(job.err, "[\r%]")
