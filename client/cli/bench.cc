@@ -18,6 +18,7 @@
 #include "client/cli/bench_values.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/environment.h"
 #include "client/process.h"
 #include "cluster/diagnostic.h"
 #include "collectives/kernels.h"
@@ -46,11 +47,13 @@ absl::StatusOr<int64_t> ParseSize(absl::string_view text) {
       text.substr(0, text.find_first_not_of(" 0123456789"));
   const std::string unit = absl::AsciiStrToLower(text.substr(digits.size()));
   for (const auto& [name, shift] : kShifts) {
-    if (int64_t count = 0; unit == name && absl::SimpleAtoi(digits, &count) &&
-                           count > 0 &&
-                           count <= collectives::kMaxCallBytes >> shift) {
-      return count << shift;
-    }
+    int64_t count = 0;
+    if (unit != name || !absl::SimpleAtoi(digits, &count) || count == 0)
+      continue;
+    if (count <= collectives::kMaxCallBytes >> shift) return count << shift;
+    return absl::InvalidArgumentError(
+        absl::StrCat("--sizes: ", text, " is more than a call's limit of ",
+                     collectives::kMaxCallBytes >> 30, " GiB."));
   }
   return absl::InvalidArgumentError(
       absl::StrCat("--sizes: ", cluster::Quoted(text),
@@ -224,13 +227,12 @@ int RunOnLocalCluster(const BenchFlags& flags) {
 int Bench(const BenchFlags& flags) {
   const absl::StatusOr<Settings> settings = ParseSettings(flags);
   if (!settings.ok()) return Fail(settings.status(), kBadUsage);
-  if (EnvironmentVariable("MUSTER_ADDRESS").empty()) {
+  if (client::EnvironmentVariable("MUSTER_ADDRESS").empty()) {
     return RunOnLocalCluster(flags);
   }
   if (flags.workers.has_value() || !flags.devices.empty()) {
-    Say("--workers and --devices start a cluster, but MUSTER_ADDRESS makes "
-        "this "
-        "a replica of another.");
+    Say("--workers and --devices start a cluster, but MUSTER_ADDRESS "
+        "makes this a replica of another.");
     return kBadUsage;
   }
   const absl::Status status = RunAsReplica(flags, *settings);

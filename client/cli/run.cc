@@ -19,9 +19,10 @@
 #include "client/cli/guard.h"
 #include "client/cli/job.h"
 #include "client/cli/survey.h"
-#include "client/timeout.h"
 #include "client/daemons.h"
+#include "client/environment.h"
 #include "client/process.h"
+#include "client/timeout.h"
 #include "cluster/cluster_file.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
@@ -38,8 +39,9 @@ int RunLocalCluster(const RunFlags& flags, int devices) {
            .spec = {.devices = devices}});
   if (!daemons.ok()) return Fail(daemons.status());
 
-  Placement placement = {.world_size = (*daemons)->size(),
-                         .master_port = EnvironmentVariable("MASTER_PORT")};
+  Placement placement = {
+      .world_size = (*daemons)->size(),
+      .master_port = client::EnvironmentVariable("MASTER_PORT")};
   if (placement.master_port.empty()) {
     // Released at once, since not every server sets SO_REUSEADDR.
     const auto port = client::ReservedPort::Create();
@@ -92,6 +94,7 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
   const cluster::ClusterSpec& spec = daemons.spec();
   const absl::Time start = absl::Now();
   absl::Time next_notice = start + absl::Seconds(1);
+  std::string awaited;
   while (!StopDeadline().has_value()) {
     if (const std::optional<int> exit = daemons.Poll(self)) {
       return absl::UnavailableError(
@@ -102,11 +105,12 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
     if (counts.ok()) {
       (*counts)[self] = spec.devices;
       if (std::count(counts->begin(), counts->end(), 0) == 0) return counts;
+      awaited = DescribeUnheard(spec, self, *counts);
+    } else if (awaited.empty()) {
+      // One slow answer is no reason to forget the others' names.
+      awaited =
+          absl::StrCat("this host's daemon (", counts.status().message(), ")");
     }
-    const std::string awaited =
-        counts.ok() ? DescribeUnheard(spec, self, *counts)
-                    : absl::StrCat("this host's daemon (",
-                                   counts.status().message(), ")");
     const absl::Time now = absl::Now();
     if (now >= start + timeout) {
       return absl::DeadlineExceededError(
@@ -147,7 +151,7 @@ int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
       .first_rank =
           std::accumulate(counts->begin(), counts->begin() + *self, 0),
       .world_size = std::accumulate(counts->begin(), counts->end(), 0),
-      .master_port = EnvironmentVariable("MASTER_PORT")};
+      .master_port = client::EnvironmentVariable("MASTER_PORT")};
   if (placement.master_port.empty()) {
     placement.master_port = absl::StrCat(DeriveMasterPort(*spec));
   }
@@ -160,8 +164,9 @@ int Run(const RunFlags& flags) {
   std::optional<int> devices;
   if (!flags.devices.empty()) {
     const absl::StatusOr<int> count = cluster::ParseDeviceList(flags.devices);
-    if (!count.ok())
+    if (!count.ok()) {
       return Fail(BadFlag("--devices", count.status()), kBadUsage);
+    }
     devices = *count;
   }
   return RunGuarded([&] {
