@@ -67,7 +67,8 @@ bool Resolver::IsMember(const Report::Replica& replica) const {
 }
 
 bool Resolver::IsWaiting(const Report::Replica& replica) const {
-  // The newest view may have answered the request while the report was on its way.
+  // The newest view may have answered the request while the report was on its
+  // way.
   const Member& member = replica.member;
   return replica.waiting &&
          !(IsMember(replica) &&
@@ -79,10 +80,9 @@ bool Resolver::IsWaiting(const Report::Replica& replica) const {
 // has heard of. If so, a worker of that newest epoch knows, or it cannot run.
 bool Resolver::MustHearFrom(int worker) const {
   if (caught_up_ || workers_[worker].devices > 0) return false;
-  return !newest_ || std::any_of(newest_->members.begin(),
-                                 newest_->members.end(), [&](const Member& m) {
-                                   return m.worker == worker;
-                                 });
+  return !newest_ ||
+         std::any_of(newest_->members.begin(), newest_->members.end(),
+                     [&](const Member& m) { return m.worker == worker; });
 }
 
 void Resolver::Adopt(std::shared_ptr<const View> view) {
@@ -126,9 +126,9 @@ void Resolver::Decide(absl::Time now) {
   UpdateStanding();
 }
 
-// The waiting replicas that may form an epoch without all configured ones. Every
-// member of the newest view among them must be content with the size. One from
-// outside that is not waits on, and holds up nobody.
+// The waiting replicas that may form an epoch without all configured ones.
+// Every member of the newest view among them must be content with the size. One
+// from outside that is not waits on, and holds up nobody.
 std::optional<Resolver::Candidates> Resolver::FindQuorum(
     Candidates waiting) const {
   if (!caught_up_) return std::nullopt;
@@ -214,7 +214,8 @@ void Resolver::UpdateStanding() {
   }
   if (standing == standing_) return;
   standing_ = std::move(standing);
-  // At the next tick, so that many changes at once cost each worker one message.
+  // At the next tick, so that many changes at once cost each worker one
+  // message.
   next_announcement_ = absl::InfinitePast();
 }
 

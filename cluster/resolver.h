@@ -1,8 +1,9 @@
 // The resolver: the one place where the group's next epoch is decided.
 //
 // Its state is soft. All that it knows comes from the workers' reports, so one
-// that restarts catches up from them. It is a state machine: events and the time
-// come in as arguments, and it speaks through a Messenger. One thread calls it.
+// that restarts catches up from them. It is a state machine: events and the
+// time come in as arguments, and it speaks through a Messenger. One thread
+// calls it.
 //
 // Two epochs never run at once. The next one holds either every configured
 // replica, or a member of the newest one who has asked to leave it, and no call
@@ -23,7 +24,8 @@
 
 namespace muster::cluster {
 
-// How long a reform with enough replicas waits for live ones that have not called.
+// How long a reform with enough replicas waits for live ones that have not
+// called.
 inline constexpr absl::Duration kReformGrace = absl::Seconds(5);
 
 class Resolver {

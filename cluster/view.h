@@ -41,7 +41,8 @@ struct View {
   // The rank of the member on this device, or -1.
   int RankAt(int worker, int device) const;
   // Whether it takes the place of `other`, which may be null. Two resolvers in
-  // turn may each grant an epoch of one number, of which only the later can run.
+  // turn may each grant an epoch of one number, of which only the later can
+  // run.
   bool Supersedes(const View* other) const;
 
   uint64_t group_key = 0;
@@ -82,7 +83,8 @@ struct Standing {
 
 // What comes over the network must pass these before anything indexes by it.
 absl::Status Validate(const View& view, const ClusterSpec& spec);
-absl::Status Validate(const Report& report, int worker, const ClusterSpec& spec);
+absl::Status Validate(const Report& report, int worker,
+                      const ClusterSpec& spec);
 
 // Daemons show signs of life this often.
 inline absl::Duration HeartbeatInterval(const ClusterSpec& spec) {

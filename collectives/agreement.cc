@@ -36,9 +36,9 @@ absl::Status CheckArguments(const Roster& roster, const Instance& instance,
       : code == absl::StatusCode::kResourceExhausted ? "Limit exceeded"
                                                      : "Bad argument";
   const Descriptor& titled = named != nullptr ? *named : *table[0];
-  return Report(code,
-                absl::StrCat(what, " in ", Title(roster, titled, instance), "."),
-                roster, findings);
+  return Report(
+      code, absl::StrCat(what, " in ", Title(roster, titled, instance), "."),
+      roster, findings);
 }
 
 Outcome OutcomeOf(const Table& table) {
@@ -79,11 +79,10 @@ std::string CompareOutputs(const Specs& brought, const Specs& result) {
   }
   const auto [mine, wanted] =
       std::mismatch(brought.begin(), brought.end(), result.begin());
-  return absl::StrCat(brought.size() == 1
-                          ? "the output"
+  return absl::StrCat(
+      brought.size() == 1 ? "the output"
                           : absl::StrCat("output ", mine - brought.begin()),
-                      " is ", ToString(*mine), ", but the result is ",
-                      ToString(*wanted));
+      " is ", ToString(*mine), ", but the result is ", ToString(*wanted));
 }
 
 absl::Status CheckOutputs(const Roster& roster, const Instance& instance,

@@ -16,7 +16,8 @@ namespace muster::collectives {
 // What a call yields, apart from the bytes of its outputs.
 struct Outcome {
   Specs outputs;
-  // Of a gather: each rank's length along the axis, for one tensor after another.
+  // Of a gather: each rank's length along the axis, for one tensor after
+  // another.
   std::vector<int64_t> lengths;
   // Of a commit: whether every replica voted for it.
   bool verdict = false;

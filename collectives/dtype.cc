@@ -23,7 +23,8 @@ constexpr std::array<int64_t, 15> kDTypeSizes = {1, 1, 2, 4, 8, 1, 2, 4,
 constexpr std::array<absl::string_view, 8> kOpNames = {
     "sum", "mean", "prod", "min", "max", "and", "or", "xor"};
 
-constexpr std::array<absl::string_view, 3> kHintNames = {"auto", "ring", "nccl"};
+constexpr std::array<absl::string_view, 3> kHintNames = {"auto", "ring",
+                                                         "nccl"};
 
 template <typename Enum, size_t kCount>
 absl::StatusOr<Enum> Parse(absl::string_view what, absl::string_view name,

@@ -67,7 +67,8 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
 }
 
 absl::Status Epoch::Admit(int rank, const Submission& submission) const {
-  const RollCall::Load& load = roll_call_.load(rank - roster_.local().first_rank);
+  const RollCall::Load& load =
+      roll_call_.load(rank - roster_.local().first_rank);
   if (load.calls >= kMaxCallsInFlight) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "it has ", kMaxCallsInFlight, " calls in flight, which is the limit"));
@@ -76,10 +77,9 @@ absl::Status Epoch::Admit(int rank, const Submission& submission) const {
   if (absl::Status status = Validate(descriptor); !status.ok()) return status;
   if (submission.input &&
       submission.input->size() != BytesOf(descriptor.inputs)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the input has ", submission.input->size(),
-                     " bytes, but its dtype and shape make ",
-                     BytesOf(descriptor.inputs)));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the input has ", submission.input->size(),
+        " bytes, but its dtype and shape make ", BytesOf(descriptor.inputs)));
   }
   if (load.bytes + submission.footprint() > kMaxBytesInFlight) {
     return absl::ResourceExhaustedError(absl::StrCat(
@@ -108,7 +108,8 @@ void Epoch::Conclude(Call& call, absl::Time now) {
     Move(call, std::move(plan));
     return;
   }
-  const Bytes output = RunInline(roster_, call, plan, BytesOf(outcome->outputs));
+  const Bytes output =
+      RunInline(roster_, call, plan, BytesOf(outcome->outputs));
   if (outcome->verdict) ++commits_;
   End(call, Code::kOk, now, [&](Port& port) { port.Answer(*outcome, output); });
   roll_call_.Drop(call);
@@ -215,8 +216,8 @@ void Epoch::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
   const int worker = roster_.FindWorker(worker_id);
   if (worker < 0 || exited_[worker]) return;
   Break(Blame(Code::kUnavailable, "Peer lost", roster_.RanksOn(worker),
-              absl::StrCat("cannot be reached, as ", roster_.workers[worker].task,
-                           " ", why)),
+              absl::StrCat("cannot be reached, as ",
+                           roster_.workers[worker].task, " ", why)),
         now);
 }
 
@@ -229,8 +230,8 @@ void Epoch::Break(const absl::Status& error, absl::Time now) {
 void Epoch::Fail(const absl::Status& error, absl::Time now) {
   if (broken_) return;
   if (error_.ok() || !calls().empty()) outbox_.Log(error.message());
-  // A replica that left has finished the calls that are still here, so it is not
-  // the one to blame for them.
+  // A replica that left has finished the calls that are still here, so it is
+  // not the one to blame for them.
   if (!error_told_) error_ = error;
   broken_ = true;
   for (Call& call : roll_call_.calls()) FailCall(call, error_, now);
@@ -283,7 +284,8 @@ void Epoch::On(int worker, const Farewell& farewell, absl::Time now) {
   exited_[worker] = departed_[worker];
 }
 
-void Epoch::On(int /*worker*/, const collectives::Break& broke, absl::Time now) {
+void Epoch::On(int /*worker*/, const collectives::Break& broke,
+               absl::Time now) {
   Fail(broke.error, now);
 }
 
@@ -326,7 +328,8 @@ void Epoch::FailCall(Call& call, const absl::Status& error, absl::Time now) {
 void Epoch::Broadcast(const Frame::Body& body) {
   for (int worker = 0; worker < roster_.num_workers(); ++worker) {
     if (worker == roster_.self || exited_[worker]) continue;
-    outbox_.Send(roster_.workers[worker].id, {roster_.key, roster_.epoch, body});
+    outbox_.Send(roster_.workers[worker].id,
+                 {roster_.key, roster_.epoch, body});
   }
 }
 

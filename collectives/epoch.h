@@ -5,15 +5,15 @@
 // it does goes out through ports and the outbox. One thread calls it.
 //
 // An epoch ends in one of two ways. When a replica leaves between calls, those
-// that it has finished still run to their end elsewhere and only later ones fail.
-// When the epoch breaks, every call fails at once. The first cause wins.
+// that it has finished still run to their end elsewhere and only later ones
+// fail. When the epoch breaks, every call fails at once. The first cause wins.
 
 #ifndef MUSTER_COLLECTIVES_EPOCH_H_
 #define MUSTER_COLLECTIVES_EPOCH_H_
 
-#include <list>
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"

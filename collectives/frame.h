@@ -68,8 +68,8 @@ struct Farewell {
   absl::Status error;
 };
 
-// Every call of the epoch fails with `error`. It also takes the place of a broken
-// epoch's heartbeats, for a peer whose link was down at the time.
+// Every call of the epoch fails with `error`. It also takes the place of a
+// broken epoch's heartbeats, for a peer whose link was down at the time.
 struct Break {
   absl::Status error;
 };
@@ -117,8 +117,8 @@ class Outbox {
  public:
   virtual ~Outbox() = default;
 
-  // `worker_id` is a place in the cluster. A link that loses a frame closes, and
-  // its owner then reports the worker lost.
+  // `worker_id` is a place in the cluster. A link that loses a frame closes,
+  // and its owner then reports the worker lost.
   virtual void Send(int worker_id, Frame frame) = 0;
 
   virtual void Log(absl::string_view message) = 0;

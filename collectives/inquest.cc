@@ -17,7 +17,8 @@ constexpr absl::Duration kHearing = absl::Milliseconds(500);
 // A seat whose timeout has run out, or null.
 const Call::Seat* OverdueSeat(const Call& call, absl::Time now) {
   for (const Call::Seat& seat : call.seats) {
-    if (seat.port != nullptr && now - seat.arrived >= seat.timeout) return &seat;
+    if (seat.port != nullptr && now - seat.arrived >= seat.timeout)
+      return &seat;
   }
   return nullptr;
 }
@@ -118,14 +119,14 @@ absl::Status Inquest::Close(absl::Time now) {
   const std::string title =
       Title(roster_, call->AnyDescriptor(roster_), call->instance);
   if (const Call::Seat* seat = OverdueSeat(*call, now)) {
-    return Report(
-        absl::StatusCode::kDeadlineExceeded,
-        absl::StrCat("Timeout in ", title, " after ",
-                     FormatSeconds(seat->timeout),
-                     findings.empty() ? ": no replica holds it up any more, but "
-                                        "it needed longer than that."
-                                      : "."),
-        roster_, findings);
+    return Report(absl::StatusCode::kDeadlineExceeded,
+                  absl::StrCat("Timeout in ", title, " after ",
+                               FormatSeconds(seat->timeout),
+                               findings.empty()
+                                   ? ": no replica holds it up any more, but "
+                                     "it needed longer than that."
+                                   : "."),
+                  roster_, findings);
   }
   if (findings.empty()) return absl::OkStatus();  // Just a long transfer.
   const absl::Status warning =
@@ -155,7 +156,8 @@ std::vector<Finding> Inquest::FindingsOf(const Call& call,
     // One who has arrived meanwhile is no longer absent.
     if (holdup != testimony->holdups.end() &&
         !(holdup->absent && call.table[rank] != nullptr)) {
-      findings.push_back({rank, true, Printable(holdup->text, kMaxReasonBytes)});
+      findings.push_back(
+          {rank, true, Printable(holdup->text, kMaxReasonBytes)});
     }
   }
   return findings;

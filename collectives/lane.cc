@@ -62,11 +62,12 @@ Lane::Lane(int id, const Roster& roster, Outbox& outbox)
 
 void Lane::Add(Call& call, Plan plan) {
   for (Pass& pass : plan) {
-    Leg leg{.call = &call,
-            .roles = RolesOf(ScheduleOf(roster_, pass),
-                             static_cast<int>(pass.blocks.size()), roster_.self),
-            .segment_length = SegmentLength(roster_, pass),
-            .first_stripe = added_};
+    Leg leg{
+        .call = &call,
+        .roles = RolesOf(ScheduleOf(roster_, pass),
+                         static_cast<int>(pass.blocks.size()), roster_.self),
+        .segment_length = SegmentLength(roster_, pass),
+        .first_stripe = added_};
     for (const Role& role : leg.roles) {
       leg.senders.push_back(role.copy_from);
       leg.senders.insert(leg.senders.end(), role.combine_from.begin(),
@@ -156,14 +157,12 @@ Step* Lane::Find(const StepId& id) const {
 bool Lane::TryOpen() {
   const int64_t next = next_stripe();
   if (next == added_) return false;
-  const Leg& leg =
-      *std::find_if(legs_.begin(), legs_.end(), [next](const Leg& other) {
-        return next < other.end_stripe;
-      });
+  const Leg& leg = *std::find_if(
+      legs_.begin(), legs_.end(),
+      [next](const Leg& other) { return next < other.end_stripe; });
   // Grants ride on rows and segments. One goes by itself only where those have
   // not kept up, and it does so even if this worker cannot go on just now.
-  const int64_t wanted =
-      std::min(next + kGrantedStripes / 2, leg.end_stripe);
+  const int64_t wanted = std::min(next + kGrantedStripes / 2, leg.end_stripe);
   for (const int worker : leg.senders) {
     if (granted_to_[worker] < wanted) Send(worker, Grant{id_, GrantTo(worker)});
   }
@@ -191,7 +190,8 @@ void Lane::Open(const Leg& leg) {
     const int index = (first + turn) % blocks;
     const Block& block = leg.pass.blocks[index];
     const Role& role = leg.roles[index];
-    if (begin >= block.length || !Step::IsNeeded(roster_, block, role)) continue;
+    if (begin >= block.length || !Step::IsNeeded(roster_, block, role))
+      continue;
     stripe.steps[index] = std::make_unique<Step>(
         roster_, *leg.call, leg.pass, block, role, begin,
         std::min(begin + leg.segment_length, block.length));

@@ -92,15 +92,14 @@ void ShareOut(Pass& pass, int workers) {
   for (int worker = 0; worker < workers; ++worker) {
     const int64_t begin = cut(worker);
     const int64_t end = cut(worker + 1);
-    pass.blocks.push_back(
-        {.source = whole.source,
-         .from = whole.from.Slice(begin * pass.input_unit(),
-                                  end * pass.input_unit()),
-         .target = whole.target,
-         .to = whole.to.Slice(begin * pass.output_unit(),
-                              end * pass.output_unit()),
-         .length = end - begin,
-         .home = worker});
+    pass.blocks.push_back({.source = whole.source,
+                           .from = whole.from.Slice(begin * pass.input_unit(),
+                                                    end * pass.input_unit()),
+                           .target = whole.target,
+                           .to = whole.to.Slice(begin * pass.output_unit(),
+                                                end * pass.output_unit()),
+                           .length = end - begin,
+                           .home = worker});
   }
 }
 
@@ -122,9 +121,10 @@ Plan MakePlan(const Roster& roster, const Table& table, const Outcome& outcome,
     std::erase_if(pass.blocks,
                   [](const Block& block) { return block.length == 0; });
   }
-  plan.erase(std::remove_if(plan.begin(), plan.end(),
-                            [](const Pass& pass) { return pass.blocks.empty(); }),
-             plan.end());
+  plan.erase(
+      std::remove_if(plan.begin(), plan.end(),
+                     [](const Pass& pass) { return pass.blocks.empty(); }),
+      plan.end());
   return plan;
 }
 

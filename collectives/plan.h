@@ -1,5 +1,5 @@
-// Plans: an agreed call restated as blocks of bytes to move or reduce. From here
-// on nothing knows of shapes, axes or which collective was called.
+// Plans: an agreed call restated as blocks of bytes to move or reduce. From
+// here on nothing knows of shapes, axes or which collective was called.
 
 #ifndef MUSTER_COLLECTIVES_PLAN_H_
 #define MUSTER_COLLECTIVES_PLAN_H_

@@ -2,8 +2,8 @@
 // comes from and where its output goes. The daemon has ports onto shared memory
 // and onto gRPC streams.
 //
-// A port hears Answer, or Fail, or else Begin, its transfers, and then Finish or
-// Fail. No method blocks or calls back into the collectives.
+// A port hears Answer, or Fail, or else Begin, its transfers, and then Finish
+// or Fail. No method blocks or calls back into the collectives.
 
 #ifndef MUSTER_COLLECTIVES_PORT_H_
 #define MUSTER_COLLECTIVES_PORT_H_
@@ -35,7 +35,8 @@ class Port {
   // Memory that, once written, costs least to Deliver to `output`.
   virtual Buffer Reserve(const Layout& output) = 0;
   virtual void Deliver(const Layout& output, const Bytes& bytes) = 0;
-  // Whether so much output waits for the replica that no more work should start.
+  // Whether so much output waits for the replica that no more work should
+  // start.
   virtual bool Backlogged() const = 0;
   // Whether the replica has owed an answer for a while.
   virtual bool Stalled(absl::Time now) const = 0;

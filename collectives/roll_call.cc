@@ -199,14 +199,16 @@ void RollCall::CountRow(Call& call) {
   }
   for (int& count : unmatched_) --count;
   for (int worker = 0; worker < roster_.num_workers(); ++worker) {
-    if (worker != roster_.self) row_bytes_[worker] -= RowFootprint(call, worker);
+    if (worker != roster_.self)
+      row_bytes_[worker] -= RowFootprint(call, worker);
   }
 }
 
 int64_t RollCall::RowFootprint(const Call& call, int worker) const {
   const Roster::Worker& peer = roster_.workers[worker];
   int64_t bytes = 0;
-  for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks; ++rank) {
+  for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks;
+       ++rank) {
     bytes += FootprintOf(*call.table[rank]) +
              (call.inputs[rank] ? call.inputs[rank]->size() : 0);
   }

@@ -31,7 +31,8 @@ class Step {
   static bool IsNeeded(const Roster& roster, const Block& block,
                        const Role& role);
 
-  // Starts on the units [begin, end) of the block. The arguments must outlive it.
+  // Starts on the units [begin, end) of the block. The arguments must outlive
+  // it.
   Step(const Roster& roster, const Call& call, const Pass& pass,
        const Block& block, const Role& role, int64_t begin, int64_t end);
 

@@ -109,10 +109,9 @@ bool PeerIsTrusted(int socket) {
 
 UniqueFd CreateSharedMemory(const char* name, int64_t size) {
   UniqueFd fd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (fd.valid() &&
-      (ftruncate(fd.get(), size) != 0 ||
-       fcntl(fd.get(), F_ADD_SEALS,
-             F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)) {
+  if (fd.valid() && (ftruncate(fd.get(), size) != 0 ||
+                     fcntl(fd.get(), F_ADD_SEALS,
+                           F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)) {
     return {};
   }
   return fd;

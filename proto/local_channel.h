@@ -1,11 +1,12 @@
 // The contract between the SDK and a daemon on the same host.
 //
-// The daemon's Unix socket serves gRPC and this channel, and tells them apart by
-// the first byte. The client sends Notes there. The first brings a sealed memfd
-// that holds a Channel followed by the staging area. From then on the Requests
-// and Replies of worker.proto pass through the Channel's rings, and the socket
-// is left with three jobs: it carries the memfds of shared buffers, it wakes a
-// sleeping daemon, and its closing tells each side of the other's death.
+// The daemon's Unix socket serves gRPC and this channel, and tells them apart
+// by the first byte. The client sends Notes there. The first brings a sealed
+// memfd that holds a Channel followed by the staging area. From then on the
+// Requests and Replies of worker.proto pass through the Channel's rings, and
+// the socket is left with three jobs: it carries the memfds of shared buffers,
+// it wakes a sleeping daemon, and its closing tells each side of the other's
+// death.
 //
 // The functions here fail by returning an invalid result with errno set.
 
@@ -34,8 +35,9 @@ inline constexpr size_t kMaxRequestBytes = size_t{8} << 20;
 struct Channel {
   Ring requests;
   Ring replies;
-  // Each side raises its flag, looks at the rings once more, and sleeps. Whoever
-  // lowers the other's flag wakes it: the daemon by a Note, the client by futex.
+  // Each side raises its flag, looks at the rings once more, and sleeps.
+  // Whoever lowers the other's flag wakes it: the daemon by a Note, the client
+  // by futex.
   alignas(64) std::atomic<uint32_t> daemon_asleep;
   alignas(64) std::atomic<uint32_t> client_asleep;
 };

@@ -41,7 +41,8 @@ class RingWriter {
 
   // Never blocks: what does not fit waits in this process for a later Flush.
   // The reader may see nothing of the record before that.
-  void Write(std::span<const std::byte> message, std::span<const std::byte> data);
+  void Write(std::span<const std::byte> message,
+             std::span<const std::byte> data);
 
   // Returns whether there is anything new for the reader.
   bool Flush();

@@ -33,9 +33,11 @@ void Encode(const collectives::TensorSpec& spec, v1::TensorSpec& message) {
   message.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
 }
 
-void Encode(const collectives::Descriptor& descriptor, v1::Descriptor& message) {
+void Encode(const collectives::Descriptor& descriptor,
+            v1::Descriptor& message) {
   message.set_collective(static_cast<v1::Collective>(descriptor.collective));
-  for (const auto& spec : descriptor.inputs) Encode(spec, *message.add_inputs());
+  for (const auto& spec : descriptor.inputs)
+    Encode(spec, *message.add_inputs());
   for (const auto& spec : descriptor.outputs) {
     Encode(spec, *message.add_outputs());
   }

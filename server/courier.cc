@@ -15,7 +15,8 @@ constexpr int64_t kMostBacklogBytes = int64_t{4} << 20;
 constexpr absl::Duration kStall = absl::Milliseconds(100);
 
 template <typename Message>
-void Encode(uint64_t call, const collectives::Layout& layout, Message& message) {
+void Encode(uint64_t call, const collectives::Layout& layout,
+            Message& message) {
   message.set_call(call);
   for (const collectives::Region& region : layout.regions()) {
     v1::Region& out = *message.add_regions();
@@ -36,7 +37,8 @@ collectives::Port::Fetched Courier::Pull(uint64_t call,
                                          const collectives::Layout& input) {
   if (!IsOwed()) answered_ = loop_.now();
   auto result = std::make_shared<std::optional<Bytes>>();
-  PendingPull& pull = pulls_.emplace_back(PendingPull{input.size(), {}, result});
+  PendingPull& pull =
+      pulls_.emplace_back(PendingPull{input.size(), {}, result});
   v1::Reply reply;
   Encode(call, input, *reply.mutable_pull());
   if (std::optional<Buffer> slot = Stage(input.size())) {
@@ -84,7 +86,8 @@ void Courier::Push(uint64_t call, const collectives::Layout& output,
     return Send(reply, bytes);
   }
   untaken_bytes_ += bytes.size();
-  reply.mutable_output()->set_staging_offset(*staging_->OffsetOf(untaken_.back()));
+  reply.mutable_output()->set_staging_offset(
+      *staging_->OffsetOf(untaken_.back()));
   Send(reply);
 }
 

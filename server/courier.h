@@ -50,7 +50,8 @@ class Courier {
   }
 
   // As the methods of Port.
-  collectives::Port::Fetched Pull(uint64_t call, const collectives::Layout& input);
+  collectives::Port::Fetched Pull(uint64_t call,
+                                  const collectives::Layout& input);
   collectives::Buffer Reserve(int64_t size);
   void Push(uint64_t call, const collectives::Layout& output,
             const collectives::Bytes& bytes);

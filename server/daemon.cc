@@ -86,7 +86,8 @@ absl::Status Daemon::Start() {
            },
        .registration =
            [this, refuse](Stream stream) {
-             if (!resolver_) return refuse(stream, "This daemon is no resolver.");
+             if (!resolver_)
+               return refuse(stream, "This daemon is no resolver.");
              resolver_->Accept(std::move(stream));
            },
        .status = [this](v1::WorkerStatus& status) { Describe(status); }});
@@ -106,9 +107,10 @@ absl::Status Daemon::Start() {
   UnixListener::Handlers handlers{
       .grpc = [this](proto::UniqueFd fd) { server_->Adopt(std::move(fd)); }};
   if (config_.index != kResolverIndex) {
-    mesh_.emplace(loop(),
-                  Identity{config_.spec, config_.index, incarnation_, config_.devices},
-                  ResolverAddress());
+    mesh_.emplace(
+        loop(),
+        Identity{config_.spec, config_.index, incarnation_, config_.devices},
+        ResolverAddress());
     handlers.channel = [this](proto::UniqueFd fd, auto mapping) {
       if (sessions_.size() >= kMostSessions) return;
       sessions_.push_back(std::make_unique<LocalSession>(
@@ -144,8 +146,8 @@ void Daemon::AcceptSession(Stream stream) {
     stream.Finish(absl::ResourceExhaustedError(
         absl::StrCat("The daemon has ", kMostSessions, " sessions already.")));
   } else {
-    sessions_.push_back(
-        std::make_unique<RemoteSession>(loop(), mesh_->worker(), std::move(stream)));
+    sessions_.push_back(std::make_unique<RemoteSession>(loop(), mesh_->worker(),
+                                                        std::move(stream)));
   }
 }
 
@@ -154,7 +156,8 @@ void Daemon::Describe(v1::WorkerStatus& status) {
   std::array<char, HOST_NAME_MAX + 1> host = {};
   gethostname(host.data(), host.size() - 1);
   status.set_cluster(spec.name);
-  status.set_task(mesh_ ? mesh_->worker().self().task().ToString() : "resolver");
+  status.set_task(mesh_ ? mesh_->worker().self().task().ToString()
+                        : "resolver");
   status.set_host(host.data());
   status.set_pid(getpid());
   status.set_incarnation(incarnation_);
@@ -190,13 +193,15 @@ void Daemon::Turn() {
     session->Flush();
     settling |= session->settling();
   }
-  std::erase_if(sessions_, [](const auto& session) { return session->ended(); });
+  std::erase_if(sessions_,
+                [](const auto& session) { return session->ended(); });
   if (worked) last_work_ = loop().now();
 
   const bool spins = worked || loop().now() - last_work_ < kSpin;
-  const bool sleeps =
-      !spins && std::all_of(sessions_.begin(), sessions_.end(),
-                            [](const auto& session) { return session->Doze(); });
+  const bool sleeps = !spins && std::all_of(sessions_.begin(), sessions_.end(),
+                                            [](const auto& session) {
+                                              return session->Doze();
+                                            });
   const bool in_call = mesh_ && mesh_->worker().in_call();
   const bool happened = loop().Poll(!sleeps    ? absl::ZeroDuration()
                                     : settling ? absl::Milliseconds(1)

@@ -76,7 +76,8 @@ std::optional<Bytes> Unseal(const Bytes& wire, int64_t most_head_bytes,
     if (!tag) return std::nullopt;
     const uint64_t type = *tag & 7;
     const bool has_varint = type == kVarint || type == kDelimited;
-    if (!has_varint && type != kFixed64 && type != kFixed32) return std::nullopt;
+    if (!has_varint && type != kFixed64 && type != kFixed32)
+      return std::nullopt;
     const std::optional<uint64_t> varint = has_varint ? reader.Varint() : 0;
     if (!varint) return std::nullopt;
     std::optional<Bytes> body = reader.Take(type == kDelimited ? *varint

@@ -22,7 +22,9 @@ namespace muster::server {
 
 // The message is `head` followed by `data`.
 struct Envelope {
-  int64_t size() const { return static_cast<int64_t>(head.size()) + data.size(); }
+  int64_t size() const {
+    return static_cast<int64_t>(head.size()) + data.size();
+  }
 
   std::string head;
   collectives::Bytes data;
@@ -34,9 +36,9 @@ Envelope Seal(const google::protobuf::MessageLite& message,
 
 // Parses all but the data field into `message`, and returns the data. Returns
 // nothing if the bytes are malformed, or the rest exceeds `most_head_bytes`.
-std::optional<collectives::Bytes> Unseal(const collectives::Bytes& wire,
-                                         int64_t most_head_bytes,
-                                         google::protobuf::MessageLite& message);
+std::optional<collectives::Bytes> Unseal(
+    const collectives::Bytes& wire, int64_t most_head_bytes,
+    google::protobuf::MessageLite& message);
 
 }  // namespace muster::server
 

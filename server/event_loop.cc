@@ -98,7 +98,8 @@ class EventLoop::Watcher {
   void Run() {
     std::array<epoll_event, 64> events = {};
     for (;;) {
-      const int count = epoll_wait(epoll_.get(), events.data(), events.size(), -1);
+      const int count =
+          epoll_wait(epoll_.get(), events.data(), events.size(), -1);
       for (int i = 0; i < count; ++i) {
         const int fd = events[i].data.fd;
         if (fd == stop_.get()) return;

@@ -1,6 +1,7 @@
-// The daemon's one thread of control. Whatever happens (a gRPC operation ends, a
-// descriptor becomes readable, a tick falls due, another thread posts) runs as a
-// callback on the thread that calls Poll, so nothing else in the daemon locks.
+// The daemon's one thread of control. Whatever happens (a gRPC operation ends,
+// a descriptor becomes readable, a tick falls due, another thread posts) runs
+// as a callback on the thread that calls Poll, so nothing else in the daemon
+// locks.
 //
 // That thread also polls gRPC's sockets, and a frame is handled where it was
 // read. Only Post may be called from elsewhere.
@@ -40,8 +41,8 @@ class EventLoop {
   // `tick` runs every `period`, and after a stall before any other callback.
   void SetTick(absl::Duration period, std::function<void()> tick);
 
-  // Edge-triggered: `on_readable` must read until there is no more. A descriptor
-  // must be unwatched before it is closed.
+  // Edge-triggered: `on_readable` must read until there is no more. A
+  // descriptor must be unwatched before it is closed.
   void Watch(int fd, std::function<void()> on_readable);
   void Unwatch(int fd);
 

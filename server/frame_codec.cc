@@ -118,9 +118,10 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
     case v1::Frame::kSegment: {
       const v1::Frame::Segment& in = message.segment();
       if (!v1::Frame::Segment::Form_IsValid(in.form())) break;
-      return c::Segment{in.lane(),       in.stripe(),
-                        in.block(),      static_cast<c::Segment::Form>(in.form()),
-                        std::move(data), in.grant()};
+      return c::Segment{
+          in.lane(),       in.stripe(),
+          in.block(),      static_cast<c::Segment::Form>(in.form()),
+          std::move(data), in.grant()};
     }
     case v1::Frame::kGrant:
       return c::Grant{message.grant().lane(), message.grant().limit()};
@@ -135,7 +136,8 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
     case v1::Frame::kBroken:
       return c::Break{Decode(message.broken())};
     case v1::Frame::kInquiry:
-      return c::Inquiry{message.inquiry().id(), DecodeInstance(message.inquiry())};
+      return c::Inquiry{message.inquiry().id(),
+                        DecodeInstance(message.inquiry())};
     case v1::Frame::kTestimony: {
       c::Testimony testimony{.id = message.testimony().id()};
       for (const auto& holdup : message.testimony().holdups()) {

@@ -40,14 +40,15 @@ absl::StatusOr<Greeting> ReadHello(const collectives::Bytes& message,
   using collectives::kMaxNameBytes;
   v1::Frame frame;
   if (!Unseal(message, 4 * kMaxNameBytes, frame) || !frame.has_hello()) {
-    return absl::FailedPreconditionError("The stream did not start with a Hello.");
+    return absl::FailedPreconditionError(
+        "The stream did not start with a Hello.");
   }
   const v1::Hello& hello = frame.hello();
   if (hello.cluster() != spec.name) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "A daemon of cluster \"",
-        collectives::Printable(hello.cluster(), kMaxNameBytes),
-        "\" cannot join another cluster, \"", spec.name, "\"."));
+    return absl::FailedPreconditionError(
+        absl::StrCat("A daemon of cluster \"",
+                     collectives::Printable(hello.cluster(), kMaxNameBytes),
+                     "\" cannot join another cluster, \"", spec.name, "\"."));
   }
   if (hello.fingerprint() != spec.Fingerprint()) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -62,14 +63,18 @@ absl::StatusOr<Greeting> ReadHello(const collectives::Bytes& message,
         absl::StrCat("The connection was meant for another task, but reached ",
                      NameOf(spec, self), "."));
   }
-  return Greeting{hello.from(), hello.to(), hello.incarnation(), hello.control()};
+  return Greeting{hello.from(), hello.to(), hello.incarnation(),
+                  hello.control()};
 }
 
 }  // namespace
 
 Link::Link(EventLoop& loop, const cluster::ClusterSpec& spec, Greeting greeting,
            Events events)
-    : loop_(loop), spec_(spec), greeting_(greeting), events_(std::move(events)) {}
+    : loop_(loop),
+      spec_(spec),
+      greeting_(greeting),
+      events_(std::move(events)) {}
 
 void Link::Dial(cluster::Address address, std::string method) {
   address_ = std::move(address);
@@ -129,7 +134,8 @@ void Link::OnMessage(const collectives::Bytes& message) {
                           ", which sent a malformed message."));
     return OnClosed(absl::OkStatus());
   }
-  const absl::StatusOr<Greeting> other = ReadHello(message, spec_, greeting_.from);
+  const absl::StatusOr<Greeting> other =
+      ReadHello(message, spec_, greeting_.from);
   if (!other.ok()) return FailDial(other.status());
   GoUp(other->incarnation);
 }
@@ -172,8 +178,9 @@ class Doorstep::Visitor final : private Stream::Handler {
   void OnMessage(const collectives::Bytes& message) override {
     const absl::StatusOr<Greeting> greeting =
         ReadHello(message, doorstep_.spec_, doorstep_.self_);
-    const absl::Status status =
-        greeting.ok() ? doorstep_.admit_(*greeting, stream_) : greeting.status();
+    const absl::Status status = greeting.ok()
+                                    ? doorstep_.admit_(*greeting, stream_)
+                                    : greeting.status();
     if (!status.ok()) {
       const std::string reason(status.message());
       if (std::exchange(doorstep_.last_complaint_, reason) != reason) {
@@ -203,11 +210,13 @@ Doorstep::~Doorstep() = default;
 void Doorstep::Add(Stream stream) {
   // Room for both links of every worker at once. The oldest is the likeliest
   // never to speak.
-  if (visitors_.size() >= size_t{2} * cluster::kMaxWorkers) visitors_.pop_front();
+  if (visitors_.size() >= size_t{2} * cluster::kMaxWorkers)
+    visitors_.pop_front();
   visitors_.emplace_back(*this, std::move(stream));
 }
 
-absl::Status RefuseOldIncarnation(const cluster::ClusterSpec& spec, int worker) {
+absl::Status RefuseOldIncarnation(const cluster::ClusterSpec& spec,
+                                  int worker) {
   return absl::FailedPreconditionError(
       absl::StrCat("This is an old incarnation of ", NameOf(spec, worker),
                    ": a daemon that started later has taken its place."));

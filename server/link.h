@@ -92,8 +92,8 @@ class Link final : private Stream::Handler {
   std::string last_complaint_;
 };
 
-// Holds the streams that other daemons dial until they have said Hello, and turns
-// away those of another cluster.
+// Holds the streams that other daemons dial until they have said Hello, and
+// turns away those of another cluster.
 class Doorstep {
  public:
   // Takes the stream, or returns the reason for refusing it.

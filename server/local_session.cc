@@ -76,7 +76,8 @@ void LocalSession::ReadNotes() {
   }
 }
 
-void LocalSession::Send(const v1::Reply& reply, const collectives::Bytes& data) {
+void LocalSession::Send(const v1::Reply& reply,
+                        const collectives::Bytes& data) {
   reply.SerializeToString(&reply_);
   const collectives::Bytes flat = data.Flatten();
   replies_.Write(std::as_bytes(std::span(reply_)),

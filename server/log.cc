@@ -31,9 +31,10 @@ void LogInfo(absl::string_view message) {
 }
 
 void LogError(absl::string_view message) {
-  const std::string line = absl::StrCat(
-      absl::FormatTime("%Y-%m-%d %H:%M:%E3S", absl::Now(), absl::LocalTimeZone()),
-      " musterd ", GetSettings().task, ": ", message, "\n");
+  const std::string line =
+      absl::StrCat(absl::FormatTime("%Y-%m-%d %H:%M:%E3S", absl::Now(),
+                                    absl::LocalTimeZone()),
+                   " musterd ", GetSettings().task, ": ", message, "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

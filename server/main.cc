@@ -42,9 +42,10 @@ void DefineFlags(CLI::App& app, Flags& flags) {
                  "The cluster file, in YAML or JSON. Without one, this is the "
                  "only worker, at 127.0.0.1:7070")
       ->type_name("FILE");
-  app.add_option("--task", flags.task,
-                 "Which worker this is, such as worker:0, or \"resolver\" for a "
-                 "resolver that runs alone")
+  app.add_option(
+         "--task", flags.task,
+         "Which worker this is, such as worker:0, or \"resolver\" for a "
+         "resolver that runs alone")
       ->type_name("TASK");
   app.add_option("--devices", flags.devices,
                  "A number of CPU devices, or a list such as cpu:0,cpu:1. The "
@@ -87,10 +88,11 @@ absl::StatusOr<int> FindSelf(const cluster::ClusterSpec& spec,
       "the first worker.");
 }
 
-// A daemon whose address is a host's name listens on every interface, since that
-// name may mean 127.0.1.1 on the host itself, or an address outside a container.
-absl::StatusOr<cluster::Address> ChooseListenAddress(const cluster::Address& own,
-                                                     const Flags& flags) {
+// A daemon whose address is a host's name listens on every interface, since
+// that name may mean 127.0.1.1 on the host itself, or an address outside a
+// container.
+absl::StatusOr<cluster::Address> ChooseListenAddress(
+    const cluster::Address& own, const Flags& flags) {
   absl::StatusOr<cluster::Address> listen =
       !flags.listen.empty() ? cluster::Address::Parse(flags.listen)
       : own.IsLoopback()    ? own
@@ -99,7 +101,8 @@ absl::StatusOr<cluster::Address> ChooseListenAddress(const cluster::Address& own
   if (listen->host == "localhost") listen->host = "127.0.0.1";
   if (listen->IsLoopback() || flags.insecure) return listen;
   return absl::InvalidArgumentError(absl::StrCat(
-      "To be reached at ", own.ToString(), ", musterd must listen beyond "
+      "To be reached at ", own.ToString(),
+      ", musterd must listen beyond "
       "loopback, where anyone who reaches the port could join the group and "
       "read its tensors. On a network that you trust, add --insecure."));
 }
@@ -110,28 +113,31 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   const absl::StatusOr<int> index = FindSelf(*spec, flags.task);
   if (!index.ok()) return index.status();
   const absl::StatusOr<int> devices =
-      flags.devices.empty() ? spec->devices : cluster::ParseDeviceList(flags.devices);
+      flags.devices.empty() ? spec->devices
+                            : cluster::ParseDeviceList(flags.devices);
   if (!devices.ok()) return devices.status();
   const bool is_worker = *index != kResolverIndex;
   const cluster::Address& own =
       is_worker ? spec->workers[*index].address : *spec->resolver;
-  const absl::StatusOr<cluster::Address> listen = ChooseListenAddress(own, flags);
+  const absl::StatusOr<cluster::Address> listen =
+      ChooseListenAddress(own, flags);
   if (!listen.ok()) return listen.status();
 
   ConfigureLog(is_worker ? spec->workers[*index].task.ToString() : "resolver",
                flags.quiet);
-  return DaemonConfig{
-      .spec = *spec,
-      .index = *index,
-      .devices = *devices,
-      .listen = *listen,
-      .socket = flags.socket.empty() ? proto::DefaultSocketName(own.ToString())
-                                     : flags.socket,
-      .parent = flags.parent,
-      .on_ready = [fd = flags.ready_fd] {
-        const proto::UniqueFd ready(fd);
-        if (ready.valid() && write(fd, "\n", 1) != 1) LogInfo("Nobody awaits it.");
-      }};
+  return DaemonConfig{.spec = *spec,
+                      .index = *index,
+                      .devices = *devices,
+                      .listen = *listen,
+                      .socket = flags.socket.empty()
+                                    ? proto::DefaultSocketName(own.ToString())
+                                    : flags.socket,
+                      .parent = flags.parent,
+                      .on_ready = [fd = flags.ready_fd] {
+                        const proto::UniqueFd ready(fd);
+                        if (ready.valid() && write(fd, "\n", 1) != 1)
+                          LogInfo("Nobody awaits it.");
+                      }};
 }
 
 void PrepareProcess() {
@@ -149,8 +155,10 @@ void PrepareProcess() {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("musterd holds one worker's devices, and completes collectives "
-               "with the other workers.", "musterd");
+  CLI::App app(
+      "musterd holds one worker's devices, and completes collectives "
+      "with the other workers.",
+      "musterd");
   Flags flags;
   DefineFlags(app, flags);
   try {
@@ -160,7 +168,8 @@ int Main(int argc, char** argv) {
   }
   PrepareProcess();
   const absl::StatusOr<DaemonConfig> config = Configure(flags);
-  const absl::Status status = config.ok() ? RunDaemon(*config) : config.status();
+  const absl::Status status =
+      config.ok() ? RunDaemon(*config) : config.status();
   if (status.ok()) return EXIT_SUCCESS;
   std::fputs(absl::StrCat("musterd: ", status.message(), "\n").c_str(), stderr);
   return EXIT_FAILURE;

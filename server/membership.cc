@@ -30,7 +30,8 @@ absl::StatusOr<int> Membership::Attach(const Application& application,
       .host = collectives::Printable(application.host, kMostHostBytes),
       .pid = application.pid};
   replica.listener = &listener;
-  replica.rank = absl::FailedPreconditionError("The replica has not joined yet.");
+  replica.rank =
+      absl::FailedPreconditionError("The replica has not joined yet.");
   // It joins an epoch of any size, but only members can start one without all.
   Ask(replica, 1, application.timeout, now);
   return *device;
@@ -38,8 +39,10 @@ absl::StatusOr<int> Membership::Attach(const Application& application,
 
 absl::StatusOr<int> Membership::ChooseDevice(const std::string& wanted) const {
   if (wanted.empty()) {
-    const auto free = std::find(replicas_.begin(), replicas_.end(), std::nullopt);
-    if (free != replicas_.end()) return static_cast<int>(free - replicas_.begin());
+    const auto free =
+        std::find(replicas_.begin(), replicas_.end(), std::nullopt);
+    if (free != replicas_.end())
+      return static_cast<int>(free - replicas_.begin());
     return absl::AlreadyExistsError(
         absl::StrCat("Every device of ", self_.task().ToString(),
                      " has a replica already; it has ", self_.devices, "."));
@@ -109,7 +112,8 @@ std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
     replica->rank = rank;
     replica->listener->OnJoined(Admission{rank, view_, inline_bytes});
   }
-  // The resolver's next standing is on its way; this one counted those admitted.
+  // The resolver's next standing is on its way; this one counted those
+  // admitted.
   standing_.joiners = 0;
   SendReport();
   return vacant;
@@ -188,8 +192,8 @@ absl::Status Membership::ExplainWait(const Replica& replica,
     return absl::DeadlineExceededError(absl::StrCat(
         headline, "\n  the resolver (",
         spec.resolver ? spec.resolver->ToString()
-                      : absl::StrCat("in ", spec.workers[0].task.ToString(), ", ",
-                                     spec.workers[0].address.ToString()),
+                      : absl::StrCat("in ", spec.workers[0].task.ToString(),
+                                     ", ", spec.workers[0].address.ToString()),
         refusal_.empty() ? ") does not answer" : ") refuses this worker: ",
         refusal_));
   }

@@ -1,5 +1,5 @@
-// A worker's replicas, and its talk with the resolver about them: who holds each
-// device, who waits for an epoch, and who is in the current one. A state
+// A worker's replicas, and its talk with the resolver about them: who holds
+// each device, who waits for an epoch, and who is in the current one. A state
 // machine; a Worker owns it.
 
 #ifndef MUSTER_SERVER_MEMBERSHIP_H_

@@ -62,28 +62,28 @@ void Mesh::Tick() {
 }
 
 Link::Events Mesh::PeerEvents(int worker, bool control) {
-  return {
-      .up =
-          [this, worker] {
-            const Peer& peer = *peers_[worker];
-            if (!peer.data.up() || !peer.control.up()) return;
-            if (peer.data.incarnation() != peer.control.incarnation()) {
-              return Lose(worker);
-            }
-            worker_.OnLinksUp(worker, peer.data.incarnation());
-          },
-      .message =
-          [this, worker, control](const collectives::Bytes& message) {
-            std::optional<collectives::Frame> frame = DecodeFrame(message);
-            if (!frame) return false;
-            worker_.OnFrame(worker, peers_[worker]->link(control).incarnation(),
-                            *std::move(frame), loop_.now());
-            return true;
-          },
-      .down =
-          [this, worker](absl::string_view refusal) {
-            if (refusal.empty()) Lose(worker);
-          }};
+  return {.up =
+              [this, worker] {
+                const Peer& peer = *peers_[worker];
+                if (!peer.data.up() || !peer.control.up()) return;
+                if (peer.data.incarnation() != peer.control.incarnation()) {
+                  return Lose(worker);
+                }
+                worker_.OnLinksUp(worker, peer.data.incarnation());
+              },
+          .message =
+              [this, worker, control](const collectives::Bytes& message) {
+                std::optional<collectives::Frame> frame = DecodeFrame(message);
+                if (!frame) return false;
+                worker_.OnFrame(worker,
+                                peers_[worker]->link(control).incarnation(),
+                                *std::move(frame), loop_.now());
+                return true;
+              },
+          .down =
+              [this, worker](absl::string_view refusal) {
+                if (refusal.empty()) Lose(worker);
+              }};
 }
 
 Link::Events Mesh::ResolverEvents() {

@@ -22,7 +22,8 @@ struct Identity {
   int devices = 1;
 };
 
-// Frames wait while a link is first being made. Links that close are made again.
+// Frames wait while a link is first being made. Links that close are made
+// again.
 class Network : public collectives::Outbox {
  public:
   // Closes both links to the worker, and drops the frames that wait for them.

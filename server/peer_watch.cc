@@ -68,8 +68,8 @@ std::vector<PeerWatch::Loss> PeerWatch::TakeLosses() {
     } else if (peer.connected && waited > timeout) {
       why = "has not heard of this epoch from the resolver";
     } else if (!peer.connected &&
-               (waited > timeout ||
-                (peer.incarnation == peer.in_view && waited > kReconnectGrace))) {
+               (waited > timeout || (peer.incarnation == peer.in_view &&
+                                     waited > kReconnectGrace))) {
       why = absl::StrCat("at ", self_.spec.workers[worker].address.ToString(),
                          " has no connection with ", self_.task().ToString());
     } else {

@@ -22,7 +22,8 @@ void RemoteSession::Tick() {
       "froze or was cut off");
 }
 
-void RemoteSession::Send(const v1::Reply& reply, const collectives::Bytes& data) {
+void RemoteSession::Send(const v1::Reply& reply,
+                         const collectives::Bytes& data) {
   if (stream_) stream_.Write(Seal(reply, data));
 }
 

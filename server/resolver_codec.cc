@@ -30,7 +30,8 @@ cluster::Member Decode(const v1::Member& message) {
 void Encode(const cluster::View& view, v1::View& message) {
   message.set_group_key(view.group_key);
   message.set_epoch(view.epoch);
-  for (const auto& member : view.members) Encode(member, *message.add_members());
+  for (const auto& member : view.members)
+    Encode(member, *message.add_members());
   message.set_committed(view.committed);
   message.set_segment_bytes(view.tuning.segment_bytes);
   message.set_inline_bytes(view.tuning.inline_bytes);
@@ -100,8 +101,8 @@ Envelope EncodeStanding(const cluster::Standing& standing) {
   return Seal(message);
 }
 
-std::optional<Announcement> DecodeAnnouncement(const collectives::Bytes& wire,
-                                               const cluster::ClusterSpec& spec) {
+std::optional<Announcement> DecodeAnnouncement(
+    const collectives::Bytes& wire, const cluster::ClusterSpec& spec) {
   v1::ResolverMessage message;
   if (!Unseal(wire, wire.size(), message)) return std::nullopt;
   if (message.has_view()) {

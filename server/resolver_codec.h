@@ -25,8 +25,8 @@ using Announcement =
 
 Envelope EncodeView(const cluster::View& view);
 Envelope EncodeStanding(const cluster::Standing& standing);
-std::optional<Announcement> DecodeAnnouncement(const collectives::Bytes& wire,
-                                               const cluster::ClusterSpec& spec);
+std::optional<Announcement> DecodeAnnouncement(
+    const collectives::Bytes& wire, const cluster::ClusterSpec& spec);
 
 }  // namespace muster::server
 

@@ -16,7 +16,8 @@ ResolverHost::ResolverHost(EventLoop& loop, const cluster::ClusterSpec& spec,
                   return Admit(greeting, stream);
                 }) {
   for (int worker = 0; std::cmp_less(worker, spec.workers.size()); ++worker) {
-    links_.emplace_back(loop, spec, Greeting{kResolverIndex, worker, incarnation},
+    links_.emplace_back(loop, spec,
+                        Greeting{kResolverIndex, worker, incarnation},
                         EventsOf(worker));
   }
 }

@@ -46,12 +46,13 @@ absl::Status CheckPort(const cluster::Address& address) {
   };
   const addrinfo hints = {.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(address.host.c_str(),
-                                    std::to_string(address.port).c_str(), &hints,
-                                    &found)) {
+  if (const int error =
+          getaddrinfo(address.host.c_str(),
+                      std::to_string(address.port).c_str(), &hints, &found)) {
     return failure(gai_strerror(error));
   }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found,
+                                                             freeaddrinfo);
   const proto::UniqueFd fd(socket(found->ai_family, SOCK_STREAM, 0));
   if (!fd.valid()) return absl::OkStatus();  // Without IPv6, gRPC takes IPv4.
   const int on = 1;
@@ -63,8 +64,9 @@ absl::Status CheckPort(const cluster::Address& address) {
                                      : std::strerror(errno));
 }
 
-class Server final : public RpcServer,
-                     private v1::Worker::WithRawMethod_Session<v1::Worker::Service> {
+class Server final
+    : public RpcServer,
+      private v1::Worker::WithRawMethod_Session<v1::Worker::Service> {
  public:
   explicit Server(Handlers handlers) : handlers_(std::move(handlers)) {}
 
@@ -79,7 +81,8 @@ class Server final : public RpcServer,
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
+    builder.AddListeningPort(address.ToString(),
+                             grpc::InsecureServerCredentials());
     builder.RegisterService(this);
     builder.RegisterService(&peer_);
     builder.RegisterService(&resolver_);
@@ -93,7 +96,8 @@ class Server final : public RpcServer,
     }
     Serve(*this, &Server::RequestSession, handlers_.session);
     Serve(peer_, &decltype(peer_)::RequestLink, handlers_.link);
-    Serve(resolver_, &decltype(resolver_)::RequestRegister, handlers_.registration);
+    Serve(resolver_, &decltype(resolver_)::RequestRegister,
+          handlers_.registration);
     return true;
   }
 
@@ -130,7 +134,9 @@ class Server final : public RpcServer,
     Stream::Serve(
         [&service, request, queue = queue_.get()](
             grpc::ServerContext* context, Stream::RawServerStream* stream,
-            void* tag) { (service.*request)(context, stream, queue, queue, tag); },
+            void* tag) {
+          (service.*request)(context, stream, queue, queue, tag);
+        },
         [this, &accept](Stream stream) {
           if (!stopping_) accept(std::move(stream));
         });

@@ -29,7 +29,8 @@ class RpcServer {
     std::function<void(v1::WorkerStatus&)> status;
   };
 
-  // Listens on `address`, whose host is an IP address, unless the port is taken.
+  // Listens on `address`, whose host is an IP address, unless the port is
+  // taken.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
       const cluster::Address& address, Handlers handlers);
 
@@ -41,9 +42,9 @@ class RpcServer {
   // Makes health checks fail from now on.
   virtual void StopServing() = 0;
 
-  // Ends all calls. Every Stream must have been dropped, and no handler is called
-  // any more. Returns false if gRPC is stuck, as it is in a write to a frozen
-  // peer; the server must then not be destroyed.
+  // Ends all calls. Every Stream must have been dropped, and no handler is
+  // called any more. Returns false if gRPC is stuck, as it is in a write to a
+  // frozen peer; the server must then not be destroyed.
   virtual bool Shutdown() = 0;
 };
 

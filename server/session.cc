@@ -19,7 +19,8 @@ constexpr int64_t kMostUnreadBytes = int64_t{1} << 30;
 
 absl::StatusOr<absl::Duration> DecodeTimeout(double seconds) {
   if (std::isnan(seconds) || seconds < 0) {
-    return absl::InvalidArgumentError("the timeout is negative or not a number");
+    return absl::InvalidArgumentError(
+        "the timeout is negative or not a number");
   }
   return seconds == 0 ? collectives::kDefaultTimeout : absl::Seconds(seconds);
 }
@@ -41,8 +42,8 @@ void Session::Handle(const v1::Request& request, Bytes data) {
         "Call, and answer the Pulls."));
   } else if (!waits_its_turn) {
     Dismiss(Dispatch(request, std::move(data)));
-  } else if (held_bytes_ += static_cast<int64_t>(request.SpaceUsedLong()) +
-                            data.size();
+  } else if (held_bytes_ +=
+             static_cast<int64_t>(request.SpaceUsedLong()) + data.size();
              held_bytes_ > collectives::kMaxBytesInFlight) {
     Dismiss(absl::ResourceExhaustedError(
         "Too many requests came before the Attach was answered."));
@@ -78,7 +79,8 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
       break;
     case v1::Request::kCountJoiners: {
       v1::Reply reply;
-      reply.mutable_joiners()->set_count(worker_.membership().standing().joiners);
+      reply.mutable_joiners()->set_count(
+          worker_.membership().standing().joiners);
       courier_.Send(reply);
       break;
     }
@@ -102,9 +104,9 @@ absl::Status Session::Attach(const v1::Attach& attach) {
       DecodeTimeout(attach.timeout_seconds());
   if (!timeout.ok()) return timeout.status();
   if (attach.pulses()) SendPulse();
-  const absl::StatusOr<int> device = worker_.Attach(
-      {attach.device(), attach.host(), attach.pid(), *timeout}, *this,
-      loop_.now());
+  const absl::StatusOr<int> device =
+      worker_.Attach({attach.device(), attach.host(), attach.pid(), *timeout},
+                     *this, loop_.now());
   if (device.ok()) {
     device_ = *device;
     joining_ = true;
@@ -118,8 +120,8 @@ absl::Status Session::Attach(const v1::Attach& attach) {
 absl::Status Session::Submit(const v1::Call& call, Bytes data) {
   Settle();
   if (calls_.contains(call.id())) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("Call id ", call.id(), " is in use by an unfinished call."));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "Call id ", call.id(), " is in use by an unfinished call."));
   }
   collectives::Submission submission{.descriptor = Decode(call.call())};
   collectives::Descriptor& descriptor = submission.descriptor;
@@ -180,8 +182,9 @@ void Session::Share(uint64_t id, proto::UniqueFd fd) {
   absl::StatusOr<std::shared_ptr<SharedBuffer>> buffer =
       buffers_.size() < kMaxSharedBuffers
           ? SharedBuffer::Map(std::move(fd))
-          : absl::ResourceExhaustedError(absl::StrCat(
-                "A replica may share at most ", kMaxSharedBuffers, " buffers."));
+          : absl::ResourceExhaustedError(
+                absl::StrCat("A replica may share at most ", kMaxSharedBuffers,
+                             " buffers."));
   v1::Reply reply;
   reply.mutable_shared()->set_buffer(id);
   if (buffer.ok()) {

@@ -49,7 +49,8 @@ class Session : protected Carrier, private Listener {
   virtual void WakeUp() {}
   virtual void Tick();
 
-  // Leaves the group. `how` completes "rank 2 ...", and the client gets `status`.
+  // Leaves the group. `how` completes "rank 2 ...", and the client gets
+  // `status`.
   void End(const absl::Status& status, absl::string_view how);
 
   bool ended() const { return ended_; }

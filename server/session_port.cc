@@ -20,15 +20,17 @@ constexpr absl::Duration kLoanPatience = absl::Milliseconds(200);
 
 void EncodeOutcome(const Outcome& outcome, v1::Outcome& message) {
   for (const auto& spec : outcome.outputs) Encode(spec, *message.add_outputs());
-  message.mutable_lengths()->Add(outcome.lengths.begin(), outcome.lengths.end());
+  message.mutable_lengths()->Add(outcome.lengths.begin(),
+                                 outcome.lengths.end());
   message.set_verdict(outcome.verdict);
 }
 
 }  // namespace
 
 SessionPort::SessionPort(uint64_t id, Courier& courier,
-                         std::vector<uint64_t>& ended, std::optional<Bytes> input,
-                         Place input_place, Place output_place)
+                         std::vector<uint64_t>& ended,
+                         std::optional<Bytes> input, Place input_place,
+                         Place output_place)
     : id_(id),
       courier_(courier),
       ended_(ended),

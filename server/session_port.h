@@ -47,13 +47,15 @@ class SessionPort final : public collectives::Port {
   void Warn(absl::string_view message) override;
 
   // For a call that has ended: returns whether the client has been told. It is
-  // not told while frames still borrow its memory, unless that goes on too long.
+  // not told while frames still borrow its memory, unless that goes on too
+  // long.
   bool Settle(absl::Time now);
   // Takes the client's memory back from any frames, and tells it now.
   void SettleNow();
 
  private:
-  collectives::Buffer Lend(const Place& place, const collectives::Layout& layout);
+  collectives::Buffer Lend(const Place& place,
+                           const collectives::Layout& layout);
   std::byte* CollectedOutput();
   void Recall();
   void SendDone(const collectives::Outcome* outcome,

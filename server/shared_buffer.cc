@@ -16,7 +16,8 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> SharedBuffer::Map(
     proto::UniqueFd fd) {
   if (!fd.valid()) {
     return absl::ResourceExhaustedError(
-        "No descriptor reached the daemon, which may have too many open files.");
+        "No descriptor reached the daemon, which may have too many open "
+        "files.");
   }
   const std::optional<int64_t> size = proto::SealedSize(fd.get());
   if (!size || *size > collectives::kMaxCallBytes) {
@@ -25,8 +26,9 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> SharedBuffer::Map(
   }
   auto mapping = std::make_shared<const proto::Mapping>(fd.get(), *size);
   if (mapping->data() == nullptr) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "The daemon cannot map ", *size, " bytes: ", std::strerror(errno), "."));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("The daemon cannot map ", *size,
+                     " bytes: ", std::strerror(errno), "."));
   }
   return std::make_shared<SharedBuffer>(std::move(fd), std::move(mapping));
 }

@@ -24,7 +24,8 @@ namespace muster::server {
 class SharedBuffer {
  public:
   static absl::StatusOr<std::shared_ptr<SharedBuffer>> Map(proto::UniqueFd fd);
-  SharedBuffer(proto::UniqueFd fd, std::shared_ptr<const proto::Mapping> mapping);
+  SharedBuffer(proto::UniqueFd fd,
+               std::shared_ptr<const proto::Mapping> mapping);
 
   // Valid until the next Recall.
   std::byte* data() const { return mapping_->data(); }

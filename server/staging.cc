@@ -12,7 +12,8 @@ Staging::Staging(std::shared_ptr<const proto::Mapping> channel)
 
 std::optional<collectives::Buffer> Staging::Allocate(int64_t size) {
   const int shift = std::max(
-      kLeastShift, static_cast<int>(std::bit_width(static_cast<uint64_t>(size - 1))));
+      kLeastShift,
+      static_cast<int>(std::bit_width(static_cast<uint64_t>(size - 1))));
   if (shift > kMostShift) return std::nullopt;
   std::byte* slot = nullptr;
   {
@@ -31,10 +32,12 @@ std::optional<collectives::Buffer> Staging::Allocate(int64_t size) {
     const std::lock_guard lock(self->mutex_);
     self->free_[shift].push_back(freed);
   };
-  return collectives::Buffer{slot, size, std::shared_ptr<std::byte>(slot, release)};
+  return collectives::Buffer{slot, size,
+                             std::shared_ptr<std::byte>(slot, release)};
 }
 
-std::optional<int64_t> Staging::OffsetOf(const collectives::Bytes& bytes) const {
+std::optional<int64_t> Staging::OffsetOf(
+    const collectives::Bytes& bytes) const {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(bytes.data()) -
                            reinterpret_cast<uintptr_t>(base_);
   if (bytes.pieces().size() != 1 || offset >= proto::kStagingBytes) {

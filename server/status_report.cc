@@ -32,12 +32,14 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
   group.set_key(roster.key);
   group.set_epoch(roster.epoch);
   for (const auto& member : roster.members) group.add_members(member.label);
-  for (const int rank : roster.RanksOn(roster.self)) group.add_local_ranks(rank);
+  for (const int rank : roster.RanksOn(roster.self))
+    group.add_local_ranks(rank);
   if (!epoch.error().ok()) Encode(epoch.error(), *group.mutable_error());
 
   for (const collectives::Call& call : epoch.calls()) {
     // After a departure, the calls that have failed for it stay in the table.
-    if (!epoch.error().ok() && call.Waited(now) == absl::ZeroDuration()) continue;
+    if (!epoch.error().ok() && call.Waited(now) == absl::ZeroDuration())
+      continue;
     group.set_pending_count(group.pending_count() + 1);
     if (group.pending_size() == kMostPendingCalls) continue;
     v1::PendingCall& pending = *group.add_pending();
@@ -59,11 +61,13 @@ void DescribeResolver(const cluster::Resolver& resolver,
   status.set_resolver_connected(true);
   for (int index = 0; index < status.workers_size(); ++index) {
     status.mutable_workers(index)->set_connected(resolver.connected(index));
-    status.mutable_workers(index)->set_devices(resolver.standing().devices[index]);
+    status.mutable_workers(index)->set_devices(
+        resolver.standing().devices[index]);
   }
 }
 
-void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status) {
+void DescribeWorker(const Mesh& mesh, absl::Time now,
+                    v1::WorkerStatus& status) {
   const Worker& worker = mesh.worker();
   const cluster::Standing& standing = worker.membership().standing();
   status.set_resolver_connected(worker.membership().resolver_connected());

@@ -190,7 +190,8 @@ class Stream::AcceptedCall final : public Call {
     call->requester_ = std::move(requester);
     call->acceptor_ = std::move(acceptor);
     call->context_.AsyncNotifyWhenDone(call->done_.tag());
-    call->requester_(&call->context_, &call->stream_, call->accept_.Start(*call));
+    call->requester_(&call->context_, &call->stream_,
+                     call->accept_.Start(*call));
   }
 
  private:
@@ -275,7 +276,7 @@ class Stream::DialledCall final : public Call {
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::Status status_;
   Step start_{[this](bool ok) {
-    ok && handler() != nullptr ? Begin() : OnEndOfReads();
+    ok&& handler() != nullptr ? Begin() : OnEndOfReads();
   }};
   Step finish_{[this](bool /*ok*/) {
     Close({static_cast<absl::StatusCode>(status_.error_code()),

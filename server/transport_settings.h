@@ -13,17 +13,18 @@
 
 namespace muster::server {
 
-inline constexpr std::array<std::pair<const char*, int>, 6> kTransportSettings = {{
-    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
-    {GRPC_ARG_MINIMAL_STACK, 1},
-    // A segment goes as one HTTP/2 frame, in one write.
-    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
-    {GRPC_ARG_HTTP2_WRITE_BUFFER_SIZE, 4 << 20},
-    // Lanes do their own flow control, so HTTP/2's should never be what stops a
-    // write, and has no need to probe for a window.
-    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 16 << 20},
-    {GRPC_ARG_HTTP2_BDP_PROBE, 0},
-}};
+inline constexpr std::array<std::pair<const char*, int>, 6> kTransportSettings =
+    {{
+        {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
+        {GRPC_ARG_MINIMAL_STACK, 1},
+        // A segment goes as one HTTP/2 frame, in one write.
+        {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
+        {GRPC_ARG_HTTP2_WRITE_BUFFER_SIZE, 4 << 20},
+        // Lanes do their own flow control, so HTTP/2's should never be what
+        // stops a write, and has no need to probe for a window.
+        {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 16 << 20},
+        {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+    }};
 
 }  // namespace muster::server
 

@@ -30,7 +30,8 @@ absl::StatusOr<std::unique_ptr<UnixSocket>> UnixSocket::Bind(std::string name) {
   const auto failure = [&name] {
     return absl::UnavailableError(absl::StrCat(
         "Cannot listen on the Unix socket ", name, ": ",
-        errno == EADDRINUSE ? "it is already in use" : std::strerror(errno), "."));
+        errno == EADDRINUSE ? "it is already in use" : std::strerror(errno),
+        "."));
   };
   const std::optional<proto::SocketAddress> address =
       proto::SocketAddress::Parse(name);
@@ -103,21 +104,23 @@ void UnixListener::Sort(int fd) {
     return;
   }
   if (proto::SealedSize(memory.get()) != proto::kChannelBytes) {
-    return LogError("Refused a channel that is no sealed memfd of the right size.");
+    return LogError(
+        "Refused a channel that is no sealed memfd of the right size.");
   }
-  auto mapping =
-      std::make_shared<const proto::Mapping>(memory.get(), proto::kChannelBytes);
+  auto mapping = std::make_shared<const proto::Mapping>(memory.get(),
+                                                        proto::kChannelBytes);
   if (mapping->data() == nullptr) {
-    return LogError(absl::StrCat("Cannot map a channel: ", std::strerror(errno)));
+    return LogError(
+        absl::StrCat("Cannot map a channel: ", std::strerror(errno)));
   }
   handlers_.channel(std::move(connection), std::move(mapping));
 }
 
 proto::UniqueFd UnixListener::Take(int fd) {
   loop_.Unwatch(fd);
-  const auto found =
-      std::find_if(silent_.begin(), silent_.end(),
-                   [fd](const proto::UniqueFd& other) { return other.get() == fd; });
+  const auto found = std::find_if(
+      silent_.begin(), silent_.end(),
+      [fd](const proto::UniqueFd& other) { return other.get() == fd; });
   proto::UniqueFd connection = std::move(*found);
   silent_.erase(found);
   return connection;

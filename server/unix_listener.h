@@ -23,8 +23,8 @@ namespace muster::server {
 // A bound socket, whose path (if it has one) is removed with it.
 class UnixSocket {
  public:
-  // `name` is a path, or "@" and an abstract name. Takes over a path that a dead
-  // daemon left behind, and refuses one that is in use.
+  // `name` is a path, or "@" and an abstract name. Takes over a path that a
+  // dead daemon left behind, and refuses one that is in use.
   static absl::StatusOr<std::unique_ptr<UnixSocket>> Bind(std::string name);
 
   UnixSocket(std::string name, proto::UniqueFd fd);

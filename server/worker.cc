@@ -15,9 +15,9 @@ using collectives::Frame;
 constexpr absl::string_view kWorld = "world";
 
 absl::Status MovedOn(int64_t epoch) {
-  return absl::UnavailableError(
-      absl::StrCat("Group \"", kWorld, "\" has moved on to epoch ", epoch,
-                   " without this replica, which can join it again by reform."));
+  return absl::UnavailableError(absl::StrCat(
+      "Group \"", kWorld, "\" has moved on to epoch ", epoch,
+      " without this replica, which can join it again by reform."));
 }
 
 int64_t FootprintOf(const Frame& frame) {
@@ -85,7 +85,8 @@ void Worker::OnLinksDown(int worker, absl::Time now) {
   // Peers close their links to a worker that they have given up.
   if (epoch_ && now - woke_ < absl::Seconds(1)) {
     Lose(self_.index,
-         absl::StrCat("was frozen for ", collectives::FormatSeconds(stopped_for_)),
+         absl::StrCat("was frozen for ",
+                      collectives::FormatSeconds(stopped_for_)),
          now);
   }
   Lose(worker, "has died or closed its connection", now);
@@ -98,7 +99,8 @@ void Worker::Lose(int worker, absl::string_view why, absl::Time now) {
 
 void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
                      absl::Time now) {
-  const bool farewell = std::holds_alternative<collectives::Farewell>(frame.body);
+  const bool farewell =
+      std::holds_alternative<collectives::Farewell>(frame.body);
   const int64_t epoch = membership_.view() ? membership_.view()->epoch : 0;
   peers_.OnFrame(worker, frame.group_key);
   if (frame.epoch <= epoch) {

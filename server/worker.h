@@ -1,5 +1,6 @@
-// All that a daemon decides, with none of its I/O: it routes replicas' calls and
-// peers' frames into the current epoch, and moves from one epoch to the next.
+// All that a daemon decides, with none of its I/O: it routes replicas' calls
+// and peers' frames into the current epoch, and moves from one epoch to the
+// next.
 //
 // It is a state machine. Events and the time come in as arguments, and one
 // thread calls it. musterd drives it from gRPC and shared memory, and the
@@ -118,7 +119,8 @@ class Worker {
   std::vector<EarlyFrame> early_;
   std::vector<int64_t> early_bytes_;  // By worker.
   absl::Time next_heartbeat_ = absl::InfinitePast();
-  // When this worker last woke from being stopped, and how long that had lasted.
+  // When this worker last woke from being stopped, and how long that had
+  // lasted.
   absl::Time woke_ = absl::InfinitePast();
   absl::Duration stopped_for_;
 

@@ -310,7 +310,8 @@ TEST(Limits, DescriptorsInFlight) {
     EXPECT_EQ(status, call.Wait());
   }
   EXPECT_OK(ahead.front().Wait());
-  EXPECT_TRUE(Failed(ahead.back().Wait(), Code::kResourceExhausted, {0}, {"128 MiB"}));
+  EXPECT_TRUE(
+      Failed(ahead.back().Wait(), Code::kResourceExhausted, {0}, {"128 MiB"}));
   ExpectWorking(groups);
 }
 

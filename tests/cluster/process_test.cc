@@ -34,11 +34,10 @@ using Words = std::vector<std::string>;
 class ByHand : public testing::Test {
  protected:
   static std::string MakeFolder() {
-std::string folder = testing::TempDir() + "muster-test-XXXXXX";
-Require(mkdtemp(folder.data()) != nullptr, "a folder");
-return folder;
-}
-
+    std::string folder = testing::TempDir() + "muster-test-XXXXXX";
+    Require(mkdtemp(folder.data()) != nullptr, "a folder");
+    return folder;
+  }
 
   ~ByHand() override { std::filesystem::remove_all(folder_); }
 

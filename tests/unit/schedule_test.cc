@@ -133,8 +133,8 @@ TEST(ScheduleCheckerTest, RejectsASoundScheduleWithAnyOneTransferSpoiled) {
        }},
       {"of the next block",
        [](Round& round, size_t at) { ++round[at].block %= kWorkers; }},
-      {"reversed",
-       [](Round& round, size_t at) { std::swap(round[at].from, round[at].to); }},
+      {"reversed", [](Round& round,
+                      size_t at) { std::swap(round[at].from, round[at].to); }},
   };
   for (const auto& routes : {ReduceRoutes(kWorkers), GatherRoutes(kWorkers)}) {
     for (const auto make : {DirectSchedule, RingSchedule}) {

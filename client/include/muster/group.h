@@ -5,10 +5,11 @@
 //   absl::StatusOr<muster::Tensor> all = group->AllGather(shard);
 //
 // Every replica must make the same calls in the same order, keyed calls apart.
-// Each call starts with a roll call, so that a disagreement or one replica's bad
-// argument gives all of them the same error and leaves their outputs untouched.
-// muster/error.h lists the codes. Inputs are never written unless they are also
-// the output, and once a call has ended, however it did, nothing touches either.
+// Each call starts with a roll call, so that a disagreement or one replica's
+// bad argument gives all of them the same error and leaves their outputs
+// untouched. muster/error.h lists the codes. Inputs are never written unless
+// they are also the output, and once a call has ended, however it did, nothing
+// touches either.
 //
 // A Group is thread-safe. It belongs to the process that connected: in a forked
 // child its calls return FAILED_PRECONDITION.
@@ -57,8 +58,8 @@ class Group {
   // "/job:worker/replica:0/task:1/device:CPU:0".
   std::string device() const;
 
-  // Joins the replicas' tensors along an axis, in rank order. They may differ in
-  // length along it, and in nothing else. A list goes as one call.
+  // Joins the replicas' tensors along an axis, in rank order. They may differ
+  // in length along it, and in nothing else. A list goes as one call.
   absl::StatusOr<Tensor> AllGather(const TensorView& input,
                                    const GatherOptions& options = {});
   absl::StatusOr<std::vector<Tensor>> AllGather(
@@ -84,8 +85,8 @@ class Group {
   AnyFuture BarrierAsync(const CallOptions& options = {});
 
   // Takes the turn of a call that this replica cannot make, say for want of its
-  // input. The call fails on every replica with `reason`, and the group stays in
-  // step. Returns that error.
+  // input. The call fails on every replica with `reason`, and the group stays
+  // in step. Returns that error.
   absl::Status Refuse(const absl::Status& reason,
                       const CallOptions& options = {});
 
@@ -94,17 +95,17 @@ class Group {
   // stays valid after the group closes.
   absl::StatusOr<Tensor> Empty(Shape shape, DType dtype);
 
-  // Votes on a step. Returns true if every replica said ok, and false if one did
-  // not or the group was already broken. An error means that the group broke
-  // after this vote: Reform then tells whether the step was committed.
+  // Votes on a step. Returns true if every replica said ok, and false if one
+  // did not or the group was already broken. An error means that the group
+  // broke after this vote: Reform then tells whether the step was committed.
   absl::StatusOr<bool> Commit(bool ok, const CallOptions& options = {});
   // The number of steps that the group has committed.
   int64_t committed() const;
 
   // Moves the group, broken or healthy, to its next epoch and renumbers the
   // ranks. Waits for every configured replica or, given min_size, until every
-  // live one has called, or for 5 s more once that many have. Replicas that wait
-  // in Connect join. Returns committed(), on which all members then agree.
+  // live one has called, or for 5 s more once that many have. Replicas that
+  // wait in Connect join. Returns committed(), on which all members then agree.
   //
   // After DEADLINE_EXCEEDED the group is broken, and it may be called again.
   absl::StatusOr<int64_t> Reform(const ReformOptions& options = {});

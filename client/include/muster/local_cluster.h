@@ -1,7 +1,7 @@
 // Real daemons on this host, for tests and for jobs that need no other.
 //
-// They listen on free loopback ports, and end when the LocalCluster does or when
-// this process does, however that happens. They leave no file behind.
+// They listen on free loopback ports, and end when the LocalCluster does or
+// when this process does, however that happens. They leave no file behind.
 
 #ifndef MUSTER_LOCAL_CLUSTER_H_
 #define MUSTER_LOCAL_CLUSTER_H_
@@ -46,9 +46,9 @@ class LocalCluster {
   // How the replica of `rank` connects, from this process or another.
   ConnectOptions OptionsFor(int rank) const;
 
-  // Runs `replica` once for each device, each on a thread and a connection of its
-  // own, and waits for all. A replica that returns leaves the group, so none is
-  // left waiting. Returns the error that came first.
+  // Runs `replica` once for each device, each on a thread and a connection of
+  // its own, and waits for all. A replica that returns leaves the group, so
+  // none is left waiting. Returns the error that came first.
   absl::Status Run(const std::function<absl::Status(Group&)>& replica) const;
 
  private:

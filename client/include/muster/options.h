@@ -26,8 +26,8 @@ struct ConnectOptions {
   // The daemon: "host:port" or "unix:PATH". The default is MUSTER_ADDRESS, and
   // without that a daemon of this replica's own, for a group of one.
   std::string address;
-  // "1", "cpu:1" or a full device name. The default is MUSTER_DEVICE, and without
-  // that the daemon's first free device.
+  // "1", "cpu:1" or a full device name. The default is MUSTER_DEVICE, and
+  // without that the daemon's first free device.
   std::string device;
   // For connecting, and for calls that give none. The default is MUSTER_TIMEOUT
   // ("30s", "2m" or a number of seconds), and without that 10 minutes.
@@ -36,8 +36,8 @@ struct ConnectOptions {
   bool shared_memory = true;
 };
 
-// Where a call puts its results: nowhere in particular, in one tensor, or in one
-// for each of a list. An output may be the input itself.
+// Where a call puts its results: nowhere in particular, in one tensor, or in
+// one for each of a list. An output may be the input itself.
 class Outputs {
  public:
   // NOLINTBEGIN(*-explicit-constructor)

@@ -51,8 +51,8 @@ class TensorView {
 
   // A one-dimensional view of `values`, which must outlive it.
   template <typename T>
-  requires std::is_trivially_copyable_v<T>
-  TensorView(const std::vector<T>& values)  // NOLINT(*-explicit-constructor)
+  requires std::is_trivially_copyable_v<T> TensorView(
+      const std::vector<T>& values)  // NOLINT(*-explicit-constructor)
       : TensorView(values.data(), {static_cast<int64_t>(values.size())}) {}
 
   const absl::Status& status() const { return status_; }
