@@ -1,0 +1,23 @@
+# Calls and their right results. The fuzzers use this too.
+muster_library(muster_scripts script.cc)
+target_link_libraries(muster_scripts PUBLIC muster_collectives)
+
+muster_library(muster_simulator
+  audit.cc
+  daemon.cc
+  replica.cc
+  scenario.cc
+  simulation.cc
+  traffic.cc
+  wire.cc)
+target_link_libraries(muster_simulator PUBLIC muster_scripts muster_worker)
+
+muster_test(sim_test SUITE sim SOURCES sim_test.cc LIBRARIES muster_simulator)
+
+add_executable(sim_traffic traffic_main.cc)
+target_link_libraries(sim_traffic PRIVATE muster_simulator)
+set_target_properties(sim_traffic PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_dependencies(sim_suite sim_traffic)
+
+muster_test(threads_test SUITE threads SOURCES threads_test.cc
+  LIBRARIES muster_local_channel muster_scripts muster_worker Threads::Threads)

@@ -1,0 +1,312 @@
+#include "tests/sim/audit.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "muster/error.h"
+
+namespace muster::sim {
+namespace {
+
+using Kind = Fault::Kind;
+
+constexpr absl::Duration kPromptly = absl::Seconds(1);
+
+// Whether `fault` gives the worker `observer` a reason to blame another.
+bool Implicates(const Fault& fault, int observer, int blamed) {
+  if (fault.hits_replica()) return false;
+  if (fault.hits_pair()) return blamed == fault.host || blamed == fault.other;
+  if (!fault.cuts()) return blamed == fault.host;
+  // To each side it is the other that falls silent. Where the other side's word
+  // gets through, then or after the repair, it may come first.
+  return fault.Cuts(blamed, observer) || fault.kind == Kind::kDeafen ||
+         fault.lasts != absl::InfiniteDuration() ||
+         (fault.kind == Kind::kMute && observer == fault.host);
+}
+
+}  // namespace
+
+Audit::Audit(const Scenario& scenario, const Timeline& timeline)
+    : scenario_(scenario),
+      timeline_(timeline),
+      spec_(scenario.Spec()),
+      linked_(scenario.hosts(), std::vector<bool>(scenario.hosts())) {}
+
+void Audit::OnFault(const Fault& fault) {
+  // Two brief faults can add up to a long one.
+  harmed_ |= !fault.harmless() || !faults_.empty();
+  faults_.push_back(fault);
+  last_fault_ = timeline_.now();
+  if (fault.cuts() && fault.lasts != absl::InfiniteDuration()) {
+    last_repair_ = std::max(last_repair_, last_fault_ + fault.lasts);
+  }
+  linked_with_victim_.clear();
+  for (const std::vector<bool>& peers : linked_) {
+    linked_with_victim_.push_back(peers[fault.host]);
+  }
+}
+
+void Audit::OnExit(int worker, bool acknowledged) {
+  if (!acknowledged && faults_.empty()) {
+    Violate(absl::StrCat("Unheard farewell: from h", worker));
+  }
+}
+
+void Audit::OnGrant(const std::shared_ptr<const cluster::View>& view) {
+  const auto [entry, is_new] = epochs_.try_emplace(view->group_key);
+  if (!is_new) return;
+  std::pair<int64_t, int64_t> latest;
+  for (const cluster::Member& member : view->members) {
+    const Replica& replica = replicas_[member.pid];
+    latest = std::max(latest, {replica.epoch, replica.committed});
+  }
+  entry->second = {.view = view,
+                   .serial = ++tally_.epochs,
+                   .granted = timeline_.now(),
+                   .committed = latest.second,
+                   .joined_promptly = std::vector<bool>(view->members.size())};
+}
+
+int Audit::OnStart(int worker, const Process& daemon) {
+  replicas_.push_back({.worker = worker, .daemon = &daemon});
+  return static_cast<int>(replicas_.size()) - 1;
+}
+
+void Audit::OnJoined(int pid, absl::Time asked,
+                     const absl::StatusOr<server::Admission>& admission) {
+  CheckTime(pid, asked + kJoinTimeout + kPromptly, "connect or reform");
+  if (!admission.ok()) {
+    if (!harmed_ || !absl::IsDeadlineExceeded(admission.status())) {
+      Violate("Needless failure: " + admission.status().ToString());
+    }
+    return;
+  }
+  const cluster::View& view = *admission->view;
+  Epoch& epoch = epochs_.at(view.group_key);
+  Replica& replica = replicas_[pid];
+  const auto size = static_cast<int>(view.members.size());
+  const int least = replica.epoch == 0        ? 1
+                    : scenario_.min_size == 0 ? scenario_.replicas()
+                                              : scenario_.min_size;
+  if (view.members[admission->rank].pid != pid || size < least ||
+      (!harmed_ && size < scenario_.replicas())) {
+    Violate(absl::StrCat("Wrong group: r", pid, " is rank ", admission->rank,
+                         " of ", size));
+  }
+  if (view.committed != epoch.committed) {
+    Violate(absl::StrCat("Split verdict: r", pid, " is told of ",
+                         view.committed, " commits, but the members saw ",
+                         epoch.committed));
+  }
+  if (replica.epoch != view.epoch - 1) {
+    ++tally_.rejoins;
+  } else if (replica.committed < view.committed) {
+    ++tally_.late_verdicts;
+  }
+  replica.epoch = view.epoch;
+  replica.committed = view.committed;
+  epoch.joined_promptly[admission->rank] =
+      timeline_.now() - epoch.granted < kPromptly;
+  newest_joined_ = std::max(newest_joined_, epoch.serial);
+  if (++epoch.joined == size) CheckRivals(epoch);
+}
+
+// An epoch's number is given twice only if the whole cluster has forgotten it.
+void Audit::CheckRivals(const Epoch& epoch) {
+  for (const auto& [key, other] : epochs_) {
+    const Epoch& later = other.serial > epoch.serial ? other : epoch;
+    if (&other != &epoch && other.view->epoch == epoch.view->epoch &&
+        std::cmp_equal(other.joined, other.view->members.size()) &&
+        std::cmp_less(later.joined, scenario_.replicas())) {
+      Violate(absl::StrCat("Two epochs: both are number ", epoch.view->epoch));
+    }
+  }
+}
+
+void Audit::OnSubmit(Receipt& receipt) {
+  receipt.submitted = timeline_.now();
+  Epoch& epoch = epochs_.at(receipt.group_key);
+  if (epoch.serial >= newest_joined_) {
+    epoch.last_step = std::max(epoch.last_step, receipt.step);
+  }
+}
+
+void Audit::OnVote(const Receipt& receipt, bool vote) {
+  Ballot& ballot = epochs_.at(receipt.group_key).ballots[receipt.step];
+  ++(vote ? ballot.ayes : ballot.noes);
+}
+
+void Audit::OnResult(const Receipt& receipt, const Operation& operation,
+                     const Values& output) {
+  CheckEnd(receipt, /*succeeded=*/true);
+  ++tally_.results;
+  if (!operation.Culprits().empty() || output != operation.Result()) {
+    Violate(absl::StrCat("Wrong result: for r", receipt.pid));
+  }
+}
+
+void Audit::OnVerdict(const Receipt& receipt, bool verdict) {
+  CheckEnd(receipt, verdict);
+  Epoch& epoch = epochs_.at(receipt.group_key);
+  Ballot& ballot = epoch.ballots[receipt.step];
+  if (ballot.verdict.value_or(verdict) != verdict ||
+      (verdict &&
+       std::cmp_not_equal(ballot.ayes, epoch.view->members.size()))) {
+    Violate(absl::StrCat("Split verdict: for r", receipt.pid));
+  }
+  if (!verdict && ballot.noes == 0 && !MayFail(receipt)) {
+    Violate(absl::StrCat("Needless failure: of the commit of r", receipt.pid));
+  }
+  ballot.verdict = verdict;
+  if (verdict) ++replicas_[receipt.pid].committed;
+}
+
+void Audit::OnError(const Receipt& receipt, const Operation& operation,
+                    const absl::Status& error) {
+  CheckEnd(receipt, /*succeeded=*/false);
+  const std::vector<int> blamed = RanksAtFault(error);
+  const auto complain = [&](absl::string_view kind) {
+    Violate(
+        absl::StrCat(kind, ": r", receipt.pid, " is told: ", error.message()));
+  };
+  if (absl::IsInvalidArgument(error) && !operation.Culprits().empty()) {
+    ++tally_.mismatches;
+    if (blamed != operation.Culprits()) complain("Wrong blame");
+    return;
+  }
+  const bool timeout = absl::IsDeadlineExceeded(error);
+  ++(timeout ? tally_.timeouts : tally_.failures);
+  const bool aborted = absl::IsCancelled(error) && Has(Kind::kAbort);
+  if ((!timeout && !aborted && !absl::IsUnavailable(error)) ||
+      !MayFail(receipt)) {
+    complain("Needless failure");
+  }
+  for (const int rank : blamed) {
+    if (!MayBlame(receipt, rank)) complain("Wrong blame");
+  }
+}
+
+bool Audit::Has(Kind kind) const {
+  return std::any_of(faults_.begin(), faults_.end(),
+                     [kind](const Fault& fault) { return fault.kind == kind; });
+}
+
+bool Audit::MayBlame(const Receipt& receipt, int rank) const {
+  if (!harmed_) return false;
+  const Epoch& epoch = epochs_.at(receipt.group_key);
+  const Replica& blamed = replicas_[epoch.view->members[rank].pid];
+  // A worker that exits takes leave only of those in its newest epoch.
+  const bool gone = !blamed.daemon->alive && epoch.serial < newest_joined_;
+  // One that is late to see a daemon die closes a link to its successor too.
+  const auto closed = half_link_down_.find(blamed.worker);
+  const bool hung_up =
+      closed != half_link_down_.end() && closed->second >= epoch.granted;
+  return gone || hung_up || blamed.suspect || !epoch.joined_promptly[rank] ||
+         std::any_of(faults_.begin(), faults_.end(), [&](const Fault& fault) {
+           // The resolver's host has no part in calls.
+           return fault.host < scenario_.workers() &&
+                  (!fault.hits_pair() || fault.other < scenario_.workers()) &&
+                  Implicates(fault, replicas_[receipt.pid].worker,
+                             blamed.worker);
+         });
+}
+
+bool Audit::MayFail(const Receipt& receipt) const {
+  const size_t size = epochs_.at(receipt.group_key).view->members.size();
+  for (int rank = 0; std::cmp_less(rank, size); ++rank) {
+    if (MayBlame(receipt, rank)) return true;
+  }
+  return false;
+}
+
+// How soon after the only fault, or after its own start, a call must end.
+absl::Duration Audit::NoticeOf(const Fault& fault,
+                               const Receipt& receipt) const {
+  if (fault.kind == Kind::kFreezeReplica) return kCallTimeout + kPromptly;
+  if (fault.hits_replica()) return kPromptly;
+  // A death shows as links that close. To a worker that never had them, the
+  // victim is one that is cut off. So is one whom a dying resolver never told.
+  const bool half_told = fault.host == scenario_.resolver_host() &&
+                         epochs_.at(receipt.group_key).granted >= last_fault_;
+  if (fault.ends_daemon() && !half_told &&
+      linked_with_victim_[replicas_[receipt.pid].worker]) {
+    return kPromptly;
+  }
+  return kHeartbeatTimeout + kPromptly;
+}
+
+void Audit::CheckEnd(const Receipt& receipt, bool succeeded) {
+  absl::Duration notice = kPromptly;
+  if (faults_.size() == 1) {
+    notice = NoticeOf(faults_.front(), receipt);
+  } else if (!faults_.empty()) {
+    // Only a frozen replica is for the call's own timeout to find.
+    notice += Has(Kind::kFreezeReplica) ? kCallTimeout : kHeartbeatTimeout;
+  }
+  // A daemon does not count its own freeze as its peers' silence.
+  const absl::Time since =
+      std::max({receipt.submitted, last_fault_,
+                faults_.size() > 1 ? replicas_[receipt.pid].daemon->thawed
+                                   : last_fault_});
+  const absl::Time deadline =
+      std::min(since + notice, receipt.submitted + kCallTimeout + kPromptly);
+  CheckTime(receipt.pid, deadline, "a call");
+  // One that wakes from a freeze may yet finish what the others had begun.
+  if (succeeded && receipt.step > epochs_.at(receipt.group_key).last_step) {
+    Violate(absl::StrCat("Two epochs: r", receipt.pid,
+                         " finished a call of a step that was begun after a "
+                         "later epoch"));
+  }
+}
+
+void Audit::CheckTime(int pid, absl::Time deadline, absl::string_view what) {
+  // A frozen daemon tells its replicas nothing.
+  deadline = std::max(deadline, replicas_[pid].daemon->thawed + kPromptly);
+  if (timeline_.now() <= deadline) return;
+  Violate(absl::StrCat("Hang: ", what, " of r", pid, " ended ",
+                       absl::FormatDuration(timeline_.now() - deadline),
+                       " late"));
+}
+
+// Whether enough is left, or comes back, for some replica to finish the job.
+bool Audit::MustFinish() const {
+  if (!harmed_) return true;
+  if (faults_.size() > 1) return false;
+  const Fault& fault = faults_.front();
+  if (fault.lasts < kJoinTimeout - kPromptly) return true;
+  const int resolver = scenario_.resolver_host();
+  if (fault.cuts() ? fault.kind > Kind::kSplit
+                   : !fault.hits_replica() && fault.host == resolver) {
+    return false;
+  }
+  int lost = fault.hits_replica() ? 1 : 0;
+  for (int worker = 0; worker < scenario_.workers(); ++worker) {
+    if (fault.cuts() ? fault.Cuts(worker, resolver)
+                     : !fault.hits_replica() && worker == fault.host) {
+      lost += scenario_.devices[worker];
+    }
+  }
+  // The first epoch takes every replica, and each later one takes the resolver.
+  const bool had_begun = std::any_of(
+      epochs_.begin(), epochs_.end(),
+      [&](const auto& entry) { return entry.second.granted < last_fault_; });
+  return had_begun && scenario_.min_size > 0 &&
+         scenario_.min_size <= scenario_.replicas() - lost;
+}
+
+void Audit::OnEnd() {
+  if (!job_done_ && MustFinish()) Violate("No recovery: the job was not done");
+}
+
+void Audit::ExpectOk(const absl::Status& status) {
+  if (!status.ok()) Violate("Broken protocol: " + status.ToString());
+}
+
+void Audit::Violate(const std::string& what) {
+  if (!violation_.empty()) return;
+  timeline_.Trace("VIOLATION ", what);
+  violation_ = what;
+}
+
+}  // namespace muster::sim

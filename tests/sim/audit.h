@@ -1,0 +1,148 @@
+// Holds a run to the contract in docs/failures.md. It knows which faults were
+// injected and what each replica was told, and nothing of the workers' state.
+// A run owns it. Replicas are known by the pid with which they attach.
+
+#ifndef MUSTER_TESTS_SIM_AUDIT_H_
+#define MUSTER_TESTS_SIM_AUDIT_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "cluster/view.h"
+#include "server/membership.h"
+#include "tests/sim/scenario.h"
+#include "tests/sim/script.h"
+#include "tests/sim/timeline.h"
+
+namespace muster::sim {
+
+// One replica's part in one call.
+struct Receipt {
+  int pid = 0;
+  uint64_t group_key = 0;
+  int64_t step = 0;
+  // Set by the audit, when the call reaches the daemon.
+  absl::Time submitted;
+};
+
+// What happened in a run, so that tests can tell that it reached far enough.
+struct Tally {
+  int results = 0;
+  int mismatches = 0;
+  int failures = 0;
+  int timeouts = 0;
+  int epochs = 0;
+  int rejoins = 0;
+  // Times that a replica learned only by reform that its step had committed.
+  int late_verdicts = 0;
+};
+
+class Audit {
+ public:
+  Audit(const Scenario& scenario, const Timeline& timeline);
+
+  void OnFault(const Fault& fault);
+  void OnLinked(int worker, int peer) { linked_[worker][peer] = true; }
+  // A worker has seen its only link to `peer` close.
+  void OnHalfLinkDown(int peer) { half_link_down_[peer] = timeline_.now(); }
+  void OnExit(int worker, bool acknowledged);
+  void OnGrant(const std::shared_ptr<const cluster::View>& view);
+
+  // Returns the new replica's pid. `daemon` must outlive the audit's use.
+  int OnStart(int worker, const Process& daemon);
+  void Suspect(int pid) { replicas_[pid].suspect = true; }
+  void OnJoined(int pid, absl::Time asked,
+                const absl::StatusOr<server::Admission>& admission);
+  void OnJobDone() { job_done_ = true; }
+
+  void OnSubmit(Receipt& receipt);
+  void OnVote(const Receipt& receipt, bool vote);
+  // One of these three ends each call.
+  void OnResult(const Receipt& receipt, const Operation& operation,
+                const Values& output);
+  void OnVerdict(const Receipt& receipt, bool verdict);
+  void OnError(const Receipt& receipt, const Operation& operation,
+               const absl::Status& error);
+
+  void OnEnd();
+
+  void ExpectOk(const absl::Status& status);
+  void Violate(const std::string& what);
+
+  // Whether a cut is there that will be repaired.
+  bool AwaitsRepair() const { return timeline_.now() < last_repair_; }
+  const cluster::ClusterSpec& spec() const { return spec_; }
+  // The first, or empty.
+  const std::string& violation() const { return violation_; }
+  const Tally& tally() const { return tally_; }
+
+ private:
+  struct Replica {
+    int worker = 0;
+    const Process* daemon = nullptr;
+    bool suspect = false;
+    // The last epoch that it joined, and the steps that it knows committed.
+    int64_t epoch = 0;
+    int64_t committed = 0;
+  };
+
+  struct Ballot {
+    int ayes = 0;
+    int noes = 0;
+    std::optional<bool> verdict;
+  };
+
+  struct Epoch {
+    std::shared_ptr<const cluster::View> view;
+    int serial = 0;  // In the order of granting.
+    absl::Time granted;
+    int64_t committed = 0;              // What its members must be told.
+    std::vector<bool> joined_promptly;  // By rank.
+    int joined = 0;
+    // The last step that any member began before a later epoch had one.
+    int64_t last_step = -1;
+    std::map<int64_t, Ballot> ballots;  // By step.
+  };
+
+  bool Has(Fault::Kind kind) const;
+  bool MayBlame(const Receipt& receipt, int rank) const;
+  bool MayFail(const Receipt& receipt) const;
+  bool MustFinish() const;
+  absl::Duration NoticeOf(const Fault& fault, const Receipt& receipt) const;
+  void CheckRivals(const Epoch& epoch);
+  void CheckTime(int pid, absl::Time deadline, absl::string_view what);
+  void CheckEnd(const Receipt& receipt, bool succeeded);
+
+  const Scenario& scenario_;
+  const Timeline& timeline_;
+  const cluster::ClusterSpec spec_;
+
+  std::vector<Fault> faults_;  // Those that have struck.
+  absl::Time last_fault_ = absl::InfinitePast();
+  absl::Time last_repair_ = absl::InfinitePast();
+  // Whether any of them may be noticed at all.
+  bool harmed_ = false;
+  // By worker, and by what another worker it has been linked with.
+  std::vector<std::vector<bool>> linked_;
+  std::vector<bool> linked_with_victim_;
+  std::map<int, absl::Time> half_link_down_;  // By worker.
+
+  std::vector<Replica> replicas_ = {{}};  // By pid, from 1.
+  std::map<uint64_t, Epoch> epochs_;      // By group key.
+  int newest_joined_ = 0;                 // A serial.
+  bool job_done_ = false;
+
+  std::string violation_;
+  Tally tally_;
+};
+
+}  // namespace muster::sim
+
+#endif  // MUSTER_TESTS_SIM_AUDIT_H_

@@ -1,0 +1,87 @@
+// A simulated musterd: the production Worker and Resolver, driven as
+// server/mesh.cc, resolver_host.cc and daemon.cc drive them. Change it when
+// those change. A run owns it, and keeps it after its death.
+
+#ifndef MUSTER_TESTS_SIM_DAEMON_H_
+#define MUSTER_TESTS_SIM_DAEMON_H_
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "cluster/resolver.h"
+#include "server/network.h"
+#include "server/worker.h"
+#include "tests/sim/audit.h"
+#include "tests/sim/scenario.h"
+#include "tests/sim/timeline.h"
+#include "tests/sim/wire.h"
+
+namespace muster::sim {
+
+class Daemon final : public Station,
+                     private server::Network,
+                     private cluster::Resolver::Messenger {
+ public:
+  Daemon(const Scenario& scenario, Wire& wire, Audit& audit, int host,
+         uint64_t incarnation);
+
+  // Has the worker move what data it can, soon. Call it after any event.
+  void Wake();
+  void Thaw();
+  void Crash();
+  // Says farewell, and exits once the other workers have heard it.
+  void Stop();
+
+  int host() const { return host_; }
+  server::Worker& worker() { return *worker_; }
+  Process& process() override { return process_; }
+  bool stopping() const { return process_.alive && stop_by_.has_value(); }
+
+ private:
+  bool Admit(const Hello& hello, Socket& socket) override;
+  void OnUp(Link& link) override;
+  void OnMessage(Link& link, Message message) override;
+  void OnDown(Link& link) override;
+
+  void Send(int worker, collectives::Frame frame) override;
+  void Log(absl::string_view message) override;
+  void ResetLinks(int worker) override;
+  void SendReport(const cluster::Report& report) override;
+  void ResetResolverLink() override { to_resolver_->Reset(); }
+
+  void SendView(int worker, std::shared_ptr<const cluster::View> view) override;
+  void SendStanding(int worker, const cluster::Standing& standing) override;
+  void Disconnect(int worker) override { from_resolver_[worker].Reset(); }
+
+  absl::Time now() const { return timeline_.now(); }
+  void Tick();
+  void KeepTicking();
+  void Turn();
+  void Lose(int worker);
+
+  const Scenario& scenario_;
+  Timeline& timeline_;
+  Audit& audit_;
+  const int host_;
+  Process process_;
+
+  std::optional<server::Worker> worker_;
+  std::optional<Link> to_resolver_;
+  // By worker.
+  std::deque<Link> data_;
+  std::deque<Link> control_;
+  std::vector<int64_t> last_epoch_sent_;
+
+  std::optional<cluster::Resolver> resolver_;
+  std::deque<Link> from_resolver_;  // By worker.
+
+  bool awake_ = false;
+  std::optional<absl::Time> stop_by_;
+};
+
+}  // namespace muster::sim
+
+#endif  // MUSTER_TESTS_SIM_DAEMON_H_

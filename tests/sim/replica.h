@@ -1,0 +1,89 @@
+// A simulated client, with its session. It runs a training loop: a few calls,
+// then a commit, and a reform unless that was true. It votes against a step to
+// let joiners in, and leaves when the job is done or it has tried enough.
+//
+// A run owns it, and keeps it after its death.
+
+#ifndef MUSTER_TESTS_SIM_REPLICA_H_
+#define MUSTER_TESTS_SIM_REPLICA_H_
+
+#include <cstdint>
+#include <list>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/membership.h"
+#include "tests/sim/audit.h"
+#include "tests/sim/daemon.h"
+#include "tests/sim/scenario.h"
+#include "tests/sim/script.h"
+#include "tests/sim/timeline.h"
+
+namespace muster::sim {
+
+class Replica final : private server::Listener {
+ public:
+  // `on_left` runs in the daemon, when the replica has left by Leave.
+  Replica(const Scenario& scenario, Timeline& timeline, Audit& audit,
+          Daemon& daemon, int device, Action on_left);
+
+  void Crash();
+  void Abort();
+  void Leave();
+
+  int pid() const { return pid_; }
+  Process& process() { return process_; }
+  bool left() const { return left_; }
+  // Whether it, or its session in the daemon, has more to do.
+  bool busy() const {
+    return daemon_.process().alive && (process_.alive || !requests_.empty());
+  }
+
+ private:
+  class Port;
+
+  // These two run in the daemon.
+  void OnJoined(const absl::StatusOr<server::Admission>& admission) override;
+  void OnWaiting(absl::string_view /*message*/) override {}
+
+  // Has the daemon do something, after all that it was asked before.
+  void Request(Action action);
+  void Reform();
+  void BeginStep();
+  void Proceed();
+  void Submit(const Operation& operation);
+  void OnCallEnded(bool is_commit, bool ok);
+
+  // Runs in the replica, and then tells the daemon that it has.
+  void Owe(Action answer);
+
+  const Scenario& scenario_;
+  Timeline& timeline_;
+  Audit& audit_;
+  Daemon& daemon_;
+  const int device_;
+  const int pid_;
+  const Action on_left_;
+  Process process_;
+
+  std::list<Action> requests_;
+  bool left_ = false;
+  // Inputs that it has yet to supply, and outputs that it has yet to take.
+  int owed_ = 0;
+  absl::Time last_answer_;
+
+  absl::Time asked_;
+  std::optional<server::Admission> place_;
+  int64_t committed_ = 0;
+  int setbacks_ = 0;
+  int welcomes_ = 0;
+
+  Script script_;  // What is left of the step.
+  int in_flight_ = 0;
+  bool step_ok_ = true;
+};
+
+}  // namespace muster::sim
+
+#endif  // MUSTER_TESTS_SIM_REPLICA_H_

@@ -1,0 +1,126 @@
+// All that a simulated run depends on: the cluster, the job and the faults. A
+// plain value.
+
+#ifndef MUSTER_TESTS_SIM_SCENARIO_H_
+#define MUSTER_TESTS_SIM_SCENARIO_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "cluster/spec.h"
+#include "cluster/view.h"
+#include "collectives/frame.h"
+#include "tests/sim/random.h"
+#include "tests/sim/script.h"
+
+namespace muster::sim {
+
+inline constexpr absl::Duration kHeartbeatTimeout = absl::Seconds(5);
+inline constexpr absl::Duration kCallTimeout = absl::Seconds(12);
+inline constexpr absl::Duration kJoinTimeout = absl::Seconds(20);
+// A freeze or a cut that is no longer than this must go unnoticed.
+inline constexpr absl::Duration kBrief = absl::Seconds(3);
+
+struct Fault {
+  enum class Kind : uint8_t {
+    kCrashReplica,
+    kFreezeReplica,
+    kAbort,  // The replica calls abort.
+    kCrashDaemon,
+    kStopDaemon,  // As by SIGTERM.
+    kFreezeDaemon,
+    kReset,    // Closes one connection between the host and `other`.
+    kIsolate,  // Cuts the host off from all others.
+    kSplit,    // Cuts the hosts up to it off from those after.
+    kMute,     // Cuts only what it sends.
+    kDeafen,   // Cuts only what it receives.
+    kCutPair,  // Cuts it off from `other` alone.
+  };
+  static constexpr int kKinds = 12;
+  enum class Length : uint8_t { kShort, kLong, kEndless };
+  static constexpr int kLengths = 3;
+
+  bool hits_replica() const { return kind <= Kind::kAbort; }
+  bool hits_pair() const {
+    return kind == Kind::kReset || kind == Kind::kCutPair;
+  }
+  bool ends_daemon() const {
+    return kind == Kind::kCrashDaemon || kind == Kind::kStopDaemon;
+  }
+  bool freezes() const {
+    return kind == Kind::kFreezeReplica || kind == Kind::kFreezeDaemon;
+  }
+  bool cuts() const { return kind >= Kind::kIsolate; }
+  bool harmless() const { return (freezes() || cuts()) && lasts <= kBrief; }
+  // Whether it stops what one host sends to another.
+  bool Cuts(int from, int to) const;
+
+  Kind kind = Kind::kCrashReplica;
+  // It strikes once this many messages have arrived, on all links together.
+  int64_t at_message = 0;
+  // Worker n runs on host n, and a resolver that is alone on the host after.
+  int host = 0;
+  int device = 0;
+  int other = 0;
+  // Until the restart, the thaw or the repair. A freeze always ends, and an
+  // abort or a reset takes no time.
+  absl::Duration lasts = absl::InfiniteDuration();
+};
+
+// Sees, and may change, what arrives at a worker.
+struct Tap {
+  // Returns whether to deliver it. `view` is the receiver's, and may be null.
+  std::function<bool(int from, const cluster::View* view,
+                     collectives::Frame& frame)>
+      frame;
+  std::function<void(int to, cluster::View& view)> view;
+};
+
+struct Scenario {
+  int workers() const { return static_cast<int>(devices.size()); }
+  int hosts() const { return workers() + (resolver_alone ? 1 : 0); }
+  int resolver_host() const { return resolver_alone ? workers() : 0; }
+  int replicas() const;
+  cluster::ClusterSpec Spec() const;
+  std::string ToString() const;
+
+  uint64_t seed = 0;
+  std::vector<int> devices;  // By worker.
+  bool resolver_alone = false;
+  cluster::Tuning tuning;
+  absl::Duration latency = absl::Microseconds(100);
+  // Now and then a message that is not on a data link is up to this much later.
+  // Those decide who is in which epoch, so their order is where races lie.
+  absl::Duration lag;
+  // Daemons start at random within this time.
+  absl::Duration stagger;
+
+  // The job ends when this many steps are committed.
+  int steps = 1;
+  int min_size = 1;
+  int most_length = 64;
+  // The most that a replica computes before each step.
+  absl::Duration pause;
+  // In place of random ones.
+  std::optional<Script> script;
+
+  std::vector<Fault> faults;
+  Tap tap;
+};
+
+std::string ToString(const Fault& fault);
+
+// Without faults.
+Scenario RandomScenario(uint64_t seed, int workers);
+
+// Picks the victim and the exact duration.
+Fault MakeFault(const Scenario& scenario, Fault::Kind kind,
+                Fault::Length length, int64_t at_message, Random& random);
+
+}  // namespace muster::sim
+
+#endif  // MUSTER_TESTS_SIM_SCENARIO_H_

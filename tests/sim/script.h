@@ -1,0 +1,57 @@
+// The calls that simulated replicas make, and the results that they must get.
+// Both are pure functions of a number, so every replica works them out alike.
+
+#ifndef MUSTER_TESTS_SIM_SCRIPT_H_
+#define MUSTER_TESTS_SIM_SCRIPT_H_
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "collectives/bytes.h"
+#include "collectives/descriptor.h"
+
+namespace muster::sim {
+
+using Values = std::vector<uint32_t>;
+
+collectives::Bytes ToBytes(Values values);
+Values ToValues(const collectives::Bytes& bytes);
+
+// One collective call, as the whole group makes it.
+struct Operation {
+  collectives::Descriptor DescriptorOf(int rank) const;
+  Values InputOf(int rank) const;
+  Values Result() const;
+  // The ranks that the call's deliberate mismatch must blame, if it has one.
+  std::vector<int> Culprits() const;
+
+  collectives::Collective collective = collectives::Collective::kBarrier;
+  std::optional<int64_t> key;
+  Hint hint = Hint::kAuto;
+  bool padded = false;
+  // Each input has `width` lines of its rank's length. Those lie along `axis`.
+  int axis = 0;
+  int64_t width = 1;
+  std::vector<int64_t> lengths;
+  // A rank that gives another dtype, or that votes against a commit.
+  std::optional<int> dissenter;
+  // Makes the data differ from every other call's.
+  uint64_t salt = 0;
+};
+
+// One turn of a training loop.
+struct Script {
+  std::vector<Operation> operations;
+  // Whether all are made before any is awaited. Each replica then picks its own
+  // order among those of different keys.
+  bool at_once = false;
+  Operation commit = {.collective = collectives::Collective::kCommit};
+};
+
+// A group of `size` replicas, with tensors of up to `most_length`.
+Script RandomScript(uint64_t seed, int size, int most_length);
+
+}  // namespace muster::sim
+
+#endif  // MUSTER_TESTS_SIM_SCRIPT_H_

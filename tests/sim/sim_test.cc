@@ -1,0 +1,318 @@
+// Runs the simulator over many seeds.
+//
+//   MUSTER_SIM_SEED=N   runs that seed alone, and prints its trace. Name the
+//                       test with --gtest_filter, as a failure's message does.
+//   MUSTER_SIM_SCALE=N  runs N times as many seeds.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <variant>
+
+#include "absl/strings/numbers.h"
+#include "tests/sim/scenario.h"
+#include "tests/sim/simulation.h"
+#include "tests/sim/traffic.h"
+
+namespace muster::sim {
+namespace {
+
+namespace c = collectives;
+using Family = std::function<Scenario(uint64_t seed)>;
+
+std::optional<uint64_t> Setting(const char* name) {
+  const char* text = std::getenv(name);
+  if (text == nullptr) return std::nullopt;
+  uint64_t value = 0;
+  EXPECT_TRUE(absl::SimpleAtoi(text, &value)) << name << " is no number";
+  return value;
+}
+
+uint64_t Scaled(uint64_t count) {
+  return count * Setting("MUSTER_SIM_SCALE").value_or(1);
+}
+
+// Runs seeds of one family, and adds up what happened in them.
+class Campaign {
+ public:
+  explicit Campaign(Family family) : family_(std::move(family)) {
+    if (replay_) Judge(*replay_, &std::cout);
+  }
+
+  void Run(uint64_t first, uint64_t count) {
+    for (uint64_t seed = first; seed < first + count && !replay_; ++seed) {
+      Judge(seed, nullptr);
+    }
+  }
+
+  // Guards against faults that miss, and scripts that never get going.
+  void ExpectSome(std::initializer_list<int Tally::*> counts) const {
+    for (int Tally::*count : counts) {
+      int64_t sum = 0;
+      for (const Tally& tally : tallies_) sum += tally.*count;
+      EXPECT_TRUE(replay_ || sum > 0) << "in " << tallies_.size() << " runs";
+    }
+  }
+
+ private:
+  void Judge(uint64_t seed, std::ostream* trace) {
+    constexpr int kMostReports = 3;
+    const Scenario scenario = family_(seed);
+    const Findings findings = Simulate(scenario, trace);
+    tallies_.push_back(findings.tally);
+    const std::string& violation = findings.violation;
+    if (violation.empty() ||
+        ++reports_[violation.substr(0, violation.find(':'))] > kMostReports) {
+      return;
+    }
+    ADD_FAILURE()
+        << violation << "\n"
+        << scenario.ToString() << "\nReplay: MUSTER_SIM_SEED=" << seed
+        << " build/tests/sim_test --gtest_filter=Sim."
+        << testing::UnitTest::GetInstance()->current_test_info()->name();
+  }
+
+  const Family family_;
+  const std::optional<uint64_t> replay_ = Setting("MUSTER_SIM_SEED");
+  std::vector<Tally> tallies_;
+  std::map<std::string, int> reports_;  // By kind of violation.
+};
+
+Scenario Small(uint64_t seed) {
+  return RandomScenario(seed, 1 + static_cast<int>(seed % 6));
+}
+
+Fault RandomFault(const Scenario& scenario, int64_t at_message,
+                  Random& random) {
+  const auto kind = static_cast<Fault::Kind>(random.Below(Fault::kKinds));
+  const auto length = static_cast<Fault::Length>(random.Below(Fault::kLengths));
+  return MakeFault(scenario, kind, length, at_message, random);
+}
+
+// Each fault falls somewhere in the run that the ones before it make.
+Scenario WithFaults(Scenario scenario, int count) {
+  Random random(~scenario.seed);
+  for (int64_t after = 0; count > 0; --count) {
+    const int64_t messages = Simulate(scenario).messages;
+    after += 1 + random.Below(std::max<int64_t>(messages - after, 1));
+    scenario.faults.push_back(RandomFault(scenario, after, random));
+  }
+  return scenario;
+}
+
+Scenario WithOneFault(uint64_t seed) { return WithFaults(Small(seed), 1); }
+
+TEST(Sim, NoCallFailsWithoutAFault) {
+  Campaign campaign(Small);
+  campaign.Run(0, Scaled(1000));
+  campaign.ExpectSome({&Tally::results, &Tally::mismatches});
+}
+
+TEST(Sim, EveryFaultAtEveryMessage) {
+  // A seed's decimal digits are the job, two for the fault, and four for the
+  // message.
+  constexpr uint64_t kPerFault = 10000;
+  constexpr uint64_t kPerJob = 100 * kPerFault;
+  const auto job_of = [](uint64_t job) {
+    Scenario scenario;
+    scenario.seed = job;
+    scenario.devices = {1, 2, 1};
+    scenario.resolver_alone = job % 2 == 0;
+    scenario.tuning = {.segment_bytes = 32, .inline_bytes = 128};
+    scenario.steps = 2;
+    scenario.most_length = 12;
+    return scenario;
+  };
+  Campaign campaign([&](uint64_t seed) {
+    Scenario scenario = job_of(seed / kPerJob);
+    const uint64_t fault = seed % kPerJob / kPerFault;
+    Random random(seed);
+    scenario.faults = {
+        MakeFault(scenario, static_cast<Fault::Kind>(fault % Fault::kKinds),
+                  static_cast<Fault::Length>(fault / Fault::kKinds),
+                  static_cast<int64_t>(seed % kPerFault), random)};
+    return scenario;
+  });
+  for (uint64_t job = 0; job < Scaled(2); ++job) {
+    const int64_t messages = Simulate(job_of(job)).messages;
+    ASSERT_LT(messages, kPerFault);
+    for (int fault = 0; fault < Fault::kKinds * Fault::kLengths; ++fault) {
+      campaign.Run(job * kPerJob + fault * kPerFault + 1, messages);
+    }
+  }
+  campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins,
+                       &Tally::late_verdicts});
+}
+
+TEST(Sim, OneFaultAtRandom) {
+  Campaign campaign(WithOneFault);
+  campaign.Run(0, Scaled(1500));
+  campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins});
+}
+
+TEST(Sim, SeveralFaultsAtRandom) {
+  Campaign campaign([](uint64_t seed) {
+    return WithFaults(Small(seed), 2 + static_cast<int>(seed / 6 % 3));
+  });
+  campaign.Run(0, Scaled(500));
+  campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins});
+}
+
+TEST(Sim, LargeGroups) {
+  // A seed's last three digits are the number of workers.
+  Campaign campaign([](uint64_t seed) {
+    const auto workers = static_cast<int>(seed % 1000);
+    Scenario scenario = RandomScenario(seed, workers);
+    scenario.stagger = absl::ZeroDuration();
+    scenario.min_size = workers / 2;
+    // Making the links takes three messages from each worker to each other, and
+    // a step at least two more.
+    const int64_t pairs = int64_t{workers} * (workers - 1);
+    Random random(~seed);
+    const int64_t at_message = 3 * pairs + random.Below(4 * pairs);
+    scenario.faults = {RandomFault(scenario, at_message, random)};
+    return scenario;
+  });
+  for (const auto& [workers, runs] :
+       {std::pair(16, 24), {33, 8}, {64, 3}, {128, 1}, {256, 1}}) {
+    for (uint64_t run = 0; run < Scaled(runs); ++run) {
+      campaign.Run(run * 1000 + workers, 1);
+    }
+  }
+  campaign.ExpectSome({&Tally::results, &Tally::failures});
+}
+
+TEST(Sim, ASeedDecidesTheTrace) {
+  const auto trace_of = [](uint64_t seed) {
+    std::ostringstream trace;
+    Simulate(WithFaults(Small(seed), 2), &trace);
+    return trace.str();
+  };
+  for (uint64_t seed = 0; seed < 12; ++seed) {
+    const std::string trace = trace_of(seed);
+    EXPECT_TRUE(trace == trace_of(seed)) << seed;
+    EXPECT_FALSE(trace == trace_of(seed + 6)) << seed;
+  }
+}
+
+// Each bug is planted in the network, where it acts as the same bug in a
+// daemon.
+TEST(Sim, CatchesPlantedBugs) {
+  using View = cluster::View;
+  struct Bug {
+    const char* name;
+    Tap tap;
+    const char* violation;
+  };
+  const Bug bugs[] = {
+      {"frames of an old epoch are taken for new ones",
+       {.frame =
+            [](int /*from*/, const View* view, c::Frame& frame) {
+              if (view != nullptr && frame.epoch < view->epoch &&
+                  std::holds_alternative<c::Row>(frame.body)) {
+                frame.group_key = view->group_key;
+                frame.epoch = view->epoch;
+              }
+              return true;
+            }},
+       "Wrong blame"},
+      {"departures are dropped",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              return !std::holds_alternative<c::Departure>(frame.body);
+            }},
+       "Hang"},
+      {"farewells are dropped",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              return !std::holds_alternative<c::Farewell>(frame.body);
+            }},
+       "Unheard farewell"},
+      {"a buffer is reused while a segment is on its way",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              auto* segment = std::get_if<c::Segment>(&frame.body);
+              if (segment != nullptr && segment->stripe == 5) {
+                segment->bytes =
+                    c::Bytes::Adopt(std::string(segment->bytes.size(), 'x'));
+              }
+              return true;
+            }},
+       "Wrong result"},
+      {"a view forgets a commit",
+       {.view = [](int /*to*/,
+                   View& view) { view.committed -= view.committed > 0; }},
+       "Split verdict"},
+      {"each half of a group is granted an epoch of its own",
+       {.view =
+            [](int to, View& view) {
+              if (view.epoch == 1) return;
+              view.group_key = Mix(view.group_key, to % 2);
+              std::erase_if(view.members, [to](const cluster::Member& member) {
+                return member.worker % 2 != to % 2;
+              });
+            }},
+       "Two epochs"},
+  };
+  for (const Bug& bug : bugs) {
+    bool caught = false;
+    for (uint64_t seed = 0; seed < 5000 && !caught; ++seed) {
+      const Scenario sound = WithOneFault(seed);
+      Scenario planted = sound;
+      planted.tap = bug.tap;
+      caught = Simulate(planted).violation.starts_with(bug.violation) &&
+               Simulate(sound).violation.empty();
+      if (caught) std::cout << bug.name << ": seed " << seed << "\n";
+    }
+    EXPECT_TRUE(caught) << bug.name;
+  }
+}
+
+TEST(Sim, TrafficScalesAsPlanned) {
+  for (const int workers : {2, 4, 16, 64}) {
+    SCOPED_TRACE(workers);
+    const auto measure = [&](Workload workload) {
+      const absl::StatusOr<Traffic> traffic = MeasureTraffic(workload, workers);
+      EXPECT_EQ(traffic.status(), absl::OkStatus());
+      return traffic.value_or(Traffic());
+    };
+    const double peers = workers - 1;
+
+    // One hop: a row to each peer, with the tensor inside.
+    const Traffic small = measure(Workload::kSmallReduce);
+    EXPECT_EQ(small.frames, peers);
+    EXPECT_EQ(small.tensor_bytes, peers * kSmallBytes);
+
+    // Under twice the tensor, however many workers there are.
+    for (const Workload load :
+         {Workload::kDirectReduce, Workload::kRingReduce}) {
+      const Traffic large = measure(load);
+      EXPECT_EQ(large.frames, 3 * peers);
+      EXPECT_EQ(large.tensor_bytes, 2 * kLargeBytes * peers / workers);
+    }
+
+    // Each byte reaches each peer once. A short part may also have ridden in a
+    // row before its worker knew that rank 0's would not.
+    const double whole = kLargeBytes + peers * kShortBytes;
+    const double ridden = peers * peers * kShortBytes / workers;
+    const Traffic ragged = measure(Workload::kTrueGather);
+    EXPECT_GE(ragged.tensor_bytes, whole * peers / workers);
+    EXPECT_LE(ragged.tensor_bytes, whole * peers / workers + ridden);
+    EXPECT_LE(ragged.frames, 3 * peers);
+
+    const Traffic padded = measure(Workload::kPaddedGather);
+    EXPECT_GE(padded.tensor_bytes, peers * kLargeBytes);
+    EXPECT_LE(padded.tensor_bytes, peers * kLargeBytes + ridden);
+  }
+}
+
+}  // namespace
+}  // namespace muster::sim

@@ -1,0 +1,32 @@
+// Runs a job on a simulated cluster, in one thread and with a fake clock.
+//
+// The workers and the resolver are the ones in musterd. Only what surrounds
+// them is simulated: the network (wire.h), the daemon's event loop (daemon.h)
+// and the clients (replica.h). audit.h judges the run. The same scenario always
+// gives the same run.
+
+#ifndef MUSTER_TESTS_SIM_SIMULATION_H_
+#define MUSTER_TESTS_SIM_SIMULATION_H_
+
+#include <cstdint>
+#include <ostream>
+#include <string>
+
+#include "tests/sim/audit.h"
+#include "tests/sim/scenario.h"
+
+namespace muster::sim {
+
+struct Findings {
+  // The first breach of the contract, at which the run stopped, or empty.
+  std::string violation;
+  int64_t messages = 0;
+  Tally tally;
+};
+
+// Writes a line for each event to `trace`, unless that is null.
+Findings Simulate(const Scenario& scenario, std::ostream* trace = nullptr);
+
+}  // namespace muster::sim
+
+#endif  // MUSTER_TESTS_SIM_SIMULATION_H_

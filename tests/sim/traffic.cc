@@ -1,0 +1,62 @@
+#include "tests/sim/traffic.h"
+
+#include <variant>
+
+#include "absl/status/status.h"
+#include "tests/sim/scenario.h"
+#include "tests/sim/simulation.h"
+
+namespace muster::sim {
+namespace {
+
+namespace c = collectives;
+
+Operation OperationOf(Workload workload, int workers) {
+  constexpr int64_t kElementBytes = sizeof(uint32_t);
+  const bool gathers = workload >= Workload::kTrueGather;
+  const int64_t first =
+      workload == Workload::kSmallReduce ? kSmallBytes : kLargeBytes;
+  Operation operation;
+  operation.collective =
+      gathers ? c::Collective::kAllGather : c::Collective::kAllReduce;
+  operation.hint =
+      workload == Workload::kRingReduce ? Hint::kRing : Hint::kAuto;
+  operation.padded = workload == Workload::kPaddedGather;
+  operation.lengths.assign(workers,
+                           (gathers ? kShortBytes : first) / kElementBytes);
+  operation.lengths[0] = first / kElementBytes;
+  return operation;
+}
+
+}  // namespace
+
+absl::StatusOr<Traffic> MeasureTraffic(Workload workload, int workers) {
+  int64_t frames = 0;
+  int64_t bytes = 0;
+  Scenario scenario;
+  scenario.devices.assign(workers, 1);
+  scenario.script = {.operations = {OperationOf(workload, workers)}};
+  scenario.tap.frame = [&](int /*from*/, const cluster::View* /*view*/,
+                           const c::Frame& frame) {
+    const auto* row = std::get_if<c::Row>(&frame.body);
+    // The second call is the commit that ends the job.
+    if (row != nullptr && row->instance.number == 1) {
+      ++frames;
+      if (row->inputs) bytes += row->inputs->size();
+    } else if (const auto* segment = std::get_if<c::Segment>(&frame.body)) {
+      ++frames;
+      bytes += segment->bytes.size();
+    } else if (std::holds_alternative<c::Grant>(frame.body)) {
+      ++frames;
+    }
+    return true;
+  };
+  const Findings findings = Simulate(scenario);
+  if (!findings.violation.empty()) {
+    return absl::InternalError(findings.violation);
+  }
+  return Traffic{static_cast<double>(frames) / workers,
+                 static_cast<double>(bytes) / workers};
+}
+
+}  // namespace muster::sim

@@ -1,0 +1,247 @@
+#include "tests/sim/wire.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace muster::sim {
+namespace {
+
+namespace c = collectives;
+
+constexpr absl::Duration kLeastBackoff = absl::Milliseconds(20);
+constexpr absl::Duration kMostBackoff = absl::Milliseconds(400);
+constexpr absl::Duration kDialTimeout = absl::Seconds(8);
+
+// A message, for the trace.
+struct Describer {
+  std::string operator()(const Hello& hello) const {
+    static constexpr std::array kNames = {"data", "control", "resolver",
+                                          "resolver"};
+    return absl::StrCat("hello ", kNames[static_cast<int>(hello.channel)]);
+  }
+  std::string operator()(const Hangup& /*hangup*/) const { return "hangup"; }
+  std::string operator()(const cluster::Report& report) const {
+    std::string text = "report";
+    for (const cluster::Report::Replica& replica : report.replicas) {
+      absl::StrAppend(&text, " r", replica.member.pid,
+                      replica.waiting ? " waits" : "");
+    }
+    return text;
+  }
+  std::string operator()(
+      const std::shared_ptr<const cluster::View>& view) const {
+    return absl::StrCat("view ", view->epoch);
+  }
+  std::string operator()(const cluster::Standing& standing) const {
+    return absl::StrCat("standing with ", standing.joiners, " joiners");
+  }
+  std::string operator()(const c::Frame& frame) const {
+    return absl::StrCat("epoch ", frame.epoch, " ",
+                        std::visit(*this, frame.body));
+  }
+
+  std::string operator()(const c::Heartbeat& /*beat*/) const {
+    return "heartbeat";
+  }
+  std::string operator()(const c::Row& row) const {
+    return "row of " + c::Title(*row.descriptors.front(), row.instance);
+  }
+  std::string operator()(const c::Segment& segment) const {
+    return absl::StrCat("segment of stripe ", segment.stripe, " block ",
+                        segment.block);
+  }
+  std::string operator()(const c::Grant& grant) const {
+    return absl::StrCat("grant to ", grant.limit);
+  }
+  std::string operator()(const c::Launch& /*launch*/) const { return "launch"; }
+  std::string operator()(const c::Departure& /*gone*/) const {
+    return "departure";
+  }
+  std::string operator()(const c::Farewell& /*bye*/) const {
+    return "farewell";
+  }
+  std::string operator()(const c::Break& /*broke*/) const { return "break"; }
+  std::string operator()(const c::Inquiry& /*asked*/) const {
+    return "inquiry";
+  }
+  std::string operator()(const c::Testimony& /*said*/) const {
+    return "testimony";
+  }
+  template <typename Body>
+  std::string operator()(const Body& /*body*/) const {
+    return "frame";
+  }
+};
+
+}  // namespace
+
+Wire::Wire(Timeline& timeline, int hosts, absl::Duration lag,
+           std::function<void(int64_t)> on_arrival)
+    : timeline_(timeline),
+      lag_(lag),
+      on_arrival_(std::move(on_arrival)),
+      stations_(hosts),
+      cuts_(hosts, std::vector<int>(hosts)) {}
+
+Socket& Wire::Dial(int from, int to) {
+  Socket& near = sockets_.emplace_back(Socket{.host = from});
+  near.peer = &sockets_.emplace_back(Socket{.host = to, .peer = &near});
+  return near;
+}
+
+void Wire::Write(Socket& socket, Message message) {
+  socket.outgoing.push_back(std::move(message));
+  Transmit(socket);
+}
+
+void Wire::Close(Socket& socket) {
+  socket.link = nullptr;
+  socket.closed = true;
+  HangUp(socket);
+}
+
+void Wire::HangUp(Socket& socket) {
+  socket.outgoing.resize(socket.in_transit ? 1 : 0);
+  Write(socket, Hangup{});
+}
+
+bool Wire::Reset(int host, int other) {
+  std::vector<Socket*> open;
+  for (Socket& socket : sockets_) {
+    if (socket.host == host && socket.peer->host == other &&
+        socket.link != nullptr && socket.peer->link != nullptr) {
+      open.push_back(&socket);
+    }
+  }
+  if (open.empty()) return false;
+  Socket* chosen = open[timeline_.random().Below(open.size())];
+  HangUp(*chosen);
+  HangUp(*chosen->peer);
+  return true;
+}
+
+void Wire::Retry() {
+  for (Action& action : std::exchange(held_, {})) {
+    timeline_.Soon(nullptr, std::move(action));
+  }
+}
+
+Station* Wire::StationAt(int host) const {
+  Station* station = stations_[host];
+  return station != nullptr && station->process().alive ? station : nullptr;
+}
+
+bool Wire::IsFrozen(int host) const {
+  return StationAt(host) != nullptr && StationAt(host)->process().frozen();
+}
+
+void Wire::Transmit(Socket& socket) {
+  if (socket.in_transit || socket.outgoing.empty()) return;
+  if (!socket.closed && IsFrozen(socket.host)) {
+    held_.emplace_back([this, &socket] { Transmit(socket); });
+    return;
+  }
+  socket.in_transit = true;
+  absl::Duration delay = timeline_.Delay();
+  const auto* frame = std::get_if<c::Frame>(&socket.outgoing.front());
+  if ((frame == nullptr || frame->urgent()) && timeline_.random().OneIn(6)) {
+    delay += timeline_.random().UpTo(lag_);
+  }
+  timeline_.After(delay, nullptr, [this, &socket] { Arrive(socket); });
+}
+
+void Wire::Arrive(Socket& from) {
+  Socket& to = *from.peer;
+  if (cuts_[from.host][to.host] > 0 || (!to.closed && IsFrozen(to.host))) {
+    held_.emplace_back([this, &from] { Arrive(from); });
+    return;
+  }
+  Message message = std::move(from.outgoing.front());
+  from.outgoing.pop_front();
+  from.in_transit = false;
+  Transmit(from);
+  if (to.closed) return;
+
+  ++arrivals_;
+  if (timeline_.tracing()) {
+    timeline_.Trace("h", from.host, " > h", to.host, " #", arrivals_, " ",
+                    std::visit(Describer(), message));
+  }
+  if (to.link != nullptr) {
+    to.link->Receive(std::move(message));
+  } else if (StationAt(to.host) == nullptr ||
+             !StationAt(to.host)->Admit(std::get<Hello>(message), to)) {
+    Close(to);
+  }
+  on_arrival_(arrivals_);
+}
+
+void Link::Adopt(Socket& socket, uint64_t incarnation) {
+  Open(socket);
+  GoUp(incarnation);
+}
+
+void Link::Open(Socket& socket) {
+  socket_ = &socket;
+  socket.link = this;
+  wire_.Write(socket, self_);
+}
+
+void Link::Close() {
+  if (socket_ != nullptr) wire_.Close(*std::exchange(socket_, nullptr));
+}
+
+void Link::GoUp(uint64_t incarnation) {
+  up_ = true;
+  incarnation_ = incarnation;
+  backoff_ = absl::ZeroDuration();
+  for (Message& message : std::exchange(waiting_, {})) Send(std::move(message));
+  station_.OnUp(*this);
+}
+
+void Link::Send(Message message) {
+  if (up_) {
+    wire_.Write(*socket_, std::move(message));
+  } else {
+    waiting_.push_back(std::move(message));
+  }
+}
+
+void Link::Reset() {
+  Close();
+  up_ = false;
+  waiting_.clear();
+  next_attempt_ = wire_.timeline().now() + kLeastBackoff;
+}
+
+void Link::Tick() {
+  if (!dials_ || up_ || wire_.timeline().now() < next_attempt_) return;
+  if (socket_ != nullptr) return FailDial();
+  next_attempt_ = wire_.timeline().now() + kDialTimeout;
+  Open(wire_.Dial(self_.from, peer_));
+}
+
+void Link::Receive(Message message) {
+  if (const auto* hello = std::get_if<Hello>(&message)) {
+    GoUp(hello->incarnation);
+  } else if (!std::holds_alternative<Hangup>(message)) {
+    station_.OnMessage(*this, std::move(message));
+  } else if (up_) {
+    Reset();
+    station_.OnDown(*this);
+  } else {
+    FailDial();
+  }
+}
+
+void Link::FailDial() {
+  Close();
+  backoff_ = std::clamp(2 * backoff_, kLeastBackoff, kMostBackoff);
+  next_attempt_ = wire_.timeline().now() + backoff_;
+}
+
+}  // namespace muster::sim
