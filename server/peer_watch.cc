@@ -61,6 +61,7 @@ std::vector<PeerWatch::Loss> PeerWatch::TakeLosses() {
       why = absl::StrCat("has been silent for ",
                          collectives::FormatSeconds(timeout),
                          "; it is frozen or cut off");
+      peer.connected = false;
     } else if (!peer.awaited) {
       continue;
     } else if (peer.connected && peer.incarnation > peer.in_view) {
@@ -75,7 +76,6 @@ std::vector<PeerWatch::Loss> PeerWatch::TakeLosses() {
     } else {
       continue;
     }
-    peer.connected = false;
     peer.awaited = false;
     losses.push_back({worker, std::move(why)});
   }

@@ -120,10 +120,13 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
   // These two are repeated for as long as they hold.
   if (std::holds_alternative<collectives::Heartbeat>(early.frame.body)) return;
   if (std::holds_alternative<collectives::Break>(early.frame.body)) {
+    // It may have been overtaken by frames of the epoch after it.
     std::erase_if(early_, [&](const EarlyFrame& held) {
-      return held.worker == early.worker;
+      const bool ended =
+          held.worker == early.worker && held.frame.epoch <= early.frame.epoch;
+      if (ended) early_bytes_[held.worker] -= FootprintOf(held.frame);
+      return ended;
     });
-    early_bytes_[early.worker] = 0;
   }
   early_bytes_[early.worker] += FootprintOf(early.frame);
   if (early_bytes_[early.worker] <= 8 * collectives::kMaxBytesInFlight) {
@@ -198,7 +201,8 @@ void Worker::Tick(absl::Time now) {
   }
   for (const PeerWatch::Loss& loss : peers_.TakeLosses()) {
     Lose(loss.worker, loss.why, now);
-    network_.ResetLinks(loss.worker);
+    // Closing sound links would read as a death, perhaps in the next epoch.
+    if (!peers_.connected(loss.worker)) network_.ResetLinks(loss.worker);
   }
   membership_.Tick(now);
   if (epoch_) epoch_->Tick(now);

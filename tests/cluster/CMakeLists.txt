@@ -1,8 +1,9 @@
 find_package(nlohmann_json CONFIG REQUIRED)
 
+string(COMPARE NOTEQUAL "${MUSTER_SANITIZE}" "" sanitized)
 muster_library(test_sum sum.cc)
 target_link_libraries(test_sum PUBLIC muster)
-target_compile_definitions(test_sum PUBLIC MUSTER_SANITIZED=$<BOOL:${MUSTER_SANITIZE}>)
+target_compile_definitions(test_sum PUBLIC MUSTER_SANITIZED=${sanitized})
 
 add_executable(test_replica replica_main.cc)
 target_link_libraries(test_replica PRIVATE test_sum)
