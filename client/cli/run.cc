@@ -127,6 +127,16 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
   return absl::CancelledError("Stopped while waiting for the other workers.");
 }
 
+// A job that ends at once would take the resolver with it before the other
+// launchers have learned their ranks, and they would wait until their timeout.
+void KeepResolverUntilHeard(const cluster::ClusterSpec& spec) {
+  const absl::Time deadline = absl::Now() + spec.heartbeat_timeout;
+  while (!StopDeadline().has_value() && absl::Now() < deadline &&
+         !AllKnowDeviceCounts(spec)) {
+    absl::SleepFor(absl::Milliseconds(20));
+  }
+}
+
 int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
   absl::StatusOr<cluster::ClusterSpec> spec =
       cluster::ReadClusterFile(flags.cluster);
@@ -155,7 +165,9 @@ int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
   if (placement.master_port.empty()) {
     placement.master_port = absl::StrCat(DeriveMasterPort(*spec));
   }
-  return RunReplicas(flags, placement, **daemons);
+  const int exit_status = RunReplicas(flags, placement, **daemons);
+  if (*self == 0 && !spec->resolver.has_value()) KeepResolverUntilHeard(*spec);
+  return exit_status;
 }
 
 }  // namespace

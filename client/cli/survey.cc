@@ -12,6 +12,16 @@ namespace {
 // The launcher does nothing else meanwhile.
 constexpr absl::Duration kTimeout = absl::Milliseconds(250);
 
+std::vector<absl::StatusOr<v1::WorkerStatus>> AskWorkers(
+    const cluster::ClusterSpec& spec) {
+  std::vector<std::string> addresses;
+  addresses.reserve(spec.workers.size());
+  for (const cluster::WorkerSpec& worker : spec.workers) {
+    addresses.push_back(worker.address.ToString());
+  }
+  return client::GetWorkerStatus(addresses, kTimeout);
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<int>> DeviceCounts(const cluster::ClusterSpec& spec,
@@ -26,15 +36,20 @@ absl::StatusOr<std::vector<int>> DeviceCounts(const cluster::ClusterSpec& spec,
   return counts;
 }
 
-std::vector<int> StrandedRanks(const cluster::ClusterSpec& spec) {
-  std::vector<std::string> addresses;
-  addresses.reserve(spec.workers.size());
-  for (const cluster::WorkerSpec& worker : spec.workers) {
-    addresses.push_back(worker.address.ToString());
+bool AllKnowDeviceCounts(const cluster::ClusterSpec& spec) {
+  for (const absl::StatusOr<v1::WorkerStatus>& status : AskWorkers(spec)) {
+    if (absl::IsUnavailable(status.status())) continue;
+    if (!status.ok()) return false;
+    for (const auto& peer : status->workers()) {
+      if (peer.devices() == 0) return false;
+    }
   }
+  return true;
+}
+
+std::vector<int> StrandedRanks(const cluster::ClusterSpec& spec) {
   std::vector<int> ranks;
-  for (const absl::StatusOr<v1::WorkerStatus>& status :
-       client::GetWorkerStatus(addresses, kTimeout)) {
+  for (const absl::StatusOr<v1::WorkerStatus>& status : AskWorkers(spec)) {
     // A daemon that is gone has no replicas, but a slow one may.
     if (absl::IsUnavailable(status.status())) continue;
     if (!status.ok()) return {};

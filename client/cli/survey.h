@@ -16,6 +16,9 @@ namespace muster::cli {
 absl::StatusOr<std::vector<int>> DeviceCounts(const cluster::ClusterSpec& spec,
                                               int self);
 
+// Whether every worker that still runs knows the devices of all.
+bool AllKnowDeviceCounts(const cluster::ClusterSpec& spec);
+
 // The replicas that wait to join while the group has no member, as the ranks
 // that they would have in a whole group. Empty if there is or may be a member.
 std::vector<int> StrandedRanks(const cluster::ClusterSpec& spec);

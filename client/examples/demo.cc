@@ -51,6 +51,7 @@ absl::Status ReduceLargeTensor(muster::Group& group) {
   const absl::Span<float> values = tensor->mutable_values<float>();
   const int rank = group.rank();
   const int size = group.size();
+  const int sum_of_ranks = size * (size - 1) / 2;
 
   constexpr int kRounds = 3;
   absl::Duration best = absl::InfiniteDuration();
@@ -68,7 +69,7 @@ absl::Status ReduceLargeTensor(muster::Group& group) {
     if (absl::Status status = group.Barrier(); !status.ok()) return status;
     int wrong = 0;
     for (int i = 0; i < kLength; ++i) {
-      wrong += values[i] != (i & kMask) * size + size * (size - 1) / 2;
+      wrong += values[i] != (i & kMask) * size + sum_of_ranks;
     }
     if (wrong > 0) return absl::DataLossError("A sum is wrong.");
   }
@@ -90,8 +91,7 @@ absl::Status SurviveMismatch(muster::Group& group) {
   const muster::TensorView matrix(values.data(), group.rank() == culprit
                                                      ? muster::Shape{3, 2}
                                                      : muster::Shape{2, 3});
-  const absl::Status error =
-      group.AllReduce(matrix, {.name = "gradient"}).status();
+  absl::Status error = group.AllReduce(matrix, {.name = "gradient"}).status();
   if (error.ok()) return absl::InternalError("The mismatch went unnoticed.");
   if (!absl::IsInvalidArgument(error)) return error;
   Narrate(group, "   Every rank gets this error:\n\n%s", error.message());

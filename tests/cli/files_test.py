@@ -6,7 +6,7 @@ import os
 import numpy as np
 from commands import CommandTest
 
-DTYPES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
+DTYPES = ["?", "f2", "f4", "f8", "c8", "c16"] + [k + n for k in "iu" for n in "1248"]
 
 
 def values(rank, shape, dtype="f4"):

@@ -84,11 +84,20 @@ class EnvironmentTest(RunTest):
         self.assertEqual(len({replica["MASTER_PORT"] for replica in replicas}), 1)
 
     def test_a_host_with_nothing_to_do_does_not_strand_the_others(self):
-        self.write_cluster_file(2)
+        # The second host knows of the third only once the resolver tells it.
+        self.write_cluster_file(3)
         flags = "--cluster cluster.json --task worker:"
         jobs = [self.launch(f"{flags}{i}", "echo $WORLD_SIZE") for i in range(2)]
+
+        def only_the_third_is_unknown():
+            status = self.start("muster", "status", "--cluster", "cluster.json")
+            status.process.wait()
+            return status.out.count("has no link to worker:2\n") == 2
+
+        self.until(only_the_third_is_unknown)
+        jobs.append(self.launch(f"{flags}2", "echo $WORLD_SIZE"))
         for rank, job in enumerate(jobs):
-            self.assertEqual(self.finish(job).out, f"[{rank}] 2\n")
+            self.assertEqual(self.finish(job).out, f"[{rank}] 3\n")
 
     def test_a_worker_that_never_starts_is_named(self):
         addresses = self.write_cluster_file(2)
