@@ -8,25 +8,26 @@ add_executable(test_replica replica_main.cc)
 target_link_libraries(test_replica PRIVATE test_sum)
 set_target_properties(test_replica PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-# The large and soak tests use this too.
-muster_library(testbed process.cc replica.cc testbed.cc)
-target_link_libraries(testbed PUBLIC test_sum GTest::gtest PRIVATE muster_client_messages)
+# The other suites that need daemons use this too.
+muster_library(testbed canvas.cc cases.cc process.cc reference.cc replica.cc testbed.cc)
+target_link_libraries(testbed
+  PUBLIC test_sum GTest::gtest nlohmann_json::nlohmann_json
+  PRIVATE muster_client_messages)
 target_compile_definitions(testbed
   PUBLIC MUSTER_TEST_DAEMON="$<TARGET_FILE:musterd>"
-  PRIVATE MUSTER_TEST_REPLICA="$<TARGET_FILE:test_replica>")
+  PRIVATE
+    MUSTER_TEST_CASES="${PROJECT_SOURCE_DIR}/tests/cases"
+    MUSTER_TEST_REPLICA="$<TARGET_FILE:test_replica>")
 add_dependencies(testbed musterd test_replica)
 
 muster_test(cluster_test SUITE cluster
   SOURCES
-    canvas.cc
     conformance_test.cc
     failure_test.cc
     mismatch_test.cc
     process_test.cc
     recovery_test.cc
-    reference.cc
     results_test.cc
-  LIBRARIES testbed nlohmann_json::nlohmann_json)
-target_compile_definitions(cluster_test PRIVATE MUSTER_TEST_CASES="${PROJECT_SOURCE_DIR}/tests/cases")
+  LIBRARIES testbed)
 # The reference must round each product, as muster does.
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -59,6 +59,32 @@ testing::AssertionResult Equals(const TensorView& actual,
   return SameBytes(actual.data(), expected.bytes) << " in " << Describe(actual);
 }
 
+Array ArrayOf(const TensorView& view) {
+  const Tensor copy = Tensor::CopyOf(view).value();
+  const auto* bytes = reinterpret_cast<const char*>(copy.data());
+  return {view.dtype(),
+          {view.shape().begin(), view.shape().end()},
+          {bytes, bytes + view.num_bytes()}};
+}
+
+testing::AssertionResult AddsUpTo(const IndexedSlices& actual,
+                                  const Array& expected) {
+  Shape shape = ShapeOf(expected);
+  shape[0] = actual.indices.num_elements();
+  if (actual.dense_shape != ShapeOf(expected) ||
+      actual.indices.dtype() != DType::kInt64 ||
+      actual.indices.shape() != Shape{shape[0]} ||
+      actual.values.shape() != shape) {
+    return testing::AssertionFailure()
+           << Describe(actual.values) << " at " << Describe(actual.indices)
+           << " of [" << absl::StrJoin(actual.dense_shape, ",")
+           << "] are no rows of " << Describe(ViewOf(expected));
+  }
+  const Array dense = Densify(ArrayOf(actual.values), ArrayOf(actual.indices),
+                              expected.shape[0]);
+  return Equals(ViewOf(dense), expected);
+}
+
 Canvas::Canvas(Group& group, const Array& like, std::mt19937_64& random)
     : strides_(like.shape.size()) {
   const bool strided = random() % 3 == 0;

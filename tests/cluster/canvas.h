@@ -21,6 +21,13 @@ std::vector<TensorView> ViewsOf(const std::vector<Array>& arrays);
 testing::AssertionResult Equals(const TensorView& actual,
                                 const Array& expected);
 
+// A copy of the elements of `view`.
+Array ArrayOf(const TensorView& view);
+
+// Whether the rows of `actual`, with int64 indices, add up to `expected`.
+testing::AssertionResult AddsUpTo(const IndexedSlices& actual,
+                                  const Array& expected);
+
 // A tensor at a random place in a larger buffer whose other bytes are marked.
 // The buffer is plain or shared memory. The tensor is contiguous, or has gaps
 // and axes that are swapped or reversed.

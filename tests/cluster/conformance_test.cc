@@ -1,97 +1,61 @@
-// Replays the calls of tests/cases/tensorflow/, and expects TensorFlow's
-// results.
+// Replays the collective calls of tests/cases/tensorflow/, and expects
+// TensorFlow's results.
 
 #include <algorithm>
-#include <fstream>
-#include <map>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "nlohmann/json.hpp"
 #include "tests/cluster/canvas.h"
-#include "tests/cluster/reference.h"
+#include "tests/cluster/cases.h"
 #include "tests/cluster/testbed.h"
 
 namespace muster::test {
 namespace {
 
-using Json = nlohmann::json;
-using Results = absl::StatusOr<std::vector<Tensor>>;
+using Results = absl::StatusOr<std::vector<Value>>;
 
-Array ParseDense(const Json& value) {
-  Array array = {ParseDType(value.at("dtype").get<std::string>()).value(),
-                 value.at("shape").get<std::vector<int64_t>>()};
-  for (const Json& element : value.at("data")) {
-    if (element.is_string()) {
-      array.AppendFloat(std::stod(element.get<std::string>()));
-    } else if (element.is_boolean()) {
-      array.AppendInteger(element.get<bool>() ? 1 : 0);
-    } else if (IsIntegral(array.dtype)) {
-      array.AppendInteger(element.get<int64_t>());
-    } else {
-      array.AppendFloat(element.get<double>());
-    }
+// Passes `call` a list or a single value, whichever the case has.
+template <typename Call>
+Results WithInput(const Json& input, Call call) {
+  if (input.is_array()) {
+    std::vector<Value> values(input.size());
+    std::transform(input.begin(), input.end(), values.begin(), ParseValue);
+    return call(values);
   }
-  return array;
-}
-
-std::vector<Array> ParseList(const Json& value) {
-  if (!value.is_array()) return {ParseDense(value)};
-  std::vector<Array> arrays(value.size());
-  std::transform(value.begin(), value.end(), arrays.begin(), ParseDense);
-  return arrays;
-}
-
-Results AsList(const absl::StatusOr<Tensor>& result) {
+  const absl::StatusOr<Value> result = call(ParseValue(input));
   if (!result.ok()) return result.status();
-  return std::vector<Tensor>{*result};
+  return std::vector{*result};
 }
 
 Results AllGather(Group& group, const Json& call, const Json& input) {
   const GatherOptions options = {.axis = call.at("axis").get<int>()};
-  const std::vector<Array> arrays = ParseList(input);
-  return input.is_array() ? group.AllGather(ViewsOf(arrays), options)
-                          : AsList(group.AllGather(ViewOf(arrays[0]), options));
+  return WithInput(
+      input, [&](const auto& nest) { return group.AllGather(nest, options); });
 }
 
 Results AllReduce(Group& group, const Json& call, const Json& input) {
   const ReduceOptions options = {
       .op = ParseReduceOp(call.at("reduction").get<std::string>()).value()};
-  const std::vector<Array> arrays = ParseList(input);
-  return input.is_array() ? group.AllReduce(ViewsOf(arrays), options)
-                          : AsList(group.AllReduce(ViewOf(arrays[0]), options));
+  return WithInput(
+      input, [&](const auto& nest) { return group.AllReduce(nest, options); });
 }
 
-// A new op needs a row here, and nothing else.
 struct Op {
   const char* name;
   Results (*call)(Group& group, const Json& call, const Json& input);
   int cases;
 };
-constexpr Op kOps[] = {{"all_gather", AllGather, 46},
-                       {"all_reduce", AllReduce, 39}};
-
-// The cases of `op` that have dense inputs, by their number of replicas.
-std::map<int, std::vector<Json>> ReadCases(const Op& op) {
-  std::map<int, std::vector<Json>> cases;
-  std::ifstream file(MUSTER_TEST_CASES "/tensorflow/cases.jsonl");
-  for (std::string line; std::getline(file, line);) {
-    const Json call = Json::parse(line);
-    if (call.at("op") == op.name &&
-        !call.at("inputs").at(0).contains("indices")) {
-      cases[call.at("replicas").get<int>()].push_back(call);
-    }
-  }
-  return cases;
-}
+constexpr Op kOps[] = {{"all_gather", AllGather, 47},
+                       {"all_reduce", AllReduce, 39},
+                       {"sparse_all_reduce", AllReduce, 12}};
 
 void Replay(Group& group, const Op& op, const Json& call) {
   SCOPED_TRACE(call.at("name").get<std::string>());
-  const Results results =
-      op.call(group, call, call.at("inputs").at(group.rank()));
+  const Json& input = call.at("inputs").at(group.rank());
+  const Results results = op.call(group, call, input);
   if (call.contains("error")) {
-    EXPECT_EQ(absl::StatusCodeToString(results.status().code()),
-              call.at("error").at("code").get<std::string>());
+    EXPECT_TRUE(FailedAs(results.status(), call.at("error")));
     return;
   }
   ASSERT_OK(results.status());
@@ -99,7 +63,12 @@ void Replay(Group& group, const Op& op, const Json& call) {
       ParseList(call.at("expect").at(group.rank()));
   ASSERT_EQ(results->size(), expected.size());
   for (size_t i = 0; i < expected.size(); ++i) {
-    EXPECT_TRUE(Equals((*results)[i], expected[i]));
+    const Value& result = (*results)[i];
+    if ((input.is_array() ? input.at(i) : input).contains("indices")) {
+      EXPECT_TRUE(AddsUpTo(std::get<IndexedSlices>(result), expected[i]));
+    } else {
+      EXPECT_TRUE(Equals(std::get<TensorView>(result), expected[i]));
+    }
   }
 }
 
@@ -108,7 +77,7 @@ void ReplayAll(std::vector<int> (*spread)(int),
                const cluster::Tuning& tuning = {}) {
   for (const Op& op : kOps) {
     int replayed = 0;
-    for (const auto& [replicas, cases] : ReadCases(op)) {
+    for (const auto& [replicas, cases] : ReadCases(op.name)) {
       const Testbed testbed({.devices = spread(replicas), .tuning = tuning});
       Groups groups = testbed.Connect();
       for (const Json& call : cases) {

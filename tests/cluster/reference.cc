@@ -80,23 +80,6 @@ uint64_t IntegerAt(const Array& array, int64_t index) {
   return (bits ^ sign) - sign;
 }
 
-double FloatAt(const Array& array, int64_t index) {
-  if (IsIntegral(array.dtype)) {
-    const uint64_t bits = IntegerAt(array, index);
-    return IsSigned(array.dtype)
-               ? static_cast<double>(static_cast<int64_t>(bits))
-               : static_cast<double>(bits);
-  }
-  switch (NumberWidth(array.dtype)) {
-    case 2:
-      return HalfFormat(array.dtype).Decode(Load<uint16_t>(array, index));
-    case 4:
-      return Load<float>(array, index);
-    default:
-      return Load<double>(array, index);
-  }
-}
-
 uint64_t CombineIntegers(uint64_t a, uint64_t b, ReduceOp op, bool is_signed) {
   const bool less =
       is_signed ? static_cast<int64_t>(a) < static_cast<int64_t>(b) : a < b;
@@ -179,6 +162,23 @@ bool HasMeaning(DType dtype, ReduceOp op) {
          op <= (IsComplex(dtype) ? ReduceOp::kProd : ReduceOp::kMax);
 }
 
+double FloatAt(const Array& array, int64_t index) {
+  if (IsIntegral(array.dtype)) {
+    const uint64_t bits = IntegerAt(array, index);
+    return IsSigned(array.dtype)
+               ? static_cast<double>(static_cast<int64_t>(bits))
+               : static_cast<double>(bits);
+  }
+  switch (NumberWidth(array.dtype)) {
+    case 2:
+      return HalfFormat(array.dtype).Decode(Load<uint16_t>(array, index));
+    case 4:
+      return Load<float>(array, index);
+    default:
+      return Load<double>(array, index);
+  }
+}
+
 Array MakeArray(DType dtype, std::vector<int64_t> shape,
                 const std::vector<double>& values) {
   Array array = {dtype, std::move(shape)};
@@ -244,6 +244,38 @@ Array Reduce(const std::vector<Array>& parts, ReduceOp op,
     } else {
       ReduceFloats<float>(parts, i, op, devices, result);
     }
+  }
+  return result;
+}
+
+Array Slice(const Array& array, int axis, int64_t begin, int64_t length) {
+  Array result = {array.dtype, array.shape};
+  if (axis < 0) axis += static_cast<int>(result.shape.size());
+  result.shape[axis] = length;
+  if (array.bytes.empty()) return result;
+  const int64_t rows = Product(array.shape, axis);
+  const int64_t step = std::ssize(array.bytes) / rows / array.shape[axis];
+  for (int64_t row = 0; row < rows; ++row) {
+    result.bytes.append(array.bytes, (row * array.shape[axis] + begin) * step,
+                        length * step);
+  }
+  return result;
+}
+
+Array Densify(const Array& values, const Array& indices, int64_t rows) {
+  Array zeros = {values.dtype, values.shape};
+  zeros.shape[0] = 1;
+  zeros.bytes.resize(Product(zeros.shape, zeros.shape.size()) *
+                     WidthOf(values.dtype));
+  std::vector<std::vector<Array>> terms(rows, {zeros});
+  for (int64_t i = 0; i < indices.shape[0]; ++i) {
+    terms.at(IntegerAt(indices, i)).push_back(Slice(values, 0, i, 1));
+  }
+  Array result = {values.dtype, values.shape};
+  result.shape[0] = rows;
+  for (const std::vector<Array>& row : terms) {
+    result.bytes +=
+        Reduce(row, ReduceOp::kSum, {static_cast<int>(row.size())}).bytes;
   }
   return result;
 }

@@ -30,6 +30,9 @@ int64_t WidthOf(DType dtype);
 bool IsIntegral(DType dtype);
 bool HasMeaning(DType dtype, ReduceOp op);
 
+// A finite number. A complex element is two.
+double FloatAt(const Array& array, int64_t index);
+
 Array MakeArray(DType dtype, std::vector<int64_t> shape,
                 const std::vector<double>& values);
 
@@ -43,6 +46,10 @@ Array Gather(const std::vector<Array>& parts, int axis);
 // Folds each worker's devices in order, and then the workers in order.
 Array Reduce(const std::vector<Array>& parts, ReduceOp op,
              const std::vector<int>& devices);
+// The indices [begin, begin + length) of `axis`.
+Array Slice(const Array& array, int axis, int64_t begin, int64_t length);
+// Adds each row of `values` to the row of zeros that its index names.
+Array Densify(const Array& values, const Array& indices, int64_t rows);
 
 }  // namespace muster::test
 
