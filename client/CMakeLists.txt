@@ -7,6 +7,8 @@ target_link_libraries(muster_npy PUBLIC muster_tensors absl::function_ref PRIVAT
 
 # The SDK. Its public headers expose Abseil, but neither gRPC nor protobuf.
 muster_library(muster
+  accumulators.cc
+  axis_sum.cc
   call.cc
   connect.cc
   daemon_address.cc
@@ -14,12 +16,14 @@ muster_library(muster
   fork_guard.cc
   future.cc
   group.cc
+  group_calls.cc
   local_channel.cc
   local_cluster.cc
   process.cc
   remote_channel.cc
   session.cc
   session_replies.cc
+  sparse_sum.cc
   tensor_space.cc
   timeout.cc
   worker_status.cc)

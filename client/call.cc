@@ -1,5 +1,6 @@
 #include "client/call.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -14,13 +15,13 @@ using collectives::Region;
 using Regions = google::protobuf::RepeatedPtrField<v1::Region>;
 
 template <typename View>
-void Describe(const TensorSpace<View>& space,
-              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
-  for (const View& view : space.views()) {
-    v1::TensorSpec& spec = *specs.Add();
-    spec.set_dtype(static_cast<v1::DType>(view.dtype()));
-    spec.mutable_shape()->Add(view.shape().begin(), view.shape().end());
-  }
+void Describe(absl::Span<const View> views, google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+  for (const View& view : views) client::Describe(view.dtype(), view.shape(), specs);
+}
+
+// Whether each element of the result comes from the same element of the inputs.
+bool IsElementwise(v1::Collective collective) {
+  return collective == v1::ALL_REDUCE || collective == v1::REDUCE || collective == v1::BROADCAST;
 }
 
 Region Decode(const v1::Region& region) {
@@ -55,11 +56,25 @@ absl::Status CheckArguments(const CallSpec& spec) {
 
 }  // namespace
 
+void Describe(DType dtype, const Shape& shape, google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+  v1::TensorSpec& spec = *specs.Add();
+  spec.set_dtype(static_cast<v1::DType>(dtype));
+  spec.mutable_shape()->Add(shape.begin(), shape.end());
+}
+
 void Call::Prepare(CallSpec spec, v1::Call& request) {
   v1::Descriptor& descriptor = *request.mutable_call();
   descriptor = std::move(spec.descriptor);
   is_commit = descriptor.collective() == v1::COMMIT;
   sizes = spec.sizes;
+  source = spec.source;
+  subgroup = std::move(spec.subgroup);
+  if (subgroup != nullptr) request.set_group(subgroup->key);
+  adapter = std::move(spec.adapter);
+  if (adapter != nullptr) {
+    spec.inputs = adapter->inputs();
+    spec.outputs = {};
+  }
   if (spec.key) request.set_key(*spec.key);
   if (spec.timeout && *spec.timeout > absl::ZeroDuration()) {
     request.set_timeout_seconds(absl::ToDoubleSeconds(*spec.timeout));
@@ -71,13 +86,16 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
 
   absl::Status refusal = CheckArguments(spec);
   if (refusal.ok()) {
-    refusal =
-        Arrange(spec.inputs, spec.outputs,
-                descriptor.collective() == v1::ALL_REDUCE, inputs, outputs);
+    for (const TensorView& input : spec.inputs) refusal.Update(input.status());
   }
   if (refusal.ok()) {
-    Describe(inputs, *descriptor.mutable_inputs());
-    Describe(outputs, *descriptor.mutable_outputs());
+    refusal = Arrange(descriptor.shape_only() ? absl::Span<const TensorView>() : spec.inputs, spec.outputs,
+                IsElementwise(descriptor.collective()), inputs, outputs);
+  }
+  if (refusal.ok()) {
+    if (descriptor.inputs().empty()) Describe(spec.inputs, *descriptor.mutable_inputs());
+    Describe(outputs.views(), *descriptor.mutable_outputs());
+    
     // With room for the rest of the request.
     if (descriptor.ByteSizeLong() < proto::kMaxRequestBytes - 1024) return;
     refusal = absl::ResourceExhaustedError(
@@ -88,6 +106,9 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
   outputs = {};
   descriptor.clear_inputs();
   descriptor.clear_outputs();
+  descriptor.clear_splits();
+  descriptor.clear_structure();
+  descriptor.clear_dense_rows();
   descriptor.mutable_refusal()->set_code(static_cast<int>(refusal.code()));
   descriptor.mutable_refusal()->set_message(
       collectives::Printable(refusal.message(), collectives::kMaxReasonBytes));
@@ -95,6 +116,10 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
 
 absl::Status Call::Adopt(const v1::Outcome& outcome) {
   verdict = outcome.verdict();
+  sender = outcome.source();
+  if (adapter != nullptr && std::count(outcome.densified().begin(), outcome.densified().end(), true) > 0) {
+    if (absl::Status error = adapter->Densify(outcome.densified(), inputs); !error.ok()) return error;
+  }
   if (sizes != nullptr) {
     lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
   }
@@ -153,6 +178,17 @@ absl::Status Call::TakeWhole(const std::string& data) const {
   }
   outputs.Write(reinterpret_cast<const std::byte*>(data.data()),
                 {.run = outputs.size()});
+  return absl::OkStatus();
+}
+
+absl::Status Call::Complete() {
+  if (adapter != nullptr) {
+    if (absl::Status error = adapter->Finish(outputs.views()); !error.ok()) return error;
+    outputs = {};
+  }
+  if (sizes != nullptr) *sizes = std::move(lengths);
+  if (source != nullptr) *source = sender;
+  progress = 1;
   return absl::OkStatus();
 }
 

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,19 +19,38 @@
 #include "client/tensor_space.h"
 #include "muster/tensor.h"
 #include "muster/v1/worker.pb.h"
+#include "client/adapter.h"
 
 namespace muster::client {
 
+// A replica's place in a subgroup.
+struct Subgroup {
+  uint64_t key = 0;
+  int64_t epoch = 0;
+  int rank = 0;
+  std::vector<int> ranks;  // Every member's in the group that connected.
+  int64_t inline_bytes = 0;
+  mutable std::atomic<bool> closed = false;
+};
+
+// Adds a tensor to a descriptor's inputs or outputs.
+void Describe(DType dtype, const Shape& shape, google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
+
 // What a method of Group asks for. It borrows that method's arguments.
 struct CallSpec {
-  // All but the tensors, the name and the refusal.
+  // All but the outputs, the name and the refusal. If it has no inputs either,
+  // those below are added.
   v1::Descriptor descriptor;
   absl::Span<const TensorView> inputs;
   absl::Span<const Tensor> outputs;
+  // If set, it takes the place of both.
+  std::unique_ptr<Adapter> adapter;
+  std::shared_ptr<const Subgroup> subgroup;
   absl::string_view name;
   std::optional<int64_t> key;
   std::optional<absl::Duration> timeout;
   std::vector<int64_t>* sizes = nullptr;
+  int* source = nullptr;
   absl::Status refusal;
   // Whether the caller will wait for the call straight away.
   bool awaited = false;
@@ -50,9 +70,19 @@ struct Call {
   absl::Status Take(const v1::Output& output,
                     absl::Span<const std::byte> bytes);
   absl::Status TakeWhole(const std::string& data) const;
+  // Gives the caller all that a call that has succeeded owes it.
+  absl::Status Complete();
+
+  internal::Results results() const {
+    return adapter ? adapter->results() : internal::Results(outputs.views(), {});
+  }
 
   uint64_t id = 0;
   bool is_commit = false;
+  // Null for the group that connected. A call that makes a subgroup gets it from
+  // the daemon.
+  std::shared_ptr<const Subgroup> subgroup;
+  std::unique_ptr<Adapter> adapter;
   TensorSpace<TensorView> inputs;
   TensorSpace<Tensor> outputs;
   // Where the daemon works on them in place.
@@ -64,6 +94,8 @@ struct Call {
 
   std::vector<int64_t>* sizes = nullptr;
   std::vector<int64_t> lengths;
+  int* source = nullptr;
+  int sender = 0;
   bool verdict = false;
   int64_t bytes_taken = 0;
   std::atomic<double> progress = 0;

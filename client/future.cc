@@ -28,4 +28,6 @@ void AnyFuture::Cancel() const { session_->Cancel(*call_); }
 
 double AnyFuture::progress() const { return call_->progress; }
 
+internal::Results AnyFuture::results() const { return call_->results(); }
+
 }  // namespace muster

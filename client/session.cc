@@ -146,18 +146,17 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   call->Prepare(std::move(spec), message);
 
   const Lock lock(mutex_);
-  if (closing_by_ || !error_.ok()) {
+  if (const absl::Status error = ErrorOf(call->subgroup.get()); !error.ok()) {
     // A commit on a group that is already broken is false, without a vote.
-    if (closing_by_ || !call->is_commit) {
-      call->status = closing_by_ ? Closed() : error_;
-    }
+    if (!call->is_commit || absl::IsFailedPrecondition(error)) call->status = error;
     call->done = true;
     return call;
   }
   call->id = ++ids_;
   message.set_id(call->id);
   const int64_t bytes = call->inputs.size();
-  if (bytes <= joined_.inline_bytes() && eager_bytes_ < kMostEagerBytes) {
+  const int64_t inline_bytes = call->subgroup ? call->subgroup->inline_bytes : joined_.inline_bytes();
+  if (bytes <= inline_bytes && eager_bytes_ < kMostEagerBytes) {
     call->eager_bytes = bytes;
     eager_bytes_ += bytes;
     std::string& data = *request.mutable_data();
@@ -195,11 +194,57 @@ void Session::Cancel(const Call& call) {
   Send(request);
 }
 
-void Session::Abort(absl::string_view reason) {
+absl::Status Session::ErrorOf(const Subgroup* subgroup) const {
+  if (closing_by_ || (subgroup != nullptr && subgroup->closed)) return Closed();
+  if (error_.ok() || subgroup == nullptr) return error_;
+  const std::vector<int> lost = RanksAtFault(error_);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(subgroup->ranks); ++rank) {
+    if (std::count(lost.begin(), lost.end(), subgroup->ranks[rank]) > 0) ranks.push_back(rank);
+  }
+  return collectives::Fault(error_.code(), error_.message(), ranks);
+}
+
+void Session::Abort(const Subgroup* subgroup, absl::string_view reason) {
   if (!CheckProcess().ok()) return;
+  const Lock lock(mutex_);
+  if (ErrorOf(subgroup).ok()) SendAbort(subgroup, reason);
+}
+
+void Session::SendAbort(const Subgroup* subgroup, absl::string_view reason) {
   v1::Request request;
-  request.mutable_abort()->set_reason(
-      collectives::Printable(reason, collectives::kMaxReasonBytes));
+  request.mutable_abort()->set_reason(collectives::Printable(reason, collectives::kMaxReasonBytes));
+  if (subgroup != nullptr) request.mutable_abort()->set_group(subgroup->key);
+  Send(request);
+}
+
+absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(v1::OpenGroup open, std::optional<absl::Duration> timeout) {
+  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  if (timeout && *timeout <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("The timeout must be positive.");
+  }
+  const auto call = std::make_shared<Call>();
+  {
+    const Lock lock(mutex_);
+    if (absl::Status status = ErrorOf(nullptr); !status.ok()) return status;
+    call->id = ++ids_;
+    calls_[call->id] = call;
+    open.set_id(call->id);
+    open.set_timeout_seconds(absl::ToDoubleSeconds(timeout.value_or(timeout_)));
+    v1::Request request;
+    *request.mutable_open_group() = std::move(open);
+    Send(request);
+  }
+  Wait(*call, absl::InfiniteDuration());
+  if (call->status.ok()) return call->subgroup;
+  if (call->subgroup != nullptr) Close(*call->subgroup);
+  return call->status;
+}
+
+void Session::Close(const Subgroup& subgroup) {
+  if (!CheckProcess().ok() || subgroup.closed.exchange(true)) return;
+  v1::Request request;
+  request.mutable_close_group()->set_group(subgroup.key);
   const Lock lock(mutex_);
   Send(request);
 }

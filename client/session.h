@@ -62,8 +62,13 @@ class Session {
   absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype);
   absl::Status Reform(int min_size, std::optional<absl::Duration> timeout);
   absl::StatusOr<int> CountJoiners();
-  void Abort(absl::string_view reason);
   void Close();
+
+  // A null `subgroup` stands for the group that connected.
+  void Abort(const Subgroup* subgroup, absl::string_view reason);
+  // `open` lacks only its id and its timeout.
+  absl::StatusOr<std::shared_ptr<const Subgroup>> Open(v1::OpenGroup open, std::optional<absl::Duration> timeout);
+  void Close(const Subgroup& subgroup);
 
   // An error in a forked child, where no other method touches anything.
   absl::Status CheckProcess() const;
@@ -82,8 +87,12 @@ class Session {
   void ReadReplies();
   absl::Status Join(Lock& lock, v1::Request& request);
   void Send(v1::Request& request);
+  void SendAbort(const Subgroup* subgroup, absl::string_view reason);
+  // Why the group can take no more calls, if it cannot.
+  absl::Status ErrorOf(const Subgroup* subgroup) const;
   void Handle(v1::Reply& reply);
   void OnJoined(const v1::Joined& joined);
+  void OnOpened(const v1::GroupOpened& opened);
   void OnPull(const v1::Pull& pull);
   void OnOutput(const v1::Output& output, const std::string& data);
   void OnDone(const v1::Done& done, const std::string& data);

@@ -50,6 +50,8 @@ void Session::Handle(v1::Reply& reply) {
   switch (reply.kind_case()) {
     case v1::Reply::kJoined:
       return OnJoined(reply.joined());
+    case v1::Reply::kGroupOpened:
+      return OnOpened(reply.group_opened());
     case v1::Reply::kPlanned:
       if (Call* call = FindLive(reply.planned().call())) {
         GiveUp(*call, call->Adopt(reply.planned().outcome()));
@@ -98,6 +100,18 @@ void Session::OnJoined(const v1::Joined& joined) {
   join_result_ = absl::OkStatus();
 }
 
+void Session::OnOpened(const v1::GroupOpened& opened) {
+  Call* call = FindLive(opened.call());
+  if (call == nullptr) return;
+  const auto subgroup = std::make_shared<Subgroup>();
+  subgroup->key = opened.group();
+  subgroup->epoch = place_.epoch;
+  subgroup->rank = opened.rank();
+  subgroup->ranks.assign(opened.ranks().begin(), opened.ranks().end());
+  subgroup->inline_bytes = opened.inline_bytes();
+  call->subgroup = subgroup;
+}
+
 void Session::OnPull(const v1::Pull& pull) {
   v1::Request answer;
   answer.mutable_input();
@@ -132,6 +146,7 @@ void Session::OnDone(const v1::Done& done, const std::string& data) {
     GiveUp(call, call.Adopt(done.outcome()));
     if (call.status.ok()) GiveUp(call, call.TakeWhole(data));
   }
+  if (!done.has_error() && call.status.ok()) GiveUp(call, call.Complete());
   Finish(call, done.has_error() ? Decode(done.error()) : call.status);
 }
 
@@ -154,25 +169,17 @@ absl::Span<std::byte> Session::StagingFrom(int64_t offset) const {
 // The Abort goes ahead of any answer that the call can no longer give properly.
 void Session::GiveUp(Call& call, const absl::Status& error) {
   if (error.ok()) return;
-  const std::string reason =
-      collectives::Printable(error.message(), collectives::kMaxReasonBytes);
-  call.status = collectives::Fault(
-      absl::StatusCode::kCancelled,
-      absl::StrCat("Abort: rank ", place_.rank, " cannot go on: ", reason),
-      {place_.rank});
-  v1::Request request;
-  request.mutable_abort()->set_reason(reason);
-  Send(request);
+  const int rank = call.subgroup ? call.subgroup->rank : place_.rank;
+  call.status = collectives::Fault(absl::StatusCode::kCancelled,
+      absl::StrCat("Abort: rank ", rank, " cannot go on: ", collectives::Printable(error.message(), collectives::kMaxReasonBytes)),
+      {rank});
+  SendAbort(call.subgroup.get(), error.message());
 }
 
 void Session::Finish(Call& call, const absl::Status& status) {
   eager_bytes_ -= call.eager_bytes;
   call.status = status;
-  if (status.ok()) {
-    if (call.sizes != nullptr) *call.sizes = std::move(call.lengths);
-    if (call.verdict) ++place_.committed;
-    call.progress = 1;
-  }
+  if (status.ok() && call.verdict && call.subgroup == nullptr) ++place_.committed;
   call.inputs = {};
   call.input_place.reset();
   call.output_place.reset();
@@ -203,7 +210,7 @@ void Session::LoseDaemon(absl::string_view how) {
         std::abort();
       }
     }
-    Finish(*call, error_);
+    Finish(*call, call->subgroup ? ErrorOf(call->subgroup.get()) : error_);
   }
   channel_.reset();
   changed_.notify_all();

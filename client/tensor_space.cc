@@ -164,7 +164,7 @@ absl::Status Arrange(absl::Span<const TensorView> inputs,
     return absl::InvalidArgumentError("two outputs share memory");
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].status().ok()) return inputs[i].status();
+    
     const bool in_place = elementwise && !footprints.interleave() &&
                           i < outputs.size() &&
                           IsSameView(inputs[i], outputs[i]);

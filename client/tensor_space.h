@@ -55,7 +55,8 @@ template <>
 void TensorSpace<Tensor>::Write(const std::byte* stream,
                                 const collectives::Region& region) const;
 
-// Adds the tensors of a call to their spaces, or says what is wrong with them.
+// Adds the tensors of a call to their spaces, or says what is wrong with the outputs.
+// The inputs must be valid.
 // Results arrive while inputs are still being read, so an input that overlaps
 // an output is copied first. The exception is an input that is its own output,
 // if the call is `elementwise`: no element's result can come before it is read.

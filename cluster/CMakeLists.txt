@@ -3,6 +3,7 @@ find_package(yaml-cpp CONFIG REQUIRED)
 # The cluster spec, its sources, and the resolver.
 muster_library(muster_cluster
   address.cc
+  assemblies.cc
   cluster_file.cc
   device.cc
   diagnostic.cc

@@ -88,6 +88,7 @@ bool Resolver::MustHearFrom(int worker) const {
 void Resolver::Adopt(std::shared_ptr<const View> view) {
   newest_ = std::move(view);
   quorum_since_.reset();
+  assemblies_ = {};
   for (int worker = 0; worker < static_cast<int>(workers_.size()); ++worker) {
     if (connected(worker)) messenger_.SendView(worker, newest_);
   }
@@ -166,9 +167,24 @@ void Resolver::Grant(const Candidates& members) {
   Adopt(std::move(view));
 }
 
+std::vector<Assemblies::Claimant> Resolver::Claimants() const {
+  std::vector<Assemblies::Claimant> claimants;
+  for (const Worker& entry : workers_) {
+    for (const Report::Replica& replica : entry.replicas) {
+      if (replica.claims.empty() || !IsMember(replica) || replica.epoch != newest_->epoch) {
+        continue;
+      }
+      const int rank = newest_->RankAt(replica.member.worker, replica.member.device);
+      for (const Claim& claim : replica.claims) claimants.push_back({rank, claim});
+    }
+  }
+  return claimants;
+}
+
 void Resolver::UpdateStanding() {
   constexpr int kMostLines = 8;
-  Standing standing;
+  Standing standing{.assemblies = assemblies_.Update(Claimants())};
+  if (!standing.assemblies.empty()) standing.group_key = newest_->group_key;
   int lines = 0;
   const auto say = [&](const auto& make_line) {
     if (++lines <= kMostLines) {

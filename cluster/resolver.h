@@ -21,6 +21,7 @@
 #include "cluster/spec.h"
 #include "cluster/stall_clock.h"
 #include "cluster/view.h"
+#include "cluster/assemblies.h"
 
 namespace muster::cluster {
 
@@ -69,6 +70,7 @@ class Resolver {
   std::optional<Candidates> FindQuorum(Candidates waiting) const;
   void Grant(const Candidates& members);
   void UpdateStanding();
+  std::vector<Assemblies::Claimant> Claimants() const;
 
   const ClusterSpec spec_;
   const uint64_t incarnation_;
@@ -80,6 +82,7 @@ class Resolver {
   // Whether no worker can know of a view that this resolver does not.
   bool caught_up_ = false;
   std::optional<absl::Time> quorum_since_;
+  Assemblies assemblies_;
 
   Standing standing_;
   absl::Time next_announcement_ = absl::InfinitePast();

@@ -1,6 +1,7 @@
 #include "cluster/view.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <utility>
 
@@ -43,6 +44,14 @@ bool View::Supersedes(const View* other) const {
          (epoch == other->epoch && group_key != other->group_key);
 }
 
+bool Assembly::conflicts() const {
+  return std::adjacent_find(sizes.begin(), sizes.end(), std::not_equal_to()) != sizes.end();
+}
+
+bool Assembly::complete() const {
+  return !sizes.empty() && !conflicts() && std::cmp_equal(ranks.size(), sizes[0]);
+}
+
 absl::Status Validate(const View& view, const ClusterSpec& spec) {
   bool sound = !view.members.empty() && view.epoch > 0 && IsCount(view.epoch) &&
                IsCount(view.committed) && view.tuning.segment_bytes > 0 &&
@@ -68,7 +77,7 @@ absl::Status Validate(const Report& report, int worker,
     sound &= replica.member.worker == worker &&
              replica.member.device > previous &&
              replica.member.device < report.devices && replica.min_size >= 0 &&
-             IsCount(replica.epoch) && IsCount(replica.committed);
+             IsCount(replica.epoch) && IsCount(replica.committed) && replica.claims.size() <= kMaxClaims;
     previous = replica.member.device;
   }
   if (!sound) return absl::InvalidArgumentError("a malformed report");

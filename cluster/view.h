@@ -52,6 +52,29 @@ struct View {
   Tuning tuning;
 };
 
+// A replica's wish to be in the subgroup of this key and size.
+struct Claim {
+  bool operator==(const Claim&) const = default;
+
+  int64_t key = 0;
+  int size = 0;
+};
+
+// How many one replica may wait on at once.
+inline constexpr int kMaxClaims = 256;
+
+// The replicas that have claimed a key, in order of rank, and the size that each
+// gave.
+struct Assembly {
+  bool operator==(const Assembly&) const = default;
+  bool conflicts() const;
+  bool complete() const;
+
+  int64_t key = 0;
+  std::vector<int> ranks;
+  std::vector<int> sizes;
+};
+
 // A worker's whole state, as far as the resolver cares.
 struct Report {
   struct Replica {
@@ -63,6 +86,8 @@ struct Report {
     // The last epoch that it was in, and the steps that it saw committed.
     int64_t epoch = 0;
     int64_t committed = 0;
+    // Those that it has made in that epoch, and still waits on.
+    std::vector<Claim> claims;
   };
 
   int devices = 0;
@@ -71,7 +96,7 @@ struct Report {
   std::shared_ptr<const View> view;
 };
 
-// Why there is no next epoch yet.
+// Why there is no next epoch yet, and how far subgroups have assembled.
 struct Standing {
   bool operator==(const Standing&) const = default;
 
@@ -79,6 +104,9 @@ struct Standing {
   int joiners = 0;
   std::string missing;  // Each line starts with a newline and an indent.
   std::vector<int> missing_ranks;
+  // One for each key that a member of the view with this key still claims.
+  std::vector<Assembly> assemblies;
+  uint64_t group_key = 0;
 };
 
 // What comes over the network must pass these before anything indexes by it.

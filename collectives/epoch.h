@@ -68,6 +68,8 @@ class Epoch {
   // Why new calls fail, if they do.
   const absl::Status& error() const { return error_; }
   bool broken() const { return broken_; }
+  // Whether the worker has said farewell, so that losing it is no loss.
+  bool has_exited(int worker) const { return exited_[worker]; }
   // Whether a local replica is in any call.
   bool in_call() const { return !broken_ && roll_call_.seated() > 0; }
   // The steps that local replicas have seen committed in this epoch.

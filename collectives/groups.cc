@@ -82,7 +82,7 @@ absl::StatusOr<Opening> Groups::Open(int rank, std::vector<int> ranks,
                                  ? existing->second
                                  : Create(key, std::move(ranks), name, now);
   const Roster& roster = subgroup.epoch->roster();
-  return Opening{key, subgroup.RankOf(rank), roster.size(),
+  return Opening{key, subgroup.RankOf(rank), subgroup.ranks,
                  roster.InlineLimit(roster.self)};
 }
 
@@ -232,6 +232,9 @@ void Groups::ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body) {
 }
 
 void Groups::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
+  const Roster& world = world_.roster();
+  const int worker = world.FindWorker(worker_id);
+  if (worker < 0 || world_.has_exited(worker)) return;
   lost_workers_.try_emplace(worker_id, why);
   world_.LoseWorker(worker_id, why, now);
   for (auto& entry : subgroups_)
@@ -267,16 +270,11 @@ bool Groups::in_call() const {
                                          });
 }
 
-int Groups::remaining() const {
-  const Roster& world = world_.roster();
-  int count = 0;
-  for (int rank = 0; rank < world.size(); ++rank) {
-    if (!departures_.contains(rank) &&
-        !lost_workers_.contains(world.workers[world.members[rank].worker].id)) {
-      ++count;
-    }
-  }
-  return count;
+absl::Status Groups::CheckAvailable(int count) const {
+  const bool orderly = std::all_of(departures_.begin(), departures_.end(),
+      [](const auto& entry) { return entry.second.orderly; });
+  const bool enough = std::cmp_less_equal(count + departures_.size(), world_.roster().size());
+  return orderly && enough && lost_workers_.empty() && failure_.ok() ? absl::OkStatus() : world_.error();
 }
 
 }  // namespace muster::collectives

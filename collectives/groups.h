@@ -33,7 +33,7 @@ namespace muster::collectives {
 struct Opening {
   uint64_t key = 0;
   int rank = 0;
-  int size = 0;
+  std::vector<int> ranks;  // Every member's in the world.
   int64_t inline_bytes = 0;
 };
 
@@ -64,8 +64,9 @@ class Groups {
   void ForEach(absl::FunctionRef<void(const Epoch&)> visit) const;
   // Whether a local replica is in any call.
   bool in_call() const;
-  // How many of the world's replicas have neither left nor been lost.
-  int remaining() const;
+  // Why nobody should wait for `count` of the world's replicas to come together,
+  // if there is a reason: too few are left, or one has gone without a word.
+  absl::Status CheckAvailable(int count) const;
 
  private:
   struct Subgroup {

@@ -4,6 +4,7 @@ find_package(CLI11 CONFIG REQUIRED)
 muster_library(muster_worker
   membership.cc
   peer_watch.cc
+  subgroup_desk.cc
   worker.cc)
 target_link_libraries(muster_worker PUBLIC muster_cluster muster_collectives)
 

@@ -7,6 +7,8 @@
 #include "cluster/spec.h"
 #include "muster/v1/peer.pb.h"
 #include "server/call_codec.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
 
 namespace muster::server {
 namespace {
@@ -24,6 +26,11 @@ c::Instance DecodeInstance(const Message& message) {
   c::Instance instance{.number = message.number()};
   if (message.has_key()) instance.key = message.key();
   return instance;
+}
+
+template <typename Message>
+absl::Status DecodeError(const Message& message) {
+  return message.has_error() ? Decode(message.error()) : absl::OkStatus();
 }
 
 // Fills in `message`, and keeps what goes into its data field.
@@ -62,13 +69,28 @@ struct BodyEncoder {
   void operator()(const c::Launch& launch) {
     message.mutable_launch()->set_key(launch.key);
   }
+  void operator()(const c::Offer& offer) {
+    v1::Frame::Offer& out = *message.mutable_offer();
+    out.set_id(offer.id);
+    out.set_rank(offer.rank);
+    Encode(*offer.descriptor, *out.mutable_call());
+    out.set_has_input(offer.input.has_value());
+    if (offer.input) data = *offer.input;
+  }
+  void operator()(const c::Receipt& receipt) {
+    v1::Frame::Receipt& out = *message.mutable_receipt();
+    out.set_id(receipt.id);
+    if (!receipt.error.ok()) Encode(receipt.error, *out.mutable_error());
+  }
   void operator()(const c::Departure& departure) {
-    Encode(departure.error, *message.mutable_departure());
+    v1::Frame::Departure& out = *message.mutable_departure();
+    out.set_rank(departure.rank);
+    out.set_deed(departure.deed);
+    out.set_orderly(departure.orderly);
+    if (!departure.error.ok()) Encode(departure.error, *out.mutable_error());
+    out.set_broken(departure.broken);
   }
-  void operator()(const c::Farewell& farewell) {
-    v1::Frame::Farewell& out = *message.mutable_farewell();
-    if (!farewell.error.ok()) Encode(farewell.error, *out.mutable_error());
-  }
+  void operator()(const c::Farewell& /*farewell*/) { message.mutable_farewell(); }
   void operator()(const c::Break& broke) {
     Encode(broke.error, *message.mutable_broken());
   }
@@ -79,6 +101,7 @@ struct BodyEncoder {
   void operator()(const c::Testimony& testimony) {
     v1::Frame::Testimony& out = *message.mutable_testimony();
     out.set_id(testimony.id);
+    out.set_no_such_group(testimony.no_such_group);
     for (const c::Testimony::Holdup& holdup : testimony.holdups) {
       v1::Frame::Testimony::Holdup& entry = *out.add_holdups();
       entry.set_rank(holdup.rank);
@@ -127,19 +150,26 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
       return c::Grant{message.grant().lane(), message.grant().limit()};
     case v1::Frame::kLaunch:
       return c::Launch{message.launch().key()};
-    case v1::Frame::kDeparture:
-      return c::Departure{Decode(message.departure())};
+    case v1::Frame::kOffer: {
+      const v1::Frame::Offer& in = message.offer();
+      return c::Offer{in.id(), in.rank(), std::make_shared<const c::Descriptor>(Decode(in.call())),
+                      in.has_input() ? std::optional(std::move(data)) : std::nullopt};
+    }
+    case v1::Frame::kReceipt:
+      return c::Receipt{message.receipt().id(), DecodeError(message.receipt())};
+    case v1::Frame::kDeparture: {
+      const v1::Frame::Departure& in = message.departure();
+      return c::Departure{in.rank(), c::Printable(in.deed(), c::kMaxReasonBytes), in.orderly(), DecodeError(in), in.broken()};
+    }
     case v1::Frame::kFarewell:
-      return c::Farewell{message.farewell().has_error()
-                             ? Decode(message.farewell().error())
-                             : absl::OkStatus()};
+      return c::Farewell{};
     case v1::Frame::kBroken:
       return c::Break{Decode(message.broken())};
     case v1::Frame::kInquiry:
       return c::Inquiry{message.inquiry().id(),
                         DecodeInstance(message.inquiry())};
     case v1::Frame::kTestimony: {
-      c::Testimony testimony{.id = message.testimony().id()};
+      c::Testimony testimony{.id = message.testimony().id(), .no_such_group = message.testimony().no_such_group()};
       for (const auto& holdup : message.testimony().holdups()) {
         testimony.holdups.push_back(
             {holdup.rank(), holdup.absent(), holdup.text()});

@@ -79,6 +79,11 @@ void Membership::Ask(Replica& replica, int min_size, absl::Duration timeout,
   SendReport();
 }
 
+void Membership::SetClaims(int device, std::vector<cluster::Claim> claims) {
+  replicas_[device]->state.claims = std::move(claims);
+  SendReport();
+}
+
 void Membership::NoteCommitted(Replica& replica, int64_t committed) const {
   if (replica.rank.ok()) replica.state.committed = view_->committed + committed;
 }

@@ -71,6 +71,8 @@ class Membership {
   void Reform(int device, int min_size, absl::Duration timeout,
               int64_t committed, absl::Time now);
 
+  void SetClaims(int device, std::vector<cluster::Claim> claims);
+
   // Ends the current epoch for the replicas in it, which fail with `error` from
   // now on. It is followed by Admit.
   void Dismiss(const absl::Status& error, int64_t committed);

@@ -62,6 +62,11 @@ Envelope EncodeReport(const cluster::Report& report) {
     entry.set_min_size(replica.min_size);
     entry.set_epoch(replica.epoch);
     entry.set_committed(replica.committed);
+    for (const cluster::Claim& claim : replica.claims) {
+      v1::Claim& encoded = *entry.add_claims();
+      encoded.set_key(claim.key);
+      encoded.set_size(claim.size);
+    }
   }
   if (report.view) Encode(*report.view, *out.mutable_view());
   return Seal(message);
@@ -78,6 +83,9 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
     report.replicas.push_back({Decode(entry.member()), entry.waiting(),
                                entry.min_size(), entry.epoch(),
                                entry.committed()});
+    for (const v1::Claim& claim : entry.claims()) {
+      report.replicas.back().claims.push_back({claim.key(), claim.size()});
+    }
   }
   if (in.has_view()) report.view = Decode(in.view());
   if (!Validate(report, worker, spec).ok()) return std::nullopt;
@@ -98,6 +106,13 @@ Envelope EncodeStanding(const cluster::Standing& standing) {
   out.set_missing(standing.missing);
   out.mutable_missing_ranks()->Add(standing.missing_ranks.begin(),
                                    standing.missing_ranks.end());
+  for (const cluster::Assembly& assembly : standing.assemblies) {
+    v1::Assembly& entry = *out.add_assemblies();
+    entry.set_key(assembly.key);
+    entry.mutable_ranks()->Add(assembly.ranks.begin(), assembly.ranks.end());
+    entry.mutable_sizes()->Add(assembly.sizes.begin(), assembly.sizes.end());
+  }
+  out.set_group_key(standing.group_key);
   return Seal(message);
 }
 
@@ -114,11 +129,17 @@ std::optional<Announcement> DecodeAnnouncement(
   if (std::cmp_not_equal(in.devices_size(), spec.workers.size())) {
     return std::nullopt;
   }
-  return cluster::Standing{
+  cluster::Standing standing{
       .devices = {in.devices().begin(), in.devices().end()},
       .joiners = in.joiners(),
       .missing = in.missing(),
-      .missing_ranks = {in.missing_ranks().begin(), in.missing_ranks().end()}};
+      .missing_ranks = {in.missing_ranks().begin(), in.missing_ranks().end()}, .group_key = in.group_key()};
+  for (const v1::Assembly& entry : in.assemblies()) {
+    if (entry.ranks().empty() || entry.ranks_size() != entry.sizes_size()) return std::nullopt;
+    standing.assemblies.push_back({entry.key(), {entry.ranks().begin(), entry.ranks().end()},
+                                   {entry.sizes().begin(), entry.sizes().end()}});
+  }
+  return standing;
 }
 
 }  // namespace muster::server

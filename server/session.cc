@@ -25,6 +25,11 @@ absl::StatusOr<absl::Duration> DecodeTimeout(double seconds) {
   return seconds == 0 ? collectives::kDefaultTimeout : absl::Seconds(seconds);
 }
 
+// Whether the call has an input, and that has no bytes.
+bool IsEmpty(const collectives::Descriptor& descriptor) {
+  return !descriptor.shape_only && Validate(descriptor).ok() && InputBytesOf(descriptor) == 0;
+}
+
 }  // namespace
 
 Session::Session(EventLoop& loop, Worker& worker,
@@ -75,7 +80,12 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
       }
       break;
     case v1::Request::kAbort:
-      worker_.Abort(*device_, request.abort().reason(), loop_.now());
+      worker_.Abort(*device_, request.abort().group(), request.abort().reason(), loop_.now());
+      break;
+    case v1::Request::kOpenGroup:
+      return Open(request.open_group());
+    case v1::Request::kCloseGroup:
+      worker_.Close(*device_, request.close_group().group(), loop_.now());
       break;
     case v1::Request::kCountJoiners: {
       v1::Reply reply;
@@ -117,16 +127,21 @@ absl::Status Session::Attach(const v1::Attach& attach) {
   return absl::OkStatus();
 }
 
-absl::Status Session::Submit(const v1::Call& call, Bytes data) {
+absl::Status Session::CheckUnused(uint64_t id) {
   Settle();
-  if (calls_.contains(call.id())) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "Call id ", call.id(), " is in use by an unfinished call."));
-  }
-  collectives::Submission submission{.descriptor = Decode(call.call())};
+  if (!calls_.contains(id)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("Call id ", id, " is in use by an unfinished call."));
+}
+
+absl::Status Session::Submit(const v1::Call& call, Bytes data) {
+  if (absl::Status status = CheckUnused(call.id()); !status.ok()) return status;
+  collectives::Submission submission{.descriptor = Decode(call.call()), .group = call.group()};
   collectives::Descriptor& descriptor = submission.descriptor;
   if (call.has_key()) submission.key = call.key();
-  if (data.size() > 0) submission.input = data.Flatten();
+  if (descriptor.collective == collectives::Collective::kSubgroup) {
+    descriptor.collective = collectives::Collective::kUnspecified;
+  }
+  if (data.size() > 0 || IsEmpty(descriptor)) submission.input = data.Flatten();
   const absl::StatusOr<absl::Duration> timeout =
       DecodeTimeout(call.timeout_seconds());
   descriptor.refusal.Update(timeout.status());
@@ -149,6 +164,28 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
       call.id(), courier_, ended_calls_, submission.input, std::move(input),
       std::move(output));
   worker_.Submit(*device_, std::move(submission), loop_.now());
+  return absl::OkStatus();
+}
+
+absl::Status Session::Open(const v1::OpenGroup& open) {
+  const uint64_t id = open.id();
+  const absl::StatusOr<absl::Duration> timeout = DecodeTimeout(open.timeout_seconds());
+  if (!timeout.ok()) return timeout.status();
+  if (absl::Status status = CheckUnused(id); !status.ok()) return status;
+  SubgroupRequest request{.ranks = {open.ranks().begin(), open.ranks().end()}, .name = open.name(), .timeout = *timeout};
+  if (open.has_group_key()) request.claim = {open.group_key(), open.group_size()};
+  request.port = calls_[id] = std::make_shared<SessionPort>(id, courier_, ended_calls_);
+  request.on_opened = [this, id](const collectives::Opening& opening) {
+    v1::Reply reply;
+    v1::GroupOpened& opened = *reply.mutable_group_opened();
+    opened.set_call(id);
+    opened.set_group(opening.key);
+    opened.set_rank(opening.rank);
+    opened.mutable_ranks()->Add(opening.ranks.begin(), opening.ranks.end());
+    opened.set_inline_bytes(opening.inline_bytes);
+    courier_.Send(reply);
+  };
+  worker_.Open(*device_, std::move(request), loop_.now());
   return absl::OkStatus();
 }
 

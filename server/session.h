@@ -85,6 +85,8 @@ class Session : protected Carrier, private Listener {
   absl::Status Attach(const v1::Attach& attach);
   absl::Status Submit(const v1::Call& call, collectives::Bytes data);
   absl::Status Reform(const v1::Reform& reform);
+  absl::Status Open(const v1::OpenGroup& open);
+  absl::Status CheckUnused(uint64_t id);
   absl::Status Locate(const v1::Place& place, const collectives::Specs& specs,
                       SessionPort::Place& found) const;
   void SendPulse();

@@ -1,5 +1,6 @@
 #include "server/session_port.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -23,6 +24,8 @@ void EncodeOutcome(const Outcome& outcome, v1::Outcome& message) {
   message.mutable_lengths()->Add(outcome.lengths.begin(),
                                  outcome.lengths.end());
   message.set_verdict(outcome.verdict);
+  message.set_source(outcome.source);
+  for (const bool densified : outcome.densified) message.add_densified(densified);
 }
 
 }  // namespace
@@ -44,6 +47,11 @@ void SessionPort::Answer(const Outcome& outcome, const Bytes& output) {
 }
 
 void SessionPort::Begin(const Outcome& outcome) {
+  // The client has yet to make the input that the plan needs.
+  if (std::count(outcome.densified.begin(), outcome.densified.end(), true) > 0) {
+    input_.reset();
+    input_place_ = {};
+  }
   if (input_ && output_place_.buffer == nullptr &&
       collectives::BytesOf(outcome.outputs) <= kMostCollectedBytes) {
     outcome_ = outcome;
@@ -135,7 +143,7 @@ std::byte* SessionPort::CollectedOutput() {
 
 void SessionPort::Recall() {
   if (lease_.expired()) return;
-  for (const Place* place : {&input_place_, &output_place_}) {
+  for (const Place* place : {&std::as_const(input_place_), &output_place_}) {
     if (place->buffer != nullptr) place->buffer->Recall();
   }
 }

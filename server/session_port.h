@@ -32,6 +32,9 @@ class SessionPort final : public collectives::Port {
   SessionPort(uint64_t id, Courier& courier, std::vector<uint64_t>& ended,
               std::optional<collectives::Bytes> input, Place input_place,
               Place output_place);
+  // For a call without tensors.
+  SessionPort(uint64_t id, Courier& courier, std::vector<uint64_t>& ended)
+      : SessionPort(id, courier, ended, std::nullopt, Place(), Place()) {}
 
   void Answer(const collectives::Outcome& outcome,
               const collectives::Bytes& output) override;
@@ -64,8 +67,8 @@ class SessionPort final : public collectives::Port {
   const uint64_t id_;
   Courier& courier_;
   std::vector<uint64_t>& ended_;
-  const std::optional<collectives::Bytes> input_;
-  const Place input_place_;
+  std::optional<collectives::Bytes> input_;
+  Place input_place_;
   const Place output_place_;
 
   // Set if the output is small enough to go back whole, with Done.

@@ -31,7 +31,10 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
   group.set_name(roster.group);
   group.set_key(roster.key);
   group.set_epoch(roster.epoch);
-  for (const auto& member : roster.members) group.add_members(member.label);
+  for (const auto& member : roster.members) {
+    group.add_members(member.label);
+    group.add_member_workers(roster.workers[member.worker].id);
+  }
   for (const int rank : roster.RanksOn(roster.self))
     group.add_local_ranks(rank);
   if (!epoch.error().ok()) Encode(epoch.error(), *group.mutable_error());
@@ -48,6 +51,7 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
     if (call.instance.key) pending.set_key(*call.instance.key);
     for (int rank = 0; rank < roster.size(); ++rank) {
       if (call.table[rank] != nullptr) pending.add_arrived(rank);
+      if (call.partner && call.Concerns(rank)) pending.add_concerns(rank);
     }
     pending.set_waited_seconds(absl::ToDoubleSeconds(call.Waited(now)));
     pending.set_moving(call.missing_rows == 0);
@@ -82,10 +86,11 @@ void DescribeWorker(const Mesh& mesh, absl::Time now,
                                                 : standing.devices[index]);
   }
   DescribeDevices(worker, status);
-  if (worker.epoch() != nullptr) {
-    v1::GroupStatus& group = *status.add_groups();
-    DescribeGroup(*worker.epoch(), now, group);
-    group.set_joiners(standing.joiners);
+  if (worker.groups() != nullptr) {
+    worker.groups()->ForEach([&](const collectives::Epoch& epoch) {
+      DescribeGroup(epoch, now, *status.add_groups());
+    });
+    status.mutable_groups(0)->set_joiners(standing.joiners);
   }
   for (const collectives::Journal::Entry& entry : worker.journal().entries()) {
     v1::RecentCall& call = *status.add_recent_calls();

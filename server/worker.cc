@@ -29,6 +29,8 @@ int64_t FootprintOf(const Frame& frame) {
     for (const auto& descriptor : row->descriptors) {
       bytes += collectives::FootprintOf(*descriptor);
     }
+  } else if (const auto* offer = std::get_if<collectives::Offer>(&frame.body)) {
+    bytes += collectives::FootprintOf(*offer->descriptor) + (offer->input ? offer->input->size() : 0);
   }
   return bytes;
 }
@@ -52,27 +54,40 @@ absl::StatusOr<int> Worker::Attach(const Application& application,
 void Worker::Submit(int device, collectives::Submission submission,
                     absl::Time now) {
   if (!RankOf(device).ok()) return submission.TurnAway(RankOf(device).status());
-  epoch_->Submit(*RankOf(device), std::move(submission), now);
+  groups_->Submit(*RankOf(device), std::move(submission), now);
 }
 
 void Worker::Cancel(int device, const collectives::Port& port, absl::Time now) {
-  if (RankOf(device).ok()) epoch_->Cancel(*RankOf(device), port, now);
+  if (RankOf(device).ok()) groups_->Cancel(*RankOf(device), port, now);
 }
 
-void Worker::Abort(int device, absl::string_view reason, absl::Time now) {
-  if (RankOf(device).ok()) epoch_->Abort(*RankOf(device), reason, now);
+void Worker::Abort(int device, uint64_t group, absl::string_view reason, absl::Time now) {
+  if (RankOf(device).ok()) groups_->Abort(*RankOf(device), group, reason, now);
 }
 
-void Worker::Reform(int device, int min_size, absl::Duration timeout,
-                    absl::Time now) {
-  if (RankOf(device).ok()) epoch_->Leave(*RankOf(device), "called reform", now);
-  membership_.Reform(device, min_size, timeout, epoch_ ? epoch_->commits() : 0,
-                     now);
+void Worker::Open(int device, SubgroupRequest request, absl::Time now) {
+  if (!RankOf(device).ok()) return request.port->Fail(RankOf(device).status());
+  desk_->Ask(device, *RankOf(device), std::move(request), now);
+}
+
+void Worker::Close(int device, uint64_t group, absl::Time now) {
+  if (RankOf(device).ok()) groups_->Close(*RankOf(device), group, now);
+}
+
+void Worker::Reform(int device, int min_size, absl::Duration timeout, absl::Time now) {
+  Leave(device, "called reform", now);
+  membership_.Reform(device, min_size, timeout, groups_ ? world().commits() : 0, now);
 }
 
 void Worker::Detach(int device, absl::string_view how, absl::Time now) {
-  if (RankOf(device).ok()) epoch_->Leave(*RankOf(device), how, now);
+  Leave(device, how, now);
   membership_.Detach(device);
+}
+
+void Worker::Leave(int device, absl::string_view how, absl::Time now) {
+  if (!RankOf(device).ok()) return;
+  groups_->Leave(*RankOf(device), how, now);
+  desk_->Fail(device, world().error());
 }
 
 void Worker::OnLinksUp(int worker, uint64_t incarnation) {
@@ -83,7 +98,7 @@ void Worker::OnLinksUp(int worker, uint64_t incarnation) {
 void Worker::OnLinksDown(int worker, absl::Time now) {
   peers_.OnLinksDown(worker);
   // Peers close their links to a worker that they have given up.
-  if (epoch_ && now - woke_ < absl::Seconds(1)) {
+  if (groups_ && now - woke_ < absl::Seconds(1)) {
     Lose(self_.index,
          absl::StrCat("was frozen for ",
                       collectives::FormatSeconds(stopped_for_)),
@@ -94,7 +109,7 @@ void Worker::OnLinksDown(int worker, absl::Time now) {
 
 void Worker::Lose(int worker, absl::string_view why, absl::Time now) {
   std::erase(unacknowledged_, worker);
-  if (epoch_) epoch_->LoseWorker(worker, why, now);
+  if (groups_) groups_->LoseWorker(worker, why, now);
 }
 
 void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
@@ -106,7 +121,7 @@ void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
   if (frame.epoch <= epoch) {
     Deliver(worker, incarnation, std::move(frame), now);
   } else {
-    if (epoch_) epoch_->Fail(MovedOn(frame.epoch), now);
+    if (groups_) groups_->Fail(MovedOn(frame.epoch), now);
     Hold({worker, incarnation, std::move(frame)}, now);
   }
   if (farewell) {
@@ -123,7 +138,7 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
     // It may have been overtaken by frames of the epoch after it.
     std::erase_if(early_, [&](const EarlyFrame& held) {
       const bool ended =
-          held.worker == early.worker && held.frame.epoch <= early.frame.epoch;
+          held.worker == early.worker && (held.frame.epoch < early.frame.epoch || held.frame.group_key == early.frame.group_key);
       if (ended) early_bytes_[held.worker] -= FootprintOf(held.frame);
       return ended;
     });
@@ -139,33 +154,34 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
 
 void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
                      absl::Time now) {
-  if (epoch_ && frame.group_key == epoch_->roster().key &&
-      frame.epoch == epoch_->roster().epoch &&
+  if (groups_ && frame.epoch == world().roster().epoch &&
       peers_.IsInView(worker, incarnation)) {
-    epoch_->Receive(worker, std::move(frame.body), now);
+    groups_->Receive(worker, frame.group_key, std::move(frame.body), now);
   }
 }
 
 void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   if (leaving_ || !view->Supersedes(membership_.view().get())) return;
-  if (epoch_) {
-    epoch_->Fail(MovedOn(view->epoch), now);
-    membership_.Dismiss(epoch_->error(), epoch_->commits());
-    epoch_.reset();
+  if (groups_) {
+    groups_->Fail(MovedOn(view->epoch), now);
+    desk_->Fail(std::nullopt, world().error());
+    membership_.Dismiss(world().error(), world().commits());
+    desk_.reset();
+    groups_.reset();
   }
   peers_.OnView(*view);
   int64_t inline_bytes = 0;
   if (peers_.IsInView(self_.index, self_.incarnation)) {
-    epoch_ = std::make_unique<collectives::Epoch>(RosterOf(*view), network_,
-                                                  journal_);
-    inline_bytes = epoch_->roster().InlineLimit(epoch_->roster().self);
+    groups_.emplace(RosterOf(*view), network_, journal_);
+    desk_.emplace(*groups_, membership_);
+    inline_bytes = world().roster().InlineLimit(world().roster().self);
     network_.Log(absl::StrCat("Epoch ", view->epoch, " of group \"", kWorld,
                               "\" has begun, with a size of ",
                               view->members.size(), "."));
   }
   const int64_t epoch = view->epoch;
   for (const int rank : membership_.Admit(std::move(view), inline_bytes)) {
-    if (epoch_) epoch_->Leave(rank, "left", now);
+    if (groups_) groups_->Leave(rank, "left", now);
   }
 
   std::fill(early_bytes_.begin(), early_bytes_.end(), 0);
@@ -176,6 +192,11 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
       Deliver(early.worker, early.incarnation, std::move(early.frame), now);
     }
   }
+}
+
+void Worker::OnStanding(cluster::Standing standing, absl::Time now) {
+  membership_.OnStanding(std::move(standing), now);
+  if (desk_) desk_->Review(now);
 }
 
 collectives::Roster Worker::RosterOf(const cluster::View& view) const {
@@ -205,7 +226,10 @@ void Worker::Tick(absl::Time now) {
     if (!peers_.connected(loss.worker)) network_.ResetLinks(loss.worker);
   }
   membership_.Tick(now);
-  if (epoch_) epoch_->Tick(now);
+  if (groups_) {
+ groups_->Tick(now);
+ desk_->Review(now);
+}
   if (now < next_heartbeat_) return;
   next_heartbeat_ = now + interval;
   for (int worker = 0; std::cmp_less(worker, self_.spec.workers.size());
@@ -215,8 +239,8 @@ void Worker::Tick(absl::Time now) {
 }
 
 void Worker::SendHeartbeat(int worker) {
-  if (epoch_ && epoch_->broken()) {
-    network_.Send(worker, FrameOf(collectives::Break{epoch_->error()}));
+  if (groups_ && world().broken()) {
+    network_.Send(worker, FrameOf(collectives::Break{world().error()}));
   } else {
     network_.Send(worker, FrameOf(collectives::Heartbeat{}));
   }
@@ -224,19 +248,19 @@ void Worker::SendHeartbeat(int worker) {
 
 void Worker::SayFarewell() {
   leaving_ = true;
-  if (!epoch_) return;
-  const Frame farewell = FrameOf(collectives::Farewell{
-      epoch_->broken() ? epoch_->error() : absl::OkStatus()});
-  for (const collectives::Roster::Worker& worker : epoch_->roster().workers) {
+  if (!groups_) return;
+  const Frame farewell = FrameOf(collectives::Farewell{});
+  for (const collectives::Roster::Worker& worker : world().roster().workers) {
     // A link that is still being made may yet have frames to deliver.
     if (peers_.connected(worker.id) ||
-        (peers_.awaited(worker.id) && !epoch_->broken())) {
+        (peers_.awaited(worker.id) && !world().broken())) {
       network_.Send(worker.id, farewell);
       unacknowledged_.push_back(worker.id);
     }
   }
   // Whatever happens from here on is no reason to fail the others' calls.
-  epoch_.reset();
+  desk_.reset();
+  groups_.reset();
 }
 
 Frame Worker::FrameOf(Frame::Body body) const {

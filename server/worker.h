@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,8 @@
 #include "server/membership.h"
 #include "server/network.h"
 #include "server/peer_watch.h"
+#include "collectives/groups.h"
+#include "server/subgroup_desk.h"
 
 namespace muster::server {
 
@@ -45,7 +48,10 @@ class Worker {
                              absl::Time now);
   void Submit(int device, collectives::Submission submission, absl::Time now);
   void Cancel(int device, const collectives::Port& port, absl::Time now);
-  void Abort(int device, absl::string_view reason, absl::Time now);
+  // `group` is a subgroup's key, or 0 for the world.
+  void Abort(int device, uint64_t group, absl::string_view reason, absl::Time now);
+  void Open(int device, SubgroupRequest request, absl::Time now);
+  void Close(int device, uint64_t group, absl::Time now);
   // Not while the replica already waits for an epoch.
   void Reform(int device, int min_size, absl::Duration timeout, absl::Time now);
   // `how` completes "rank 2 ...": "left", "died".
@@ -64,12 +70,10 @@ class Worker {
     membership_.OnResolverDown(refusal);
   }
   void OnView(std::shared_ptr<const cluster::View> view, absl::Time now);
-  void OnStanding(cluster::Standing standing, absl::Time now) {
-    membership_.OnStanding(std::move(standing), now);
-  }
+  void OnStanding(cluster::Standing standing, absl::Time now);
 
   // Moves a bounded amount of data, and returns whether there was any to move.
-  bool Advance(absl::Time now) { return epoch_ && epoch_->Advance(now); }
+  bool Advance(absl::Time now) { return groups_ && groups_->Advance(now); }
   void Tick(absl::Time now);
 
   // Takes leave of the other workers, once every replica has detached. They
@@ -80,14 +84,14 @@ class Worker {
 
   // Whether any call is under way here.
   bool in_call() const {
-    return epoch_ && epoch_->error().ok() && !epoch_->calls().empty();
+    return groups_ && groups_->in_call();
   }
   const Identity& self() const { return self_; }
   const Membership& membership() const { return membership_; }
   const PeerWatch& peers() const { return peers_; }
   const collectives::Journal& journal() const { return journal_; }
   // Null unless this worker is in the newest view that it knows.
-  const collectives::Epoch* epoch() const { return epoch_.get(); }
+  const collectives::Groups* groups() const { return groups_ ? &*groups_ : nullptr; }
 
  private:
   // A frame of an epoch that the resolver has yet to tell this worker of.
@@ -100,6 +104,8 @@ class Worker {
   const absl::StatusOr<int>& RankOf(int device) const {
     return membership_.replicas()[device]->rank;
   }
+  const collectives::Epoch& world() const { return groups_->world(); }
+  void Leave(int device, absl::string_view how, absl::Time now);
   void Hold(EarlyFrame early, absl::Time now);
   void Deliver(int worker, uint64_t incarnation, collectives::Frame frame,
                absl::Time now);
@@ -114,7 +120,9 @@ class Worker {
   Membership membership_;
   PeerWatch peers_;
   collectives::Journal journal_;
-  std::unique_ptr<collectives::Epoch> epoch_;
+  // Both or neither.
+  std::optional<collectives::Groups> groups_;
+  std::optional<SubgroupDesk> desk_;
 
   std::vector<EarlyFrame> early_;
   std::vector<int64_t> early_bytes_;  // By worker.

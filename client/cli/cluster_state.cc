@@ -30,7 +30,7 @@ std::optional<v1::RecentCall> LastCall(const Account& account, int rank) {
 }
 
 CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
-                    const std::map<int, Account>& account_of_rank, int size) {
+                    const std::map<int, Account>& account_of_rank, const v1::GroupStatus& group, const std::vector<Answer>& daemons) {
   CallState call = {.title = reports.front()->title()};
   std::set<int> arrived;
   for (const v1::PendingCall* report : reports) {
@@ -39,12 +39,17 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
     call.moving |= report->moving();
     arrived.insert(report->arrived().begin(), report->arrived().end());
   }
-  for (int rank = 0; rank < size; ++rank) {
+  const auto& concerns = reports.front()->concerns();
+  for (int rank = 0; rank < group.member_workers_size(); ++rank) {
+    if (!concerns.empty() && std::count(concerns.begin(), concerns.end(), rank) == 0) continue;
     const auto account = account_of_rank.find(rank);
+    const size_t worker = group.member_workers(rank);
     if (call.moving || arrived.contains(rank)) {
       call.arrived.push_back(rank);
     } else if (account != account_of_rank.end()) {
       call.missing.push_back({rank, LastCall(account->second, rank)});
+    } else if (worker < daemons.size() && daemons[worker].status.ok()) {
+      call.missing.push_back({rank});  // Its worker knows nothing of the group.
     } else {
       call.unknown.push_back(rank);
     }
@@ -52,7 +57,7 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
   return call;
 }
 
-GroupState MergeGroup(const std::vector<Account>& accounts) {
+GroupState MergeGroup(const std::vector<Account>& accounts, const std::vector<Answer>& daemons) {
   const v1::GroupStatus& first = *accounts.front().group;
   GroupState group = {
       .name = first.name(),
@@ -63,6 +68,7 @@ GroupState MergeGroup(const std::vector<Account>& accounts) {
   std::map<std::tuple<bool, int64_t, int64_t>,
            std::vector<const v1::PendingCall*>>
       reports_of_call;
+  std::vector<const v1::PendingCall*> alone;
   for (const Account& account : accounts) {
     const v1::GroupStatus& part = *account.group;
     if (part.has_error() && !group.error.has_value()) {
@@ -72,13 +78,21 @@ GroupState MergeGroup(const std::vector<Account>& accounts) {
     group.pending_count = std::max(group.pending_count, part.pending_count());
     for (const int rank : part.local_ranks()) account_of_rank[rank] = account;
     for (const v1::PendingCall& call : part.pending()) {
+      // A send and its recv are each a call of one replica alone.
+      if (!call.concerns().empty()) {
+        alone.push_back(&call);
+        continue;
+      }
       reports_of_call[{call.has_key(), call.key(), call.number()}].push_back(
           &call);
     }
   }
   for (const auto& [instance, reports] : reports_of_call) {
     group.pending.push_back(
-        MergeCall(reports, account_of_rank, first.members_size()));
+        MergeCall(reports, account_of_rank, first, daemons));
+  }
+  for (const v1::PendingCall* call : alone) {
+    group.pending.push_back(MergeCall({call}, account_of_rank, first, daemons));
   }
   std::stable_sort(group.pending.begin(), group.pending.end(),
                    [](const CallState& a, const CallState& b) {
@@ -90,21 +104,20 @@ GroupState MergeGroup(const std::vector<Account>& accounts) {
 }
 
 std::vector<GroupState> MergeGroups(const std::vector<Answer>& daemons) {
-  // A worker that was cut off may still be in an older epoch, which comes
-  // later.
-  std::map<std::tuple<std::string, int64_t, uint64_t>, std::vector<Account>>
-      accounts_of_epoch;
+  // A worker that was cut off may still be in an older epoch, which comes later.
+  // Within an epoch, subgroups follow their parent.
+  std::map<std::tuple<int64_t, bool, std::string, uint64_t>, std::vector<Account>> accounts_of_epoch;
   for (const Answer& daemon : daemons) {
     if (!daemon.status.ok()) continue;
     for (const v1::GroupStatus& group : daemon.status->groups()) {
-      accounts_of_epoch[{group.name(), -group.epoch(), group.key()}].push_back(
-          {&*daemon.status, &group});
+      const bool is_subgroup = &group != &daemon.status->groups(0);
+      accounts_of_epoch[{-group.epoch(), is_subgroup, group.name(), group.key()}].push_back({&*daemon.status, &group});
     }
   }
   std::vector<GroupState> groups;
   groups.reserve(accounts_of_epoch.size());
   for (const auto& [epoch, accounts] : accounts_of_epoch) {
-    groups.push_back(MergeGroup(accounts));
+    groups.push_back(MergeGroup(accounts, daemons));
   }
   return groups;
 }

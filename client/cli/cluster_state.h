@@ -33,7 +33,7 @@ struct CallState {
   std::string title;
   double waited_seconds = 0;
   bool moving = false;
-  // Every rank is in one of these three.
+  // Every rank that the call concerns is in one of these three.
   std::vector<int> arrived;
   std::vector<Absentee> missing;
   // No worker that answered can speak for these.

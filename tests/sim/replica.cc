@@ -300,7 +300,7 @@ void Replica::Leave() {
 
 void Replica::Abort() {
   Request(
-      [this] { daemon_.worker().Abort(device_, "fault", timeline_.now()); });
+      [this] { daemon_.worker().Abort(device_, 0, "fault", timeline_.now()); });
 }
 
 void Replica::Crash() {

@@ -275,7 +275,7 @@ class ThreadedReplica final : private server::Listener {
   }
 
   void Abort() {
-    Post([this](server::Worker& worker) { worker.Abort(device(), "", kNow); });
+    Post([this](server::Worker& worker) { worker.Abort(device(), 0, "", kNow); });
   }
 
  private:

@@ -1,0 +1,33 @@
+// Work that a replica does itself around a call, so that the daemons need only
+// reduce and gather dense tensors. Its Call owns it, and the lock of that one's
+// Session guards it.
+
+#ifndef MUSTER_CLIENT_ADAPTER_H_
+#define MUSTER_CLIENT_ADAPTER_H_
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "client/tensor_space.h"
+#include "muster/nest.h"
+#include "muster/tensor.h"
+
+namespace muster::client {
+
+class Adapter {
+ public:
+  virtual ~Adapter() = default;
+
+  // The tensors that the call describes to the other replicas.
+  virtual absl::Span<const TensorView> inputs() const = 0;
+  // Hears v1::Outcome::densified, and replaces the inputs if that calls for it.
+  virtual absl::Status Densify(absl::Span<const bool> /*densified*/, TensorSpace<TensorView>& /*inputs*/) {
+    return absl::OkStatus();
+  }
+  // Makes the caller's results from the call's outputs.
+  virtual absl::Status Finish(absl::Span<const Tensor> outputs) = 0;
+  virtual internal::Results results() const = 0;
+};
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_ADAPTER_H_
