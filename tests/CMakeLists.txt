@@ -16,7 +16,5 @@ function(muster_test name)
 endfunction()
 
 foreach(folder unit sim cluster large interop cli soak fuzz)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
