@@ -5,6 +5,7 @@
 #define MUSTER_CLIENT_ACCUMULATORS_H_
 
 #include <cstdint>
+
 #include "absl/status/statusor.h"
 #include "collectives/kernels.h"
 #include "muster/tensor.h"
@@ -12,10 +13,12 @@
 namespace muster::client {
 
 // A contiguous copy.
-absl::StatusOr<Tensor> Widen(const collectives::Kernel& kernel, const TensorView& input);
+absl::StatusOr<Tensor> Widen(const collectives::Kernel& kernel,
+                             const TensorView& input);
 
 // The result of contiguous `sums` over `count` terms. It may be `sums` itself.
-absl::StatusOr<Tensor> Narrow(const collectives::Kernel& kernel, const Tensor& sums, int64_t count);
+absl::StatusOr<Tensor> Narrow(const collectives::Kernel& kernel,
+                              const Tensor& sums, int64_t count);
 
 }  // namespace muster::client
 

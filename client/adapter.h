@@ -20,7 +20,8 @@ class Adapter {
   // The tensors that the call describes to the other replicas.
   virtual absl::Span<const TensorView> inputs() const = 0;
   // Hears v1::Outcome::densified, and replaces the inputs if that calls for it.
-  virtual absl::Status Densify(absl::Span<const bool> /*densified*/, TensorSpace<TensorView>& /*inputs*/) {
+  virtual absl::Status Densify(absl::Span<const bool> /*densified*/,
+                               TensorSpace<TensorView>& /*inputs*/) {
     return absl::OkStatus();
   }
   // Makes the caller's results from the call's outputs.

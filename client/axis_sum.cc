@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 #include <vector>
+
 #include "absl/strings/str_cat.h"
 #include "client/accumulators.h"
 #include "collectives/kernels.h"
@@ -18,7 +19,8 @@ using collectives::ToString;
 // The sum along `axis`, which it keeps with a length of one. Adding in halves
 // makes long vectors for the kernel, and an error that grows only with the
 // logarithm of the length.
-absl::StatusOr<Tensor> SumAlong(const Kernel& kernel, const TensorView& input, int axis) {
+absl::StatusOr<Tensor> SumAlong(const Kernel& kernel, const TensorView& input,
+                                int axis) {
   Shape shape = input.shape();
   int64_t length = std::exchange(shape[axis], 1);
   absl::StatusOr<Tensor> sum = Tensor::Empty(shape, kernel.accumulator);
@@ -36,42 +38,53 @@ absl::StatusOr<Tensor> SumAlong(const Kernel& kernel, const TensorView& input, i
   while (length > 1) {
     const int64_t half = length / 2;
     length -= half;
-    kernel.combine(first, first + length * bytes, first, half * sum->num_elements());
+    kernel.combine(first, first + length * bytes, first,
+                   half * sum->num_elements());
   }
   std::copy_n(first, bytes, sum->mutable_data());
   return sum;
 }
 
-absl::Status CheckOutput(const Tensor& output, DType dtype, const Shape& shape) {
+absl::Status CheckOutput(const Tensor& output, DType dtype,
+                         const Shape& shape) {
   if (!output.status().ok()) return output.status();
   if (collectives::MayOverlapItself(output)) {
-    return absl::InvalidArgumentError("the output's strides make its elements overlap");
+    return absl::InvalidArgumentError(
+        "the output's strides make its elements overlap");
   }
-  if (output.dtype() == dtype && output.shape() == shape) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("the output is ", ToString(output.dtype(), output.shape()),
-      ", but the result is ", ToString(dtype, shape)));
+  if (output.dtype() == dtype && output.shape() == shape)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the output is ", ToString(output.dtype(), output.shape()),
+                   ", but the result is ", ToString(dtype, shape)));
 }
 
 class AxisSum final : public Adapter {
  public:
-  explicit AxisSum(absl::Span<const Tensor> outputs) : outputs_(outputs.begin(), outputs.end()) {}
+  explicit AxisSum(absl::Span<const Tensor> outputs)
+      : outputs_(outputs.begin(), outputs.end()) {}
 
-  absl::Status Add(const TensorView& input, ReduceOp op, int axis, std::string& structure) {
+  absl::Status Add(const TensorView& input, ReduceOp op, int axis,
+                   std::string& structure) {
     if (!input.status().ok()) return input.status();
     const auto dimensions = static_cast<int>(input.shape().size());
     if (axis < -dimensions || axis >= dimensions) {
-      return absl::InvalidArgumentError(absl::StrCat("axis ", axis, " is out of range for ", ToString(input.dtype(), input.shape())));
+      return absl::InvalidArgumentError(
+          absl::StrCat("axis ", axis, " is out of range for ",
+                       ToString(input.dtype(), input.shape())));
     }
     if (axis < 0) axis += dimensions;
     Term term = {collectives::FindKernel(input.dtype(), op), input.shape()};
     term.shape.erase(term.shape.begin() + axis);
     if (!outputs_.empty()) {
-      absl::Status status = CheckOutput(outputs_[terms_.size()], term.kernel->output, term.shape);
+      absl::Status status =
+          CheckOutput(outputs_[terms_.size()], term.kernel->output, term.shape);
       if (!status.ok()) return status;
     }
     absl::StatusOr<Tensor> sum = SumAlong(*term.kernel, input, axis);
     if (!sum.ok()) return sum.status();
-    absl::StrAppend(&structure, "(", NameOf(op), " of ", NameOf(input.dtype()), " along axis ", axis, ")");
+    absl::StrAppend(&structure, "(", NameOf(op), " of ", NameOf(input.dtype()),
+                    " along axis ", axis, ")");
     terms_.push_back(std::move(term));
     inputs_.push_back(*std::move(sum));
     lengths_.push_back(input.shape()[axis]);
@@ -87,12 +100,17 @@ class AxisSum final : public Adapter {
     if (outputs.empty()) return absl::OkStatus();  // Not the root.
     const absl::Span<const int64_t> lengths = outputs.back().values<int64_t>();
     for (size_t i = 0; i < terms_.size(); ++i) {
-      absl::StatusOr<Tensor> result = Narrow(*terms_[i].kernel, outputs[i], lengths[i]);
+      absl::StatusOr<Tensor> result =
+          Narrow(*terms_[i].kernel, outputs[i], lengths[i]);
       if (!result.ok()) return result.status();
       if (outputs_.empty()) {
-        results_.emplace_back(result->mutable_data(), result->dtype(), terms_[i].shape, Strides(), std::make_shared<Tensor>(*result));
+        results_.emplace_back(result->mutable_data(), result->dtype(),
+                              terms_[i].shape, Strides(),
+                              std::make_shared<Tensor>(*result));
       } else {
-        collectives::Unpack({result->data(), static_cast<size_t>(result->num_bytes())}, 0, outputs_[i]);
+        collectives::Unpack(
+            {result->data(), static_cast<size_t>(result->num_bytes())}, 0,
+            outputs_[i]);
         results_.push_back(outputs_[i]);
       }
     }
@@ -116,17 +134,23 @@ class AxisSum final : public Adapter {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Adapter>> AdaptAxis(absl::Span<const TensorView> inputs, absl::Span<const Tensor> outputs,
+absl::StatusOr<std::unique_ptr<Adapter>> AdaptAxis(
+    absl::Span<const TensorView> inputs, absl::Span<const Tensor> outputs,
     ReduceOp op, int axis, std::string& structure) {
   if (op != ReduceOp::kSum && op != ReduceOp::kMean) {
-    return absl::UnimplementedError("only sums and means can run along an axis");
+    return absl::UnimplementedError(
+        "only sums and means can run along an axis");
   }
   if (!outputs.empty() && outputs.size() != inputs.size()) {
-    return absl::InvalidArgumentError(absl::StrCat("it brought ", outputs.size(), " outputs for ", inputs.size(), " results"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("it brought ", outputs.size(), " outputs for ",
+                     inputs.size(), " results"));
   }
   auto adapter = std::make_unique<AxisSum>(outputs);
   for (const TensorView& input : inputs) {
-    if (absl::Status status = adapter->Add(input, op, axis, structure); !status.ok()) return status;
+    if (absl::Status status = adapter->Add(input, op, axis, structure);
+        !status.ok())
+      return status;
   }
   adapter->AddLengths();
   return adapter;

@@ -15,13 +15,16 @@ using collectives::Region;
 using Regions = google::protobuf::RepeatedPtrField<v1::Region>;
 
 template <typename View>
-void Describe(absl::Span<const View> views, google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
-  for (const View& view : views) client::Describe(view.dtype(), view.shape(), specs);
+void Describe(absl::Span<const View> views,
+              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+  for (const View& view : views)
+    client::Describe(view.dtype(), view.shape(), specs);
 }
 
 // Whether each element of the result comes from the same element of the inputs.
 bool IsElementwise(v1::Collective collective) {
-  return collective == v1::ALL_REDUCE || collective == v1::REDUCE || collective == v1::BROADCAST;
+  return collective == v1::ALL_REDUCE || collective == v1::REDUCE ||
+         collective == v1::BROADCAST;
 }
 
 Region Decode(const v1::Region& region) {
@@ -56,7 +59,8 @@ absl::Status CheckArguments(const CallSpec& spec) {
 
 }  // namespace
 
-void Describe(DType dtype, const Shape& shape, google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+void Describe(DType dtype, const Shape& shape,
+              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
   v1::TensorSpec& spec = *specs.Add();
   spec.set_dtype(static_cast<v1::DType>(dtype));
   spec.mutable_shape()->Add(shape.begin(), shape.end());
@@ -89,13 +93,15 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
     for (const TensorView& input : spec.inputs) refusal.Update(input.status());
   }
   if (refusal.ok()) {
-    refusal = Arrange(descriptor.shape_only() ? absl::Span<const TensorView>() : spec.inputs, spec.outputs,
-                IsElementwise(descriptor.collective()), inputs, outputs);
+    refusal = Arrange(
+        descriptor.shape_only() ? absl::Span<const TensorView>() : spec.inputs,
+        spec.outputs, IsElementwise(descriptor.collective()), inputs, outputs);
   }
   if (refusal.ok()) {
-    if (descriptor.inputs().empty()) Describe(spec.inputs, *descriptor.mutable_inputs());
+    if (descriptor.inputs().empty())
+      Describe(spec.inputs, *descriptor.mutable_inputs());
     Describe(outputs.views(), *descriptor.mutable_outputs());
-    
+
     // With room for the rest of the request.
     if (descriptor.ByteSizeLong() < proto::kMaxRequestBytes - 1024) return;
     refusal = absl::ResourceExhaustedError(
@@ -117,8 +123,11 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
 absl::Status Call::Adopt(const v1::Outcome& outcome) {
   verdict = outcome.verdict();
   sender = outcome.source();
-  if (adapter != nullptr && std::count(outcome.densified().begin(), outcome.densified().end(), true) > 0) {
-    if (absl::Status error = adapter->Densify(outcome.densified(), inputs); !error.ok()) return error;
+  if (adapter != nullptr && std::count(outcome.densified().begin(),
+                                       outcome.densified().end(), true) > 0) {
+    if (absl::Status error = adapter->Densify(outcome.densified(), inputs);
+        !error.ok())
+      return error;
   }
   if (sizes != nullptr) {
     lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
@@ -183,7 +192,8 @@ absl::Status Call::TakeWhole(const std::string& data) const {
 
 absl::Status Call::Complete() {
   if (adapter != nullptr) {
-    if (absl::Status error = adapter->Finish(outputs.views()); !error.ok()) return error;
+    if (absl::Status error = adapter->Finish(outputs.views()); !error.ok())
+      return error;
     outputs = {};
   }
   if (sizes != nullptr) *sizes = std::move(lengths);

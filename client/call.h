@@ -15,11 +15,11 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "client/adapter.h"
 #include "client/shared_buffers.h"
 #include "client/tensor_space.h"
 #include "muster/tensor.h"
 #include "muster/v1/worker.pb.h"
-#include "client/adapter.h"
 
 namespace muster::client {
 
@@ -34,7 +34,8 @@ struct Subgroup {
 };
 
 // Adds a tensor to a descriptor's inputs or outputs.
-void Describe(DType dtype, const Shape& shape, google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
+void Describe(DType dtype, const Shape& shape,
+              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
 
 // What a method of Group asks for. It borrows that method's arguments.
 struct CallSpec {
@@ -74,13 +75,14 @@ struct Call {
   absl::Status Complete();
 
   internal::Results results() const {
-    return adapter ? adapter->results() : internal::Results(outputs.views(), {});
+    return adapter ? adapter->results()
+                   : internal::Results(outputs.views(), {});
   }
 
   uint64_t id = 0;
   bool is_commit = false;
-  // Null for the group that connected. A call that makes a subgroup gets it from
-  // the daemon.
+  // Null for the group that connected. A call that makes a subgroup gets it
+  // from the daemon.
   std::shared_ptr<const Subgroup> subgroup;
   std::unique_ptr<Adapter> adapter;
   TensorSpace<TensorView> inputs;

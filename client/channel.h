@@ -27,6 +27,7 @@ class Channel {
   // channel.
   static std::unique_ptr<Channel> OpenLocal(const std::string& socket,
                                             uint64_t incarnation);
+  // Null if the daemon cannot be reached.
   static std::unique_ptr<Channel> OpenRemote(const DaemonAddress& address);
 
   virtual ~Channel() = default;

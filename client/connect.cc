@@ -99,7 +99,10 @@ class Connector {
   }
 
   Connection Try(std::unique_ptr<Channel> channel) {
-    if (channel == nullptr) return absl::UnavailableError("No such channel.");
+    if (channel == nullptr) {
+      return absl::UnavailableError(
+          absl::StrCat("Cannot connect to ", options_.address, "."));
+    }
     std::shared_ptr<Session> session = Session::Create(
         std::move(channel), options_.address, *options_.timeout);
     const absl::Status status = session->Attach(

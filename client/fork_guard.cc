@@ -1,21 +1,33 @@
 #include "client/fork_guard.h"
 
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <mutex>
 #include <vector>
 
-#include "proto/local_channel.h"
-
 namespace muster::client {
 namespace {
+
+ino_t InodeOf(int fd) {
+  struct stat status = {};
+  return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino
+                                                             : 0;
+}
+
+struct Entry {
+  const PrivateSocket* owner = nullptr;
+  int fd = -1;
+  // Once released, the number may have been closed and used for something else.
+  ino_t inode = 0;
+};
 
 struct Registry {
   std::atomic<uint64_t> generation = 0;
   std::mutex mutex;  // Held across fork, so that no socket is half registered.
-  std::vector<int> sockets;
+  std::vector<Entry> sockets;
 };
 
 Registry& GetRegistry() {
@@ -26,7 +38,9 @@ Registry& GetRegistry() {
                    [] {
                      Registry& inherited = GetRegistry();
                      ++inherited.generation;
-                     for (const int fd : inherited.sockets) close(fd);
+                     for (const Entry& entry : inherited.sockets) {
+                       if (InodeOf(entry.fd) == entry.inode) close(entry.fd);
+                     }
                      inherited.sockets.clear();
                      inherited.mutex.unlock();
                    });
@@ -39,15 +53,16 @@ Registry& GetRegistry() {
 
 uint64_t ForkGeneration() { return GetRegistry().generation; }
 
-PrivateSocket::PrivateSocket(const std::string& name) {
+PrivateSocket::PrivateSocket(absl::FunctionRef<proto::UniqueFd()> open) {
   const std::lock_guard lock(GetRegistry().mutex);
-  fd_ = proto::ConnectTo(name);
-  if (fd_.valid()) GetRegistry().sockets.push_back(fd_.get());
+  fd_ = open();
+  if (fd_.valid()) GetRegistry().sockets.push_back({this, fd(), InodeOf(fd())});
 }
 
 PrivateSocket::~PrivateSocket() {
   const std::lock_guard lock(GetRegistry().mutex);
-  std::erase(GetRegistry().sockets, fd_.get());
+  std::erase_if(GetRegistry().sockets,
+                [this](const Entry& entry) { return entry.owner == this; });
   fd_ = {};
 }
 

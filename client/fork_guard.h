@@ -9,8 +9,8 @@
 #define MUSTER_CLIENT_FORK_GUARD_H_
 
 #include <cstdint>
-#include <string>
 
+#include "absl/functional/function_ref.h"
 #include "proto/unique_fd.h"
 
 namespace muster::client {
@@ -18,17 +18,20 @@ namespace muster::client {
 // A number that is different in a forked child.
 uint64_t ForkGeneration();
 
-// A connection to a Unix socket that no child inherits.
+// A socket that no child inherits.
 class PrivateSocket {
  public:
-  // As proto::ConnectTo.
-  explicit PrivateSocket(const std::string& name);
+  // Forks wait while `open` runs, so it must not block.
+  explicit PrivateSocket(absl::FunctionRef<proto::UniqueFd()> open);
   PrivateSocket(const PrivateSocket&) = delete;
   PrivateSocket& operator=(const PrivateSocket&) = delete;
   ~PrivateSocket();
 
-  // -1 if connecting failed.
+  // -1 if opening failed.
   int fd() const { return fd_.get(); }
+  // Hands the descriptor to an owner that will close it. Children still close
+  // it too, for as long as this object lasts.
+  int Release() { return fd_.Release(); }
 
  private:
   proto::UniqueFd fd_;

@@ -15,54 +15,74 @@
 namespace muster {
 
 absl::StatusOr<Group> Group::Connect(const ConnectOptions& options) {
-  absl::StatusOr<std::shared_ptr<client::Session>> session = client::Connect(options);
+  absl::StatusOr<std::shared_ptr<client::Session>> session =
+      client::Connect(options);
   if (!session.ok()) return session.status();
   return Group(*std::move(session), nullptr);
 }
 
-Group::Group(std::shared_ptr<client::Session> session, std::shared_ptr<const client::Subgroup> subgroup)
+Group::Group(std::shared_ptr<client::Session> session,
+             std::shared_ptr<const client::Subgroup> subgroup)
     : session_(std::move(session)), subgroup_(std::move(subgroup)) {}
 
 Group& Group::operator=(Group&& other) noexcept {
-  const Group old(std::exchange(session_, std::move(other.session_)), std::exchange(subgroup_, std::move(other.subgroup_)));
+  const Group old(std::exchange(session_, std::move(other.session_)),
+                  std::exchange(subgroup_, std::move(other.subgroup_)));
   return *this;
 }
 
-int Group::rank() const { return subgroup_ ? subgroup_->rank : session_->place().rank; }
+int Group::rank() const {
+  return subgroup_ ? subgroup_->rank : session_->place().rank;
+}
 
-int Group::size() const { return subgroup_ ? static_cast<int>(subgroup_->ranks.size()) : session_->place().size; }
+int Group::size() const {
+  return subgroup_ ? static_cast<int>(subgroup_->ranks.size())
+                   : session_->place().size;
+}
 
-int64_t Group::epoch() const { return subgroup_ ? subgroup_->epoch : session_->place().epoch; }
+int64_t Group::epoch() const {
+  return subgroup_ ? subgroup_->epoch : session_->place().epoch;
+}
 
 int64_t Group::committed() const { return session_->place().committed; }
 std::string Group::device() const { return session_->device(); }
 
-absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks, const SubgroupOptions& options) {
-  if (subgroup_ != nullptr && (subgroup_->closed || epoch() != session_->place().epoch)) {
+absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
+                                      const SubgroupOptions& options) {
+  if (subgroup_ != nullptr &&
+      (subgroup_->closed || epoch() != session_->place().epoch)) {
     return absl::FailedPreconditionError("The parent group has ended.");
   }
   if (options.name.size() > collectives::kMaxNameBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat("A subgroup's name may have ", collectives::kMaxNameBytes, " bytes."));
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "A subgroup's name may have ", collectives::kMaxNameBytes, " bytes."));
   }
   std::vector<int> members(ranks.begin(), ranks.end());
   std::sort(members.begin(), members.end());
-  if (!std::binary_search(members.begin(), members.end(), rank()) || members.front() < 0 || members.back() >= size() ||
+  if (!std::binary_search(members.begin(), members.end(), rank()) ||
+      members.front() < 0 || members.back() >= size() ||
       std::adjacent_find(members.begin(), members.end()) != members.end()) {
-    return collectives::Fault(absl::StatusCode::kInvalidArgument,
-        absl::StrCat("A subgroup takes different ranks from 0 to ", size() - 1, ", and the caller's own, ", rank(), ", must be one."),
+    return collectives::Fault(
+        absl::StatusCode::kInvalidArgument,
+        absl::StrCat("A subgroup takes different ranks from 0 to ", size() - 1,
+                     ", and the caller's own, ", rank(), ", must be one."),
         {rank()});
   }
   v1::OpenGroup open;
-  open.set_name(collectives::Printable(options.name, collectives::kMaxNameBytes));
-  for (const int member : members) open.add_ranks(subgroup_ ? subgroup_->ranks[member] : member);
+  open.set_name(
+      collectives::Printable(options.name, collectives::kMaxNameBytes));
+  for (const int member : members)
+    open.add_ranks(subgroup_ ? subgroup_->ranks[member] : member);
   auto opened = session_->Open(std::move(open), options.timeout);
   if (!opened.ok()) return opened.status();
   return Group(session_, *std::move(opened));
 }
 
-absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size, std::optional<absl::Duration> timeout) {
+absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size,
+                                      std::optional<absl::Duration> timeout) {
   if (subgroup_ != nullptr) {
-    return absl::FailedPreconditionError("Only the group that connected can assemble others.");
+    return absl::FailedPreconditionError(
+        "Only the group that connected can assemble others.");
   }
   v1::OpenGroup open;
   open.set_group_key(group_key);
@@ -72,17 +92,24 @@ absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size, std::op
   return Group(session_, *std::move(opened));
 }
 
-absl::StatusOr<Tensor> Group::Empty(Shape shape, DType dtype) { return session_->Empty(shape, dtype); }
+absl::StatusOr<Tensor> Group::Empty(Shape shape, DType dtype) {
+  return session_->Empty(shape, dtype);
+}
 
 absl::StatusOr<int64_t> Group::Reform(const ReformOptions& options) {
   if (subgroup_ != nullptr) {
     return absl::FailedPreconditionError(
-        "A subgroup cannot reform. Reform the group that connected, or make the subgroup again.");
+        "A subgroup cannot reform. Reform the group that connected, or make "
+        "the subgroup again.");
   }
-  if (options.min_size.value_or(1) < 1 || options.timeout.value_or(absl::Seconds(1)) <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("Reform's min_size and timeout must be positive.");
+  if (options.min_size.value_or(1) < 1 ||
+      options.timeout.value_or(absl::Seconds(1)) <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError(
+        "Reform's min_size and timeout must be positive.");
   }
-  if (absl::Status status = session_->Reform(options.min_size.value_or(0), options.timeout); !status.ok()) {
+  if (absl::Status status =
+          session_->Reform(options.min_size.value_or(0), options.timeout);
+      !status.ok()) {
     return status;
   }
   return committed();
@@ -90,7 +117,9 @@ absl::StatusOr<int64_t> Group::Reform(const ReformOptions& options) {
 
 absl::StatusOr<int> Group::CountJoiners() { return session_->CountJoiners(); }
 
-void Group::Abort(absl::string_view reason) { session_->Abort(subgroup_.get(), reason); }
+void Group::Abort(absl::string_view reason) {
+  session_->Abort(subgroup_.get(), reason);
+}
 
 void Group::Close() {
   if (session_ == nullptr) return;

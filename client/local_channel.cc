@@ -26,7 +26,8 @@ constexpr absl::Duration kLivenessPeriod = absl::Milliseconds(20);
 
 class LocalChannel final : public Channel {
  public:
-  explicit LocalChannel(const std::string& socket) : socket_(socket) {}
+  explicit LocalChannel(const std::string& socket)
+      : socket_([&] { return proto::ConnectTo(socket); }) {}
 
   bool Open(uint64_t incarnation, bool any_user) {
     // Anyone can take an abstract name, so find out who has.

@@ -18,8 +18,10 @@ namespace {
 
 class RemoteChannel final : public Channel {
  public:
-  explicit RemoteChannel(const DaemonAddress& address) {
-    stream_ = grpc::TemplatedGenericStub<v1::Request, v1::Reply>(address.Dial())
+  explicit RemoteChannel(std::unique_ptr<PrivateSocket> socket)
+      : socket_(std::move(socket)) {
+    stream_ = grpc::TemplatedGenericStub<v1::Request, v1::Reply>(
+                  DaemonAddress::Adopt(*socket_))
                   .PrepareCall(&context_, "/muster.v1.Worker/Session", &queue_);
     stream_->StartCall(Begin(writing_));
     stream_->Read(&incoming_, Begin(reading_));
@@ -96,6 +98,7 @@ class RemoteChannel final : public Channel {
     outgoing_.pop_front();
   }
 
+  const std::unique_ptr<PrivateSocket> socket_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::Request, v1::Reply>>
@@ -113,7 +116,9 @@ class RemoteChannel final : public Channel {
 }  // namespace
 
 std::unique_ptr<Channel> Channel::OpenRemote(const DaemonAddress& address) {
-  return std::make_unique<RemoteChannel>(address);
+  std::unique_ptr<PrivateSocket> socket = address.Connect();
+  if (socket == nullptr) return nullptr;
+  return std::make_unique<RemoteChannel>(std::move(socket));
 }
 
 }  // namespace muster::client

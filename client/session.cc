@@ -148,14 +148,16 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   const Lock lock(mutex_);
   if (const absl::Status error = ErrorOf(call->subgroup.get()); !error.ok()) {
     // A commit on a group that is already broken is false, without a vote.
-    if (!call->is_commit || absl::IsFailedPrecondition(error)) call->status = error;
+    if (!call->is_commit || absl::IsFailedPrecondition(error))
+      call->status = error;
     call->done = true;
     return call;
   }
   call->id = ++ids_;
   message.set_id(call->id);
   const int64_t bytes = call->inputs.size();
-  const int64_t inline_bytes = call->subgroup ? call->subgroup->inline_bytes : joined_.inline_bytes();
+  const int64_t inline_bytes =
+      call->subgroup ? call->subgroup->inline_bytes : joined_.inline_bytes();
   if (bytes <= inline_bytes && eager_bytes_ < kMostEagerBytes) {
     call->eager_bytes = bytes;
     eager_bytes_ += bytes;
@@ -200,7 +202,8 @@ absl::Status Session::ErrorOf(const Subgroup* subgroup) const {
   const std::vector<int> lost = RanksAtFault(error_);
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(subgroup->ranks); ++rank) {
-    if (std::count(lost.begin(), lost.end(), subgroup->ranks[rank]) > 0) ranks.push_back(rank);
+    if (std::count(lost.begin(), lost.end(), subgroup->ranks[rank]) > 0)
+      ranks.push_back(rank);
   }
   return collectives::Fault(error_.code(), error_.message(), ranks);
 }
@@ -213,12 +216,14 @@ void Session::Abort(const Subgroup* subgroup, absl::string_view reason) {
 
 void Session::SendAbort(const Subgroup* subgroup, absl::string_view reason) {
   v1::Request request;
-  request.mutable_abort()->set_reason(collectives::Printable(reason, collectives::kMaxReasonBytes));
+  request.mutable_abort()->set_reason(
+      collectives::Printable(reason, collectives::kMaxReasonBytes));
   if (subgroup != nullptr) request.mutable_abort()->set_group(subgroup->key);
   Send(request);
 }
 
-absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(v1::OpenGroup open, std::optional<absl::Duration> timeout) {
+absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
+    v1::OpenGroup open, std::optional<absl::Duration> timeout) {
   if (absl::Status status = CheckProcess(); !status.ok()) return status;
   if (timeout && *timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("The timeout must be positive.");

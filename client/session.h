@@ -67,7 +67,8 @@ class Session {
   // A null `subgroup` stands for the group that connected.
   void Abort(const Subgroup* subgroup, absl::string_view reason);
   // `open` lacks only its id and its timeout.
-  absl::StatusOr<std::shared_ptr<const Subgroup>> Open(v1::OpenGroup open, std::optional<absl::Duration> timeout);
+  absl::StatusOr<std::shared_ptr<const Subgroup>> Open(
+      v1::OpenGroup open, std::optional<absl::Duration> timeout);
   void Close(const Subgroup& subgroup);
 
   // An error in a forked child, where no other method touches anything.

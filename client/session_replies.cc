@@ -170,8 +170,11 @@ absl::Span<std::byte> Session::StagingFrom(int64_t offset) const {
 void Session::GiveUp(Call& call, const absl::Status& error) {
   if (error.ok()) return;
   const int rank = call.subgroup ? call.subgroup->rank : place_.rank;
-  call.status = collectives::Fault(absl::StatusCode::kCancelled,
-      absl::StrCat("Abort: rank ", rank, " cannot go on: ", collectives::Printable(error.message(), collectives::kMaxReasonBytes)),
+  call.status = collectives::Fault(
+      absl::StatusCode::kCancelled,
+      absl::StrCat("Abort: rank ", rank, " cannot go on: ",
+                   collectives::Printable(error.message(),
+                                          collectives::kMaxReasonBytes)),
       {rank});
   SendAbort(call.subgroup.get(), error.message());
 }
@@ -179,7 +182,8 @@ void Session::GiveUp(Call& call, const absl::Status& error) {
 void Session::Finish(Call& call, const absl::Status& status) {
   eager_bytes_ -= call.eager_bytes;
   call.status = status;
-  if (status.ok() && call.verdict && call.subgroup == nullptr) ++place_.committed;
+  if (status.ok() && call.verdict && call.subgroup == nullptr)
+    ++place_.committed;
   call.inputs = {};
   call.input_place.reset();
   call.output_place.reset();
@@ -194,9 +198,10 @@ void Session::LoseDaemon(absl::string_view how) {
           ? absl::UnavailableError("The " + daemon)
           : collectives::Fault(
                 absl::StatusCode::kUnavailable,
-                absl::StrCat("Peer lost: the worker of ",
+                absl::StrCat("Peer lost: ",
                              collectives::FormatRanks(joined_.local_ranks()),
-                             " is gone, as this replica's ", daemon),
+                             " (", joined_.task(),
+                             ") cannot go on, as this replica's ", daemon),
                 joined_.local_ranks());
   for (const auto& [id, call] : std::exchange(calls_, {})) {
     // A daemon that wakes would go on with the call for a moment: writing to

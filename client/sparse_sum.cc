@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 #include <vector>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/accumulators.h"
@@ -24,15 +25,22 @@ absl::Status CheckShapes(const IndexedSlices& slices) {
   const auto& [values, indices, dense_shape] = slices;
   if (!values.status().ok()) return values.status();
   if (!indices.status().ok()) return indices.status();
-  if ((indices.dtype() != DType::kInt32 && indices.dtype() != DType::kInt64) || indices.shape().size() != 1) {
-    return Invalid("the indices are ", ToString(indices.dtype(), indices.shape()), ", and must be a vector of int32 or int64");
+  if ((indices.dtype() != DType::kInt32 && indices.dtype() != DType::kInt64) ||
+      indices.shape().size() != 1) {
+    return Invalid("the indices are ",
+                   ToString(indices.dtype(), indices.shape()),
+                   ", and must be a vector of int32 or int64");
   }
   if (values.shape().empty() || values.shape()[0] != indices.shape()[0]) {
-    return Invalid("there are ", indices.shape()[0], " indices for the values ", ToString(values.dtype(), values.shape()));
+    return Invalid("there are ", indices.shape()[0], " indices for the values ",
+                   ToString(values.dtype(), values.shape()));
   }
   if (dense_shape.empty() || dense_shape[0] < 0 ||
-      !std::equal(dense_shape.begin() + 1, dense_shape.end(), values.shape().begin() + 1, values.shape().end())) {
-    return Invalid("the values ", ToString(values.dtype(), values.shape()), " are no rows of the dense shape [", absl::StrJoin(dense_shape, ","), "]");
+      !std::equal(dense_shape.begin() + 1, dense_shape.end(),
+                  values.shape().begin() + 1, values.shape().end())) {
+    return Invalid("the values ", ToString(values.dtype(), values.shape()),
+                   " are no rows of the dense shape [",
+                   absl::StrJoin(dense_shape, ","), "]");
   }
   return absl::OkStatus();
 }
@@ -44,13 +52,16 @@ absl::StatusOr<Tensor> CheckedIndices(const IndexedSlices& slices) {
     const Tensor narrow = *indices;
     indices = Tensor::Empty(narrow.shape(), DType::kInt64);
     if (indices.ok()) {
-      std::copy_n(narrow.values<int32_t>().begin(), narrow.num_elements(), indices->mutable_values<int64_t>().begin());
+      std::copy_n(narrow.values<int32_t>().begin(), narrow.num_elements(),
+                  indices->mutable_values<int64_t>().begin());
     }
   }
   if (!indices.ok()) return indices;
   for (const int64_t index : indices->values<int64_t>()) {
     if (index < 0 || index >= slices.dense_shape[0]) {
-      return Invalid("the index ", index, " is out of range for the dense shape [", absl::StrJoin(slices.dense_shape, ","), "]");
+      return Invalid("the index ", index,
+                     " is out of range for the dense shape [",
+                     absl::StrJoin(slices.dense_shape, ","), "]");
     }
   }
   return indices;
@@ -58,7 +69,8 @@ absl::StatusOr<Tensor> CheckedIndices(const IndexedSlices& slices) {
 
 absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype) {
   absl::StatusOr<Tensor> tensor = Tensor::Empty(std::move(shape), dtype);
-  if (tensor.ok()) std::fill_n(tensor->mutable_data(), tensor->num_bytes(), std::byte());
+  if (tensor.ok())
+    std::fill_n(tensor->mutable_data(), tensor->num_bytes(), std::byte());
   return tensor;
 }
 
@@ -66,13 +78,16 @@ absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype) {
 struct Part {
   // Adds a mask of the rows that it has, and then its dense form.
   absl::Status AddDense(TensorSpace<TensorView>& inputs) const {
-    const absl::StatusOr<Tensor> mask = Zeros({slices.dense_shape[0]}, DType::kBool);
-    const absl::StatusOr<Tensor> dense = Zeros(slices.dense_shape, kernel->accumulator);
+    const absl::StatusOr<Tensor> mask =
+        Zeros({slices.dense_shape[0]}, DType::kBool);
+    const absl::StatusOr<Tensor> dense =
+        Zeros(slices.dense_shape, kernel->accumulator);
     const absl::StatusOr<Tensor> rows = Widen(*kernel, slices.values);
     for (const auto* tensor : {&mask, &dense, &rows}) {
       if (!tensor->ok()) return tensor->status();
     }
-    const int64_t width = dense->num_elements() / std::max<int64_t>(slices.dense_shape[0], 1);
+    const int64_t width =
+        dense->num_elements() / std::max<int64_t>(slices.dense_shape[0], 1);
     const int64_t bytes = width * SizeOf(kernel->accumulator);
     const std::byte* row = rows->data();
     for (const int64_t index : slices.indices.values<int64_t>()) {
@@ -91,25 +106,31 @@ struct Part {
     const std::byte* const present = mask.data();
     const int64_t rows = mask.num_elements();
     const absl::StatusOr<Tensor> indices =
-        Tensor::Empty({rows - std::count(present, present + rows, std::byte())}, DType::kInt64);
+        Tensor::Empty({rows - std::count(present, present + rows, std::byte())},
+                      DType::kInt64);
     if (!indices.ok()) return indices.status();
     const int64_t bytes = sums.num_bytes() / std::max<int64_t>(rows, 1);
     int64_t kept = 0;
     for (int64_t row = 0; row < rows; ++row) {
       if (present[row] == std::byte()) continue;
-      if (kept < row) std::copy_n(sums.data() + row * bytes, bytes, sums.mutable_data() + kept * bytes);
+      if (kept < row)
+        std::copy_n(sums.data() + row * bytes, bytes,
+                    sums.mutable_data() + kept * bytes);
       indices->mutable_values<int64_t>()[kept++] = row;
     }
     return Take(*indices, Narrow(*kernel, sums.Slice(0, 0, kept), replicas));
   }
 
-  absl::Status TakeRows(const Tensor& indices, const Tensor& values, ReduceOp op, int replicas) {
+  absl::Status TakeRows(const Tensor& indices, const Tensor& values,
+                        ReduceOp op, int replicas) {
     if (op == ReduceOp::kSum) return Take(indices, values);
-    const absl::StatusOr<Tensor> wide = kernel->widen == nullptr ? values : Widen(*kernel, values);
+    const absl::StatusOr<Tensor> wide =
+        kernel->widen == nullptr ? values : Widen(*kernel, values);
     return Take(indices, wide.ok() ? Narrow(*kernel, *wide, replicas) : wide);
   }
 
-  absl::Status Take(const Tensor& indices, const absl::StatusOr<Tensor>& values) {
+  absl::Status Take(const Tensor& indices,
+                    const absl::StatusOr<Tensor>& values) {
     if (!values.ok()) return values.status();
     slices.indices = indices;
     slices.values = *values;
@@ -124,13 +145,17 @@ struct Part {
 class SparseSum final : public Adapter {
  public:
   SparseSum(absl::Span<const TensorView> dense, ReduceOp op, int replicas)
-      : op_(op), replicas_(replicas), num_dense_(dense.size()), inputs_(dense.begin(), dense.end()) {}
+      : op_(op),
+        replicas_(replicas),
+        num_dense_(dense.size()),
+        inputs_(dense.begin(), dense.end()) {}
 
   absl::Status Add(const IndexedSlices& slices) {
     if (absl::Status status = CheckShapes(slices); !status.ok()) return status;
     const absl::StatusOr<Tensor> indices = CheckedIndices(slices);
     if (!indices.ok()) return indices.status();
-    parts_.push_back({collectives::FindKernel(slices.values.dtype(), op_), {slices.values, *indices, slices.dense_shape}});
+    parts_.push_back({collectives::FindKernel(slices.values.dtype(), op_),
+                      {slices.values, *indices, slices.dense_shape}});
     inputs_.push_back(*indices);
     inputs_.push_back(slices.values);
     return absl::OkStatus();
@@ -138,7 +163,8 @@ class SparseSum final : public Adapter {
 
   absl::Span<const TensorView> inputs() const override { return inputs_; }
 
-  absl::Status Densify(absl::Span<const bool> densified, TensorSpace<TensorView>& inputs) override {
+  absl::Status Densify(absl::Span<const bool> densified,
+                       TensorSpace<TensorView>& inputs) override {
     if (densified.size() != parts_.size()) {
       return absl::InternalError("the daemon miscounted the sparse tensors");
     }
@@ -147,7 +173,8 @@ class SparseSum final : public Adapter {
     for (size_t i = 0; i < parts_.size(); ++i) {
       parts_[i].densified = densified[i];
       if (!densified[i]) continue;
-      if (absl::Status status = parts_[i].AddDense(inputs); !status.ok()) return status;
+      if (absl::Status status = parts_[i].AddDense(inputs); !status.ok())
+        return status;
     }
     for (const Part& part : parts_) {
       if (part.densified) continue;
@@ -162,8 +189,9 @@ class SparseSum final : public Adapter {
     dense_.assign(outputs.begin(), outputs.begin() + num_dense_);
     const Tensor* pair = &outputs[num_dense_];
     for (Part& part : parts_) {
-      absl::Status status = part.densified ? part.TakeDense(pair[0], pair[1], replicas_)
-                                           : part.TakeRows(pair[0], pair[1], op_, replicas_);
+      absl::Status status =
+          part.densified ? part.TakeDense(pair[0], pair[1], replicas_)
+                         : part.TakeRows(pair[0], pair[1], op_, replicas_);
       if (!status.ok()) return status;
       sparse_.push_back(std::move(part.slices));
       pair += 2;
@@ -185,9 +213,11 @@ class SparseSum final : public Adapter {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Adapter>> AdaptSparse(const internal::Leaves& leaves, ReduceOp op, int replicas) {
+absl::StatusOr<std::unique_ptr<Adapter>> AdaptSparse(
+    const internal::Leaves& leaves, ReduceOp op, int replicas) {
   if (op != ReduceOp::kSum && op != ReduceOp::kMean) {
-    return absl::UnimplementedError("sparse input can only be summed or averaged");
+    return absl::UnimplementedError(
+        "sparse input can only be summed or averaged");
   }
   auto adapter = std::make_unique<SparseSum>(leaves.dense, op, replicas);
   for (const IndexedSlices& slices : leaves.sparse) {

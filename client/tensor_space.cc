@@ -164,7 +164,6 @@ absl::Status Arrange(absl::Span<const TensorView> inputs,
     return absl::InvalidArgumentError("two outputs share memory");
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    
     const bool in_place = elementwise && !footprints.interleave() &&
                           i < outputs.size() &&
                           IsSameView(inputs[i], outputs[i]);

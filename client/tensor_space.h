@@ -55,11 +55,11 @@ template <>
 void TensorSpace<Tensor>::Write(const std::byte* stream,
                                 const collectives::Region& region) const;
 
-// Adds the tensors of a call to their spaces, or says what is wrong with the outputs.
-// The inputs must be valid.
-// Results arrive while inputs are still being read, so an input that overlaps
-// an output is copied first. The exception is an input that is its own output,
-// if the call is `elementwise`: no element's result can come before it is read.
+// Adds the tensors of a call to their spaces, or says what is wrong with the
+// outputs. The inputs must be valid. Results arrive while inputs are still
+// being read, so an input that overlaps an output is copied first. The
+// exception is an input that is its own output, if the call is `elementwise`:
+// no element's result can come before it is read.
 absl::Status Arrange(absl::Span<const TensorView> inputs,
                      absl::Span<const Tensor> outputs, bool elementwise,
                      TensorSpace<TensorView>& input_space,

@@ -11,11 +11,13 @@ constexpr size_t kMostSettled = 65536;
 
 }  // namespace
 
-std::vector<Assembly> Assemblies::Update(const std::vector<Claimant>& claimants) {
+std::vector<Assembly> Assemblies::Update(
+    const std::vector<Claimant>& claimants) {
   std::map<int64_t, Assembly> by_key;
   for (const auto& [rank, claim] : claimants) {
     Assembly& assembly = by_key[claim.key];
-    const bool repeats = !assembly.ranks.empty() && assembly.ranks.back() == rank;
+    const bool repeats =
+        !assembly.ranks.empty() && assembly.ranks.back() == rank;
     if (repeats || assembly.complete()) continue;
     assembly.key = claim.key;
     assembly.ranks.push_back(rank);

@@ -11,6 +11,7 @@
 #include <deque>
 #include <map>
 #include <vector>
+
 #include "cluster/view.h"
 
 namespace muster::cluster {

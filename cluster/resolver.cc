@@ -171,11 +171,14 @@ std::vector<Assemblies::Claimant> Resolver::Claimants() const {
   std::vector<Assemblies::Claimant> claimants;
   for (const Worker& entry : workers_) {
     for (const Report::Replica& replica : entry.replicas) {
-      if (replica.claims.empty() || !IsMember(replica) || replica.epoch != newest_->epoch) {
+      if (replica.claims.empty() || !IsMember(replica) ||
+          replica.epoch != newest_->epoch) {
         continue;
       }
-      const int rank = newest_->RankAt(replica.member.worker, replica.member.device);
-      for (const Claim& claim : replica.claims) claimants.push_back({rank, claim});
+      const int rank =
+          newest_->RankAt(replica.member.worker, replica.member.device);
+      for (const Claim& claim : replica.claims)
+        claimants.push_back({rank, claim});
     }
   }
   return claimants;

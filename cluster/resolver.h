@@ -18,10 +18,10 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "cluster/assemblies.h"
 #include "cluster/spec.h"
 #include "cluster/stall_clock.h"
 #include "cluster/view.h"
-#include "cluster/assemblies.h"
 
 namespace muster::cluster {
 

@@ -45,11 +45,13 @@ bool View::Supersedes(const View* other) const {
 }
 
 bool Assembly::conflicts() const {
-  return std::adjacent_find(sizes.begin(), sizes.end(), std::not_equal_to()) != sizes.end();
+  return std::adjacent_find(sizes.begin(), sizes.end(), std::not_equal_to()) !=
+         sizes.end();
 }
 
 bool Assembly::complete() const {
-  return !sizes.empty() && !conflicts() && std::cmp_equal(ranks.size(), sizes[0]);
+  return !sizes.empty() && !conflicts() &&
+         std::cmp_equal(ranks.size(), sizes[0]);
 }
 
 absl::Status Validate(const View& view, const ClusterSpec& spec) {
@@ -77,7 +79,8 @@ absl::Status Validate(const Report& report, int worker,
     sound &= replica.member.worker == worker &&
              replica.member.device > previous &&
              replica.member.device < report.devices && replica.min_size >= 0 &&
-             IsCount(replica.epoch) && IsCount(replica.committed) && replica.claims.size() <= kMaxClaims;
+             IsCount(replica.epoch) && IsCount(replica.committed) &&
+             replica.claims.size() <= kMaxClaims;
     previous = replica.member.device;
   }
   if (!sound) return absl::InvalidArgumentError("a malformed report");

@@ -63,8 +63,8 @@ struct Claim {
 // How many one replica may wait on at once.
 inline constexpr int kMaxClaims = 256;
 
-// The replicas that have claimed a key, in order of rank, and the size that each
-// gave.
+// The replicas that have claimed a key, in order of rank, and the size that
+// each gave.
 struct Assembly {
   bool operator==(const Assembly&) const = default;
   bool conflicts() const;

@@ -38,7 +38,7 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
   const bool pairwise = submission.descriptor.traits().pairwise;
   if (broken_ || !left_[rank].error.ok() || (!error_.ok() && !pairwise)) {
     error_told_ = true;
-return submission.TurnAway(error_);
+    return submission.TurnAway(error_);
   }
   // A call that cannot go ahead still takes its turn, or this replica's later
   // calls would be matched with the wrong ones.
@@ -245,7 +245,7 @@ void Epoch::Depart(const Departure& departure, absl::Time now) {
       FailIfForsaken(call, now);
     } else if (worker == roster_.self ? call.missing_seats > 0
                                       : !call.HasRow(roster_.workers[worker])) {
-error_told_ |= call.missing_seats < roster_.local().ranks;
+      error_told_ |= call.missing_seats < roster_.local().ranks;
       FailCall(call, error_, now);
     }
   }
@@ -269,8 +269,8 @@ void Epoch::Break(const absl::Status& error, absl::Time now) {
 void Epoch::Fail(const absl::Status& error, absl::Time now) {
   if (broken_) return;
   if (error_.ok() || !calls().empty()) outbox_.Log(error.message());
-  // A replica that left has finished the calls that are still here, so it is not
-  // the one to blame for them.
+  // A replica that left has finished the calls that are still here, so it is
+  // not the one to blame for them.
   if (!error_told_) error_ = error;
   broken_ = true;
   for (Call& call : roll_call_.calls()) FailCall(call, error_, now);
@@ -324,7 +324,8 @@ void Epoch::On(int worker, const Departure& departure, absl::Time now) {
     return Reject(worker, "the departure of another's replica", now);
   }
   Depart(departure, now);
-  if (departure.broken) Fail(departure.error.ok() ? error_ : departure.error, now);
+  if (departure.broken)
+    Fail(departure.error.ok() ? error_ : departure.error, now);
 }
 
 void Epoch::On(int worker, const Farewell& /*farewell*/, absl::Time /*now*/) {

@@ -271,10 +271,14 @@ bool Groups::in_call() const {
 }
 
 absl::Status Groups::CheckAvailable(int count) const {
-  const bool orderly = std::all_of(departures_.begin(), departures_.end(),
-      [](const auto& entry) { return entry.second.orderly; });
-  const bool enough = std::cmp_less_equal(count + departures_.size(), world_.roster().size());
-  return orderly && enough && lost_workers_.empty() && failure_.ok() ? absl::OkStatus() : world_.error();
+  const bool orderly =
+      std::all_of(departures_.begin(), departures_.end(),
+                  [](const auto& entry) { return entry.second.orderly; });
+  const bool enough =
+      std::cmp_less_equal(count + departures_.size(), world_.roster().size());
+  return orderly && enough && lost_workers_.empty() && failure_.ok()
+             ? absl::OkStatus()
+             : world_.error();
 }
 
 }  // namespace muster::collectives

@@ -64,8 +64,9 @@ class Groups {
   void ForEach(absl::FunctionRef<void(const Epoch&)> visit) const;
   // Whether a local replica is in any call.
   bool in_call() const;
-  // Why nobody should wait for `count` of the world's replicas to come together,
-  // if there is a reason: too few are left, or one has gone without a word.
+  // Why nobody should wait for `count` of the world's replicas to come
+  // together, if there is a reason: too few are left, or one has gone without a
+  // word.
   absl::Status CheckAvailable(int count) const;
 
  private:

@@ -54,34 +54,43 @@ void Encode(const collectives::Descriptor& descriptor,
   }
   message.set_root(descriptor.root);
   message.set_tag(descriptor.tag);
-  message.mutable_splits()->Add(descriptor.splits.begin(), descriptor.splits.end());
+  message.mutable_splits()->Add(descriptor.splits.begin(),
+                                descriptor.splits.end());
   if (descriptor.compression) {
     message.set_compression(static_cast<v1::DType>(*descriptor.compression));
   }
-  if (!descriptor.structure.empty()) message.set_structure(descriptor.structure);
+  if (!descriptor.structure.empty())
+    message.set_structure(descriptor.structure);
   message.set_shape_only(descriptor.shape_only);
-  message.mutable_dense_rows()->Add(descriptor.dense_rows.begin(), descriptor.dense_rows.end());
+  message.mutable_dense_rows()->Add(descriptor.dense_rows.begin(),
+                                    descriptor.dense_rows.end());
   message.set_can_densify(descriptor.can_densify);
 }
 
 collectives::Descriptor Decode(const v1::Descriptor& message) {
-  return {.collective = Narrow<collectives::Collective>(message.collective()),
-          .inputs = DecodeSpecs(message.inputs()),
-          .outputs = DecodeSpecs(message.outputs()),
-          .axis = message.axis(),
-          .op = Narrow<ReduceOp>(message.op()),
-          .hint = Narrow<Hint>(message.hint()),
-          .padded = message.padded(),
-          .strict = message.strict(),
-          .vote = message.vote(),
-          .name = message.name(),
-          .refusal = message.has_refusal() ? Decode(message.refusal()) : absl::OkStatus(),
- .root = message.root(), .tag = message.tag(),
- .splits = {message.splits().begin(), message.splits().end()},
- .compression = message.compression() == v1::DTYPE_UNSPECIFIED ? std::nullopt : std::optional(Narrow<DType>(message.compression())),
- .structure = message.structure(), .shape_only = message.shape_only(),
- .dense_rows = {message.dense_rows().begin(), message.dense_rows().end()},
- .can_densify = message.can_densify()};
+  return {
+      .collective = Narrow<collectives::Collective>(message.collective()),
+      .inputs = DecodeSpecs(message.inputs()),
+      .outputs = DecodeSpecs(message.outputs()),
+      .axis = message.axis(),
+      .op = Narrow<ReduceOp>(message.op()),
+      .hint = Narrow<Hint>(message.hint()),
+      .padded = message.padded(),
+      .strict = message.strict(),
+      .vote = message.vote(),
+      .name = message.name(),
+      .refusal =
+          message.has_refusal() ? Decode(message.refusal()) : absl::OkStatus(),
+      .root = message.root(),
+      .tag = message.tag(),
+      .splits = {message.splits().begin(), message.splits().end()},
+      .compression = message.compression() == v1::DTYPE_UNSPECIFIED
+                         ? std::nullopt
+                         : std::optional(Narrow<DType>(message.compression())),
+      .structure = message.structure(),
+      .shape_only = message.shape_only(),
+      .dense_rows = {message.dense_rows().begin(), message.dense_rows().end()},
+      .can_densify = message.can_densify()};
 }
 
 void Encode(const absl::Status& error, v1::Error& message) {

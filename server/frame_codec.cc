@@ -5,10 +5,10 @@
 #include <variant>
 
 #include "cluster/spec.h"
-#include "muster/v1/peer.pb.h"
-#include "server/call_codec.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "muster/v1/peer.pb.h"
+#include "server/call_codec.h"
 
 namespace muster::server {
 namespace {
@@ -90,7 +90,9 @@ struct BodyEncoder {
     if (!departure.error.ok()) Encode(departure.error, *out.mutable_error());
     out.set_broken(departure.broken);
   }
-  void operator()(const c::Farewell& /*farewell*/) { message.mutable_farewell(); }
+  void operator()(const c::Farewell& /*farewell*/) {
+    message.mutable_farewell();
+  }
   void operator()(const c::Break& broke) {
     Encode(broke.error, *message.mutable_broken());
   }
@@ -152,14 +154,18 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
       return c::Launch{message.launch().key()};
     case v1::Frame::kOffer: {
       const v1::Frame::Offer& in = message.offer();
-      return c::Offer{in.id(), in.rank(), std::make_shared<const c::Descriptor>(Decode(in.call())),
-                      in.has_input() ? std::optional(std::move(data)) : std::nullopt};
+      return c::Offer{
+          in.id(), in.rank(),
+          std::make_shared<const c::Descriptor>(Decode(in.call())),
+          in.has_input() ? std::optional(std::move(data)) : std::nullopt};
     }
     case v1::Frame::kReceipt:
       return c::Receipt{message.receipt().id(), DecodeError(message.receipt())};
     case v1::Frame::kDeparture: {
       const v1::Frame::Departure& in = message.departure();
-      return c::Departure{in.rank(), c::Printable(in.deed(), c::kMaxReasonBytes), in.orderly(), DecodeError(in), in.broken()};
+      return c::Departure{in.rank(),
+                          c::Printable(in.deed(), c::kMaxReasonBytes),
+                          in.orderly(), DecodeError(in), in.broken()};
     }
     case v1::Frame::kFarewell:
       return c::Farewell{};
@@ -169,7 +175,9 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
       return c::Inquiry{message.inquiry().id(),
                         DecodeInstance(message.inquiry())};
     case v1::Frame::kTestimony: {
-      c::Testimony testimony{.id = message.testimony().id(), .no_such_group = message.testimony().no_such_group()};
+      c::Testimony testimony{
+          .id = message.testimony().id(),
+          .no_such_group = message.testimony().no_such_group()};
       for (const auto& holdup : message.testimony().holdups()) {
         testimony.holdups.push_back(
             {holdup.rank(), holdup.absent(), holdup.text()});

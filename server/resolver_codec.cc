@@ -133,11 +133,15 @@ std::optional<Announcement> DecodeAnnouncement(
       .devices = {in.devices().begin(), in.devices().end()},
       .joiners = in.joiners(),
       .missing = in.missing(),
-      .missing_ranks = {in.missing_ranks().begin(), in.missing_ranks().end()}, .group_key = in.group_key()};
+      .missing_ranks = {in.missing_ranks().begin(), in.missing_ranks().end()},
+      .group_key = in.group_key()};
   for (const v1::Assembly& entry : in.assemblies()) {
-    if (entry.ranks().empty() || entry.ranks_size() != entry.sizes_size()) return std::nullopt;
-    standing.assemblies.push_back({entry.key(), {entry.ranks().begin(), entry.ranks().end()},
-                                   {entry.sizes().begin(), entry.sizes().end()}});
+    if (entry.ranks().empty() || entry.ranks_size() != entry.sizes_size())
+      return std::nullopt;
+    standing.assemblies.push_back(
+        {entry.key(),
+         {entry.ranks().begin(), entry.ranks().end()},
+         {entry.sizes().begin(), entry.sizes().end()}});
   }
   return standing;
 }

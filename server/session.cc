@@ -27,7 +27,8 @@ absl::StatusOr<absl::Duration> DecodeTimeout(double seconds) {
 
 // Whether the call has an input, and that has no bytes.
 bool IsEmpty(const collectives::Descriptor& descriptor) {
-  return !descriptor.shape_only && Validate(descriptor).ok() && InputBytesOf(descriptor) == 0;
+  return !descriptor.shape_only && Validate(descriptor).ok() &&
+         InputBytesOf(descriptor) == 0;
 }
 
 }  // namespace
@@ -80,7 +81,8 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
       }
       break;
     case v1::Request::kAbort:
-      worker_.Abort(*device_, request.abort().group(), request.abort().reason(), loop_.now());
+      worker_.Abort(*device_, request.abort().group(), request.abort().reason(),
+                    loop_.now());
       break;
     case v1::Request::kOpenGroup:
       return Open(request.open_group());
@@ -130,12 +132,14 @@ absl::Status Session::Attach(const v1::Attach& attach) {
 absl::Status Session::CheckUnused(uint64_t id) {
   Settle();
   if (!calls_.contains(id)) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("Call id ", id, " is in use by an unfinished call."));
+  return absl::InvalidArgumentError(
+      absl::StrCat("Call id ", id, " is in use by an unfinished call."));
 }
 
 absl::Status Session::Submit(const v1::Call& call, Bytes data) {
   if (absl::Status status = CheckUnused(call.id()); !status.ok()) return status;
-  collectives::Submission submission{.descriptor = Decode(call.call()), .group = call.group()};
+  collectives::Submission submission{.descriptor = Decode(call.call()),
+                                     .group = call.group()};
   collectives::Descriptor& descriptor = submission.descriptor;
   if (call.has_key()) submission.key = call.key();
   if (descriptor.collective == collectives::Collective::kSubgroup) {
@@ -169,12 +173,17 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
 
 absl::Status Session::Open(const v1::OpenGroup& open) {
   const uint64_t id = open.id();
-  const absl::StatusOr<absl::Duration> timeout = DecodeTimeout(open.timeout_seconds());
+  const absl::StatusOr<absl::Duration> timeout =
+      DecodeTimeout(open.timeout_seconds());
   if (!timeout.ok()) return timeout.status();
   if (absl::Status status = CheckUnused(id); !status.ok()) return status;
-  SubgroupRequest request{.ranks = {open.ranks().begin(), open.ranks().end()}, .name = open.name(), .timeout = *timeout};
-  if (open.has_group_key()) request.claim = {open.group_key(), open.group_size()};
-  request.port = calls_[id] = std::make_shared<SessionPort>(id, courier_, ended_calls_);
+  SubgroupRequest request{.ranks = {open.ranks().begin(), open.ranks().end()},
+                          .name = open.name(),
+                          .timeout = *timeout};
+  if (open.has_group_key())
+    request.claim = {open.group_key(), open.group_size()};
+  request.port = calls_[id] =
+      std::make_shared<SessionPort>(id, courier_, ended_calls_);
   request.on_opened = [this, id](const collectives::Opening& opening) {
     v1::Reply reply;
     v1::GroupOpened& opened = *reply.mutable_group_opened();
@@ -249,6 +258,7 @@ void Session::OnJoined(const absl::StatusOr<Admission>& admission) {
   joined.set_group_key(view.group_key);
   joined.set_device(cluster::FullDeviceName(worker_.self().task(), *device_));
   joined.set_committed(view.committed);
+  joined.set_task(worker_.self().task().ToString());
   joined.set_inline_bytes(admission->inline_bytes);
   for (int rank = 0; rank < joined.size(); ++rank) {
     if (view.members[rank].worker == worker_.self().index) {

@@ -25,7 +25,8 @@ void EncodeOutcome(const Outcome& outcome, v1::Outcome& message) {
                                  outcome.lengths.end());
   message.set_verdict(outcome.verdict);
   message.set_source(outcome.source);
-  for (const bool densified : outcome.densified) message.add_densified(densified);
+  for (const bool densified : outcome.densified)
+    message.add_densified(densified);
 }
 
 }  // namespace
@@ -48,7 +49,8 @@ void SessionPort::Answer(const Outcome& outcome, const Bytes& output) {
 
 void SessionPort::Begin(const Outcome& outcome) {
   // The client has yet to make the input that the plan needs.
-  if (std::count(outcome.densified.begin(), outcome.densified.end(), true) > 0) {
+  if (std::count(outcome.densified.begin(), outcome.densified.end(), true) >
+      0) {
     input_.reset();
     input_place_ = {};
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
 #include "collectives/inquest.h"
@@ -20,36 +21,50 @@ std::string NameOf(const cluster::Claim& claim) {
 }
 
 // Those outside the largest set that agrees are at fault.
-absl::Status ExplainConflict(const collectives::Roster& world, const cluster::Assembly& assembly) {
+absl::Status ExplainConflict(const collectives::Roster& world,
+                             const cluster::Assembly& assembly) {
   const std::vector<int>& sizes = assembly.sizes;
-  const int majority = *std::max_element(sizes.begin(), sizes.end(), [&](int a, int b) {
-    return std::count(sizes.begin(), sizes.end(), a) < std::count(sizes.begin(), sizes.end(), b);
-  });
+  const int majority =
+      *std::max_element(sizes.begin(), sizes.end(), [&](int a, int b) {
+        return std::count(sizes.begin(), sizes.end(), a) <
+               std::count(sizes.begin(), sizes.end(), b);
+      });
   std::vector<collectives::Finding> findings;
   findings.reserve(sizes.size());
   for (size_t i = 0; i < sizes.size(); ++i) {
-    findings.push_back({assembly.ranks[i], sizes[i] != majority, absl::StrCat("group size ", sizes[i])});
+    findings.push_back({assembly.ranks[i], sizes[i] != majority,
+                        absl::StrCat("group size ", sizes[i])});
   }
   return Report(Code::kInvalidArgument,
-                absl::StrCat("Size mismatch in group key ", assembly.key, ": the group sizes must be equal."),
+                absl::StrCat("Size mismatch in group key ", assembly.key,
+                             ": the group sizes must be equal."),
                 world, findings);
 }
 
 }  // namespace
 
-void SubgroupDesk::Ask(int device, int rank, SubgroupRequest request, absl::Time now) {
+void SubgroupDesk::Ask(int device, int rank, SubgroupRequest request,
+                       absl::Time now) {
   if (!request.claim) return Open(rank, std::move(request), now);
   const int size = groups_.world().roster().size();
   if (request.claim->size < 1 || request.claim->size > size) {
-    return request.port->Fail(Fault(Code::kInvalidArgument,
-        absl::StrCat("Bad argument in ", NameOf(*request.claim), ": a group of ", request.claim->size,
-                     " cannot be assembled from ", size, " replicas."), {rank}));
+    return request.port->Fail(
+        Fault(Code::kInvalidArgument,
+              absl::StrCat("Bad argument in ", NameOf(*request.claim),
+                           ": a group of ", request.claim->size,
+                           " cannot be assembled from ", size, " replicas."),
+              {rank}));
   }
-  if (membership_.replicas()[device]->state.claims.size() >= cluster::kMaxClaims) {
-    return request.port->Fail(Fault(Code::kResourceExhausted,
-        absl::StrCat("Limit exceeded: a replica may wait for ", cluster::kMaxClaims, " group keys at once."), {rank}));
+  if (membership_.replicas()[device]->state.claims.size() >=
+      cluster::kMaxClaims) {
+    return request.port->Fail(
+        Fault(Code::kResourceExhausted,
+              absl::StrCat("Limit exceeded: a replica may wait for ",
+                           cluster::kMaxClaims, " group keys at once."),
+              {rank}));
   }
-  waiters_.push_back({device, rank, std::move(request), now, now + collectives::kFirstWarning});
+  waiters_.push_back({device, rank, std::move(request), now,
+                      now + collectives::kFirstWarning});
   Announce(device);
 }
 
@@ -89,7 +104,9 @@ const cluster::Assembly* SubgroupDesk::AssemblyOf(const Waiter& waiter) const {
   const cluster::Standing& standing = membership_.standing();
   const collectives::Roster& world = groups_.world().roster();
   if (standing.group_key != world.key) return nullptr;
-  const auto is_rank = [&](int rank) { return rank >= 0 && rank < world.size(); };
+  const auto is_rank = [&](int rank) {
+    return rank >= 0 && rank < world.size();
+  };
   for (const cluster::Assembly& assembly : standing.assemblies) {
     if (assembly.key == waiter.request.claim->key &&
         std::all_of(assembly.ranks.begin(), assembly.ranks.end(), is_rank)) {
@@ -117,7 +134,9 @@ bool SubgroupDesk::Serve(Waiter& waiter, absl::Time now) {
       return true;
     }
   } else if (waited >= request.timeout) {
-    error = ExplainWait(waiter, absl::StrCat("Timeout in ", name, " after ", FormatSeconds(request.timeout), ":"));
+    error =
+        ExplainWait(waiter, absl::StrCat("Timeout in ", name, " after ",
+                                         FormatSeconds(request.timeout), ":"));
   } else {
     error = groups_.CheckAvailable(request.claim->size);
   }
@@ -126,37 +145,51 @@ bool SubgroupDesk::Serve(Waiter& waiter, absl::Time now) {
     request.port->Fail(error);
   } else if (now >= waiter.next_warning) {
     waiter.next_warning = now + collectives::kNextWarning;
-    request.port->Warn(ExplainWait(waiter, absl::StrCat(name, " has waited ", FormatSeconds(waited), ":")).message());
+    request.port->Warn(
+        ExplainWait(waiter, absl::StrCat(name, " has waited ",
+                                         FormatSeconds(waited), ":"))
+            .message());
   }
   return !error.ok();
 }
 
-absl::Status SubgroupDesk::CheckPlace(const Waiter& waiter, const cluster::Assembly& assembly) const {
+absl::Status SubgroupDesk::CheckPlace(const Waiter& waiter,
+                                      const cluster::Assembly& assembly) const {
   const cluster::Claim& claim = *waiter.request.claim;
   const bool same_size = std::cmp_equal(claim.size, assembly.ranks.size());
-  if (same_size && std::count(assembly.ranks.begin(), assembly.ranks.end(), waiter.rank) > 0) {
+  if (same_size && std::count(assembly.ranks.begin(), assembly.ranks.end(),
+                              waiter.rank) > 0) {
     return absl::OkStatus();
   }
-  return Fault(Code::kInvalidArgument,
-      absl::StrCat("Size mismatch in ", NameOf(claim), ": it stands for the group of ", assembly.ranks.size(),
-                   " that holds ", FormatRanks(assembly.ranks), ", and ",
-                   groups_.world().roster().Describe({waiter.rank}),
-                   same_size ? " is one too many." : absl::StrCat(" gave the size ", claim.size, ".")),
+  return Fault(
+      Code::kInvalidArgument,
+      absl::StrCat(
+          "Size mismatch in ", NameOf(claim), ": it stands for the group of ",
+          assembly.ranks.size(), " that holds ", FormatRanks(assembly.ranks),
+          ", and ", groups_.world().roster().Describe({waiter.rank}),
+          same_size ? " is one too many."
+                    : absl::StrCat(" gave the size ", claim.size, ".")),
       {waiter.rank});
 }
 
-absl::Status SubgroupDesk::ExplainWait(const Waiter& waiter, absl::string_view headline) const {
+absl::Status SubgroupDesk::ExplainWait(const Waiter& waiter,
+                                       absl::string_view headline) const {
   const cluster::Assembly* assembly = AssemblyOf(waiter);
   if (assembly == nullptr || !membership_.resolver_connected()) {
-    return absl::DeadlineExceededError(absl::StrCat(headline, " the resolver does not answer."));
+    return absl::DeadlineExceededError(
+        absl::StrCat(headline, " the resolver does not answer."));
   }
   std::vector<int> absent;
   for (int rank = 0; rank < groups_.world().roster().size(); ++rank) {
-    if (!std::binary_search(assembly->ranks.begin(), assembly->ranks.end(), rank)) absent.push_back(rank);
+    if (!std::binary_search(assembly->ranks.begin(), assembly->ranks.end(),
+                            rank))
+      absent.push_back(rank);
   }
   return Fault(Code::kDeadlineExceeded,
-               absl::StrCat(headline, " it needs ", waiter.request.claim->size, " replicas, and has only ",
-                            FormatRanks(assembly->ranks), "."), absent);
+               absl::StrCat(headline, " it needs ", waiter.request.claim->size,
+                            " replicas, and has only ",
+                            FormatRanks(assembly->ranks), "."),
+               absent);
 }
 
 void SubgroupDesk::Announce(int device) {

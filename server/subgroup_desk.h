@@ -1,6 +1,6 @@
-// Where a worker's replicas ask for subgroups. One that names its ranks opens at
-// once. One that gives a key and a size waits here until the resolver has found
-// the members. A state machine; a Worker owns one for each epoch.
+// Where a worker's replicas ask for subgroups. One that names its ranks opens
+// at once. One that gives a key and a size waits here until the resolver has
+// found the members. A state machine; a Worker owns one for each epoch.
 
 #ifndef MUSTER_SERVER_SUBGROUP_DESK_H_
 #define MUSTER_SERVER_SUBGROUP_DESK_H_
@@ -12,6 +12,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -59,8 +60,10 @@ class SubgroupDesk {
   const cluster::Assembly* AssemblyOf(const Waiter& waiter) const;
   // Returns whether the waiter has been answered.
   bool Serve(Waiter& waiter, absl::Time now);
-  absl::Status CheckPlace(const Waiter& waiter, const cluster::Assembly& assembly) const;
-  absl::Status ExplainWait(const Waiter& waiter, absl::string_view headline) const;
+  absl::Status CheckPlace(const Waiter& waiter,
+                          const cluster::Assembly& assembly) const;
+  absl::Status ExplainWait(const Waiter& waiter,
+                           absl::string_view headline) const;
   void Announce(int device);
 
   collectives::Groups& groups_;

@@ -30,7 +30,8 @@ int64_t FootprintOf(const Frame& frame) {
       bytes += collectives::FootprintOf(*descriptor);
     }
   } else if (const auto* offer = std::get_if<collectives::Offer>(&frame.body)) {
-    bytes += collectives::FootprintOf(*offer->descriptor) + (offer->input ? offer->input->size() : 0);
+    bytes += collectives::FootprintOf(*offer->descriptor) +
+             (offer->input ? offer->input->size() : 0);
   }
   return bytes;
 }
@@ -61,7 +62,8 @@ void Worker::Cancel(int device, const collectives::Port& port, absl::Time now) {
   if (RankOf(device).ok()) groups_->Cancel(*RankOf(device), port, now);
 }
 
-void Worker::Abort(int device, uint64_t group, absl::string_view reason, absl::Time now) {
+void Worker::Abort(int device, uint64_t group, absl::string_view reason,
+                   absl::Time now) {
   if (RankOf(device).ok()) groups_->Abort(*RankOf(device), group, reason, now);
 }
 
@@ -74,9 +76,11 @@ void Worker::Close(int device, uint64_t group, absl::Time now) {
   if (RankOf(device).ok()) groups_->Close(*RankOf(device), group, now);
 }
 
-void Worker::Reform(int device, int min_size, absl::Duration timeout, absl::Time now) {
+void Worker::Reform(int device, int min_size, absl::Duration timeout,
+                    absl::Time now) {
   Leave(device, "called reform", now);
-  membership_.Reform(device, min_size, timeout, groups_ ? world().commits() : 0, now);
+  membership_.Reform(device, min_size, timeout, groups_ ? world().commits() : 0,
+                     now);
 }
 
 void Worker::Detach(int device, absl::string_view how, absl::Time now) {
@@ -137,8 +141,9 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
   if (std::holds_alternative<collectives::Break>(early.frame.body)) {
     // It may have been overtaken by frames of the epoch after it.
     std::erase_if(early_, [&](const EarlyFrame& held) {
-      const bool ended =
-          held.worker == early.worker && (held.frame.epoch < early.frame.epoch || held.frame.group_key == early.frame.group_key);
+      const bool ended = held.worker == early.worker &&
+                         (held.frame.epoch < early.frame.epoch ||
+                          held.frame.group_key == early.frame.group_key);
       if (ended) early_bytes_[held.worker] -= FootprintOf(held.frame);
       return ended;
     });
@@ -227,9 +232,9 @@ void Worker::Tick(absl::Time now) {
   }
   membership_.Tick(now);
   if (groups_) {
- groups_->Tick(now);
- desk_->Review(now);
-}
+    groups_->Tick(now);
+    desk_->Review(now);
+  }
   if (now < next_heartbeat_) return;
   next_heartbeat_ = now + interval;
   for (int worker = 0; std::cmp_less(worker, self_.spec.workers.size());

@@ -22,11 +22,11 @@
 #include "cluster/view.h"
 #include "collectives/epoch.h"
 #include "collectives/frame.h"
+#include "collectives/groups.h"
 #include "collectives/journal.h"
 #include "server/membership.h"
 #include "server/network.h"
 #include "server/peer_watch.h"
-#include "collectives/groups.h"
 #include "server/subgroup_desk.h"
 
 namespace muster::server {
@@ -49,7 +49,8 @@ class Worker {
   void Submit(int device, collectives::Submission submission, absl::Time now);
   void Cancel(int device, const collectives::Port& port, absl::Time now);
   // `group` is a subgroup's key, or 0 for the world.
-  void Abort(int device, uint64_t group, absl::string_view reason, absl::Time now);
+  void Abort(int device, uint64_t group, absl::string_view reason,
+             absl::Time now);
   void Open(int device, SubgroupRequest request, absl::Time now);
   void Close(int device, uint64_t group, absl::Time now);
   // Not while the replica already waits for an epoch.
@@ -83,15 +84,15 @@ class Worker {
   bool MayExit() const { return leaving_ && unacknowledged_.empty(); }
 
   // Whether any call is under way here.
-  bool in_call() const {
-    return groups_ && groups_->in_call();
-  }
+  bool in_call() const { return groups_ && groups_->in_call(); }
   const Identity& self() const { return self_; }
   const Membership& membership() const { return membership_; }
   const PeerWatch& peers() const { return peers_; }
   const collectives::Journal& journal() const { return journal_; }
   // Null unless this worker is in the newest view that it knows.
-  const collectives::Groups* groups() const { return groups_ ? &*groups_ : nullptr; }
+  const collectives::Groups* groups() const {
+    return groups_ ? &*groups_ : nullptr;
+  }
 
  private:
   // A frame of an epoch that the resolver has yet to tell this worker of.

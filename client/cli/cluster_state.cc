@@ -30,7 +30,9 @@ std::optional<v1::RecentCall> LastCall(const Account& account, int rank) {
 }
 
 CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
-                    const std::map<int, Account>& account_of_rank, const v1::GroupStatus& group, const std::vector<Answer>& daemons) {
+                    const std::map<int, Account>& account_of_rank,
+                    const v1::GroupStatus& group,
+                    const std::vector<Answer>& daemons) {
   CallState call = {.title = reports.front()->title()};
   std::set<int> arrived;
   for (const v1::PendingCall* report : reports) {
@@ -41,7 +43,9 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
   }
   const auto& concerns = reports.front()->concerns();
   for (int rank = 0; rank < group.member_workers_size(); ++rank) {
-    if (!concerns.empty() && std::count(concerns.begin(), concerns.end(), rank) == 0) continue;
+    if (!concerns.empty() &&
+        std::count(concerns.begin(), concerns.end(), rank) == 0)
+      continue;
     const auto account = account_of_rank.find(rank);
     const size_t worker = group.member_workers(rank);
     if (call.moving || arrived.contains(rank)) {
@@ -57,7 +61,8 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
   return call;
 }
 
-GroupState MergeGroup(const std::vector<Account>& accounts, const std::vector<Answer>& daemons) {
+GroupState MergeGroup(const std::vector<Account>& accounts,
+                      const std::vector<Answer>& daemons) {
   const v1::GroupStatus& first = *accounts.front().group;
   GroupState group = {
       .name = first.name(),
@@ -104,14 +109,18 @@ GroupState MergeGroup(const std::vector<Account>& accounts, const std::vector<An
 }
 
 std::vector<GroupState> MergeGroups(const std::vector<Answer>& daemons) {
-  // A worker that was cut off may still be in an older epoch, which comes later.
-  // Within an epoch, subgroups follow their parent.
-  std::map<std::tuple<int64_t, bool, std::string, uint64_t>, std::vector<Account>> accounts_of_epoch;
+  // A worker that was cut off may still be in an older epoch, which comes
+  // later. Within an epoch, subgroups follow their parent.
+  std::map<std::tuple<int64_t, bool, std::string, uint64_t>,
+           std::vector<Account>>
+      accounts_of_epoch;
   for (const Answer& daemon : daemons) {
     if (!daemon.status.ok()) continue;
     for (const v1::GroupStatus& group : daemon.status->groups()) {
       const bool is_subgroup = &group != &daemon.status->groups(0);
-      accounts_of_epoch[{-group.epoch(), is_subgroup, group.name(), group.key()}].push_back({&*daemon.status, &group});
+      accounts_of_epoch[{-group.epoch(), is_subgroup, group.name(),
+                         group.key()}]
+          .push_back({&*daemon.status, &group});
     }
   }
   std::vector<GroupState> groups;

@@ -227,9 +227,9 @@ std::string SeedOf(uint8_t script) {
 
   namespace c = collectives;
   const absl::Status error = absl::UnavailableError("gone");
-  const c::Frame::Body others[] = {c::Departure{error}, c::Farewell{},
-                                   c::Break{error}, c::Inquiry{1, {.key = 1}},
-                                   c::Testimony{1, {{0, true, "late"}}}};
+  const c::Frame::Body others[] = {
+      c::Departure{0, "died", false, error}, c::Farewell{}, c::Break{error},
+      c::Inquiry{1, {.key = 1}}, c::Testimony{1, {{0, true, "late"}}}};
   Append(0, Flatten(EncodeFrame({1, 1, others[script % std::size(others)]})),
          input);
   return input;

@@ -2,10 +2,10 @@
 
 import importlib
 import pathlib
+import shutil
+import subprocess
 import sys
 import tempfile
-
-from grpc_tools import protoc
 
 _PROTO = pathlib.Path(__file__).resolve().parents[2] / "proto"
 
@@ -20,11 +20,11 @@ with tempfile.TemporaryDirectory() as _folder:
     ):
         _flags = [
             f"-I{_root}",
+            f"--plugin=protoc-gen-grpc={shutil.which('grpc_python_plugin')}",
             f"--python_out={_folder}",
-            f"--grpc_python_out={_folder}",
+            f"--grpc_out={_folder}",
         ]
-        if protoc.main(["protoc", *_flags, *map(str, _root.glob(_pattern))]) != 0:
-            raise ImportError(f"protoc cannot compile {_root / _pattern}")
+        subprocess.run(["protoc", *_flags, *_root.glob(_pattern)], check=True)
     sys.path.insert(0, _folder)
     calls = importlib.import_module("muster.v1.call_pb2")
     status = importlib.import_module("muster.v1.status_pb2")

@@ -275,7 +275,9 @@ class ThreadedReplica final : private server::Listener {
   }
 
   void Abort() {
-    Post([this](server::Worker& worker) { worker.Abort(device(), 0, "", kNow); });
+    Post([this](server::Worker& worker) {
+      worker.Abort(device(), 0, "", kNow);
+    });
   }
 
  private:

@@ -58,6 +58,10 @@ struct Describer {
     return absl::StrCat("grant to ", grant.limit);
   }
   std::string operator()(const c::Launch& /*launch*/) const { return "launch"; }
+  std::string operator()(const c::Offer& /*offer*/) const { return "offer"; }
+  std::string operator()(const c::Receipt& /*receipt*/) const {
+    return "receipt";
+  }
   std::string operator()(const c::Departure& /*gone*/) const {
     return "departure";
   }

@@ -57,9 +57,8 @@ absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name);
 // The C++ types that have a DType.
 template <typename T>
 concept Element = std::is_integral_v<T> || std::is_same_v<T, float> ||
-                  std::is_same_v<T, double> ||
-                  std::is_same_v<T, std::complex<float>> ||
-                  std::is_same_v<T, std::complex<double>>;
+    std::is_same_v<T, double> || std::is_same_v<T, std::complex<float>> ||
+    std::is_same_v<T, std::complex<double>>;
 
 // The DType of a C++ type. The 16-bit floats have no C++20 type: name their
 // DType when you wrap them.
