@@ -45,7 +45,10 @@ absl::StatusOr<Outcome> AgreeOn(const std::vector<Descriptor>& descriptors) {
     roster.Add(rank / 2, task, absl::StrCat(task, " CPU:", rank % 2));
     table.push_back(std::make_shared<const Descriptor>(descriptor));
   }
-  return Agree(roster, {.number = 41}, table);
+  const absl::StatusOr<Agreement> agreement =
+      Agree(roster, {.number = 41}, table, /*rides=*/false);
+  if (!agreement.ok()) return agreement.status();
+  return agreement->For(0);
 }
 
 std::string TextOf(const absl::StatusOr<Outcome>& outcome) {
