@@ -69,6 +69,7 @@ absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
         {rank()});
   }
   v1::OpenGroup open;
+  if (subgroup_ != nullptr) open.set_group(subgroup_->key);
   open.set_name(
       collectives::Printable(options.name, collectives::kMaxNameBytes));
   for (const int member : members)

@@ -18,6 +18,22 @@ uint64_t Mix(uint64_t hash, uint64_t value) {
   return hash ^ (hash >> 29);
 }
 
+absl::Status Ended() {
+  return absl::UnavailableError(
+      "The subgroup has ended: it or its parent was closed, or has reformed.");
+}
+
+// Null unless the frame tells of the departure of one of its sender's replicas.
+const Departure* DepartureIn(const Frame::Body& body, const Roster& roster,
+                             int worker_id) {
+  const auto* departure = std::get_if<Departure>(&body);
+  const bool sound =
+      departure != nullptr && departure->rank >= 0 &&
+      departure->rank < roster.size() &&
+      roster.workers[roster.members[departure->rank].worker].id == worker_id;
+  return sound ? departure : nullptr;
+}
+
 bool IsCreation(const Frame::Body& body) {
   const auto* row = std::get_if<Row>(&body);
   return row != nullptr && !row->descriptors.empty() &&
@@ -45,21 +61,36 @@ Groups::Groups(Roster world, Outbox& outbox, Journal& journal)
       world_(std::move(world), outbox, journal),
       made_(world_.roster().local().ranks) {}
 
-absl::StatusOr<Opening> Groups::Open(int rank, std::vector<int> ranks,
+absl::StatusOr<Groups::Family*> Groups::FindParent(
+    int rank, uint64_t key, const std::vector<int>& ranks) {
+  const auto found = subgroups_.find(key);
+  if (key != 0 && found == subgroups_.end()) return Ended();
+  Family& family = key == 0 ? family_ : found->second.family;
+  if (family.departures.contains(rank)) return Ended();
+  const auto is_member = [&](int member) {
+    return key == 0 ? member >= 0 && member < world_.roster().size()
+                    : found->second.RankOf(member) >= 0;
+  };
+  if (std::binary_search(ranks.begin(), ranks.end(), rank) &&
+      std::all_of(ranks.begin(), ranks.end(), is_member) &&
+      std::adjacent_find(ranks.begin(), ranks.end()) == ranks.end()) {
+    return &family;
+  }
+  return Fault(absl::StatusCode::kInvalidArgument,
+               absl::StrCat("A subgroup's ranks must be different ranks of the "
+                            "group, and include the caller's own, ",
+                            rank, "."),
+               {rank});
+}
+
+absl::StatusOr<Opening> Groups::Open(int rank, uint64_t parent,
+                                     std::vector<int> ranks,
                                      absl::string_view name, absl::Time now) {
   const Roster& world = world_.roster();
   std::sort(ranks.begin(), ranks.end());
-  if (!std::binary_search(ranks.begin(), ranks.end(), rank) ||
-      ranks.front() < 0 || ranks.back() >= world.size() ||
-      std::adjacent_find(ranks.begin(), ranks.end()) != ranks.end()) {
-    return Fault(
-        absl::StatusCode::kInvalidArgument,
-        absl::StrCat("A subgroup's ranks must be different ranks of the "
-                     "group, and include the caller's own, ",
-                     rank, "."),
-        {rank});
-  }
-  uint64_t kind = Mix(world.key, ranks.size());
+  const absl::StatusOr<Family*> family = FindParent(rank, parent, ranks);
+  if (!family.ok()) return family.status();
+  uint64_t kind = Mix(parent == 0 ? world.key : parent, ranks.size());
   for (const int member : ranks) kind = Mix(kind, member);
   for (const char letter : name) kind = Mix(kind, static_cast<uint8_t>(letter));
   auto& made = made_[rank - world.local().first_rank];
@@ -78,16 +109,18 @@ absl::StatusOr<Opening> Groups::Open(int rank, std::vector<int> ranks,
         {rank});
   }
   ++made[kind];
-  const Subgroup& subgroup = existing != subgroups_.end()
-                                 ? existing->second
-                                 : Create(key, std::move(ranks), name, now);
+  const Subgroup& subgroup =
+      existing != subgroups_.end()
+          ? existing->second
+          : Create(key, **family, std::move(ranks), name, now);
   const Roster& roster = subgroup.epoch->roster();
   return Opening{key, subgroup.RankOf(rank), subgroup.ranks,
                  roster.InlineLimit(roster.self)};
 }
 
-Groups::Subgroup& Groups::Create(uint64_t key, std::vector<int> ranks,
-                                 absl::string_view name, absl::Time now) {
+Groups::Subgroup& Groups::Create(uint64_t key, Family& parent,
+                                 std::vector<int> ranks, absl::string_view name,
+                                 absl::Time now) {
   const Roster& world = world_.roster();
   Roster roster{.group = name.empty() ? absl::StrCat(FormatRanks(ranks), " of ",
                                                      world.group)
@@ -103,9 +136,11 @@ Groups::Subgroup& Groups::Create(uint64_t key, std::vector<int> ranks,
                             world.members[rank].label));
   }
   roster.self = roster.FindWorker(world.local().id);
+  const int present = roster.local().ranks;
   Subgroup& subgroup = subgroups_[key] = {
       std::make_unique<Epoch>(std::move(roster), outbox_, journal_),
-      std::move(ranks)};
+      std::move(ranks), present, &parent};
+  parent.children.insert(key);
 
   Epoch& epoch = *subgroup.epoch;
   for (EarlyFrame& early : early_) {
@@ -114,45 +149,47 @@ Groups::Subgroup& Groups::Create(uint64_t key, std::vector<int> ranks,
   }
   std::erase_if(early_,
                 [key](const EarlyFrame& early) { return early.key == key; });
-  for (const auto& [rank, departure] : departures_) {
-    TellOfDeparture(subgroup, departure, now);
+  for (const auto& [rank, departure] : parent.departures) {
+    TellOfDeparture(key, departure, now);
   }
   for (const auto& [id, why] : lost_workers_) epoch.LoseWorker(id, why, now);
   if (!failure_.ok()) epoch.Fail(failure_, now);
   return subgroup;
 }
 
-void Groups::TellOfDeparture(Subgroup& subgroup, const Departure& departure,
-                             absl::Time now) {
-  const int rank = subgroup.RankOf(departure.rank);
-  if (rank < 0) return;
-  const Roster& roster = subgroup.epoch->roster();
-  if (roster.IsLocal(rank)) {
-    subgroup.epoch->Leave(rank, departure.deed, now);
-    subgroup.closed.push_back(rank);
-  } else {
-    subgroup.epoch->Receive(roster.workers[roster.members[rank].worker].id,
-                            Departure{rank, departure.deed, departure.orderly},
-                            now);
+// Peers hear of the subgroups first, and then by the parent's departure of
+// those that were never made here.
+bool Groups::Spread(Family& family, const Departure& departure,
+                    absl::Time now) {
+  if (!family.departures.try_emplace(departure.rank, departure).second) {
+    return false;
   }
+  for (auto next = family.children.begin(); next != family.children.end();) {
+    TellOfDeparture(*next++, departure, now);
+  }
+  return true;
+}
+
+void Groups::TellOfDeparture(uint64_t key, const Departure& departure,
+                             absl::Time now) {
+  Subgroup& subgroup = subgroups_.at(key);
+  const int rank = subgroup.RankOf(departure.rank);
+  if (rank < 0 || !Spread(subgroup.family, departure, now)) return;
+  const Roster& roster = subgroup.epoch->roster();
+  if (!roster.IsLocal(rank)) {
+    return subgroup.epoch->Receive(
+        roster.workers[roster.members[rank].worker].id,
+        Departure{rank, departure.deed, departure.orderly}, now);
+  }
+  subgroup.epoch->Leave(rank, departure.deed, now);
+  if (--subgroup.present > 0) return;
+  subgroup.parent->children.erase(key);
+  subgroups_.erase(key);
 }
 
 void Groups::Close(int rank, uint64_t key, absl::Time now) {
-  Quit(key, rank, kLeft, now);
-}
-
-void Groups::Quit(uint64_t key, int world_rank, absl::string_view how,
-                  absl::Time now) {
-  const auto found = subgroups_.find(key);
-  if (found == subgroups_.end()) return;
-  auto& [epoch, ranks, closed] = found->second;
-  const int rank = found->second.RankOf(world_rank);
-  if (rank < 0 || std::count(closed.begin(), closed.end(), rank) > 0) return;
-  epoch->Leave(rank, how, now);
-  closed.push_back(rank);
-  if (std::cmp_equal(closed.size(), epoch->roster().local().ranks)) {
-    subgroups_.erase(found);
-  }
+  if (!subgroups_.contains(key)) return;
+  TellOfDeparture(key, {rank, std::string(kLeft), true}, now);
 }
 
 void Groups::Submit(int rank, Submission submission, absl::Time now) {
@@ -160,8 +197,7 @@ void Groups::Submit(int rank, Submission submission, absl::Time now) {
     return world_.Submit(rank, std::move(submission), now);
   const auto found = subgroups_.find(submission.group);
   if (found == subgroups_.end() || found->second.RankOf(rank) < 0) {
-    return submission.TurnAway(absl::UnavailableError(
-        "The subgroup has ended: it was closed, or its parent has reformed."));
+    return submission.TurnAway(Ended());
   }
   found->second.epoch->Submit(found->second.RankOf(rank), std::move(submission),
                               now);
@@ -183,38 +219,36 @@ void Groups::Abort(int rank, uint64_t key, absl::string_view reason,
   found->second.epoch->Abort(found->second.RankOf(rank), reason, now);
 }
 
-// Peers hear of the subgroups first, and then by the world's departure of those
-// that were never made here.
 void Groups::Leave(int rank, absl::string_view how, absl::Time now) {
-  for (auto next = subgroups_.begin(); next != subgroups_.end();) {
-    Quit((next++)->first, rank, how, now);
-  }
+  Spread(family_, {rank, std::string(how), how == kLeft}, now);
   world_.Leave(rank, how, now);
-  departures_.try_emplace(rank,
-                          Departure{rank, std::string(how), how == kLeft});
 }
 
 void Groups::Receive(int worker_id, uint64_t key, Frame::Body body,
                      absl::Time now) {
-  const Roster& world = world_.roster();
-  if (key != world.key) {
-    const auto found = subgroups_.find(key);
-    if (found == subgroups_.end())
-      return ReceiveUnknown(worker_id, key, std::move(body));
-    return found->second.epoch->Receive(worker_id, std::move(body), now);
+  if (key == world_.roster().key) {
+    if (const auto* departure = DepartureIn(body, world_.roster(), worker_id)) {
+      Spread(family_, *departure, now);
+    } else if (std::holds_alternative<Farewell>(body)) {
+      for (auto& entry : subgroups_) {
+        entry.second.epoch->Receive(worker_id, body, now);
+      }
+    }
+    return world_.Receive(worker_id, std::move(body), now);
   }
-  if (const auto* departure = std::get_if<Departure>(&body);
-      departure != nullptr && departure->rank >= 0 &&
-      departure->rank < world.size() &&
-      world.workers[world.members[departure->rank].worker].id == worker_id &&
-      departures_.try_emplace(departure->rank, *departure).second) {
-    for (auto& entry : subgroups_)
-      TellOfDeparture(entry.second, *departure, now);
-  } else if (std::holds_alternative<Farewell>(body)) {
-    for (auto& entry : subgroups_)
-      entry.second.epoch->Receive(worker_id, body, now);
+  const auto found = subgroups_.find(key);
+  if (found == subgroups_.end()) {
+    return ReceiveUnknown(worker_id, key, std::move(body));
   }
-  world_.Receive(worker_id, std::move(body), now);
+  Subgroup& subgroup = found->second;
+  if (const auto* departure =
+          DepartureIn(body, subgroup.epoch->roster(), worker_id)) {
+    Spread(
+        subgroup.family,
+        {subgroup.ranks[departure->rank], departure->deed, departure->orderly},
+        now);
+  }
+  subgroup.epoch->Receive(worker_id, std::move(body), now);
 }
 
 // Until a subgroup's members have all met, a peer can only have asked to meet
@@ -271,11 +305,12 @@ bool Groups::in_call() const {
 }
 
 absl::Status Groups::CheckAvailable(int count) const {
+  const std::map<int, Departure>& departures = family_.departures;
   const bool orderly =
-      std::all_of(departures_.begin(), departures_.end(),
+      std::all_of(departures.begin(), departures.end(),
                   [](const auto& entry) { return entry.second.orderly; });
   const bool enough =
-      std::cmp_less_equal(count + departures_.size(), world_.roster().size());
+      std::cmp_less_equal(count + departures.size(), world_.roster().size());
   return orderly && enough && lost_workers_.empty() && failure_.ok()
              ? absl::OkStatus()
              : world_.error();

@@ -2,9 +2,12 @@
 // and its subgroups. It routes calls and frames to the right Epoch, and tells
 // all of them when a replica or a worker is gone. A state machine, as Epoch is.
 //
-// A subgroup needs no resolver. Its key is a hash of its ranks, its name, and
-// how often each member has made that same subgroup before, so its members work
-// out the same key by themselves. Ranks here are the world's.
+// A subgroup needs no resolver. Its key is a hash of its parent's, its ranks,
+// its name, and how often each member has made that same subgroup before, so
+// its members work out the same key by themselves. A replica that leaves a
+// group leaves all subgroups of it, made or yet to be made.
+//
+// Ranks here are the world's.
 
 #ifndef MUSTER_COLLECTIVES_GROUPS_H_
 #define MUSTER_COLLECTIVES_GROUPS_H_
@@ -14,6 +17,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -45,8 +49,9 @@ class Groups {
   Groups(Roster world, Outbox& outbox, Journal& journal);
 
   // From local replicas. A `key` of 0 stands for the world.
-  absl::StatusOr<Opening> Open(int rank, std::vector<int> ranks,
-                               absl::string_view name, absl::Time now);
+  absl::StatusOr<Opening> Open(int rank, uint64_t parent,
+                               std::vector<int> ranks, absl::string_view name,
+                               absl::Time now);
   void Close(int rank, uint64_t key, absl::Time now);
   void Submit(int rank, Submission submission, absl::Time now);
   void Cancel(int rank, const Port& port, absl::Time now);
@@ -70,13 +75,23 @@ class Groups {
   absl::Status CheckAvailable(int count) const;
 
  private:
+  // What passes from a group to its subgroups.
+  struct Family {
+    std::map<int, Departure> departures;  // By rank.
+    std::set<uint64_t> children;
+  };
+
   struct Subgroup {
     // The rank in this subgroup, or -1.
     int RankOf(int world_rank) const;
 
     std::unique_ptr<Epoch> epoch;
     std::vector<int> ranks;
-    std::vector<int> closed;  // The local members that are done with it.
+    // The local members that have not left. It ends with the last of them, and
+    // so never before its own subgroups.
+    int present = 0;
+    Family* parent = nullptr;
+    Family family;
   };
 
   // A frame of a subgroup that no local replica has made yet.
@@ -86,23 +101,27 @@ class Groups {
     Frame::Body body;
   };
 
-  Subgroup& Create(uint64_t key, std::vector<int> ranks, absl::string_view name,
-                   absl::Time now);
+  absl::StatusOr<Family*> FindParent(int rank, uint64_t key,
+                                     const std::vector<int>& ranks);
+  Subgroup& Create(uint64_t key, Family& parent, std::vector<int> ranks,
+                   absl::string_view name, absl::Time now);
   void ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body);
-  void TellOfDeparture(Subgroup& subgroup, const Departure& departure,
+  // Records a departure from a group, and tells its subgroups. Returns whether
+  // that was news.
+  bool Spread(Family& family, const Departure& departure, absl::Time now);
+  void TellOfDeparture(uint64_t key, const Departure& departure,
                        absl::Time now);
-  void Quit(uint64_t key, int rank, absl::string_view how, absl::Time now);
 
   Outbox& outbox_;
   Journal& journal_;
   Epoch world_;
+  Family family_;
   std::map<uint64_t, Subgroup> subgroups_;
   // By local replica: how often it has made each set of ranks and name.
   std::vector<absl::flat_hash_map<uint64_t, uint64_t>> made_;
   std::deque<EarlyFrame> early_;
 
   // What a subgroup that is made later must hear of too.
-  std::map<int, Departure> departures_;
   std::map<int, std::string> lost_workers_;
   absl::Status failure_;
 };

@@ -177,11 +177,14 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
       DecodeTimeout(open.timeout_seconds());
   if (!timeout.ok()) return timeout.status();
   if (absl::Status status = CheckUnused(id); !status.ok()) return status;
-  SubgroupRequest request{.ranks = {open.ranks().begin(), open.ranks().end()},
+  SubgroupRequest request{.parent = open.group(),
+                          .ranks = {open.ranks().begin(), open.ranks().end()},
                           .name = open.name(),
                           .timeout = *timeout};
-  if (open.has_group_key())
+  if (open.has_group_key()) {
+    request.parent = 0;
     request.claim = {open.group_key(), open.group_size()};
+  }
   request.port = calls_[id] =
       std::make_shared<SessionPort>(id, courier_, ended_calls_);
   request.on_opened = [this, id](const collectives::Opening& opening) {

@@ -69,8 +69,8 @@ void SubgroupDesk::Ask(int device, int rank, SubgroupRequest request,
 }
 
 void SubgroupDesk::Open(int rank, SubgroupRequest request, absl::Time now) {
-  const absl::StatusOr<collectives::Opening> opening =
-      groups_.Open(rank, std::move(request.ranks), request.name, now);
+  const absl::StatusOr<collectives::Opening> opening = groups_.Open(
+      rank, request.parent, std::move(request.ranks), request.name, now);
   if (!opening.ok()) return request.port->Fail(opening.status());
   request.on_opened(*opening);
   collectives::Submission creation = CreationOf(*opening);

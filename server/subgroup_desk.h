@@ -25,7 +25,8 @@
 namespace muster::server {
 
 struct SubgroupRequest {
-  // The world's ranks and a name, or else a claim.
+  // A parent's key, the world's ranks and a name, or else a claim.
+  uint64_t parent = 0;
   std::vector<int> ranks;
   std::string name;
   std::optional<cluster::Claim> claim;

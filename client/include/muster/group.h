@@ -217,7 +217,7 @@ class Group {
   // A group of some of this one's ranks, numbered in rising order. Its members
   // call this, and nobody else; it waits for them all. Subgroups may overlap
   // and work at the same time. A timeout or an abort breaks only its own group.
-  // Subgroups end when the group that connected reforms or closes.
+  // A replica leaves its subgroups when it closes or reforms their parent.
   absl::StatusOr<Group> Subgroup(absl::Span<const int> ranks,
                                  const SubgroupOptions& options = {});
 
