@@ -15,6 +15,9 @@ RemoteSession::RemoteSession(EventLoop& loop, Worker& worker, Stream stream)
 
 void RemoteSession::Tick() {
   Session::Tick();
+  // gRPC ends the messages of a client that has died just as those of one that
+  // has closed its side, and only a moment later says which it was.
+  if (loop().now() - messages_ended_ >= kTick / 2) EndOfRequests();
   if (!IsSilent()) return;
   End(absl::UnavailableError(
           "The daemon heard nothing from this replica for its heartbeat "

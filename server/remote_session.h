@@ -22,10 +22,11 @@ class RemoteSession final : public Session, private Stream::Handler {
   void Hangup(const absl::Status& status) override;
 
   void OnMessage(const collectives::Bytes& message) override;
-  void OnEndOfMessages() override { EndOfRequests(); }
+  void OnEndOfMessages() override { messages_ended_ = loop().now(); }
   void OnClosed(const absl::Status& status) override;
 
   Stream stream_;
+  absl::Time messages_ended_ = absl::InfiniteFuture();
 };
 
 }  // namespace muster::server
