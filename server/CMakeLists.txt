@@ -43,5 +43,5 @@ add_executable(musterd
 target_compile_definitions(musterd PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(musterd PRIVATE
   muster_client_memory muster_codecs muster_services
-  CLI11::CLI11 gRPC::grpc++_reflection Threads::Threads)
+  absl::synchronization CLI11::CLI11 gRPC::grpc++_reflection Threads::Threads)
 add_dependencies(programs musterd)

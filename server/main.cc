@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "cluster/cluster_file.h"
 #include "cluster/device.h"
 #include "proto/local_channel.h"
@@ -142,6 +143,8 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
 
 void PrepareProcess() {
   std::signal(SIGPIPE, SIG_IGN);
+  // Distributions build it in, and it would slow each of gRPC's many locks.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // gRPC allocates its receive buffers afresh. By default glibc would hand them
   // back to the kernel, and every byte received would cost a page fault.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
