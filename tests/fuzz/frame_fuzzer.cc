@@ -150,6 +150,7 @@ class Host final : private Network, private Listener {
   }
 
   void Submit(int device, const sim::Operation& operation, int rank) {
+    if (!operation.Concerns(rank)) return;
     collectives::Submission submission = sim::MemoryPort::Submit(
         operation, rank, [this](const auto& /*output*/) { --in_flight_; });
     submission.timeout = kTimeout;

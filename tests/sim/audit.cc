@@ -141,7 +141,8 @@ void Audit::OnResult(const Receipt& receipt, const Operation& operation,
                      const Values& output) {
   CheckEnd(receipt, /*succeeded=*/true);
   ++tally_.results;
-  if (!operation.Culprits().empty() || output != operation.Result()) {
+  if (!operation.Culprits().empty() ||
+      output != operation.ResultOf(receipt.rank)) {
     Violate(absl::StrCat("Wrong result: for r", receipt.pid));
   }
 }

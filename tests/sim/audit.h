@@ -26,6 +26,7 @@ namespace muster::sim {
 // One replica's part in one call.
 struct Receipt {
   int pid = 0;
+  int rank = 0;
   uint64_t group_key = 0;
   int64_t step = 0;
   // Set by the audit, when the call reaches the daemon.

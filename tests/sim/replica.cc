@@ -32,8 +32,8 @@ class Replica::Port final : public collectives::Port {
   Port(Replica& replica, Operation operation)
       : replica_(replica),
         operation_(std::move(operation)),
-        receipt_{replica.pid_, replica.place_->view->group_key,
-                 replica.committed_},
+        receipt_{replica.pid_, replica.place_->rank,
+                 replica.place_->view->group_key, replica.committed_},
         input_(ToBytes(operation_.InputOf(replica.place_->rank))) {}
 
   Receipt& receipt() { return receipt_; }
@@ -229,6 +229,9 @@ void Replica::BeginStep() {
           : RandomScript(Mix(Mix(scenario_.seed, view.group_key), committed_),
                          static_cast<int>(view.members.size()),
                          scenario_.most_length);
+  std::erase_if(script_.operations, [this](const Operation& operation) {
+    return !operation.Concerns(place_->rank);
+  });
   step_ok_ = true;
   timeline_.After(timeline_.random().UpTo(scenario_.pause), &process_,
                   [this] { Proceed(); });

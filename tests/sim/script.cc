@@ -1,5 +1,6 @@
 #include "tests/sim/script.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <utility>
@@ -23,25 +24,58 @@ void Append(uint64_t salt, uint32_t factor, int64_t begin, int64_t count,
   }
 }
 
+// A stretch along the axis of one rank's input, or of the sum of all.
+struct Slab {
+  uint32_t factor = 0;
+  int64_t whole = 0;  // The input's length.
+  int64_t begin = 0;
+  int64_t length = 0;
+
+  // What `rank` gets of it, if it is cut as evenly as can be.
+  Slab PartFor(int64_t rank, int64_t size) const {
+    return {factor, whole, rank * (whole / size) + std::min(rank, whole % size),
+            whole / size + (rank < whole % size ? 1 : 0)};
+  }
+};
+
 Operation RandomOperation(Random& random, int size, int most_length) {
   Operation operation{
-      .collective = random.Pick({Collective::kAllReduce, Collective::kAllReduce,
-                                 Collective::kAllGather, Collective::kAllGather,
-                                 Collective::kBarrier}),
+      .collective =
+          random.OneIn(2)
+              ? random.Pick({Collective::kAllReduce, Collective::kAllReduce,
+                             Collective::kAllGather, Collective::kAllGather,
+                             Collective::kBarrier})
+              : random.Pick(
+                    {Collective::kBroadcast, Collective::kReduce,
+                     Collective::kGather, Collective::kScatter,
+                     Collective::kReduceScatter, Collective::kAllToAll,
+                     size > 1 ? Collective::kSend : Collective::kBarrier}),
+      .root = static_cast<int>(random.Below(size)),
       .salt = random.Next()};
-  if (random.OneIn(3)) operation.key = random.Below(2);
+  const collectives::Traits& traits = TraitsOf(operation.collective);
+  if (random.OneIn(3) && !traits.pairwise) operation.key = random.Below(2);
   if (operation.collective == Collective::kBarrier) return operation;
 
-  if (random.OneIn(4)) operation.hint = Hint::kRing;
-  if (size > 1 && random.OneIn(8)) operation.dissenter = random.Below(size);
+  if (traits.pairwise) {
+    operation.receiver = (operation.root + 1 + random.Below(size - 1)) % size;
+  } else if (random.OneIn(4)) {
+    operation.hint = Hint::kRing;
+  }
+  // Those who take what comes have no dtype to get wrong.
+  if (size > 1 && random.OneIn(8) && !traits.pairwise &&
+      operation.collective != Collective::kScatter) {
+    operation.dissenter = random.Below(size);
+  }
   operation.axis = random.Below(2);
   operation.width = 1 + random.Below(3);
   const int most = random.OneIn(3) ? 2 : most_length;
   operation.lengths.assign(size, random.Below(most + 1));
-  if (operation.collective == Collective::kAllGather) {
-    operation.padded = random.OneIn(4);
+  if (traits.joins) {
+    operation.padded = !traits.cuts && random.OneIn(4);
     for (int64_t& length : operation.lengths) {
-      length = random.OneIn(4) ? 0 : random.Below(most / size + 3);
+      length = random.OneIn(4)
+                   ? 0
+                   : random.Below(most / (traits.cuts ? 1 : size) + 3);
     }
   }
   return operation;
@@ -62,10 +96,20 @@ Values ToValues(const collectives::Bytes& bytes) {
   return values;
 }
 
+bool Operation::Concerns(int rank) const {
+  return collective != Collective::kSend || rank == root || rank == receiver;
+}
+
 collectives::Descriptor Operation::DescriptorOf(int rank) const {
   collectives::Descriptor descriptor;
   descriptor.collective = collective;
   descriptor.vote = collective == Collective::kCommit && rank != dissenter;
+  const collectives::Traits& traits = TraitsOf(collective);
+  if (traits.has_root()) descriptor.root = root;
+  descriptor.shape_only = (traits.from_root || traits.pairwise) && rank != root;
+  if (traits.pairwise && rank == root) descriptor.root = receiver;
+  if (traits.pairwise && rank != root)
+    descriptor.collective = Collective::kRecv;
   if (lengths.empty()) return descriptor;
   descriptor.axis = axis;
   descriptor.hint = hint;
@@ -78,25 +122,35 @@ collectives::Descriptor Operation::DescriptorOf(int rank) const {
 
 Values Operation::InputOf(int rank) const {
   Values values;
-  if (lengths.empty()) return values;
+  if (lengths.empty() || DescriptorOf(rank).shape_only) return values;
   Append(salt, RankFactor(salt, rank), 0, width * lengths[rank], values);
   return values;
 }
 
-Values Operation::Result() const {
+Values Operation::ResultOf(int rank) const {
+  const collectives::Traits& traits = TraitsOf(collective);
   const auto size = static_cast<int>(lengths.size());
-  Values values;
-  if (collective == Collective::kAllReduce) {
-    uint32_t sum = 0;
-    for (int rank = 0; rank < size; ++rank) sum += RankFactor(salt, rank);
-    Append(salt, sum, 0, width * lengths[0], values);
-    return values;
+  if (size == 0 || (traits.to_root && rank != root) ||
+      (traits.pairwise && rank == root)) {
+    return {};
   }
+  std::vector<Slab> slabs;
+  for (int from = 0; from < size; ++from) {
+    if (traits.reduces && from > 0) {
+      slabs.back().factor += RankFactor(salt, from);
+    } else if (traits.reduces || traits.joins || from == root) {
+      slabs.push_back(
+          {RankFactor(salt, from), lengths[from], 0, lengths[from]});
+    }
+  }
+  Values values;
   const int64_t rows = axis == 0 ? 1 : width;
+  const int64_t inner = width / rows;
   for (int64_t row = 0; row < rows; ++row) {
-    for (int rank = 0; rank < size; ++rank) {
-      const int64_t count = lengths[rank] * width / rows;
-      Append(salt, RankFactor(salt, rank), row * count, count, values);
+    for (const Slab& whole : slabs) {
+      const Slab slab = traits.cuts ? whole.PartFor(rank, size) : whole;
+      Append(salt, slab.factor, (row * slab.whole + slab.begin) * inner,
+             slab.length * inner, values);
     }
   }
   return values;

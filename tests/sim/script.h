@@ -18,15 +18,19 @@ using Values = std::vector<uint32_t>;
 collectives::Bytes ToBytes(Values values);
 Values ToValues(const collectives::Bytes& bytes);
 
-// One collective call, as the whole group makes it.
+// One collective call, as the whole group makes it, or a Send and its Recv.
 struct Operation {
+  bool Concerns(int rank) const;
   collectives::Descriptor DescriptorOf(int rank) const;
   Values InputOf(int rank) const;
-  Values Result() const;
+  Values ResultOf(int rank) const;
   // The ranks that the call's deliberate mismatch must blame, if it has one.
   std::vector<int> Culprits() const;
 
   collectives::Collective collective = collectives::Collective::kBarrier;
+  // The root, or the sender and the receiver.
+  int root = 0;
+  int receiver = 0;
   std::optional<int64_t> key;
   Hint hint = Hint::kAuto;
   bool padded = false;

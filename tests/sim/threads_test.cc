@@ -299,12 +299,12 @@ class ThreadedReplica final : private server::Listener {
   Inbox joined_;
 };
 
-void ExpectRight(const Operation& operation,
+void ExpectRight(const Operation& operation, int rank,
                  const absl::StatusOr<collectives::Bytes>& output) {
   EXPECT_EQ(RanksAtFault(output.status()), operation.Culprits());
   if (!operation.Culprits().empty()) return;
   ASSERT_TRUE(output.ok()) << output.status();
-  EXPECT_TRUE(ToValues(*output) == operation.Result());
+  EXPECT_TRUE(ToValues(*output) == operation.ResultOf(rank));
 }
 
 // Each epoch ends with an abort by another rank, in the midst of transfers.
@@ -313,8 +313,11 @@ void Train(ThreadedReplica& replica, int rank) {
   for (int epoch = 1; epoch < ThreadedCluster::kSize; ++epoch) {
     replica.Join(epoch);
     for (int step = 1; step <= kSteps; ++step) {
-      const Script script = RandomScript(
-          Mix(epoch, step), ThreadedCluster::kSize, /*most_length=*/600);
+      Script script = RandomScript(Mix(epoch, step), ThreadedCluster::kSize,
+                                   /*most_length=*/600);
+      std::erase_if(script.operations, [rank](const Operation& operation) {
+        return !operation.Concerns(rank);
+      });
       std::vector<ThreadedReplica::Result> results;
       results.reserve(script.operations.size());
       for (const Operation& operation : script.operations) {
@@ -322,14 +325,14 @@ void Train(ThreadedReplica& replica, int rank) {
       }
       const bool aborts = step == kSteps && rank == epoch;
       if (aborts) {
-        results.front().wait();
+        if (!results.empty()) results.front().wait();
         replica.Abort();
       }
       for (size_t i = 0; i < results.size(); ++i) {
         const absl::StatusOr<collectives::Bytes> output = results[i].get();
         // The abort may catch those that are still in the step before.
         if (step >= kSteps - 1 && absl::IsCancelled(output.status())) continue;
-        ExpectRight(script.operations[i], output);
+        ExpectRight(script.operations[i], rank, output);
       }
     }
     const absl::Status error = replica.Submit({}).get().status();
