@@ -8,6 +8,7 @@ target_link_libraries(muster_npy PUBLIC muster_tensors absl::function_ref PRIVAT
 # The SDK. Its public headers expose Abseil, but neither gRPC nor protobuf.
 muster_library(muster
   accumulators.cc
+  arithmetic.cc
   axis_sum.cc
   call.cc
   connect.cc
@@ -15,6 +16,7 @@ muster_library(muster
   daemons.cc
   fork_guard.cc
   future.cc
+  gradients.cc
   group.cc
   group_calls.cc
   local_channel.cc
@@ -24,6 +26,13 @@ muster_library(muster
   session.cc
   session_replies.cc
   sparse_sum.cc
+  strategy/attachment.cc
+  strategy/crew.cc
+  strategy/debrief.cc
+  strategy/device_scope.cc
+  strategy/input.cc
+  strategy/strategy.cc
+  strategy/variable.cc
   tensor_space.cc
   timeout.cc
   worker_status.cc)
@@ -33,7 +42,7 @@ target_include_directories(muster PUBLIC
 set_source_files_properties(daemons.cc PROPERTIES
   COMPILE_DEFINITIONS MUSTER_BUILT_DAEMON="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/musterd")
 target_link_libraries(muster
-  PUBLIC muster_tensors absl::time
+  PUBLIC muster_tensors absl::function_ref absl::time
   PRIVATE muster_client_messages muster_cluster muster_collectives muster_local_channel
           gRPC::grpc++ Threads::Threads)
 

@@ -20,29 +20,22 @@ namespace {
 
 using Connection = absl::StatusOr<std::shared_ptr<Session>>;
 
-// How long to wait for a daemon that may still be starting, and for a device
-// whose last replica's end the daemon may not have noticed yet.
-constexpr absl::Duration kDaemonPatience = absl::Seconds(10);
-constexpr absl::Duration kDevicePatience = absl::Seconds(1);
-constexpr absl::Duration kRetryPeriod = absl::Milliseconds(50);
-
-// In a job of several processes, each would quietly get a group of one.
-absl::Status CheckNotInJob() {
-  for (const char* name : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
-                           "SLURM_STEP_NUM_TASKS", "TF_CONFIG"}) {
-    const std::string value = EnvironmentVariable(name);
-    int size = 0;
-    if (absl::SimpleAtoi(value, &size)
-            ? size > 1
-            : absl::StrContains(absl::AsciiStrToLower(value), "cluster")) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          name,
-          " says that this process is part of a job, but MUSTER_ADDRESS "
-          "names no daemon. Start the job with `muster run`, or start musterd "
-          "and set MUSTER_ADDRESS."));
-    }
+// UNAVAILABLE if nothing answers.
+absl::StatusOr<v1::WorkerStatus> AskWorker(const std::string& address,
+                                           absl::Duration patience) {
+  absl::StatusOr<v1::WorkerStatus> status = GetWorkerStatus(
+      {address}, std::max(patience, absl::Milliseconds(500)))[0];
+  if (!status.ok()) {
+    return absl::UnavailableError(absl::StrCat("No daemon answers at ", address,
+                                               " (", status.status().message(),
+                                               "). Is musterd running there?"));
   }
-  return absl::OkStatus();
+  if (status->devices().empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("The daemon at ", address,
+                     " is only the resolver. Connect to a worker."));
+  }
+  return status;
 }
 
 class Connector {
@@ -75,20 +68,12 @@ class Connector {
       Connection connection = Try(Channel::OpenLocal(address_.socket, 0));
       if (answered_) return connection;
     }
-    const absl::StatusOr<v1::WorkerStatus> status = GetWorkerStatus(
-        {options_.address},
-        std::clamp(std::min(kDaemonPatience, *options_.timeout) - waited(),
-                   absl::Milliseconds(500), kDaemonPatience))[0];
+    const absl::StatusOr<v1::WorkerStatus> status =
+        AskWorker(options_.address,
+                  std::min(kDaemonPatience, *options_.timeout) - waited());
     if (!status.ok()) {
-      return absl::UnavailableError(absl::StrCat(
-          "No daemon answers at ", options_.address, " (",
-          status.status().message(), "). Is musterd running there?"));
-    }
-    if (status->devices().empty()) {
-      answered_ = true;
-      return absl::FailedPreconditionError(
-          absl::StrCat("The daemon at ", options_.address,
-                       " is only the resolver. Connect to a worker."));
+      answered_ = !absl::IsUnavailable(status.status());
+      return status.status();
     }
     if (options_.shared_memory && !status->socket().empty()) {
       Connection connection =
@@ -119,6 +104,39 @@ class Connector {
 };
 
 }  // namespace
+
+absl::Status CheckNotInJob() {
+  for (const char* name : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                           "SLURM_STEP_NUM_TASKS", "TF_CONFIG"}) {
+    const std::string value = EnvironmentVariable(name);
+    int size = 0;
+    if (absl::SimpleAtoi(value, &size)
+            ? size > 1
+            : absl::StrContains(absl::AsciiStrToLower(value), "cluster")) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          name,
+          " says that this process is part of a job, but MUSTER_ADDRESS "
+          "names no daemon. Start the job with `muster run`, or start musterd "
+          "and set MUSTER_ADDRESS."));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
+                                            absl::Duration timeout) {
+  const absl::Time deadline =
+      cluster::MonotonicNow() + std::min(kDaemonPatience, timeout);
+  for (;;) {
+    const absl::Duration left = deadline - cluster::MonotonicNow();
+    absl::StatusOr<v1::WorkerStatus> status = AskWorker(address, left);
+    if (!absl::IsUnavailable(status.status()) ||
+        cluster::MonotonicNow() + kRetryPeriod >= deadline) {
+      return status;
+    }
+    absl::SleepFor(kRetryPeriod);
+  }
+}
 
 Connection Connect(const ConnectOptions& given) {
   ConnectOptions options = given;

@@ -4,15 +4,31 @@
 #define MUSTER_CLIENT_CONNECT_H_
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "client/session.h"
 #include "muster/options.h"
+#include "muster/v1/status.pb.h"
 
 namespace muster::client {
 
+// How long to wait for a daemon that may still be starting, and for a device
+// whose last replica's end the daemon may not have noticed yet.
+inline constexpr absl::Duration kDaemonPatience = absl::Seconds(10);
+inline constexpr absl::Duration kDevicePatience = absl::Seconds(1);
+inline constexpr absl::Duration kRetryPeriod = absl::Milliseconds(50);
+
 // As Group::Connect.
 absl::StatusOr<std::shared_ptr<Session>> Connect(const ConnectOptions& options);
+
+// What the worker at `address` knows. It has as long to start as with Connect.
+absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
+                                            absl::Duration timeout);
+
+// An error if the environment says that this process is one of several. Without
+// a daemon to connect to, each would quietly get a group of its own.
+absl::Status CheckNotInJob();
 
 }  // namespace muster::client
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/accumulators.h"
+#include "client/arithmetic.h"
 #include "collectives/kernels.h"
 #include "collectives/shape.h"
 
@@ -65,13 +66,6 @@ absl::StatusOr<Tensor> CheckedIndices(const IndexedSlices& slices) {
     }
   }
   return indices;
-}
-
-absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype) {
-  absl::StatusOr<Tensor> tensor = Tensor::Empty(std::move(shape), dtype);
-  if (tensor.ok())
-    std::fill_n(tensor->mutable_data(), tensor->num_bytes(), std::byte());
-  return tensor;
 }
 
 // One sparse tensor of the call.

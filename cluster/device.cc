@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -19,40 +20,47 @@ absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-// "cpu:1", from that, "CPU:1", "/cpu:1" or "/device:CPU:1".
-std::string LocalName(absl::string_view text) {
-  const std::string lower =
-      absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
-  return std::string(
-      absl::StripPrefix(absl::StripPrefix(lower, "/"), "device:"));
+bool ParseIndex(absl::string_view text, std::optional<int>& index) {
+  int value = 0;
+  if (index || !absl::SimpleAtoi(text, &value) || value < 0) return false;
+  index = value;
+  return true;
 }
 
-absl::Status RefuseGpu(absl::string_view name) {
-  if (!absl::StartsWith(name, "gpu") && !absl::StartsWith(name, "cuda")) {
-    return absl::OkStatus();
+// Takes what stands between two slashes, in lower case.
+bool ParsePart(absl::string_view part, DeviceName& name) {
+  if (part == "replica:0") return true;
+  if (absl::ConsumePrefix(&part, "task:")) return ParseIndex(part, name.task);
+  if (absl::ConsumePrefix(&part, "job:")) {
+    return !std::exchange(name.job, std::string(part)) && !part.empty();
   }
+  if (name.type) return false;
+  absl::ConsumePrefix(&part, "device:");
+  for (const absl::string_view type : {"cpu", "gpu", "cuda", "tpu"}) {
+    if (!absl::ConsumePrefix(&part, type)) continue;
+    name.type = type == "cuda" ? "GPU" : absl::AsciiStrToUpper(type);
+    return part.empty() || part == ":*" ||
+           (absl::ConsumePrefix(&part, ":") && ParseIndex(part, name.index));
+  }
+  name.type = "CPU";
+  return ParseIndex(part, name.index);
+}
+
+absl::Status CheckIsCpu(const DeviceName& name, absl::string_view text) {
+  if (name.type.value_or("CPU") == "CPU") return absl::OkStatus();
   return absl::UnimplementedError(
-      absl::StrCat("device ", Quoted(name),
-                   " is a GPU, and only CPU devices are supported"));
-}
-
-std::optional<int> CpuSlot(absl::string_view name) {
-  int slot = 0;
-  if (absl::ConsumePrefix(&name, "cpu:") && absl::SimpleAtoi(name, &slot) &&
-      slot >= 0) {
-    return slot;
-  }
-  return std::nullopt;
+      absl::StrCat("device ", Quoted(text), " is a ", *name.type,
+                   ", and only CPU devices are supported"));
 }
 
 absl::StatusOr<int> CountNamedDevices(absl::string_view text) {
   std::set<int> slots;
   for (const absl::string_view item :
        absl::StrSplit(text, ',', absl::SkipWhitespace())) {
-    const std::string name = LocalName(item);
-    if (absl::Status gpu = RefuseGpu(name); !gpu.ok()) return gpu;
-    const std::optional<int> slot = CpuSlot(name);
-    if (!slot) {
+    const DeviceName name = DeviceName::Parse(item).value_or(DeviceName());
+    if (absl::Status cpu = CheckIsCpu(name, item); !cpu.ok()) return cpu;
+    const std::optional<int> slot = name.index;
+    if (!slot || name.job || name.task || !absl::StrContains(item, ":")) {
       return Invalid(
           "devices ", Quoted(text),
           " must be a count, such as 4, or names, such as cpu:0,cpu:1");
@@ -74,6 +82,29 @@ absl::StatusOr<int> CountNamedDevices(absl::string_view text) {
 
 }  // namespace
 
+absl::StatusOr<DeviceName> DeviceName::Parse(absl::string_view text) {
+  DeviceName name;
+  for (const absl::string_view part : absl::StrSplit(
+           absl::AsciiStrToLower(text), '/', absl::SkipWhitespace())) {
+    if (ParsePart(absl::StripAsciiWhitespace(part), name)) continue;
+    return Invalid(Quoted(text),
+                   " is no device name, such as cpu:1 or "
+                   "/job:worker/task:0/device:CPU:1");
+  }
+  return name;
+}
+
+DeviceName DeviceName::Within(const DeviceName& outer) const {
+  return {job ? job : outer.job, task ? task : outer.task,
+          type ? type : outer.type, index ? index : outer.index};
+}
+
+std::string DeviceName::Canonical(const Task& worker) const {
+  const DeviceName full = Within({worker.job, worker.index, "CPU", 0});
+  return absl::StrCat("/job:", *full.job, "/replica:0/task:", *full.task,
+                      "/device:", *full.type, ":", *full.index);
+}
+
 absl::StatusOr<int> ParseDeviceList(absl::string_view text) {
   int count = 0;
   if (!absl::SimpleAtoi(text, &count)) {
@@ -90,29 +121,20 @@ absl::StatusOr<int> ParseDeviceList(absl::string_view text) {
 
 absl::StatusOr<int> ParseDevice(absl::string_view text, const Task& task,
                                 int devices) {
-  const auto missing = [&] {
-    return Invalid(
-        task.ToString(), " has no device ", Quoted(text), "; it has cpu:0",
-        devices > 1 ? absl::StrCat(" to cpu:", devices - 1) : " only");
-  };
-  absl::string_view local = absl::StripAsciiWhitespace(text);
-  if (absl::StartsWith(local, "/job:")) {
-    const size_t slash = local.rfind('/');
-    const absl::StatusOr<Task> owner = Task::Parse(local.substr(0, slash));
-    if (!owner.ok() || *owner != task) return missing();
-    local.remove_prefix(slash);
+  const DeviceName name = DeviceName::Parse(text).value_or(DeviceName());
+  if (absl::Status cpu = CheckIsCpu(name, text); !cpu.ok()) return cpu;
+  const int slot = name.index.value_or(0);
+  if (name.type && slot < devices &&
+      name.Canonical(task) == FullDeviceName(task, slot)) {
+    return slot;
   }
-  const std::string name = LocalName(local);
-  if (absl::Status gpu = RefuseGpu(name); !gpu.ok()) return gpu;
-  int slot = 0;
-  if (!absl::SimpleAtoi(name, &slot)) slot = CpuSlot(name).value_or(-1);
-  if (slot < 0 || slot >= devices) return missing();
-  return slot;
+  return Invalid(task.ToString(), " has no device ", Quoted(text),
+                 "; it has cpu:0",
+                 devices > 1 ? absl::StrCat(" to cpu:", devices - 1) : " only");
 }
 
 std::string FullDeviceName(const Task& task, int device) {
-  return absl::StrCat("/job:", task.job, "/replica:0/task:", task.index,
-                      "/device:CPU:", device);
+  return DeviceName{.index = device}.Canonical(task);
 }
 
 std::string ShortDeviceName(const Task& task, int device) {

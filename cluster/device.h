@@ -3,6 +3,7 @@
 #ifndef MUSTER_CLUSTER_DEVICE_H_
 #define MUSTER_CLUSTER_DEVICE_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -11,11 +12,29 @@
 
 namespace muster::cluster {
 
-// The number of devices in "4" or "cpu:0,cpu:1". GPUs are UNIMPLEMENTED.
+// A name in which any part may be missing. A plain value.
+struct DeviceName {
+  // Takes "/job:worker/replica:0/task:1/device:CPU:0" or any of its parts, and
+  // "cpu:1" or "1" for the last, in either case.
+  static absl::StatusOr<DeviceName> Parse(absl::string_view text);
+
+  // This name, with the parts that it lacks taken from `outer`.
+  DeviceName Within(const DeviceName& outer) const;
+  // The full name, with the parts that it lacks taken from CPU:0 of `worker`.
+  std::string Canonical(const Task& worker) const;
+
+  std::optional<std::string> job;
+  std::optional<int> task;
+  std::optional<std::string> type;  // "CPU".
+  std::optional<int> index;
+};
+
+// The number of devices in "4" or "cpu:0,cpu:1". Other types are
+// UNIMPLEMENTED.
 absl::StatusOr<int> ParseDeviceList(absl::string_view text);
 
-// The slot that "1", "cpu:1", "CPU:1", "/device:CPU:1" or a full name stands
-// for on `task`, which has `devices` of them. The error lists the choices.
+// The slot that a DeviceName stands for on `task`, which has `devices` of them.
+// The error lists the choices.
 absl::StatusOr<int> ParseDevice(absl::string_view text, const Task& task,
                                 int devices);
 

@@ -1,6 +1,7 @@
 add_executable(muster-demo demo.cc)
 add_executable(muster-elastic-training elastic_training.cc)
-foreach(example muster-demo muster-elastic-training)
+add_executable(muster-training training.cc)
+foreach(example muster-demo muster-elastic-training muster-training)
   target_link_libraries(${example} PRIVATE muster absl::str_format)
   add_dependencies(programs ${example})
 endforeach()

@@ -1,0 +1,87 @@
+#include "client/arithmetic.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <utility>
+
+#include "client/accumulators.h"
+#include "collectives/kernels.h"
+
+namespace muster::client {
+namespace {
+
+using collectives::FindKernel;
+using collectives::Kernel;
+
+template <typename T>
+void NegateAs(const Tensor& tensor) {
+  T* const first = reinterpret_cast<T*>(tensor.mutable_data());
+  std::transform(first, first + tensor.num_bytes() / sizeof(T), first,
+                 [](T value) { return static_cast<T>(-value); });
+}
+
+// Of contiguous accumulators, and so never of 16-bit floats. Integers wrap.
+void Negate(const Tensor& tensor) {
+  const DType dtype = tensor.dtype();
+  if (dtype == DType::kFloat32 || dtype == DType::kComplex64) {
+    return NegateAs<float>(tensor);
+  }
+  if (IsFloating(dtype)) return NegateAs<double>(tensor);
+  switch (SizeOf(dtype)) {
+    case 1:
+      return NegateAs<uint8_t>(tensor);
+    case 2:
+      return NegateAs<uint16_t>(tensor);
+    case 4:
+      return NegateAs<uint32_t>(tensor);
+    default:
+      return NegateAs<uint64_t>(tensor);
+  }
+}
+
+absl::StatusOr<Tensor> Sum(TensorView left, const TensorView& right,
+                           bool subtracts) {
+  const Kernel& kernel = *FindKernel(left.dtype(), ReduceOp::kSum);
+  if (kernel.widen != nullptr) {
+    absl::StatusOr<Tensor> wide = Widen(kernel, left);
+    if (!wide.ok()) return wide;
+    left = *std::move(wide);
+  }
+  absl::StatusOr<Tensor> sum = Widen(kernel, right);
+  if (!sum.ok()) return sum;
+  if (subtracts) Negate(*sum);
+  kernel.combine(left.data(), sum->data(), sum->mutable_data(),
+                 sum->num_elements());
+  return Narrow(kernel, *sum, 1);
+}
+
+}  // namespace
+
+bool IsFloating(DType dtype) {
+  return dtype >= DType::kFloat16 && dtype <= DType::kComplex128;
+}
+
+absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype) {
+  absl::StatusOr<Tensor> tensor = Tensor::Empty(std::move(shape), dtype);
+  if (tensor.ok()) {
+    std::fill_n(tensor->mutable_data(), tensor->num_bytes(), std::byte());
+  }
+  return tensor;
+}
+
+absl::StatusOr<Tensor> Add(const TensorView& left, const TensorView& right) {
+  return Sum(left, right, /*subtracts=*/false);
+}
+
+absl::StatusOr<Tensor> Subtract(const TensorView& left,
+                                const TensorView& right) {
+  return Sum(left, right, /*subtracts=*/true);
+}
+
+absl::StatusOr<Tensor> Divide(const TensorView& tensor, int64_t divisor) {
+  const Kernel& kernel = *FindKernel(tensor.dtype(), ReduceOp::kMean);
+  const absl::StatusOr<Tensor> wide = Widen(kernel, tensor);
+  return wide.ok() ? Narrow(kernel, *wide, divisor) : wide;
+}
+
+}  // namespace muster::client

@@ -1,0 +1,30 @@
+// The little arithmetic on whole tensors that a replica does by itself. It
+// follows the kernels' rules of rounding and wrapping. Results are contiguous,
+// and share no memory with the arguments. Thread-safe.
+
+#ifndef MUSTER_CLIENT_ARITHMETIC_H_
+#define MUSTER_CLIENT_ARITHMETIC_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "muster/tensor.h"
+
+namespace muster::client {
+
+// Whether it is a type of real or complex floats.
+bool IsFloating(DType dtype);
+
+absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype);
+
+// Both must have one dtype and shape. `left` must be contiguous.
+absl::StatusOr<Tensor> Add(const TensorView& left, const TensorView& right);
+absl::StatusOr<Tensor> Subtract(const TensorView& left,
+                                const TensorView& right);
+
+// The dtype must be floating.
+absl::StatusOr<Tensor> Divide(const TensorView& tensor, int64_t divisor);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_ARITHMETIC_H_

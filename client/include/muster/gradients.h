@@ -1,0 +1,133 @@
+// The gradients of the collectives, for programs that differentiate.
+//
+// Each function takes the gradient of this replica's output, and returns that
+// of its input, for the sum of all replicas' losses. It is one collective call,
+// with the same errors as any, and takes a tensor or a nest. Pass it the axis,
+// reduction or root of the forward call.
+
+#ifndef MUSTER_GRADIENTS_H_
+#define MUSTER_GRADIENTS_H_
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
+#include "muster/group.h"  // IWYU pragma: export
+
+namespace muster {
+namespace internal {
+
+absl::Status CheckDifferentiable(ReduceOp op, const Leaves& upstream);
+absl::Status CheckHasSizes(const std::vector<int64_t>& sizes,
+                           const Leaves& upstream);
+// Each of these gives a tensor for each dense leaf.
+absl::StatusOr<std::vector<Tensor>> Divided(const Leaves& leaves, int divisor);
+absl::StatusOr<std::vector<Tensor>> ZerosLike(const Leaves& leaves);
+
+// A nest, taken apart.
+template <typename T>
+struct Flattened {
+  explicit Flattened(const T& nest) : blank(Nest<T>::Flatten(nest, leaves)) {}
+
+  // The same structure around other tensors.
+  ResultOf<T> With(absl::Span<const Tensor> tensors) const {
+    ResultOf<T> result = blank;
+    Results source(tensors, {});
+    Nest<T>::Fill(source, result);
+    return result;
+  }
+
+  Leaves leaves;
+  ResultOf<T> blank;
+};
+
+}  // namespace internal
+
+// `sizes` is what the forward call put in GatherOptions::sizes.
+template <typename T = TensorList>
+absl::StatusOr<ResultOf<T>> AllGatherGradient(Group& group, const T& upstream,
+                                              int axis,
+                                              const std::vector<int64_t>& sizes,
+                                              const CallOptions& call = {}) {
+  const absl::Status status =
+      internal::CheckHasSizes(sizes, internal::Flattened(upstream).leaves);
+  if (!status.ok()) return group.Refuse(status, call);
+  return group.ReduceScatter(upstream, {.axis = axis,
+                                        .splits = sizes,
+                                        .name = call.name,
+                                        .key = call.key,
+                                        .timeout = call.timeout});
+}
+
+// Sums and means have a gradient. Other reductions are UNIMPLEMENTED.
+template <typename T = TensorList>
+absl::StatusOr<ResultOf<T>> AllReduceGradient(Group& group, const T& upstream,
+                                              ReduceOp op,
+                                              const CallOptions& call = {}) {
+  const absl::Status status =
+      internal::CheckDifferentiable(op, internal::Flattened(upstream).leaves);
+  if (!status.ok()) return group.Refuse(status, call);
+  return group.AllReduce(
+      upstream,
+      {.op = op, .name = call.name, .key = call.key, .timeout = call.timeout});
+}
+
+template <typename T = TensorList>
+absl::StatusOr<ResultOf<T>> ReduceScatterGradient(
+    Group& group, const T& upstream, int axis, ReduceOp op,
+    const CallOptions& call = {}) {
+  const internal::Flattened flat(upstream);
+  const absl::Status status = internal::CheckDifferentiable(op, flat.leaves);
+  if (!status.ok()) return group.Refuse(status, call);
+  // The reduction goes into the name, so that the roll call compares it.
+  const GatherOptions options = {
+      .axis = axis,
+      .name = absl::StrCat(call.name, call.name.empty() ? "" : ": ",
+                           "gradient of a ", NameOf(op)),
+      .key = call.key,
+      .timeout = call.timeout};
+  if (op == ReduceOp::kSum) return group.AllGather(upstream, options);
+  const auto scaled = internal::Divided(flat.leaves, group.size());
+  if (!scaled.ok()) return group.Refuse(scaled.status(), call);
+  return group.AllGather(flat.With(*scaled), options);
+}
+
+// All but the root get zeros, since their inputs were not read.
+template <typename T = TensorList>
+absl::StatusOr<ResultOf<T>> BroadcastGradient(Group& group, const T& upstream,
+                                              int root,
+                                              const CallOptions& call = {}) {
+  const ReduceOptions options = {
+      .name = call.name, .key = call.key, .timeout = call.timeout};
+  if (group.rank() == root) return group.Reduce(upstream, root, options);
+  const internal::Flattened flat(upstream);
+  const auto zeros = internal::ZerosLike(flat.leaves);
+  if (!zeros.ok()) return group.Refuse(zeros.status(), call);
+  const absl::Status status = group.Reduce(upstream, root, options).status();
+  if (!status.ok()) return status;
+  return flat.With(*zeros);
+}
+
+// `sizes` is what the forward call put in ScatterOptions::sizes.
+template <typename T = TensorList>
+absl::StatusOr<ResultOf<T>> AllToAllGradient(Group& group, const T& upstream,
+                                             int axis,
+                                             const std::vector<int64_t>& sizes,
+                                             const CallOptions& call = {}) {
+  const absl::Status status =
+      internal::CheckHasSizes(sizes, internal::Flattened(upstream).leaves);
+  if (!status.ok()) return group.Refuse(status, call);
+  return group.AllToAll(upstream, {.axis = axis,
+                                   .splits = sizes,
+                                   .name = call.name,
+                                   .key = call.key,
+                                   .timeout = call.timeout});
+}
+
+}  // namespace muster
+
+#endif  // MUSTER_GRADIENTS_H_

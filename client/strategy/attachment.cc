@@ -1,0 +1,285 @@
+#include "client/strategy/attachment.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <future>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/connect.h"
+#include "client/environment.h"
+#include "client/timeout.h"
+#include "cluster/device.h"
+
+namespace muster::client {
+namespace {
+
+std::vector<int> Range(int count) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+// Makes groups at the same time, since each waits for the others.
+template <typename Make>
+absl::Status MakeGroups(size_t count, std::vector<Group>& groups, Make make) {
+  std::vector<std::future<absl::StatusOr<Group>>> futures;
+  futures.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    futures.push_back(std::async(std::launch::async, make, i));
+  }
+  absl::Status status;
+  for (auto& future : futures) {
+    absl::StatusOr<Group> group = future.get();
+    status.Update(group.status());
+    if (group.ok()) groups.push_back(*std::move(group));
+  }
+  return status;
+}
+
+// The slots in rising order, or all if none is named.
+absl::StatusOr<std::vector<int>> ParseSlots(
+    const std::vector<std::string>& names, const cluster::Task& worker,
+    int devices) {
+  if (names.empty()) return Range(devices);
+  std::vector<int> slots;
+  for (const std::string& name : names) {
+    const absl::StatusOr<int> slot = ParseDevice(name, worker, devices);
+    if (!slot.ok()) return slot.status();
+    if (std::count(slots.begin(), slots.end(), *slot) > 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("The devices name cpu:", *slot, " twice."));
+    }
+    slots.push_back(*slot);
+  }
+  std::sort(slots.begin(), slots.end());
+  return slots;
+}
+
+absl::Status CheckOptions(const StrategyOptions& options) {
+  const auto invalid = [&](absl::string_view complaint) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "The arrangement \"", NameOf(options.arrangement), "\" ", complaint));
+  };
+  switch (options.arrangement) {
+    case Arrangement::kTpu:
+      return absl::UnimplementedError(
+          "TPUs are not supported. For CPU devices, choose \"mirrored\" or "
+          "\"multi_worker_mirrored\".");
+    case Arrangement::kMultiWorkerMirrored:
+      return absl::OkStatus();
+    case Arrangement::kRemoteWorker:
+      if (!options.address.empty()) return absl::OkStatus();
+      return invalid("needs an address, in its options or in MUSTER_ADDRESS.");
+    case Arrangement::kDefault:
+      if (options.devices.empty()) break;
+      return invalid(
+          "takes no devices. Choose \"one_device\" or \"mirrored\".");
+    case Arrangement::kOneDevice:
+      if (options.devices.size() == 1) break;
+      return invalid("needs exactly one device.");
+    case Arrangement::kMirrored:
+    case Arrangement::kCentralStorage:
+      break;
+    default:
+      return invalid("does not exist.");
+  }
+  if (options.address.empty()) return absl::OkStatus();
+  return invalid(
+      "takes no address. Choose \"remote_worker\" or "
+      "\"multi_worker_mirrored\".");
+}
+
+class Attacher {
+ public:
+  explicit Attacher(StrategyOptions options) : options_(std::move(options)) {
+    placement().arrangement = options_.arrangement;
+  }
+
+  absl::StatusOr<Attachment> Attach() && {
+    for (const auto step : {&Attacher::FillInOptions, &Attacher::StartDaemon,
+                            &Attacher::Survey, &Attacher::Connect,
+                            &Attacher::FormGroups, &Attacher::CountPipelines}) {
+      if (absl::Status status = (this->*step)(); !status.ok()) return status;
+    }
+    return std::move(attachment_);
+  }
+
+ private:
+  Placement& placement() { return attachment_.placement; }
+  bool multi_worker() const {
+    return options_.arrangement == Arrangement::kMultiWorkerMirrored;
+  }
+  bool remote() const {
+    return options_.arrangement == Arrangement::kRemoteWorker;
+  }
+
+  absl::Status FillInOptions() {
+    if ((multi_worker() || remote()) && options_.address.empty()) {
+      options_.address = EnvironmentVariable("MUSTER_ADDRESS");
+    }
+    if (const std::string device = EnvironmentVariable("MUSTER_DEVICE");
+        multi_worker() && options_.devices.empty() && !device.empty()) {
+      options_.devices = {device};
+    }
+    if (!options_.timeout) {
+      const absl::StatusOr<absl::Duration> timeout = DefaultTimeout();
+      if (!timeout.ok()) return timeout.status();
+      options_.timeout = *timeout;
+    }
+    if (*options_.timeout <= absl::ZeroDuration()) {
+      return absl::InvalidArgumentError("The timeout is not positive.");
+    }
+    return CheckOptions(options_);
+  }
+
+  absl::Status StartDaemon() {
+    if (!options_.address.empty()) return absl::OkStatus();
+    if (absl::Status alone = CheckNotInJob(); multi_worker() && !alone.ok()) {
+      return alone;
+    }
+    if (options_.devices.empty()) options_.devices = {"cpu:0"};
+    const absl::StatusOr<std::vector<int>> slots = ParseSlots(
+        options_.devices, {"worker", 0}, cluster::kMaxDevicesPerWorker);
+    if (!slots.ok()) return slots.status();
+    absl::StatusOr<LocalCluster> cluster =
+        LocalCluster::Start({.devices = {slots->back() + 1}});
+    if (!cluster.ok()) return cluster.status();
+    options_.address = cluster->OptionsFor(0).address;
+    attachment_.own_cluster = *std::move(cluster);
+    return absl::OkStatus();
+  }
+
+  absl::Status Survey() {
+    const absl::StatusOr<v1::WorkerStatus> status =
+        FindWorker(options_.address, *options_.timeout);
+    if (!status.ok()) return status.status();
+    if (remote() && status->workers_size() > 1) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "The daemon at ", options_.address, " is one of ",
+          status->workers_size(),
+          " workers. Choose \"multi_worker_mirrored\" for those."));
+    }
+    ClusterResolver& resolver = placement().resolver;
+    for (const v1::WorkerStatus::Peer& peer : status->workers()) {
+      const absl::StatusOr<cluster::Task> task =
+          cluster::Task::Parse(peer.task());
+      if (!task.ok()) return task.status();
+      resolver.spec[task->job].push_back(peer.address());
+      if (peer.task() != status->task()) continue;
+      placement().worker = *task;
+      resolver.task_type = task->job;
+      resolver.task_index = task->index;
+      resolver.master = peer.address();
+    }
+    for (const v1::DeviceStatus& device : status->devices()) {
+      resolver.num_accelerators +=
+          absl::StrContains(device.name(), "/device:CPU:") ? 0 : 1;
+    }
+
+    absl::StatusOr<std::vector<int>> slots = ParseSlots(
+        options_.devices, placement().worker, status->devices_size());
+    if (!slots.ok()) return slots.status();
+    used_ = *std::move(slots);
+    taken_ = shares_cluster() ? used_ : Range(status->devices_size());
+    return CheckFree(*status);
+  }
+
+  // Whether other processes may hold the rest of the cluster's devices.
+  bool shares_cluster() const {
+    return multi_worker() && !attachment_.own_cluster;
+  }
+
+  // If Connect were left to refuse one device, the others would wait on.
+  absl::Status CheckFree(v1::WorkerStatus status) const {
+    for (int tries = 0;; ++tries) {
+      const auto held =
+          std::find_if(taken_.begin(), taken_.end(), [&](int slot) {
+            return slot < status.devices_size() &&
+                   status.devices(slot).state() != v1::DeviceStatus::FREE;
+          });
+      if (held == taken_.end()) return absl::OkStatus();
+      if (tries == kDevicePatience / kRetryPeriod) {
+        const v1::DeviceStatus& device = status.devices(*held);
+        return absl::AlreadyExistsError(
+            absl::StrCat(device.name(), " is taken by pid ", device.pid(),
+                         " on ", device.host(), "."));
+      }
+      absl::SleepFor(kRetryPeriod);
+      absl::StatusOr<v1::WorkerStatus> again =
+          FindWorker(options_.address, *options_.timeout);
+      if (!again.ok()) return again.status();
+      status = *std::move(again);
+    }
+  }
+
+  absl::Status Connect() {
+    return MakeGroups(taken_.size(), attachment_.connections, [&](size_t i) {
+      return Group::Connect({.address = options_.address,
+                             .device = absl::StrCat(taken_[i]),
+                             .timeout = options_.timeout,
+                             .shared_memory = !remote()});
+    });
+  }
+
+  absl::Status FormGroups() {
+    std::vector<Group>& connections = attachment_.connections;
+    std::vector<Group>& control = attachment_.control;
+    const std::vector<int> ranks =
+        shares_cluster() ? Range(connections.front().size()) : used_;
+    const absl::Status status =
+        MakeGroups(used_.size(), control, [&](size_t i) {
+          return connections[shares_cluster() ? i : used_[i]].Subgroup(
+              ranks, {.name = "strategy"});
+        });
+    if (!status.ok()) return status;
+    for (const Group& group : control) {
+      placement().ranks.push_back(group.rank());
+      placement().devices.push_back(group.device());
+    }
+    placement().resolver.is_chief = control.front().rank() == 0;
+    return MakeGroups(control.size(), attachment_.work,
+                      [&](size_t i) { return MakeWorkGroup(control[i]); });
+  }
+
+  // Each process's first replica stands for it.
+  absl::Status CountPipelines() {
+    const std::vector<int> first = {placement().ranks.front()};
+    std::vector<Future<Tensor>> futures;
+    for (Group& group : attachment_.control) {
+      futures.push_back(group.AllGatherAsync(
+          TensorView(first).Slice(0, 0, futures.empty() ? 1 : 0),
+          {.name = "pipelines"}));
+    }
+    const absl::StatusOr<Tensor> all = futures.front().Get();
+    if (!all.ok()) return all.status();
+    const absl::Span<const int> firsts = all->values<int>();
+    placement().input = {
+        .pipeline_id = static_cast<int>(
+            std::find(firsts.begin(), firsts.end(), first[0]) - firsts.begin()),
+        .num_pipelines = static_cast<int>(firsts.size()),
+        .num_replicas = attachment_.control.front().size()};
+    return absl::OkStatus();
+  }
+
+  StrategyOptions options_;
+  // Slots, in rising order.
+  std::vector<int> used_;
+  std::vector<int> taken_;
+  Attachment attachment_;
+};
+
+}  // namespace
+
+absl::StatusOr<Attachment> Attach(const StrategyOptions& options) {
+  return Attacher(options).Attach();
+}
+
+absl::StatusOr<Group> MakeWorkGroup(Group& control) {
+  return control.Subgroup(Range(control.size()), {.name = "replicas"});
+}
+
+}  // namespace muster::client

@@ -1,0 +1,86 @@
+#include "client/strategy/debrief.h"
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
+
+namespace muster::client {
+namespace {
+
+// The places of a report's tensors.
+enum Part : uint8_t { kProgress, kCode, kRanks, kText };
+
+// What all replicas reported, joined by a gather.
+class Reports {
+ public:
+  Reports(const std::vector<Tensor>& joined,
+          const std::vector<int64_t>& lengths, int size)
+      : joined_(joined), lengths_(lengths), size_(size) {}
+
+  template <typename T>
+  absl::Span<const T> Of(int rank, Part part) const {
+    int64_t begin = 0;
+    for (int i = 0; i < rank; ++i) begin += lengths_[part * size_ + i];
+    return joined_[part].values<T>().subspan(begin,
+                                             lengths_[part * size_ + rank]);
+  }
+
+  absl::Status ErrorOf(int rank) const {
+    const absl::Span<const char> text = Of<char>(rank, kText);
+    return collectives::FaultFromWire(Of<int>(rank, kCode).at(0),
+                                      {text.data(), text.size()},
+                                      Of<int>(rank, kRanks));
+  }
+
+ private:
+  const std::vector<Tensor>& joined_;
+  const std::vector<int64_t>& lengths_;
+  const int size_;
+};
+
+}  // namespace
+
+Debrief HoldDebrief(Group& control, const absl::Status& error,
+                    const Progress& progress) {
+  const std::vector<int64_t> own = {progress.steps, progress.updates};
+  const std::vector<int> code = {static_cast<int>(error.code())};
+  const std::vector<int> ranks = RanksAtFault(error);
+  const absl::string_view text =
+      error.message().substr(0, collectives::kMaxReasonBytes);
+  std::vector<int64_t> lengths;
+  const absl::StatusOr<std::vector<Tensor>> joined = control.AllGather(
+      {own, code, ranks, TensorView(text.data(), {std::ssize(text)})},
+      {.name = "the cause of a failure", .sizes = &lengths});
+
+  // UNAVAILABLE is also what a replica gets when another has failed first, so
+  // it gives way to any other error.
+  if (absl::IsUnavailable(joined.status()) && absl::IsUnavailable(error)) {
+    return {error, error};
+  }
+  if (!joined.ok()) {
+    return {absl::IsUnavailable(error) ? joined.status() : error,
+            joined.status()};
+  }
+  const Reports reports(*joined, lengths, control.size());
+  Debrief debrief = {error};
+  for (int rank = 0; rank < control.size(); ++rank) {
+    if (const absl::Status other = reports.ErrorOf(rank);
+        absl::IsUnavailable(debrief.cause) && !absl::IsUnavailable(other)) {
+      debrief.cause = other;
+    }
+  }
+  for (int rank = 0; rank < control.size(); ++rank) {
+    if (reports.Of<int64_t>(rank, kProgress) == own) continue;
+    debrief.obstacle = absl::FailedPreconditionError(absl::StrCat(
+        "The strategy cannot go on, as a failure left its replicas at "
+        "different points, and its variables' copies may differ. ",
+        debrief.cause.message()));
+    break;
+  }
+  return debrief;
+}
+
+}  // namespace muster::client

@@ -1,0 +1,33 @@
+// The meeting of all replicas after a strategy's step has failed.
+
+#ifndef MUSTER_CLIENT_STRATEGY_DEBRIEF_H_
+#define MUSTER_CLIENT_STRATEGY_DEBRIEF_H_
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "muster/group.h"
+
+namespace muster::client {
+
+// How far a replica has come. An abort can reach some after others have gone
+// on.
+struct Progress {
+  int64_t steps = 0;
+  int64_t updates = 0;
+};
+
+struct Debrief {
+  // What to tell the caller.
+  absl::Status cause;
+  // Why the strategy cannot go on, if it cannot.
+  absl::Status obstacle;
+};
+
+// `error` is the first that this replica's process saw.
+Debrief HoldDebrief(Group& control, const absl::Status& error,
+                    const Progress& progress);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_STRATEGY_DEBRIEF_H_

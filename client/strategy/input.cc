@@ -1,0 +1,176 @@
+#include "muster/input.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "client/arithmetic.h"
+#include "client/strategy/crew.h"
+#include "collectives/shape.h"
+
+namespace muster {
+namespace {
+
+using Fetched = absl::StatusOr<std::optional<Batch>>;
+
+// The number of rows that all its tensors have.
+absl::StatusOr<int64_t> CountRows(const Batch& batch) {
+  if (batch.empty())
+    return absl::InvalidArgumentError("a batch has no tensors");
+  for (const TensorView& tensor : batch) {
+    if (!tensor.status().ok()) return tensor.status();
+    if (tensor.shape().empty() || tensor.shape()[0] != batch[0].shape()[0]) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "a batch's tensors must each have a row for each example, and ",
+          collectives::ToString(tensor.dtype(), tensor.shape()), " has not"));
+    }
+  }
+  return batch[0].shape()[0];
+}
+
+Batch RowsOf(const Batch& batch, int64_t begin, int64_t end) {
+  Batch rows;
+  rows.reserve(batch.size());
+  for (const TensorView& tensor : batch) {
+    rows.push_back(tensor.Slice(0, begin, end));
+  }
+  return rows;
+}
+
+// For each tensor: its dtype, its number of dimensions, and those.
+std::vector<int64_t> OutlineOf(const std::optional<Batch>& batch) {
+  std::vector<int64_t> outline;
+  for (const TensorView& tensor : batch.value_or(Batch())) {
+    outline.push_back(static_cast<int64_t>(tensor.dtype()));
+    outline.push_back(std::ssize(tensor.shape()));
+    outline.insert(outline.end(), tensor.shape().begin(), tensor.shape().end());
+  }
+  return outline;
+}
+
+absl::StatusOr<Batch> WithoutRows(absl::Span<const int64_t> outline) {
+  Batch batch;
+  while (outline.size() > 2) {
+    const absl::Span<const int64_t> dimensions = outline.subspan(2, outline[1]);
+    Shape shape(dimensions.begin(), dimensions.end());
+    shape.at(0) = 0;
+    absl::StatusOr<Tensor> tensor =
+        client::Zeros(std::move(shape), static_cast<DType>(outline[0]));
+    if (!tensor.ok()) return tensor.status();
+    batch.push_back(*std::move(tensor));
+    outline.remove_prefix(2 + dimensions.size());
+  }
+  return batch;
+}
+
+}  // namespace
+
+Dataset InBatches(Batch examples, int64_t batch_size) {
+  return [examples = std::move(examples),
+          batch_size](int64_t index) -> Fetched {
+    const absl::StatusOr<int64_t> rows = CountRows(examples);
+    if (!rows.ok()) return rows.status();
+    if (batch_size < 1) {
+      return absl::InvalidArgumentError("the batch size is not positive");
+    }
+    if (*rows == 0 || index > (*rows - 1) / batch_size) return std::nullopt;
+    const int64_t begin = index * batch_size;
+    return RowsOf(examples, begin, begin + std::min(batch_size, *rows - begin));
+  };
+}
+
+Iterator Iterator::Sharded(Strategy& strategy, Dataset global_batches) {
+  return {strategy, std::move(global_batches), /*sharded=*/true};
+}
+
+Iterator Iterator::PerPipeline(Strategy& strategy, Dataset replica_batches) {
+  return {strategy, std::move(replica_batches), /*sharded=*/false};
+}
+
+absl::StatusOr<std::optional<PerReplica<Batch>>> Iterator::Next() {
+  bool ended = exhausted_;
+  absl::StatusOr<std::vector<Batch>> batches =
+      sharded_ ? NextShards(ended) : NextOfPipeline(ended);
+  if (!batches.ok()) return batches.status();
+  exhausted_ = ended;
+  if (batches->empty()) return std::nullopt;
+  ++step_;
+  return PerReplica<Batch>(crew_->local_size(), [&](int local) {
+    return std::move((*batches)[local]);
+  });
+}
+
+Fetched Iterator::Fetch(int64_t index, bool& ended) const {
+  if (ended) return std::nullopt;
+  Fetched batch = dataset_(index);
+  if (!batch.ok()) return batch;
+  ended = !batch->has_value();
+  const absl::Status status =
+      ended ? absl::OkStatus() : CountRows(**batch).status();
+  if (!status.ok()) return status;
+  return batch;
+}
+
+absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
+  const Fetched batch = Fetch(step_, ended);
+  const std::string name = absl::StrCat("batch ", step_);
+  const absl::Status status = crew_->Call([&](ReplicaContext& replica) {
+    Group& group = replica.group();
+    if (!batch.ok()) return group.Refuse(batch.status(), {.name = name});
+    // The roll call compares the number of rows in the name, and the rest of
+    // the shapes in tensors that have none.
+    if (ended) return group.Barrier({.name = "the end of the input"});
+    return group
+        .Broadcast(
+            RowsOf(**batch, 0, 0), 0,
+            {.name = absl::StrCat(name, ", of ", *CountRows(**batch), " rows")})
+        .status();
+  });
+  if (!status.ok()) return status;
+  std::vector<Batch> shards;
+  if (ended) return shards;
+
+  const int64_t rows = *CountRows(**batch);
+  const int64_t size = crew_->placement().input.num_replicas;
+  const auto start_of = [&](int64_t rank) {
+    return rank * (rows / size) + std::min(rank, rows % size);
+  };
+  for (const int rank : crew_->placement().ranks) {
+    shards.push_back(RowsOf(**batch, start_of(rank), start_of(rank + 1)));
+  }
+  return shards;
+}
+
+absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(bool& ended) const {
+  const int count = crew_->local_size();
+  std::vector<Fetched> fetched;
+  for (int local = 0; local < count; ++local) {
+    fetched.push_back(local > 0 && !fetched.back().ok()
+                          ? fetched.back()
+                          : Fetch(step_ * count + local, ended));
+  }
+  const std::string name = absl::StrCat("batch ", step_);
+  std::vector<Batch> batches(count);
+  const absl::Status status = crew_->Call([&](ReplicaContext& replica) {
+    Group& group = replica.group();
+    const Fetched& own = fetched[replica.local_rank()];
+    if (!own.ok()) return group.Refuse(own.status(), {.name = name});
+    std::vector<int64_t> lengths;
+    const absl::StatusOr<Tensor> outlines =
+        group.AllGather(OutlineOf(*own), {.name = name, .sizes = &lengths});
+    if (!outlines.ok()) return outlines.status();
+    // A replica that has run out copies the first that has not.
+    std::erase(lengths, 0);
+    absl::StatusOr<Batch> batch =
+        own->has_value() ? **own
+                         : WithoutRows(outlines->values<int64_t>().subspan(
+                               0, lengths.empty() ? 0 : lengths.front()));
+    if (batch.ok()) batches[replica.local_rank()] = *batch;
+    return batch.status();
+  });
+  if (!status.ok()) return status;
+  if (batches.front().empty()) batches.clear();
+  return batches;
+}
+
+}  // namespace muster

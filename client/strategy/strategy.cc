@@ -1,0 +1,110 @@
+#include "muster/strategy.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "client/fork_guard.h"
+#include "client/strategy/attachment.h"
+#include "client/strategy/crew.h"
+#include "cluster/diagnostic.h"
+
+namespace muster {
+namespace {
+
+// Indexed by Arrangement.
+constexpr std::array<absl::string_view, 7> kArrangements = {
+    "default",
+    "one_device",
+    "mirrored",
+    "central_storage",
+    "multi_worker_mirrored",
+    "remote_worker",
+    "tpu"};
+
+}  // namespace
+
+absl::string_view NameOf(Arrangement arrangement) {
+  const auto index = static_cast<size_t>(arrangement);
+  return index < kArrangements.size() ? kArrangements[index] : "unknown";
+}
+
+absl::StatusOr<Arrangement> ParseArrangement(absl::string_view name) {
+  const auto found =
+      std::find(kArrangements.begin(), kArrangements.end(), name);
+  if (found == kArrangements.end()) {
+    return absl::InvalidArgumentError(
+        cluster::UnknownWord("arrangement", name, kArrangements));
+  }
+  return static_cast<Arrangement>(found - kArrangements.begin());
+}
+
+absl::StatusOr<int64_t> InputContext::PerReplicaBatchSize(
+    int64_t global_batch_size) const {
+  if (global_batch_size > 0 && global_batch_size % num_replicas == 0) {
+    return global_batch_size / num_replicas;
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("A global batch of ", global_batch_size,
+                   " cannot be shared evenly by ", num_replicas, " replicas."));
+}
+
+absl::StatusOr<Strategy> Strategy::Create(const StrategyOptions& options) {
+  absl::StatusOr<client::Attachment> attachment = client::Attach(options);
+  if (!attachment.ok()) return attachment.status();
+  // A forked child has none of the threads that the destructor would join.
+  return Strategy({new client::Crew(*std::move(attachment)),
+                   [generation = client::ForkGeneration()](client::Crew* crew) {
+                     if (generation == client::ForkGeneration()) delete crew;
+                   }});
+}
+
+Strategy& Strategy::operator=(Strategy&& other) noexcept {
+  const Strategy old(std::exchange(crew_, std::move(other.crew_)));
+  return *this;
+}
+
+Strategy::~Strategy() {
+  if (crew_ != nullptr) crew_->Close();
+}
+
+Arrangement Strategy::arrangement() const {
+  return crew_->placement().arrangement;
+}
+
+int Strategy::size() const { return input_context().num_replicas; }
+
+const std::vector<int>& Strategy::local_ranks() const {
+  return crew_->placement().ranks;
+}
+
+const std::vector<std::string>& Strategy::local_devices() const {
+  return crew_->placement().devices;
+}
+
+const ClusterResolver& Strategy::cluster_resolver() const {
+  return crew_->placement().resolver;
+}
+
+const InputContext& Strategy::input_context() const {
+  return crew_->placement().input;
+}
+
+absl::StatusOr<std::string> Strategy::CanonicalDevice(
+    absl::string_view device) const {
+  return crew_->CanonicalDevice(device);
+}
+
+absl::Status Strategy::OnReplicas(
+    Scope scope, absl::FunctionRef<absl::Status(ReplicaContext&)> function) {
+  return scope == Scope::kRun ? crew_->Run(function) : crew_->Call(function);
+}
+
+absl::Status Strategy::CheckCount(ReplicaContext& replica, size_t count,
+                                  size_t expected) {
+  if (count == expected) return absl::OkStatus();
+  return replica.group().Refuse(absl::InvalidArgumentError(absl::StrCat(
+      "there are ", count, " values for ", expected, " local replicas")));
+}
+
+}  // namespace muster
