@@ -19,6 +19,52 @@ class DemoTest(CommandTest):
         self.assertIn("a group of 1 ", self.finish(self.start("muster-demo")).out)
 
 
+class TrainingTest(CommandTest):
+    def check(self, job, replicas):
+        lines = [line.removeprefix("[0] ").split(": ") for line in job.lines()]
+        report = dict(lines)
+        self.assertEqual(len(lines), len(report), "Only the chief reports.")
+        self.assertEqual((report["replicas"], report["steps"]), (str(replicas), "140"))
+        self.assertLess(float(report["difference from one thread"]), 1e-12)
+        for name in "weights", "moving average":
+            for weight, truth in zip(report[name].split(), (1, 2, 3, 4), strict=True):
+                self.assertAlmostEqual(float(weight), truth, delta=0.05)
+
+    def train(self, words, status=0, **options):
+        command = self.start("muster-training", *words.split(), **options)
+        return self.finish(command, status)
+
+    def test_on_a_daemon_of_its_own(self):
+        self.check(self.train("default"), 1)
+        self.check(self.train("one_device cpu:1"), 1)
+        self.check(self.train("mirrored cpu:0 cpu:1 cpu:2"), 3)
+        self.check(self.train("central_storage cpu:0 cpu:1 cpu:2"), 3)
+
+    def test_with_a_process_for_each_device(self):
+        words = "run --workers 2 --devices 2 muster-training multi_worker_mirrored"
+        self.check(self.muster(*words.split()), 4)
+
+    def test_with_a_process_for_each_worker(self):
+        jobs = []
+        for index, address in enumerate(self.write_cluster_file(2)):
+            words = ["muster-training", "multi_worker_mirrored"]
+            jobs.append(self.start(*words, env={"MUSTER_ADDRESS": address}))
+            flags = f"--task=worker:{index}", f"--devices={index + 2}"
+            self.start("musterd", "--cluster=cluster.json", *flags)
+        self.check(self.finish(jobs[0]), 5)
+        self.assertEqual(self.finish(jobs[1]).out, "")
+
+    def test_on_a_remote_worker(self):
+        address = self.reserve_address()
+        self.start("musterd", "--listen", address, "--devices=3")
+        self.check(self.train("remote_worker", env={"MUSTER_ADDRESS": address}), 3)
+
+    def test_refusals(self):
+        self.assertIn("TPUs are not supported", self.train("tpu", 1).err)
+        alone = self.train("multi_worker_mirrored", 1, env={"WORLD_SIZE": "2"})
+        self.assertIn("MUSTER_ADDRESS names no daemon", alone.err)
+
+
 class ElasticTrainingTest(CommandTest):
     def train(self, launcher_flags, flag, sizes):
         """Checks the sizes that the group goes through, and its weights."""

@@ -25,10 +25,18 @@ muster_test(cluster_test SUITE cluster
   SOURCES
     conformance_test.cc
     failure_test.cc
+    gradients_test.cc
+    input_test.cc
     mismatch_test.cc
+    nest_test.cc
+    pairs_test.cc
     process_test.cc
     recovery_test.cc
     results_test.cc
+    rooted_test.cc
+    strategy_test.cc
+    subgroup_test.cc
+    variable_test.cc
   LIBRARIES testbed)
 # The reference must round each product, as muster does.
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -8,12 +8,11 @@
 
 namespace muster::test {
 
-std::map<int, std::vector<Json>> ReadCases(const std::string& op) {
+std::map<int, std::vector<Json>> ReadCases() {
   std::map<int, std::vector<Json>> cases;
   std::ifstream file(MUSTER_TEST_CASES "/tensorflow/cases.jsonl");
   for (std::string line; std::getline(file, line);) {
     Json call = Json::parse(line);
-    if (call.at("op") != op) continue;
     const int replicas = call.at("replicas").get<int>();
     cases[replicas].push_back(std::move(call));
   }

@@ -18,8 +18,8 @@ namespace muster::test {
 
 using Json = nlohmann::json;
 
-// The cases of `op`, by their number of replicas.
-std::map<int, std::vector<Json>> ReadCases(const std::string& op);
+// By their number of replicas.
+std::map<int, std::vector<Json>> ReadCases();
 
 Array ParseDense(const Json& value);
 // A dense value that stands alone makes a list of one.

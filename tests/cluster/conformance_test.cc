@@ -1,11 +1,14 @@
-// Replays the collective calls of tests/cases/tensorflow/, and expects
-// TensorFlow's results.
+// Replays every case of tests/cases/tensorflow/, and expects TensorFlow's
+// results.
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "muster/gradients.h"
+#include "muster/variable.h"
 #include "tests/cluster/canvas.h"
 #include "tests/cluster/cases.h"
 #include "tests/cluster/testbed.h"
@@ -28,39 +31,25 @@ Results WithInput(const Json& input, Call call) {
   return std::vector{*result};
 }
 
-Results AllGather(Group& group, const Json& call, const Json& input) {
-  const GatherOptions options = {.axis = call.at("axis").get<int>()};
-  return WithInput(
-      input, [&](const auto& nest) { return group.AllGather(nest, options); });
+GatherOptions GatherOptionsOf(const Json& call) {
+  return {.axis = call.at("axis").get<int>()};
 }
 
-Results AllReduce(Group& group, const Json& call, const Json& input) {
-  const ReduceOptions options = {
+ReduceOptions ReduceOptionsOf(const Json& call) {
+  ReduceOptions options = {
       .op = ParseReduceOp(call.at("reduction").get<std::string>()).value()};
-  return WithInput(
-      input, [&](const auto& nest) { return group.AllReduce(nest, options); });
+  if (!call.at("axis").is_null()) options.axis = call.at("axis").get<int>();
+  return options;
 }
 
-struct Op {
-  const char* name;
-  Results (*call)(Group& group, const Json& call, const Json& input);
-  int cases;
-};
-constexpr Op kOps[] = {{"all_gather", AllGather, 47},
-                       {"all_reduce", AllReduce, 39},
-                       {"sparse_all_reduce", AllReduce, 12}};
-
-void Replay(Group& group, const Op& op, const Json& call) {
-  SCOPED_TRACE(call.at("name").get<std::string>());
-  const Json& input = call.at("inputs").at(group.rank());
-  const Results results = op.call(group, call, input);
+void ExpectResults(const Results& results, const Json& call, int rank) {
   if (call.contains("error")) {
     EXPECT_TRUE(FailedAs(results.status(), call.at("error")));
     return;
   }
   ASSERT_OK(results.status());
-  const std::vector<Array> expected =
-      ParseList(call.at("expect").at(group.rank()));
+  const Json& input = call.at("inputs").at(rank);
+  const std::vector<Array> expected = ParseList(call.at("expect").at(rank));
   ASSERT_EQ(results->size(), expected.size());
   for (size_t i = 0; i < expected.size(); ++i) {
     const Value& result = (*results)[i];
@@ -72,21 +61,160 @@ void Replay(Group& group, const Op& op, const Json& call) {
   }
 }
 
+// A call that each replica makes.
+void ReplayOn(Group& group, const Json& call) {
+  const std::string op = call.at("op");
+  const bool gathers = op.starts_with("all_gather");
+  std::vector<int64_t> sizes;
+  Results results =
+      WithInput(call.at("inputs").at(group.rank()), [&](const auto& input) {
+        if (!gathers) return group.AllReduce(input, ReduceOptionsOf(call));
+        GatherOptions options = GatherOptionsOf(call);
+        options.sizes = &sizes;
+        return group.AllGather(input, options);
+      });
+  if (op.ends_with("_grad")) {
+    results =
+        WithInput(call.at("upstream").at(group.rank()), [&](const auto& dy) {
+          return gathers
+                     ? AllGatherGradient(group, dy, GatherOptionsOf(call).axis,
+                                         sizes)
+                     : AllReduceGradient(group, dy, ReduceOptionsOf(call).op);
+        });
+  }
+  ExpectResults(results, call, group.rank());
+}
+
+// A strategy's call in cross-replica context.
+void ReplayAcross(Strategy& strategy, const Json& call) {
+  const PerReplica<Value> values = strategy.Distribute(
+      [&](int rank) { return ParseValue(call.at("inputs").at(rank)); });
+  const absl::StatusOr<Value> result =
+      call.at("op") == "gather"
+          ? strategy.Gather(values, GatherOptionsOf(call))
+          : strategy.Reduce(values, ReduceOptionsOf(call));
+  ExpectResults(result.ok() ? Results({*result}) : result.status(), call,
+                strategy.local_ranks().front());
+}
+
+// The inputs are the copies of a sync-on-read variable.
+void ReplayFromVariable(Strategy& strategy, const Json& call) {
+  const Json& inputs = call.at("inputs");
+  Variable variable =
+      Variable::Create(strategy, ParseTensor(inputs.at(0)),
+                       {.synchronization = Synchronization::kOnRead,
+                        .aggregation = Aggregation::kSum})
+          .value();
+  EXPECT_OK(strategy.Run([&](ReplicaContext& replica) {
+    EXPECT_OK(variable.Assign(ParseTensor(inputs.at(replica.rank()))));
+    const Value sum =
+        replica.group()
+            .AllReduce(Value(variable.Read().value()), ReduceOptionsOf(call))
+            .value();
+    ExpectResults(std::vector{sum}, call, replica.rank());
+  }));
+}
+
+absl::Status Update(Strategy& strategy, Variable& variable, const Json& step) {
+  const auto method = step.at("method") == "assign" ? &Variable::Assign
+                      : step.at("method") == "assign_add"
+                          ? &Variable::AssignAdd
+                          : &Variable::AssignSub;
+  if (step.at("context") != "replica") {
+    return (variable.*method)(ParseTensor(step.at("value")));
+  }
+  return strategy.Run([&](ReplicaContext& replica) {
+    return (variable.*
+            method)(ParseTensor(step.at("values").at(replica.rank())));
+  });
+}
+
+void ExpectNear(const absl::StatusOr<TensorView>& actual, const Json& value,
+                double tolerance) {
+  ASSERT_OK(actual.status());
+  const Array expected = ParseDense(value);
+  if (tolerance == 0) {
+    EXPECT_TRUE(Equals(*actual, expected));
+    return;
+  }
+  ASSERT_EQ(actual->shape(), ViewOf(expected).shape());
+  for (int64_t i = 0; i < actual->num_elements(); ++i) {
+    EXPECT_NEAR(FloatAt(ArrayOf(*actual), i), FloatAt(expected, i), tolerance);
+  }
+}
+
+void ExpectState(const Strategy& strategy, const Variable& variable,
+                 const Json& step, double tolerance) {
+  for (size_t i = 0; i < strategy.local_ranks().size(); ++i) {
+    const DeviceScope scope(strategy.local_devices()[i]);
+    ExpectNear(variable.Read(),
+               step.at("components").at(strategy.local_ranks()[i]), tolerance);
+  }
+  if (step.contains("read_error")) {
+    EXPECT_TRUE(FailedAs(variable.Read().status(), step.at("read_error")));
+    return;
+  }
+  ExpectNear(variable.Save(), step.at("read"), tolerance);
+  // The case was recorded in one process, which read its own first copy.
+  const bool copies_differ = variable.aggregation() == Aggregation::kNone;
+  ExpectNear(variable.Read(),
+             copies_differ
+                 ? step.at("components").at(strategy.local_ranks().front())
+                 : step.at("read"),
+             tolerance);
+}
+
+void ReplayVariable(Strategy& strategy, const Json& call) {
+  const std::map<std::string, Aggregation> aggregations = {
+      {"none", Aggregation::kNone},
+      {"sum", Aggregation::kSum},
+      {"mean", Aggregation::kMean},
+      {"only_first_replica", Aggregation::kOnlyFirstReplica}};
+  absl::StatusOr<Variable> variable = Variable::Create(
+      strategy, ParseTensor(call.at("initial")),
+      {.synchronization = call.at("synchronization") == "on_read"
+                              ? Synchronization::kOnRead
+                              : Synchronization::kOnWrite,
+       .aggregation = aggregations.at(call.at("aggregation"))});
+  absl::Status status = variable.status();
+  for (const Json& step : call.at("steps")) {
+    ASSERT_OK(status);
+    EXPECT_EQ(variable->trainable(), call.at("trainable").get<bool>());
+    status = Update(strategy, *variable, step);
+    ExpectState(strategy, *variable, step, call.value("tolerance", 0.0));
+  }
+  if (call.contains("error")) {
+    EXPECT_TRUE(FailedAs(status, call.at("error")));
+  } else {
+    EXPECT_OK(status);
+  }
+}
+
+void Replay(Strategy& strategy, const Json& call) {
+  const std::string name = call.at("name");
+  SCOPED_TRACE(name);
+  const std::string op = call.at("op");
+  if (op == "variable") return ReplayVariable(strategy, call);
+  if (op == "gather" || op == "reduce") return ReplayAcross(strategy, call);
+  if (call.contains("source")) return ReplayFromVariable(strategy, call);
+  EXPECT_OK(strategy.Run([&](ReplicaContext& replica) {
+    SCOPED_TRACE(name);
+    ReplayOn(replica.group(), call);
+  }));
+}
+
 // `spread` gives each worker's share of a number of replicas.
 void ReplayAll(std::vector<int> (*spread)(int),
                const cluster::Tuning& tuning = {}) {
-  for (const Op& op : kOps) {
-    int replayed = 0;
-    for (const auto& [replicas, cases] : ReadCases(op.name)) {
-      const Testbed testbed({.devices = spread(replicas), .tuning = tuning});
-      Groups groups = testbed.Connect();
-      for (const Json& call : cases) {
-        OnEach(groups, [&](Group& group) { Replay(group, op, call); });
-        ++replayed;
-      }
-    }
-    EXPECT_EQ(replayed, op.cases) << op.name;
+  size_t replayed = 0;
+  for (const auto& entry : ReadCases()) {
+    const Testbed testbed({.devices = spread(entry.first), .tuning = tuning});
+    testbed.OnEachWorker([&](Strategy& strategy) {
+      for (const Json& call : entry.second) Replay(strategy, call);
+    });
+    replayed += entry.second.size();
   }
+  EXPECT_EQ(replayed, 171);
 }
 
 std::vector<int> Uneven(int replicas) {

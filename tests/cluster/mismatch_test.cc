@@ -63,6 +63,25 @@ Side Gathers(const Shape& shape, const GatherOptions& options = {}) {
   };
 }
 
+Side Broadcasts(const Shape& shape, int root) {
+  return [=](Group& group, const Tensor& memory) {
+    const Tensor out(memory.mutable_data(), DType::kFloat32, shape);
+    return group.Broadcast(Repeated(shape), root, {.out = out}).status();
+  };
+}
+
+Side ReduceScatters(const Shape& shape, const ScatterOptions& options = {}) {
+  return [=](Group& group, const Tensor&) {
+    return group.ReduceScatter(Repeated(shape), options).status();
+  };
+}
+
+Side SendsToAll(const Shape& shape, const ScatterOptions& options = {}) {
+  return [=](Group& group, const Tensor&) {
+    return group.AllToAll(Repeated(shape), options).status();
+  };
+}
+
 Side Refuses(const absl::Status& reason) {
   return [=](Group& group, const Tensor&) { return group.Refuse(reason); };
 }
@@ -148,12 +167,31 @@ TEST(Mismatch, NamesTheReplicaThatDisagrees) {
       {Gathers({2}, {.strict = true}),
        Gathers({3}, {.strict = true}),
        {"dimension 0 must be equal"}},
+      {Broadcasts({6}, 0), Broadcasts({6}, 2), {"root 0", "root 2"}},
+      {Broadcasts({6}, 1), Broadcasts({409'600}, 1), {"Shape mismatch"}},
+      {ReduceScatters({6}), Reduces({6}), {"reduce_scatter", "all_reduce"}},
+      {ReduceScatters({6}),
+       ReduceScatters({6}, {.splits = {1, 2, 3}}),
+       {"even splits", "splits [1,2,3]"}},
+      {SendsToAll({6, 2}), SendsToAll({3, 4}), {"dimension 1 must be equal"}},
+      {Reduces({6}),
+       Reduces({6}, {.compression = DType::kFloat16}),
+       {"no compression", "float16 compression"}},
   });
 }
 
 TEST(Mismatch, OneBadArgumentReachesEveryReplica) {
   ExpectRefusals({
       {Gathers({1}), Gathers({}), {"scalar"}},
+      {Broadcasts({6}, 0), Broadcasts({6}, 3), {"no rank 3"}},
+      {SendsToAll({6}), SendsToAll({6}, {.splits = {3, 3}}), {"2 splits"}},
+      {SendsToAll({6}),
+       SendsToAll({6}, {.splits = {7, -1, 0}}),
+       {"[7,-1,0] are not lengths"}},
+      {Reduces({}), Reduces({}, {.axis = 0}), {"axis 0 is out of range"}},
+      {Reduces({6}),
+       Reduces({6}, {.compression = DType::kInt8}),
+       {"float16 or bfloat16"}},
       {Gathers({2}), Gathers({2}, {.axis = -2}), {"axis -2 is out of range"}},
       {Reduces({6}), Reduces({6}, {.op = ReduceOp::kXor}), {"\"xor\""}},
       {Reduces({6}), ReducesList({Repeated({-6})}), {"negative dimension"}},

@@ -210,6 +210,14 @@ Array RandomArray(DType dtype, std::vector<int64_t> shape, bool exact,
   return array;
 }
 
+std::vector<Array> RandomParts(int replicas, DType dtype,
+                               const std::vector<int64_t>& shape,
+                               std::mt19937_64& random) {
+  std::vector<Array> parts(replicas);
+  for (Array& part : parts) part = RandomArray(dtype, shape, false, random);
+  return parts;
+}
+
 Array Gather(const std::vector<Array>& parts, int axis) {
   Array result = {parts[0].dtype, parts[0].shape};
   if (axis < 0) axis += static_cast<int>(result.shape.size());

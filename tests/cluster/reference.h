@@ -13,6 +13,13 @@
 
 namespace muster::test {
 
+inline constexpr int kDTypes = 15;
+inline constexpr int kReductions = 8;
+
+inline int64_t Below(int64_t limit, std::mt19937_64& random) {
+  return static_cast<int64_t>(random() % limit);
+}
+
 // A tensor that owns its elements, in row-major order.
 struct Array {
   DType dtype = DType::kFloat32;
@@ -40,6 +47,11 @@ Array MakeArray(DType dtype, std::vector<int64_t> shape,
 // `exact`, they are such that up to eight reduce to the same bits in any order.
 Array RandomArray(DType dtype, std::vector<int64_t> shape, bool exact,
                   std::mt19937_64& random);
+
+// One for each rank, of which none is exact.
+std::vector<Array> RandomParts(int replicas, DType dtype,
+                               const std::vector<int64_t>& shape,
+                               std::mt19937_64& random);
 
 // `parts` are by rank.
 Array Gather(const std::vector<Array>& parts, int axis);

@@ -19,23 +19,6 @@
 namespace muster::test {
 namespace {
 
-constexpr int kDTypes = 15;
-constexpr int kReductions = 8;
-constexpr cluster::Tuning kTinySegments = {.segment_bytes = 64,
-                                           .inline_bytes = 0};
-
-int64_t Below(int64_t limit, std::mt19937_64& random) {
-  return static_cast<int64_t>(random() % limit);
-}
-
-std::vector<Array> RandomParts(int replicas, DType dtype,
-                               const std::vector<int64_t>& shape,
-                               std::mt19937_64& random) {
-  std::vector<Array> parts(replicas);
-  for (Array& part : parts) part = RandomArray(dtype, shape, false, random);
-  return parts;
-}
-
 // One random call, and what it must return.
 class Trial {
  public:
@@ -264,14 +247,15 @@ TEST(Results, PaddingTravelsOnlyOnRequest) {
       RandomArray(DType::kInt8, {kLong}, false, random),
       RandomArray(DType::kInt8, {0}, false, random)};
   for (const bool padded : {false, true}) {
-    const int64_t before = testbed.TensorBytesSent();
-    OnEach(groups, [&](Group& group) {
-      EXPECT_TRUE(Equals(
-          group.AllGather(ViewOf(parts[group.rank()]), {.padded = padded})
-              .value(),
-          parts[0]));
+    const std::vector<int64_t> sent = testbed.TensorBytesSentBy([&] {
+      OnEach(groups, [&](Group& group) {
+        EXPECT_TRUE(Equals(
+            group.AllGather(ViewOf(parts[group.rank()]), {.padded = padded})
+                .value(),
+            parts[0]));
+      });
     });
-    EXPECT_EQ(testbed.TensorBytesSent() - before, padded ? 2 * kLong : kLong);
+    EXPECT_EQ(sent, (std::vector{kLong, padded ? kLong : 0}));
   }
 }
 

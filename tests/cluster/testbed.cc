@@ -105,6 +105,23 @@ void Testbed::AwaitCall(int rank, int worker) const {
   Require(Eventually(waits), absl::StrCat("a call from rank ", rank));
 }
 
+void Testbed::OnEachWorker(absl::FunctionRef<void(Strategy&)> each,
+                           std::optional<absl::Duration> timeout) const {
+  std::vector<std::future<void>> threads;
+  for (const cluster::WorkerSpec& worker : daemons_->spec().workers) {
+    threads.push_back(std::async(std::launch::async, [&] {
+      SCOPED_TRACE("on " + worker.task.ToString());
+      Strategy strategy =
+          Strategy::Create({.arrangement = Arrangement::kMultiWorkerMirrored,
+                            .address = worker.address.ToString(),
+                            .timeout = timeout})
+              .value();
+      each(strategy);
+    }));
+  }
+  for (std::future<void>& thread : threads) thread.get();
+}
+
 void Testbed::AwaitJoining(int worker, int count) const {
   const auto waiting = [&] {
     const v1::WorkerStatus status = StatusOf(daemons_->spec().workers[worker]);
@@ -117,10 +134,16 @@ void Testbed::AwaitJoining(int worker, int count) const {
   Require(Eventually(waiting), absl::StrCat("joiners on worker ", worker));
 }
 
-int64_t Testbed::TensorBytesSent() const {
-  int64_t bytes = 0;
-  for (const cluster::WorkerSpec& worker : daemons_->spec().workers) {
-    bytes += StatusOf(worker).tensor_bytes_sent();
+std::vector<int64_t> Testbed::TensorBytesSentBy(
+    absl::FunctionRef<void()> work) const {
+  const std::vector<cluster::WorkerSpec>& workers = daemons_->spec().workers;
+  std::vector<int64_t> bytes(workers.size());
+  for (size_t i = 0; i < workers.size(); ++i) {
+    bytes[i] -= StatusOf(workers[i]).tensor_bytes_sent();
+  }
+  work();
+  for (size_t i = 0; i < workers.size(); ++i) {
+    bytes[i] += StatusOf(workers[i]).tensor_bytes_sent();
   }
   return bytes;
 }

@@ -21,6 +21,7 @@
 #include "cluster/spec.h"
 #include "gtest/gtest.h"
 #include "muster/group.h"
+#include "muster/strategy.h"
 #include "tests/cluster/replica.h"
 #include "tests/cluster/sum.h"
 #include "tests/cluster/waiting.h"
@@ -36,6 +37,10 @@ using Groups = std::vector<Group>;
 inline constexpr int kResolver = client::Daemons::kResolver;
 // A heartbeat timeout for tests that wait it out.
 inline constexpr absl::Duration kHeartbeat = absl::Seconds(kSanitized ? 2 : 1);
+
+// With this, every tensor takes the pipelined path, in many segments.
+inline constexpr cluster::Tuning kTinySegments = {.segment_bytes = 64,
+                                                  .inline_bytes = 0};
 
 // How replicas reach their daemons. In a mix, the odd ranks use gRPC.
 enum class Transport : uint8_t { kMixed, kSharedMemory, kGrpc };
@@ -61,6 +66,11 @@ class Testbed {
   // Connects, in this process, every replica that is not `elsewhere`.
   Groups Connect(const std::set<int>& elsewhere = {}) const;
 
+  // Runs `each` once for each worker, on threads that stand for processes, with
+  // a multi-worker strategy that holds all of that worker's devices.
+  void OnEachWorker(absl::FunctionRef<void(Strategy&)> each,
+                    std::optional<absl::Duration> timeout = kPatience) const;
+
   // These three return once the daemon has ended or, for Restart, listens
   // again.
   void Kill(int worker);
@@ -74,8 +84,8 @@ class Testbed {
   void AwaitCall(int rank) const { AwaitCall(rank, daemons_->WorkerOf(rank)); }
   // Waits until `count` replicas of `worker` wait in Connect or Reform.
   void AwaitJoining(int worker, int count) const;
-  // From all workers to each other, so far.
-  int64_t TensorBytesSent() const;
+  // From each worker to the others, while `work` runs.
+  std::vector<int64_t> TensorBytesSentBy(absl::FunctionRef<void()> work) const;
 
  private:
   void ExpectEnding(int worker, const std::string& ending);
