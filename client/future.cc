@@ -12,7 +12,9 @@ AnyFuture& AnyFuture::operator=(AnyFuture&& other) noexcept {
 }
 
 AnyFuture::~AnyFuture() {
-  if (call_ != nullptr) WaitFor(absl::InfiniteDuration());
+  if (call_ == nullptr) return;
+  if (std::uncaught_exceptions() > exceptions_) Cancel();
+  WaitFor(absl::InfiniteDuration());
 }
 
 absl::Status AnyFuture::Wait() const {

@@ -123,6 +123,8 @@ AnyFuture Group::Start(const Leaves& leaves, Verb verb,
                           *spec.descriptor.mutable_structure()),
         spec);
     spec.descriptor.set_op(v1::SUM);
+    // What travels is totals, of a range and a dtype that the caller never saw.
+    spec.descriptor.clear_compression();
   } else if (!leaves.sparse.empty() && !options.axis &&
              verb.kind == Kind::kAllReduce) {
     Adapt(client::AdaptSparse(leaves, options.op, size()), spec);

@@ -246,10 +246,11 @@ absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
   return call->status;
 }
 
-void Session::Close(const Subgroup& subgroup) {
+void Session::Close(const Subgroup& subgroup, bool failed) {
   if (!CheckProcess().ok() || subgroup.closed.exchange(true)) return;
   v1::Request request;
   request.mutable_close_group()->set_group(subgroup.key);
+  request.mutable_close_group()->set_failed(failed);
   const Lock lock(mutex_);
   Send(request);
 }

@@ -8,6 +8,7 @@
 #ifndef MUSTER_CLIENT_SESSION_H_
 #define MUSTER_CLIENT_SESSION_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <memory>
@@ -69,7 +70,9 @@ class Session {
   // `open` lacks only its id and its timeout.
   absl::StatusOr<std::shared_ptr<const Subgroup>> Open(
       v1::OpenGroup open, std::optional<absl::Duration> timeout);
-  void Close(const Subgroup& subgroup);
+  void Close(const Subgroup& subgroup, bool failed = false);
+  // How many calls have failed for the loss of a peer or of the daemon.
+  int64_t losses() const { return losses_; }
 
   // An error in a forked child, where no other method touches anything.
   absl::Status CheckProcess() const;
@@ -110,6 +113,7 @@ class Session {
   const std::string address_;
   const absl::Duration timeout_;
   std::string device_;  // Constant once attached.
+  std::atomic<int64_t> losses_ = 0;
 
   std::mutex mutex_;  // Guards all below.
   std::condition_variable changed_;

@@ -181,6 +181,7 @@ void Session::GiveUp(Call& call, const absl::Status& error) {
 
 void Session::Finish(Call& call, const absl::Status& status) {
   eager_bytes_ -= call.eager_bytes;
+  if (absl::IsUnavailable(status)) ++losses_;
   call.status = status;
   if (status.ok() && call.verdict && call.subgroup == nullptr)
     ++place_.committed;

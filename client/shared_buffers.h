@@ -4,6 +4,8 @@
 #ifndef MUSTER_CLIENT_SHARED_BUFFERS_H_
 #define MUSTER_CLIENT_SHARED_BUFFERS_H_
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -29,15 +31,20 @@ class SharedBuffers {
     by_address_[mapping->data()] = {buffer, mapping};
   }
 
-  // Where the range is, if all of it lies in one buffer.
+  // Where the range is, if it lies in one buffer and has its pages to itself.
+  // Pages are taken back from a frozen daemon by copying them, which could undo
+  // what the program writes beside the range meanwhile.
   std::optional<Place> Find(const std::byte* data, int64_t size) const {
     auto entry = by_address_.upper_bound(data);
     if (entry == by_address_.begin()) return std::nullopt;
     --entry;
     Place place{entry->second.buffer, entry->second.mapping.lock(),
                 data - entry->first, size};
-    if (place.mapping == nullptr ||
-        place.offset + size > place.mapping->size()) {
+    const int64_t end = place.offset + size;
+    const int64_t page = getpagesize();
+    if (place.mapping == nullptr || end > place.mapping->size() ||
+        place.offset % page != 0 ||
+        (end % page != 0 && end != place.mapping->size())) {
       return std::nullopt;
     }
     return place;

@@ -147,6 +147,14 @@ void TensorSpace<Tensor>::Write(const std::byte* stream,
 template const std::byte* TensorSpace<TensorView>::contiguous_data() const;
 template const std::byte* TensorSpace<Tensor>::contiguous_data() const;
 
+bool MayOverlap(absl::Span<const TensorView> inputs,
+                absl::Span<const Tensor> outputs) {
+  const Footprints footprints(outputs);
+  return std::any_of(
+      inputs.begin(), inputs.end(),
+      [&](const TensorView& input) { return footprints.Touch(input); });
+}
+
 absl::Status Arrange(absl::Span<const TensorView> inputs,
                      absl::Span<const Tensor> outputs, bool elementwise,
                      TensorSpace<TensorView>& input_space,

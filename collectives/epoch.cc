@@ -47,10 +47,13 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
     submission.input.reset();
     if (roll_call_.load(local).calls >= kMaxCallsInFlight) {
       // With no room to wait in, the replica hears of it at once.
-      std::exchange(submission.port, nullptr)
-          ->Fail(Blame(status.code(), "Limit exceeded", {rank},
-                       absl::StrCat("was refused: ", status.message())));
-      if (pairwise) return;
+      const absl::Status error =
+          Blame(status.code(), "Limit exceeded", {rank},
+                absl::StrCat("was refused: ", status.message()));
+      std::exchange(submission.port, nullptr)->Fail(error);
+      // A Send or a Recv has no turn to leave behind, and its partner would
+      // take the next one for it.
+      if (pairwise) return Break(error, now);
     }
   }
   if (pairwise) return SubmitPair(rank, std::move(submission), now);

@@ -98,17 +98,12 @@ absl::StatusOr<Opening> Groups::Open(int rank, uint64_t parent,
   const uint64_t key = Mix(kind, before == made.end() ? 0 : before->second) | 1;
 
   const auto existing = subgroups_.find(key);
-  if (name.size() > kMaxNameBytes || made.size() >= kMaxSubgroupKinds ||
+  const bool counts = before != made.end() || made.size() < kMaxSubgroupKinds;
+  if (counts) ++made[kind];
+  if (name.size() > kMaxNameBytes || !counts ||
       (existing == subgroups_.end() && subgroups_.size() >= kMaxSubgroups)) {
-    return Fault(
-        absl::StatusCode::kResourceExhausted,
-        absl::StrCat("Limit exceeded: a worker may have ", kMaxSubgroups,
-                     " subgroups open, a replica may make ", kMaxSubgroupKinds,
-                     " different ones in an epoch, and a name may have ",
-                     kMaxNameBytes, " bytes."),
-        {rank});
+    return Refuse(rank, key, ranks);
   }
-  ++made[kind];
   const Subgroup& subgroup =
       existing != subgroups_.end()
           ? existing->second
@@ -116,6 +111,27 @@ absl::StatusOr<Opening> Groups::Open(int rank, uint64_t parent,
   const Roster& roster = subgroup.epoch->roster();
   return Opening{key, subgroup.RankOf(rank), subgroup.ranks,
                  roster.InlineLimit(roster.self)};
+}
+
+// The other members hear of it as of a subgroup that broke at its making.
+absl::Status Groups::Refuse(int rank, uint64_t key,
+                            const std::vector<int>& ranks) {
+  const Roster& world = world_.roster();
+  absl::Status error = Fault(
+      absl::StatusCode::kResourceExhausted,
+      absl::StrCat("Limit exceeded by ", world.Describe({rank}),
+                   ": a worker may have ", kMaxSubgroups,
+                   " subgroups open, a replica may make ", kMaxSubgroupKinds,
+                   " different ones in an epoch, and a name may have ",
+                   kMaxNameBytes, " bytes."),
+      {rank});
+  std::set<int> workers;
+  for (const int member : ranks) workers.insert(world.members[member].worker);
+  workers.erase(world.self);
+  for (const int worker : workers) {
+    outbox_.Send(world.workers[worker].id, {key, world.epoch, Break{error}});
+  }
+  return error;
 }
 
 Groups::Subgroup& Groups::Create(uint64_t key, Family& parent,
@@ -187,9 +203,10 @@ void Groups::TellOfDeparture(uint64_t key, const Departure& departure,
   subgroups_.erase(key);
 }
 
-void Groups::Close(int rank, uint64_t key, absl::Time now) {
+void Groups::Close(int rank, uint64_t key, absl::string_view how,
+                   absl::Time now) {
   if (!subgroups_.contains(key)) return;
-  TellOfDeparture(key, {rank, std::string(kLeft), true}, now);
+  TellOfDeparture(key, {rank, std::string(how), how == kLeft}, now);
 }
 
 void Groups::Submit(int rank, Submission submission, absl::Time now) {
@@ -199,8 +216,16 @@ void Groups::Submit(int rank, Submission submission, absl::Time now) {
   if (found == subgroups_.end() || found->second.RankOf(rank) < 0) {
     return submission.TurnAway(Ended());
   }
-  found->second.epoch->Submit(found->second.RankOf(rank), std::move(submission),
-                              now);
+  Epoch& epoch = *found->second.epoch;
+  const int member = found->second.RankOf(rank);
+  // A worker that has yet to make the subgroup would drop the call's frames.
+  if (submission.descriptor.collective != Collective::kSubgroup &&
+      !epoch.calls().empty() &&
+      epoch.calls().front().AnyDescriptor(epoch.roster()).collective ==
+          Collective::kSubgroup) {
+    epoch.Abort(member, "it made a call before all members had come", now);
+  }
+  epoch.Submit(member, std::move(submission), now);
 }
 
 void Groups::Cancel(int rank, const Port& port, absl::Time now) {

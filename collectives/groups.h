@@ -52,7 +52,7 @@ class Groups {
   absl::StatusOr<Opening> Open(int rank, uint64_t parent,
                                std::vector<int> ranks, absl::string_view name,
                                absl::Time now);
-  void Close(int rank, uint64_t key, absl::Time now);
+  void Close(int rank, uint64_t key, absl::string_view how, absl::Time now);
   void Submit(int rank, Submission submission, absl::Time now);
   void Cancel(int rank, const Port& port, absl::Time now);
   void Abort(int rank, uint64_t key, absl::string_view reason, absl::Time now);
@@ -103,6 +103,7 @@ class Groups {
 
   absl::StatusOr<Family*> FindParent(int rank, uint64_t key,
                                      const std::vector<int>& ranks);
+  absl::Status Refuse(int rank, uint64_t key, const std::vector<int>& ranks);
   Subgroup& Create(uint64_t key, Family& parent, std::vector<int> ranks,
                    absl::string_view name, absl::Time now);
   void ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body);

@@ -153,17 +153,19 @@ class Planner {
   }
 
   // The pass for a kernel, whose blocks run through all tensors that take it.
-  Pass& PassFor(const Kernel* kernel, int blocks) {
+  Pass& PassFor(const Kernel* kernel, int blocks, bool may_compress = true) {
+    const Kernel* codec = may_compress && lead_.compression &&
+                                  kernel->input == DType::kFloat32 &&
+                                  roster_.num_workers() > 1
+                              ? FindKernel(*lead_.compression, ReduceOp::kSum)
+                              : nullptr;
     for (Pass& pass : plan_) {
-      if (pass.kernel == kernel) return pass;
+      if (pass.kernel == kernel && pass.codec == codec) return pass;
     }
     Pass& pass = plan_.emplace_back();
     pass.kernel = kernel;
+    pass.codec = codec;
     pass.blocks.resize(blocks, {.target = target_});
-    if (lead_.compression && kernel->input == DType::kFloat32 &&
-        roster_.num_workers() > 1) {
-      pass.codec = FindKernel(*lead_.compression, ReduceOp::kSum);
-    }
     return pass;
   }
 
@@ -203,8 +205,9 @@ class Planner {
         Extend(PassFor(FindKernel(lead_.inputs[i].dtype, lead_.op), 1), 0,
                input.Whole(lead_.inputs[i]), output.Whole(result));
       } else if (outcome().densified[(i - lead_.num_dense()) / 2]) {
-        Extend(PassFor(FindKernel(result.dtype, ReduceOp::kSum), 1), 0,
-               input.Whole(result), output.Whole(result));
+        Extend(PassFor(FindKernel(result.dtype, ReduceOp::kSum), 1,
+                       /*may_compress=*/false),
+               0, input.Whole(result), output.Whole(result));
       } else {
         for (int rank = 0; rank < size_; ++rank) {
           gathered[rank].Append(output.Whole(table_[rank]->inputs[i]));

@@ -31,6 +31,12 @@ void RemoteSession::Send(const v1::Reply& reply,
 }
 
 void RemoteSession::Hangup(const absl::Status& status) {
+  // The status would wait behind all that, for a client that may never read.
+  constexpr int64_t kMostBacklogBytes = int64_t{16} << 20;
+  if (!status.ok() && backlog() > kMostBacklogBytes) {
+    stream_ = {};
+    return;
+  }
   // A status travels as metadata, of which clients take only a few kilobytes.
   constexpr size_t kMostBytes = 2048;
   stream_.Finish({status.code(), status.message().substr(0, kMostBytes)});

@@ -87,7 +87,10 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     case v1::Request::kOpenGroup:
       return Open(request.open_group());
     case v1::Request::kCloseGroup:
-      worker_.Close(*device_, request.close_group().group(), loop_.now());
+      worker_.Close(
+          *device_, request.close_group().group(),
+          request.close_group().failed() ? "failed" : collectives::kLeft,
+          loop_.now());
       break;
     case v1::Request::kCountJoiners: {
       v1::Reply reply;

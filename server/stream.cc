@@ -23,6 +23,10 @@ using collectives::Bytes;
 // Below this, copying data costs less than lending it.
 constexpr int64_t kLeastLentBytes = 2048;
 
+int64_t FootprintOf(const Envelope& message) {
+  return message.size() + static_cast<int64_t>(sizeof(Envelope));
+}
+
 grpc::ByteBuffer ToByteBuffer(Envelope message) {
   const bool lend = message.data.size() >= kLeastLentBytes;
   if (!lend) {
@@ -69,7 +73,7 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
 
   void Write(Envelope message) {
     if (!writable_) return;
-    backlog_ += message.size();
+    backlog_ += FootprintOf(message);
     queue_.push_back(std::move(message));
     Pump();
   }
@@ -162,7 +166,7 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
     }
     Envelope message = std::move(queue_.front());
     queue_.pop_front();
-    backlog_ -= message.size();
+    backlog_ -= FootprintOf(message);
     grpc::WriteOptions options;
     // Small messages with another behind them share a system call.
     if (!queue_.empty() && message.size() < kLeastLentBytes) {

@@ -67,7 +67,7 @@ class Stream {
 
   void SetHandler(Handler& handler);
   void Write(Envelope message);
-  // The bytes that gRPC has yet to take.
+  // The memory of the messages that gRPC has yet to take.
   int64_t backlog() const;
   // Ends an accepted stream after what has been written, and lets go of it.
   void Finish(const absl::Status& status);

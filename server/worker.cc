@@ -72,8 +72,9 @@ void Worker::Open(int device, SubgroupRequest request, absl::Time now) {
   desk_->Ask(device, *RankOf(device), std::move(request), now);
 }
 
-void Worker::Close(int device, uint64_t group, absl::Time now) {
-  if (RankOf(device).ok()) groups_->Close(*RankOf(device), group, now);
+void Worker::Close(int device, uint64_t group, absl::string_view how,
+                   absl::Time now) {
+  if (RankOf(device).ok()) groups_->Close(*RankOf(device), group, how, now);
 }
 
 void Worker::Reform(int device, int min_size, absl::Duration timeout,
@@ -139,11 +140,16 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
   // These two are repeated for as long as they hold.
   if (std::holds_alternative<collectives::Heartbeat>(early.frame.body)) return;
   if (std::holds_alternative<collectives::Break>(early.frame.body)) {
-    // It may have been overtaken by frames of the epoch after it.
+    // It may have been overtaken by frames of the epoch after it. Who has left
+    // still matters to that group's subgroups.
     std::erase_if(early_, [&](const EarlyFrame& held) {
-      const bool ended = held.worker == early.worker &&
-                         (held.frame.epoch < early.frame.epoch ||
-                          held.frame.group_key == early.frame.group_key);
+      const bool leave_taking =
+          std::holds_alternative<collectives::Departure>(held.frame.body) ||
+          std::holds_alternative<collectives::Farewell>(held.frame.body);
+      const bool ended =
+          held.worker == early.worker &&
+          (held.frame.epoch < early.frame.epoch ||
+           (held.frame.group_key == early.frame.group_key && !leave_taking));
       if (ended) early_bytes_[held.worker] -= FootprintOf(held.frame);
       return ended;
     });

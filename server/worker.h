@@ -52,7 +52,7 @@ class Worker {
   void Abort(int device, uint64_t group, absl::string_view reason,
              absl::Time now);
   void Open(int device, SubgroupRequest request, absl::Time now);
-  void Close(int device, uint64_t group, absl::Time now);
+  void Close(int device, uint64_t group, absl::string_view how, absl::Time now);
   // Not while the replica already waits for an epoch.
   void Reform(int device, int min_size, absl::Duration timeout, absl::Time now);
   // `how` completes "rank 2 ...": "left", "died".

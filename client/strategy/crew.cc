@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/fork_guard.h"
+#include "client/session.h"
 #include "client/strategy/debrief.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
@@ -28,14 +29,7 @@ namespace {
 
 // Calls the user's code. An error that names no rank yet becomes `rank`'s.
 absl::Status Attempt(int rank, absl::FunctionRef<absl::Status()> code) {
-  absl::Status status;
-  try {
-    status = code();
-  } catch (const std::exception& exception) {
-    status = absl::UnknownError(absl::StrCat("it threw: ", exception.what()));
-  } catch (...) {
-    status = absl::UnknownError("it threw an exception");
-  }
+  absl::Status status = CatchExceptions(code);
   if (status.ok() || !RanksAtFault(status).empty()) return status;
   absl::Status blamed = collectives::Fault(
       status.code(), absl::StrCat("Rank ", rank, " failed: ", status.message()),
@@ -47,6 +41,16 @@ absl::Status Attempt(int rank, absl::FunctionRef<absl::Status()> code) {
 }
 
 }  // namespace
+
+absl::Status CatchExceptions(absl::FunctionRef<absl::Status()> code) {
+  try {
+    return code();
+  } catch (const std::exception& exception) {
+    return absl::UnknownError(absl::StrCat("it threw: ", exception.what()));
+  } catch (...) {
+    return absl::UnknownError("it threw an exception");
+  }
+}
 
 Crew::Crew(Attachment attachment)
     : placement_(attachment.placement),
@@ -118,36 +122,42 @@ absl::Status Crew::Lead(Function function, bool is_run) {
   absl::Status error;
   Dispatch([&](ReplicaContext& replica) {
     const DeviceScope scope(placement_.devices[replica.local_rank()]);
+    Group& group = replica.group();
+    Session& session = *group.session_;
+    const int64_t losses = session.losses();
     absl::Status status =
         Attempt(replica.rank(), [&] { return function(replica); });
     if (status.ok() && is_run) {
-      status = replica.group().Barrier({.name = "the end of Run"});
+      status = group.Barrier({.name = "the end of Run"});
     }
     if (status.ok()) return;
+    const bool ends_run = is_run || outermost;
     // Before the closing, which gives the others errors of their own.
     Lock lock(mutex_);
-    if (is_run || outermost) cause_.Update(status);
-    error.Update(cause_.ok() ? status : cause_);
+    if (ends_run && failure_.error.ok()) {
+      failure_ = {status, session.losses() > losses};
+    }
+    error.Update(failure_.error.ok() ? status : failure_.error);
     lock.unlock();
-    if (is_run || outermost) replica.group().Close();
+    if (ends_run) session.Close(*group.subgroup_, /*failed=*/true);
   });
-  if (outermost && !error.ok()) error = Recover(std::exchange(cause_, {}));
+  if (outermost && !error.ok()) error = Recover(std::exchange(failure_, {}));
   --depth_;
   return error;
 }
 
-absl::Status Crew::Recover(const absl::Status& cause) {
+absl::Status Crew::Recover(const Failure& failure) {
   std::vector<Group>& control = attachment_->control;
   // Whoever never came is not to be waited for a second time.
-  if (absl::IsDeadlineExceeded(cause)) {
-    control.front().Abort(cause.message());
-    return broken_ = cause;
+  if (absl::IsDeadlineExceeded(failure.error)) {
+    control.front().Abort(failure.error.message());
+    return broken_ = failure.error;
   }
   std::vector<Debrief> debriefs(local_size());
   Dispatch([&](ReplicaContext& replica) {
     const int local = replica.local_rank();
     Debrief& debrief = debriefs[local] =
-        HoldDebrief(control[local], cause, {steps_, members_[local].updates});
+        HoldDebrief(control[local], failure, {steps_, members_[local].updates});
     if (!debrief.obstacle.ok()) return;
     absl::StatusOr<Group> fresh = MakeWorkGroup(control[local]);
     debrief.obstacle = fresh.status();

@@ -1,6 +1,6 @@
 // A strategy's replica threads, and what happens when one of them fails.
 //
-// A replica that fails closes its work group. That is an orderly departure: the
+// A replica that fails closes its work group, and does not abort it. So the
 // calls that it has finished still end everywhere, so no variable is left half
 // updated, and all later ones fail at once. Every Run ends with a barrier, so
 // all replicas come to fail it. They then meet on the control group, learn the
@@ -27,9 +27,13 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "client/strategy/attachment.h"
+#include "client/strategy/debrief.h"
 #include "muster/replica_context.h"
 
 namespace muster::client {
+
+// Calls the user's code, and makes an error of whatever it throws.
+absl::Status CatchExceptions(absl::FunctionRef<absl::Status()> code);
 
 class Crew {
  public:
@@ -65,8 +69,9 @@ class Crew {
     ++members_[replica.local_rank()].updates;
   }
 
-  // Numbers the variables, from 1.
-  int64_t CountVariable() { return ++variables_; }
+  // The variables that have been created.
+  int64_t variables() const { return variables_; }
+  void CountVariable() { ++variables_; }
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -94,7 +99,7 @@ class Crew {
   };
 
   absl::Status Lead(Function function, bool is_run);
-  absl::Status Recover(const absl::Status& cause);
+  absl::Status Recover(const Failure& failure);
   // Has every member do `task`, and meanwhile runs their merge functions.
   void Dispatch(absl::FunctionRef<void(ReplicaContext&)> task);
   absl::Status RunMerge(const std::vector<Merger*>& mergers) const;
@@ -115,7 +120,7 @@ class Crew {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  absl::Status cause_;  // The first failure of the outermost Run.
+  Failure failure_;  // The first of the outermost Run.
   bool closing_ = false;
   std::vector<Member> members_;
 };

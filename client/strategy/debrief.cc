@@ -11,7 +11,7 @@ namespace muster::client {
 namespace {
 
 // The places of a report's tensors.
-enum Part : uint8_t { kProgress, kCode, kRanks, kText };
+enum Part : uint8_t { kProgress, kCode, kFollowsLoss, kRanks, kText };
 
 // What all replicas reported, joined by a gather.
 class Reports {
@@ -43,34 +43,34 @@ class Reports {
 
 }  // namespace
 
-Debrief HoldDebrief(Group& control, const absl::Status& error,
+Debrief HoldDebrief(Group& control, const Failure& failure,
                     const Progress& progress) {
+  const auto& [error, follows_loss] = failure;
   const std::vector<int64_t> own = {progress.steps, progress.updates};
   const std::vector<int> code = {static_cast<int>(error.code())};
   const std::vector<int> ranks = RanksAtFault(error);
   const absl::string_view text =
       error.message().substr(0, collectives::kMaxReasonBytes);
   std::vector<int64_t> lengths;
-  const absl::StatusOr<std::vector<Tensor>> joined = control.AllGather(
-      {own, code, ranks, TensorView(text.data(), {std::ssize(text)})},
-      {.name = "the cause of a failure", .sizes = &lengths});
+  const absl::StatusOr<std::vector<Tensor>> joined =
+      control.AllGather({own, code, TensorView(&follows_loss, {1}), ranks,
+                         TensorView(text.data(), {std::ssize(text)})},
+                        {.name = "the cause of a failure", .sizes = &lengths});
 
-  // UNAVAILABLE is also what a replica gets when another has failed first, so
-  // it gives way to any other error.
-  if (absl::IsUnavailable(joined.status()) && absl::IsUnavailable(error)) {
-    return {error, error};
-  }
   if (!joined.ok()) {
-    return {absl::IsUnavailable(error) ? joined.status() : error,
-            joined.status()};
+    // For a peer that is gone, the first error is the one that names its call.
+    const absl::Status loss = absl::IsUnavailable(joined.status()) &&
+                                      absl::IsUnavailable(error) && follows_loss
+                                  ? error
+                                  : joined.status();
+    return {follows_loss ? loss : error, loss};
   }
   const Reports reports(*joined, lengths, control.size());
   Debrief debrief = {error};
-  for (int rank = 0; rank < control.size(); ++rank) {
-    if (const absl::Status other = reports.ErrorOf(rank);
-        absl::IsUnavailable(debrief.cause) && !absl::IsUnavailable(other)) {
-      debrief.cause = other;
-    }
+  for (int rank = 0; follows_loss && rank < control.size(); ++rank) {
+    if (reports.Of<bool>(rank, kFollowsLoss).at(0)) continue;
+    debrief.cause = reports.ErrorOf(rank);
+    break;
   }
   for (int rank = 0; rank < control.size(); ++rank) {
     if (reports.Of<int64_t>(rank, kProgress) == own) continue;

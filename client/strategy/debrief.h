@@ -17,6 +17,14 @@ struct Progress {
   int64_t updates = 0;
 };
 
+// The first error that one process saw.
+struct Failure {
+  absl::Status error;
+  // Whether a call had failed for another replica's departure by then. If so,
+  // the error is likely a consequence, whatever the program has made of it.
+  bool follows_loss = false;
+};
+
 struct Debrief {
   // What to tell the caller.
   absl::Status cause;
@@ -24,8 +32,7 @@ struct Debrief {
   absl::Status obstacle;
 };
 
-// `error` is the first that this replica's process saw.
-Debrief HoldDebrief(Group& control, const absl::Status& error,
+Debrief HoldDebrief(Group& control, const Failure& failure,
                     const Progress& progress);
 
 }  // namespace muster::client

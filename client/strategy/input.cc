@@ -102,12 +102,12 @@ absl::StatusOr<std::optional<PerReplica<Batch>>> Iterator::Next() {
 
 Fetched Iterator::Fetch(int64_t index, bool& ended) const {
   if (ended) return std::nullopt;
-  Fetched batch = dataset_(index);
-  if (!batch.ok()) return batch;
-  ended = !batch->has_value();
-  const absl::Status status =
-      ended ? absl::OkStatus() : CountRows(**batch).status();
+  Fetched batch;
+  absl::Status status = client::CatchExceptions(
+      [&] { return (batch = dataset_(index)).status(); });
+  if (status.ok() && batch->has_value()) status = CountRows(**batch).status();
   if (!status.ok()) return status;
+  ended = !batch->has_value();
   return batch;
 }
 

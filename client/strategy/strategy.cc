@@ -7,6 +7,7 @@
 #include "client/fork_guard.h"
 #include "client/strategy/attachment.h"
 #include "client/strategy/crew.h"
+#include "client/tensor_space.h"
 #include "cluster/diagnostic.h"
 
 namespace muster {
@@ -100,11 +101,23 @@ absl::Status Strategy::OnReplicas(
   return scope == Scope::kRun ? crew_->Run(function) : crew_->Call(function);
 }
 
-absl::Status Strategy::CheckCount(ReplicaContext& replica, size_t count,
-                                  size_t expected) {
-  if (count == expected) return absl::OkStatus();
-  return replica.group().Refuse(absl::InvalidArgumentError(absl::StrCat(
-      "there are ", count, " values for ", expected, " local replicas")));
+absl::Status Strategy::CheckCount(size_t values) const {
+  if (values == local_ranks().size()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("there are ", values, " values for ", local_ranks().size(),
+                   " local replicas"));
+}
+
+absl::StatusOr<std::vector<Tensor>> Strategy::CopyIfOverwritten(
+    const internal::Leaves& leaves, const Outputs& out) {
+  std::vector<Tensor> copies;
+  if (!client::MayOverlap(leaves.dense, out.tensors())) return copies;
+  for (const TensorView& leaf : leaves.dense) {
+    absl::StatusOr<Tensor> copy = Tensor::CopyOf(leaf);
+    if (!copy.ok()) return copy.status();
+    copies.push_back(*std::move(copy));
+  }
+  return copies;
 }
 
 }  // namespace muster

@@ -62,7 +62,10 @@ class Variable::State {
   State(std::shared_ptr<client::Crew> owner, const TensorView& initial,
         VariableOptions given)
       : crew(std::move(owner)),
-        options(Named(std::move(given), crew->CountVariable())),
+        options(Named(std::move(given), Numbered())),
+        label(options.name == Numbered()
+                  ? options.name
+                  : absl::StrCat(options.name, " (", Numbered(), ")")),
         dtype(initial.dtype()),
         shape(initial.shape()),
         devices(central() ? std::vector{cluster::FullDeviceName(
@@ -78,9 +81,9 @@ class Variable::State {
       if (when >= kSynchronizations.size() || how >= kAggregations.size()) {
         return group.Refuse(Invalid("unknown synchronization or aggregation"));
       }
-      const std::string name = absl::StrCat(
-          "create ", options.name, ": ", kSynchronizations[when], ", ",
-          kAggregations[how], trainable() ? ", trainable" : "");
+      const std::string name =
+          absl::StrCat("create ", label, ": ", kSynchronizations[when], ", ",
+                       kAggregations[how], trainable() ? ", trainable" : "");
       if (options.aggregation == Aggregation::kMean &&
           !client::IsFloating(dtype)) {
         return group.Refuse(
@@ -111,7 +114,7 @@ class Variable::State {
   }
 
   absl::StatusOr<TensorView> Save() const {
-    const std::string name = "read " + options.name;
+    const std::string name = "read " + label;
     TensorView value;
     const absl::Status status = crew->Call([&](ReplicaContext& replica) {
       Group& group = replica.group();
@@ -144,14 +147,19 @@ class Variable::State {
 
   const std::shared_ptr<client::Crew> crew;
   const VariableOptions options;
+  // For the roll call. It differs even between variables of one name.
+  const std::string label;
   const DType dtype;
   const Shape shape;
   const std::vector<std::string> devices;
 
  private:
-  static VariableOptions Named(VariableOptions options, int64_t number) {
-    if (options.name.empty()) options.name = absl::StrCat("variable ", number);
+  static VariableOptions Named(VariableOptions options, std::string otherwise) {
+    if (options.name.empty()) options.name = std::move(otherwise);
     return options;
+  }
+  std::string Numbered() const {
+    return absl::StrCat("variable ", crew->variables() + 1);
   }
 
   bool mirrored() const {
@@ -166,7 +174,7 @@ class Variable::State {
     return central() ? 0 : replica.local_rank();
   }
   std::string TitleOf(Method method) const {
-    return absl::StrCat(kMethods[static_cast<int>(method)], " ", options.name);
+    return absl::StrCat(kMethods[static_cast<int>(method)], " ", label);
   }
 
   absl::Status OfAnotherStrategy() const {
@@ -291,6 +299,7 @@ absl::StatusOr<Variable> Variable::Create(Strategy& strategy,
   if (absl::Status status = state->Initialize(initial); !status.ok()) {
     return status;
   }
+  strategy.crew_->CountVariable();
   return Variable(std::move(state));
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <stdexcept>
 #include <vector>
 
 #include "tests/cluster/testbed.h"
@@ -106,6 +107,12 @@ TEST(Input, TroubleInOneProcessReachesAll) {
           make, [](int64_t) { return absl::NotFoundError("no such file"); },
           "no such file");
     }
+    expect(
+        Iterator::Sharded,
+        [](int64_t) -> std::optional<Batch> {
+          throw std::runtime_error("torn");
+        },
+        "threw: torn");
   });
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "collectives/limits.h"
 #include "tests/cluster/canvas.h"
 #include "tests/cluster/reference.h"
 #include "tests/cluster/testbed.h"
@@ -162,6 +163,18 @@ TEST(Pairs, APartnersDeathEndsTheWait) {
     EXPECT_TRUE(call->WaitFor(kNotice));
     EXPECT_TRUE(Failed(call->Wait(), Code::kUnavailable, {1}, {"died"}));
   }
+}
+
+TEST(Pairs, ASendPastTheLimitIsNotSilentlySkipped) {
+  const Testbed testbed({.devices = {1, 1}});
+  Groups groups = testbed.Connect();
+  std::vector<AnyFuture> sends;
+  while (sends.size() <= collectives::kMaxCallsInFlight) {
+    sends.push_back(groups[0].SendAsync(TensorView(), 1));
+  }
+  EXPECT_TRUE(Failed(sends.back().Wait(), Code::kResourceExhausted, {0}));
+  EXPECT_TRUE(Failed(groups[1].Recv(0, {.tag = 1}).status(),
+                     Code::kResourceExhausted, {0}, {"16384"}));
 }
 
 TEST(Pairs, TwoGoOnAfterAThirdHasLeft) {

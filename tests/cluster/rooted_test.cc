@@ -351,6 +351,23 @@ TEST(Compression, HalvesTheTrafficWithinItsBound) {
   }
 }
 
+TEST(Compression, SparesTotalsThatTheCallerNeverSaw) {
+  const Testbed testbed({.devices = {1, 1}, .tuning = kTinySegments});
+  Groups groups = testbed.Connect();
+  const Array batch = MakeArray(DType::kFloat32, {8}, std::vector(8, 4e4));
+  const std::vector<int> indices(8, 0);
+  OnEach(groups, [&](Group& group) {
+    ReduceOptions options = {.op = ReduceOp::kMean,
+                             .compression = DType::kFloat16};
+    const IndexedSlices rows = {ViewOf(batch), indices, {1}};
+    EXPECT_TRUE(AddsUpTo(group.AllReduce(rows, options).value(),
+                         MakeArray(DType::kFloat32, {1}, {32e4})));
+    options.axis = 0;
+    EXPECT_TRUE(Equals(group.AllReduce(ViewOf(batch), options).value(),
+                       MakeArray(DType::kFloat32, {}, {4e4})));
+  });
+}
+
 TEST(Compression, LeavesOtherDtypesExact) {
   const Testbed testbed({.devices = {1, 1}, .tuning = kTinySegments});
   Groups groups = testbed.Connect();

@@ -6,6 +6,7 @@
 #include <functional>
 #include <future>
 #include <map>
+#include <numeric>
 #include <set>
 #include <stdexcept>
 #include <string>
@@ -182,10 +183,28 @@ TEST(Strategies, GatherFillsOneOutputAndOneListOfSizes) {
     EXPECT_EQ(sizes, (std::vector<int64_t>{0, 1, 2}));
 
     const PerReplica<TensorView> two(2, [](int) { return TensorView(); });
-    EXPECT_TRUE(Failed(strategy.Reduce(two).status(), Code::kInvalidArgument,
-                       {2}, {"2 values for 1 local replicas"}));
+    EXPECT_TRUE(Failed(strategy.Reduce(two, {.key = 4}).status(),
+                       Code::kInvalidArgument, {2},
+                       {"2 values for 1 local replicas"}));
     ExpectUsable(strategy);
   });
+}
+
+TEST(Strategies, AnOutputMayHoldAnyReplicasInput) {
+  constexpr int64_t kHalf = 1 << 21;
+  Strategy strategy =
+      Strategy::Create({Arrangement::kMirrored, {"cpu:0", "cpu:1"}}).value();
+  std::vector<int> buffer(2 * kHalf);
+  std::iota(buffer.begin(), buffer.end(), 0);
+  std::vector<int> expected = {-1};
+  expected.insert(expected.end(), buffer.begin(), buffer.end() - 1);
+  const std::vector<int> first = {-1};
+  const auto values = strategy.Distribute([&](int rank) {
+    return rank == 0 ? TensorView(first)
+                     : TensorView(buffer).Slice(0, 0, 2 * kHalf - 1);
+  });
+  EXPECT_OK(strategy.Gather(values, {.out = Tensor(buffer)}).status());
+  EXPECT_TRUE(buffer == expected);
 }
 
 TEST(MergeCall, RunsOnceInEachProcessAndMayUseTheStrategy) {
@@ -229,6 +248,17 @@ std::vector<Wait> Waits() {
       [](ReplicaContext& replica, int culprit) {
         return replica.group().Recv(culprit).status();
       },
+      [](ReplicaContext& replica, int) {
+        return replica.group().Recv(kAnyRank).status();
+      },
+      // These two hide what kind of error they had.
+      [](ReplicaContext& replica, int) {
+        return replica.group().Barrier().ok() ? absl::OkStatus()
+                                              : absl::InternalError("no step");
+      },
+      [](ReplicaContext& replica, int) {
+        return replica.group().AllReduce(TensorView()).value().status();
+      },
       [](ReplicaContext& replica, int culprit) {
         return replica.group().Subgroup({replica.rank(), culprit}).status();
       },
@@ -241,13 +271,14 @@ TEST(Run, AFailureReachesEveryCallerAndUnblocksTheRest) {
     testbed.OnEachWorker([](Strategy& strategy) {
       for (const Wait& wait : Waits()) {
         for (int culprit = 0; culprit < 3; ++culprit) {
+          const Code code = culprit == 1 ? Code::kUnavailable : Code::kNotFound;
           const absl::Status status =
               strategy.Run([&](ReplicaContext& replica) {
                 if (replica.rank() != culprit) return wait(replica, culprit);
-                return absl::NotFoundError("no such shard");
+                return absl::Status(code, "no such shard");
               });
           EXPECT_TRUE(
-              Failed(status, Code::kNotFound, {culprit},
+              Failed(status, code, {culprit},
                      {absl::StrCat("Rank ", culprit, " failed: no such")}));
         }
         ExpectUsable(strategy);
@@ -281,6 +312,20 @@ TEST(Run, SoDoesAnExceptionOrAFailureInAMergeCallHoweverDeep) {
     EXPECT_TRUE(
         Failed(strategy.Run(deep), Code::kDataLoss, {2}, {"bad merge"}));
     ExpectUsable(strategy);
+  });
+}
+
+TEST(Run, AnExceptionDoesNotWaitForAPendingCall) {
+  const Testbed testbed({.devices = {1, 1}});
+  testbed.OnEachWorker([](Strategy& strategy) {
+    const absl::Status status = strategy.Run([](ReplicaContext& replica) {
+      const Future<Tensor> letter =
+          replica.group().RecvAsync(1 - replica.rank());
+      if (replica.rank() == 1) throw std::runtime_error("before its Send");
+      return letter.Wait();
+    });
+    EXPECT_EQ(RanksAtFault(status), std::vector{1}) << status;
+    EXPECT_NE(status.code(), Code::kDeadlineExceeded);
   });
 }
 

@@ -178,9 +178,13 @@ TEST(Subgroups, MoreThanTheLimitCanComeAndGo) {
   while (open.size() < collectives::kMaxSubgroups) {
     open.push_back(groups[0].Subgroup({0}).value());
   }
-  EXPECT_TRUE(
-      Failed(groups[0].Subgroup({0}).status(), Code::kResourceExhausted, {0}));
-  ExpectWorking(groups);
+  OnEach(groups, [](Group& world) {
+    EXPECT_TRUE(
+        Failed(world.Subgroup({0, 1}).status(), Code::kResourceExhausted, {0}));
+  });
+  open.clear();
+  Groups both = SubgroupOf(groups, {0, 1});
+  ExpectWorking(both);
 }
 
 TEST(Assemble, FindsTheMembersOfEachKey) {

@@ -117,7 +117,7 @@ TEST(Variables, ARefusedUpdateChangesNothingAnywhere) {
                               {.name = name, .aggregation = aggregation});
     };
     Variable a = create("a", Aggregation::kSum).value();
-    Variable b = create("b", Aggregation::kSum).value();
+    Variable b = create("a", Aggregation::kSum).value();
     const auto expect = [&](const std::string& text, auto odd) {
       const absl::Status status = strategy.Run([&](ReplicaContext& replica) {
         return replica.rank() == 1 ? odd() : a.AssignAdd(one);
@@ -127,12 +127,15 @@ TEST(Variables, ARefusedUpdateChangesNothingAnywhere) {
     expect("int32[2]", [&] { return a.AssignAdd(std::vector{1, 2}); });
     expect("float32[1]", [&] { return a.AssignAdd(std::vector{1.0F}); });
     expect("assign_sub a", [&] { return a.AssignSub(one); });
-    expect("assign_add b", [&] { return b.AssignAdd(one); });
+    expect("assign_add a (variable 2)", [&] { return b.AssignAdd(one); });
     EXPECT_TRUE(Failed(a.Assign(std::vector<int>(chief ? 1 : 2)),
                        Code::kInvalidArgument, {2}));
     EXPECT_TRUE(Failed(
         create("c", chief ? Aggregation::kSum : Aggregation::kNone).status(),
         Code::kInvalidArgument, {2}, {"on write, sum", "on write, none"}));
+    EXPECT_FALSE(chief ? create("", Aggregation::kSum).ok()
+                       : a.Assign(one).ok());
+    EXPECT_EQ(create("", Aggregation::kSum).value().name(), "variable 3");
     EXPECT_OK(strategy.Run([&](ReplicaContext&) {
       EXPECT_EQ(IntegerIn(a), 1);
       EXPECT_EQ(IntegerIn(b), 1);

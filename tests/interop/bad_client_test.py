@@ -114,6 +114,33 @@ class OverGrpc(BadClientTest):
         bad.send(unshare={"buffer": 12345})
         self.assert_sum_works(sessions)
 
+    def test_a_bad_subgroup_is_refused(self):
+        _, bad = sessions = self.join()
+        for fields, code in [
+            ({}, INVALID),
+            ({"ranks": [0]}, INVALID),
+            ({"ranks": [1, 1]}, INVALID),
+            ({"ranks": [1, 2]}, INVALID),
+            ({"ranks": [1], "name": "n" * 100_000}, EXHAUSTED),
+            ({"ranks": [1], "group": 77}, UNAVAILABLE),
+            ({"group_key": 1, "group_size": -1}, INVALID),
+        ]:
+            bad.send(open_group=fields)
+            self.assertEqual(next_reply(bad, "done").error.code, code.value[0], fields)
+        bad.send(close_group={"group": 77})
+        self.assert_sum_works(sessions)
+
+    def test_a_call_before_the_members_have_met_breaks_the_subgroup(self):
+        good, bad = sessions = self.join()
+        bad.send(open_group={"id": 1, "ranks": [0, 1]})
+        key = next_reply(bad, "group_opened").group
+        bad.send(call={"id": 2, "call": BARRIER, "group": key, "key": 7})
+        errors = [next_reply(bad, "done").error for _ in range(2)]
+        good.send(open_group={"ranks": [0, 1]})
+        for error in [*errors, next_reply(good, "done").error]:
+            self.assert_error(error, grpc.StatusCode.CANCELLED, "before all members")
+        self.assert_sum_works(sessions)
+
     def test_a_request_out_of_order_ends_the_session(self):
         waiting = {"call": {"id": 1, "key": 5, "call": BARRIER}}
         for requests, code, text in [

@@ -132,6 +132,9 @@ TEST(TensorDeathTest, ValuesInsistOnTypeAndLayout) {
   EXPECT_DEATH(matrix.Transpose().values<int32_t>(), "not contiguous");
   const TensorView halves(values.data(), DType::kBFloat16, {12});
   EXPECT_EQ(halves.values<uint16_t>().size(), 12);
+  bool flags[3] = {false, true, false};
+  EXPECT_EQ(Tensor(flags, {3}).mutable_values<bool>().data(), flags);
+  EXPECT_EQ(TensorView(flags, {3}).values<bool>().size(), 3);
 }
 
 TEST(TensorTest, EmptyIsAlignedAndWritable) {

@@ -2,13 +2,15 @@
 //
 // The call's inputs and outputs belong to muster until it ends. So a future's
 // destructor waits for that, as one from std::async does; Cancel first if that
-// could be long. A future is thread-compatible, but Cancel, done and progress
-// may be called while another thread waits.
+// could be long. One that an exception destroys cancels by itself. A future is
+// thread-compatible, but Cancel, done and progress may be called while another
+// thread waits.
 
 #ifndef MUSTER_FUTURE_H_
 #define MUSTER_FUTURE_H_
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <utility>
 
@@ -57,6 +59,7 @@ class AnyFuture {
 
   std::shared_ptr<client::Session> session_;
   std::shared_ptr<client::Call> call_;
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 template <typename T>

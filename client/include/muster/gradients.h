@@ -28,23 +28,6 @@ absl::Status CheckHasSizes(const std::vector<int64_t>& sizes,
 absl::StatusOr<std::vector<Tensor>> Divided(const Leaves& leaves, int divisor);
 absl::StatusOr<std::vector<Tensor>> ZerosLike(const Leaves& leaves);
 
-// A nest, taken apart.
-template <typename T>
-struct Flattened {
-  explicit Flattened(const T& nest) : blank(Nest<T>::Flatten(nest, leaves)) {}
-
-  // The same structure around other tensors.
-  ResultOf<T> With(absl::Span<const Tensor> tensors) const {
-    ResultOf<T> result = blank;
-    Results source(tensors, {});
-    Nest<T>::Fill(source, result);
-    return result;
-  }
-
-  Leaves leaves;
-  ResultOf<T> blank;
-};
-
 }  // namespace internal
 
 // `sizes` is what the forward call put in GatherOptions::sizes.

@@ -39,6 +39,7 @@ namespace muster {
 
 namespace client {
 struct CallSpec;
+class Crew;
 struct Subgroup;
 }  // namespace client
 
@@ -261,6 +262,8 @@ class Group {
   void Close();
 
  private:
+  friend class client::Crew;
+
   // The values are those of muster.v1.Collective.
   enum class Kind : uint8_t {
     kAllGather = 3,

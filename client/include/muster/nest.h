@@ -162,6 +162,23 @@ struct Nest<std::map<std::string, T>> {
   }
 };
 
+// A nest, taken apart.
+template <typename T>
+struct Flattened {
+  explicit Flattened(const T& nest) : blank(Nest<T>::Flatten(nest, leaves)) {}
+
+  // The same structure around other tensors.
+  typename Nest<T>::Result With(absl::Span<const Tensor> tensors) const {
+    typename Nest<T>::Result result = blank;
+    Results source(tensors, {});
+    Nest<T>::Fill(source, result);
+    return result;
+  }
+
+  Leaves leaves;
+  typename Nest<T>::Result blank;
+};
+
 }  // namespace internal
 
 template <typename T>

@@ -144,20 +144,18 @@ class Strategy {
   template <typename T>
   absl::StatusOr<ResultOf<T>> Gather(const PerReplica<T>& values,
                                      const GatherOptions& options = {}) {
-    return Combine(values, [&](ReplicaContext& replica) {
-      GatherOptions own = options;
-      if (replica.local_rank() > 0) own.out = {}, own.sizes = nullptr;
-      return replica.group().AllGather(values[replica], own);
-    });
+    return Combine(values, options,
+                   [](Group& group, const auto& value, const auto& own) {
+                     return group.AllGather(value, own);
+                   });
   }
   template <typename T>
   absl::StatusOr<ResultOf<T>> Reduce(const PerReplica<T>& values,
                                      const ReduceOptions& options = {}) {
-    return Combine(values, [&](ReplicaContext& replica) {
-      ReduceOptions own = options;
-      if (replica.local_rank() > 0) own.out = {};
-      return replica.group().AllReduce(values[replica], own);
-    });
+    return Combine(values, options,
+                   [](Group& group, const auto& value, const auto& own) {
+                     return group.AllReduce(value, own);
+                   });
   }
 
  private:
@@ -172,9 +170,10 @@ class Strategy {
 
   absl::Status OnReplicas(
       Scope scope, absl::FunctionRef<absl::Status(ReplicaContext&)> function);
-  // Refuses the call unless `count` is that of the local replicas.
-  static absl::Status CheckCount(ReplicaContext& replica, size_t count,
-                                 size_t expected);
+  absl::Status CheckCount(size_t values) const;
+  // Copies of all the leaves if any overlaps `out`, and otherwise none.
+  static absl::StatusOr<std::vector<Tensor>> CopyIfOverwritten(
+      const internal::Leaves& leaves, const Outputs& out);
 
   template <typename Function>
   auto Collect(Scope scope, Function& function) {
@@ -196,15 +195,27 @@ class Strategy {
     }
   }
 
-  template <typename T, typename Call>
-  absl::StatusOr<ResultOf<T>> Combine(const PerReplica<T>& values, Call call) {
-    auto checked = [&](ReplicaContext& replica) -> absl::StatusOr<ResultOf<T>> {
-      const absl::Status status =
-          CheckCount(replica, values.local().size(), local_ranks().size());
-      if (!status.ok()) return status;
-      return call(replica);
+  // Only the first local replica fills the caller's outputs.
+  template <typename T, typename Options, typename Call>
+  absl::StatusOr<ResultOf<T>> Combine(const PerReplica<T>& values,
+                                      const Options& options, Call call) {
+    const CallOptions turn = {options.name, options.key, options.timeout};
+    Options others = options;
+    others.out = {};
+    if constexpr (requires { others.sizes; }) others.sizes = nullptr;
+    auto each = [&](ReplicaContext& replica) -> absl::StatusOr<ResultOf<T>> {
+      Group& group = replica.group();
+      const absl::Status status = CheckCount(values.local().size());
+      if (!status.ok()) return group.Refuse(status, turn);
+      const T& value = values[replica];
+      if (replica.local_rank() == 0) return call(group, value, options);
+      const internal::Flattened flat(value);
+      const auto copies = CopyIfOverwritten(flat.leaves, options.out);
+      if (!copies.ok()) return group.Refuse(copies.status(), turn);
+      return copies->empty() ? call(group, value, others)
+                             : call(group, flat.With(*copies), others);
     };
-    const auto results = Collect(Scope::kCall, checked);
+    const auto results = Collect(Scope::kCall, each);
     if (!results.ok()) return results.status();
     return results->local().front();
   }

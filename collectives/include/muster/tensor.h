@@ -75,8 +75,9 @@ class TensorView {
   template <typename T>
   absl::Span<const T> values() const {
     CheckValuesAre(DTypeOf<T>());
-    return {reinterpret_cast<const T*>(data_),
-            static_cast<size_t>(num_elements_)};
+    // Braces would make a list of two bools.
+    return absl::Span<const T>(reinterpret_cast<const T*>(data_),
+                               static_cast<size_t>(num_elements_));
   }
 
  protected:
@@ -142,7 +143,8 @@ class Tensor : public TensorView {
   // As values(), but writable.
   template <typename T>
   absl::Span<T> mutable_values() const {
-    return {reinterpret_cast<T*>(mutable_data()), values<T>().size()};
+    return absl::Span<T>(reinterpret_cast<T*>(mutable_data()),
+                         values<T>().size());
   }
 
  private:
