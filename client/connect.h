@@ -20,7 +20,7 @@ inline constexpr absl::Duration kDevicePatience = absl::Seconds(1);
 inline constexpr absl::Duration kRetryPeriod = absl::Milliseconds(50);
 
 // As Group::Connect.
-absl::StatusOr<std::shared_ptr<Session>> Connect(const ConnectOptions& options);
+absl::StatusOr<std::shared_ptr<Session>> Connect(const ConnectOptions& given);
 
 // What the worker at `address` knows. It has as long to start as with Connect.
 absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,

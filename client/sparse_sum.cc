@@ -8,19 +8,16 @@
 #include "absl/strings/str_join.h"
 #include "client/accumulators.h"
 #include "client/arithmetic.h"
+#include "collectives/fault.h"
 #include "collectives/kernels.h"
 #include "collectives/shape.h"
 
 namespace muster::client {
 namespace {
 
+using collectives::Invalid;
 using collectives::Kernel;
 using collectives::ToString;
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::Status CheckShapes(const IndexedSlices& slices) {
   const auto& [values, indices, dense_shape] = slices;

@@ -31,11 +31,6 @@ constexpr std::array<Traits, 14> kTraits = {{
     {.name = "the creation"},
 }};
 
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
-
 absl::Status PastLimit(absl::string_view what, int64_t value, int64_t limit) {
   return absl::ResourceExhaustedError(
       absl::StrCat(what, " is ", value, ", and the limit is ", limit));

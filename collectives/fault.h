@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
@@ -21,6 +22,12 @@ absl::Status Fault(absl::StatusCode code, absl::string_view message,
 // The same from a number that may be no error's code, and is then UNKNOWN.
 absl::Status FaultFromWire(int code, absl::string_view message,
                            absl::Span<const int> ranks);
+
+// An INVALID_ARGUMENT that names no rank yet.
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
 
 // "rank 2" or "ranks 0-1, 4", for ranks in rising order.
 std::string FormatRanks(absl::Span<const int> ranks);

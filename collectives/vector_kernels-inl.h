@@ -13,6 +13,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 
 #include "hwy/highway.h"
@@ -22,14 +23,31 @@ namespace muster::collectives::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Highway may read and write a single lane as a plain number, which would have
+// to be aligned. So those go through one that is.
+
 template <class D>
 HWY_INLINE hn::Vec<D> LoadAt(D d, const std::byte* values, int64_t index) {
-  return hn::LoadU(d, reinterpret_cast<const hn::TFromD<D>*>(values) + index);
+  using T = hn::TFromD<D>;
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    T lane;
+    std::memcpy(&lane, values + index * sizeof(T), sizeof(T));
+    return hn::LoadU(d, &lane);
+  } else {
+    return hn::LoadU(d, reinterpret_cast<const T*>(values) + index);
+  }
 }
 
 template <class D>
 HWY_INLINE void StoreAt(hn::Vec<D> v, D d, std::byte* values, int64_t index) {
-  hn::StoreU(v, d, reinterpret_cast<hn::TFromD<D>*>(values) + index);
+  using T = hn::TFromD<D>;
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    T lane;
+    hn::StoreU(v, d, &lane);
+    std::memcpy(values + index * sizeof(T), &lane, sizeof(T));
+  } else {
+    hn::StoreU(v, d, reinterpret_cast<T*>(values) + index);
+  }
 }
 
 template <class D>

@@ -10,7 +10,7 @@ file(MAKE_DIRECTORY ${generated})
 add_custom_target(muster_proto_sources)
 
 # muster_proto_library(NAME [GRPC] STEMS ...): the messages of some .proto files
-# or, with GRPC, their services. Each kind compiles as one unit, since nearly all
+# or, with GRPC, their services. Those compile as one unit, since nearly all
 # the time goes into the libraries' headers.
 function(muster_proto_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg GRPC "" STEMS)
@@ -38,8 +38,8 @@ function(muster_proto_library name)
   target_include_directories(${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
   target_compile_options(${name} PRIVATE -w)
   target_link_libraries(${name} PUBLIC protobuf::libprotobuf)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${arg_GRPC})
   if(arg_GRPC)
-    set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
     target_link_libraries(${name} PUBLIC gRPC::grpc++)
   endif()
 endfunction()

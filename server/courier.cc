@@ -15,8 +15,8 @@ constexpr int64_t kMostBacklogBytes = int64_t{4} << 20;
 constexpr absl::Duration kStall = absl::Milliseconds(100);
 
 template <typename Message>
-void Encode(uint64_t call, const collectives::Layout& layout,
-            Message& message) {
+void SetPlace(uint64_t call, const collectives::Layout& layout,
+              Message& message) {
   message.set_call(call);
   for (const collectives::Region& region : layout.regions()) {
     v1::Region& out = *message.add_regions();
@@ -40,7 +40,7 @@ collectives::Port::Fetched Courier::Pull(uint64_t call,
   PendingPull& pull =
       pulls_.emplace_back(PendingPull{input.size(), {}, result});
   v1::Reply reply;
-  Encode(call, input, *reply.mutable_pull());
+  SetPlace(call, input, *reply.mutable_pull());
   if (std::optional<Buffer> slot = Stage(input.size())) {
     pull.slot = std::move(*slot).Seal();
     reply.mutable_pull()->set_staging_offset(*staging_->OffsetOf(*pull.slot));
@@ -76,7 +76,7 @@ void Courier::Push(uint64_t call, const collectives::Layout& output,
                    const Bytes& bytes) {
   if (!IsOwed()) answered_ = loop_.now();
   v1::Reply reply;
-  Encode(call, output, *reply.mutable_output());
+  SetPlace(call, output, *reply.mutable_output());
   if (staging_ != nullptr && staging_->OffsetOf(bytes)) {
     untaken_.push_back(bytes);
   } else if (std::optional<Buffer> slot = Stage(bytes.size())) {

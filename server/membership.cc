@@ -12,6 +12,20 @@ namespace muster::server {
 
 using collectives::FormatSeconds;
 
+namespace {
+
+constexpr absl::Duration kMoment = absl::Seconds(1);
+
+// Whether `later` lacks all whom `earlier` did, and more.
+bool IsWorse(const cluster::Standing& later, const cluster::Standing& earlier) {
+  const std::vector<int>& more = later.missing_ranks;
+  const std::vector<int>& fewer = earlier.missing_ranks;
+  return !fewer.empty() && fewer.size() < more.size() &&
+         std::includes(more.begin(), more.end(), fewer.begin(), fewer.end());
+}
+
+}  // namespace
+
 Membership::Membership(const Identity& self, const cluster::StallClock& clock,
                        Network& network)
     : self_(self), clock_(clock), network_(network), replicas_(self.devices) {}
@@ -137,6 +151,10 @@ void Membership::OnResolverDown(absl::string_view refusal) {
 }
 
 void Membership::OnStanding(cluster::Standing standing, absl::Time now) {
+  if (now - worsened_ >= kMoment && IsWorse(standing, standing_)) {
+    earlier_ = std::move(standing_);
+    worsened_ = now;
+  }
   standing_ = std::move(standing);
   standing_time_ = now;
   resolver_heard_ = clock_.awake();
@@ -202,12 +220,16 @@ absl::Status Membership::ExplainWait(const Replica& replica,
         refusal_.empty() ? ") does not answer" : ") refuses this worker: ",
         refusal_));
   }
-  std::string message = absl::StrCat(headline, standing_.missing);
+  const bool just_worsened = worsened_ > replica.asked &&
+                             now - worsened_ < kMoment &&
+                             IsWorse(standing_, earlier_);
+  const cluster::Standing& standing = just_worsened ? earlier_ : standing_;
+  std::string message = absl::StrCat(headline, standing.missing);
   if (replica.state.min_size > 1) {
     absl::StrAppend(&message, "\n  min_size is ", replica.state.min_size);
   }
   return collectives::Fault(absl::StatusCode::kDeadlineExceeded, message,
-                            standing_.missing_ranks);
+                            standing.missing_ranks);
 }
 
 }  // namespace muster::server

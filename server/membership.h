@@ -116,6 +116,10 @@ class Membership {
   std::string refusal_;
   cluster::Standing standing_;
   absl::Time standing_time_ = absl::InfinitePast();
+  // The standing before more replicas went missing, and when they did. One that
+  // timed out a moment before this one is not to be blamed for the wait.
+  cluster::Standing earlier_;
+  absl::Time worsened_ = absl::InfinitePast();
   // On the stall clock.
   absl::Duration resolver_heard_;
   absl::Duration reported_;

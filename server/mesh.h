@@ -23,7 +23,7 @@ namespace muster::server {
 
 class Mesh final : private Network {
  public:
-  Mesh(EventLoop& loop, Identity self, const cluster::Address& resolver);
+  Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver);
   ~Mesh() override;
 
   // Takes a stream of the Peer service.

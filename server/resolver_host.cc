@@ -28,10 +28,9 @@ Link::Events ResolverHost::EventsOf(int worker) {
               [this, worker](const collectives::Bytes& message) {
                 std::optional<cluster::Report> report =
                     DecodeReport(message, worker, spec_);
-                if (report) {
-                  resolver_.OnReport(worker, *std::move(report), loop_.now());
-                }
-                return report.has_value();
+                if (!report) return false;
+                resolver_.OnReport(worker, *std::move(report), loop_.now());
+                return true;
               },
           .down =
               [this, worker](absl::string_view /*refusal*/) {

@@ -230,11 +230,10 @@ class Attacher {
     std::vector<Group>& control = attachment_.control;
     const std::vector<int> ranks =
         shares_cluster() ? Range(connections.front().size()) : used_;
-    const absl::Status status =
-        MakeGroups(used_.size(), control, [&](size_t i) {
-          return connections[shares_cluster() ? i : used_[i]].Subgroup(
-              ranks, {.name = "strategy"});
-        });
+    absl::Status status = MakeGroups(used_.size(), control, [&](size_t i) {
+      return connections[shares_cluster() ? i : used_[i]].Subgroup(
+          ranks, {.name = "strategy"});
+    });
     if (!status.ok()) return status;
     for (const Group& group : control) {
       placement().ranks.push_back(group.rank());

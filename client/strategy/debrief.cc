@@ -11,7 +11,7 @@ namespace muster::client {
 namespace {
 
 // The places of a report's tensors.
-enum Part : uint8_t { kProgress, kCode, kFollowsLoss, kRanks, kText };
+enum Section : uint8_t { kProgress, kCode, kFollowsLoss, kRanks, kText };
 
 // What all replicas reported, joined by a gather.
 class Reports {
@@ -21,11 +21,11 @@ class Reports {
       : joined_(joined), lengths_(lengths), size_(size) {}
 
   template <typename T>
-  absl::Span<const T> Of(int rank, Part part) const {
+  absl::Span<const T> Of(int rank, Section section) const {
     int64_t begin = 0;
-    for (int i = 0; i < rank; ++i) begin += lengths_[part * size_ + i];
-    return joined_[part].values<T>().subspan(begin,
-                                             lengths_[part * size_ + rank]);
+    for (int i = 0; i < rank; ++i) begin += lengths_[section * size_ + i];
+    return joined_[section].values<T>().subspan(
+        begin, lengths_[section * size_ + rank]);
   }
 
   absl::Status ErrorOf(int rank) const {

@@ -144,6 +144,7 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
 absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(bool& ended) const {
   const int count = crew_->local_size();
   std::vector<Fetched> fetched;
+  fetched.reserve(count);
   for (int local = 0; local < count; ++local) {
     fetched.push_back(local > 0 && !fetched.back().ok()
                           ? fetched.back()

@@ -10,11 +10,13 @@
 #include "client/arithmetic.h"
 #include "client/strategy/crew.h"
 #include "cluster/device.h"
+#include "collectives/fault.h"
 #include "collectives/shape.h"
 
 namespace muster {
 namespace {
 
+using collectives::Invalid;
 using collectives::ToString;
 
 enum class Method : uint8_t { kAssign, kAdd, kSubtract };
@@ -24,11 +26,6 @@ constexpr std::array kMethods = {"assign", "assign_add", "assign_sub"};
 constexpr std::array kSynchronizations = {"on write", "on read"};
 constexpr std::array kAggregations = {"none", "sum", "mean",
                                       "only first replica"};
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 // This replica's part of `total`, such that the parts' sum is exactly that.
 // They are equal where rounding allows it, and otherwise rank 0 takes all.

@@ -220,9 +220,9 @@ TEST(AlongAnAxis, EqualsTheReductionOfTheGatheredBatch) {
       shape[axis] = length;
       parts.push_back(RandomArray(dtype, shape, true, random));
     }
-    std::vector<Array> examples;
+    std::vector<Array> examples(7);
     for (int i = 0; i < 7; ++i) {
-      examples.push_back(Slice(Gather(parts, axis), axis, i, 1));
+      examples[i] = Slice(Gather(parts, axis), axis, i, 1);
     }
     Array expected = Reduce(examples, op, {7});
     expected.shape.erase(expected.shape.begin() + axis);

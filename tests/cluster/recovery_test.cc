@@ -12,7 +12,8 @@ namespace muster::test {
 namespace {
 
 // Of waits that are meant to run out of time.
-constexpr absl::Duration kTimeout = absl::Milliseconds(kSanitized ? 1500 : 500);
+constexpr absl::Duration kJoinTimeout =
+    absl::Milliseconds(kSanitized ? 1500 : 500);
 
 // The resolver runs alone, so any worker may go.
 TestbedOptions Elastic(std::vector<int> devices) {
@@ -72,11 +73,11 @@ TEST(Connect, NamesWhoeverNeverCame) {
   const Replica present(testbed.OptionsFor(1));
   testbed.AwaitJoining(1, 1);
   ConnectOptions options = testbed.OptionsFor(0);
-  options.timeout = kTimeout;
+  options.timeout = kJoinTimeout;
   const Stopwatch stopwatch;
   EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kDeadlineExceeded,
                      {2}, {"worker:1"}));
-  EXPECT_LT(stopwatch.elapsed(), kTimeout + kNotice);
+  EXPECT_LT(stopwatch.elapsed(), kJoinTimeout + kNotice);
   EXPECT_EQ(testbed.Connect({1}).back().size(), 3);
 }
 
@@ -104,6 +105,18 @@ TEST(Connect, JobsRunInARowOnTheSameDaemons) {
   }
 }
 
+TEST(Reform, DoesNotBlameOneThatTimedOutAMomentEarlier) {
+  const Testbed testbed({.devices = {1, 1, 1}});
+  Groups groups = testbed.Connect();
+  OnEach(groups, [](Group& group) {
+    if (group.rank() == 2) return;
+    const absl::Duration timeout =
+        absl::Milliseconds(1000 + 300 * group.rank());
+    EXPECT_TRUE(Failed(group.Reform({.timeout = timeout}).status(),
+                       Code::kDeadlineExceeded, {2}));
+  });
+}
+
 TEST(Reform, KeepsTheMembersOfAHealthyOrTimedOutGroup) {
   const Testbed testbed({.devices = {2, 1}});
   Groups groups = testbed.Connect();
@@ -111,7 +124,7 @@ TEST(Reform, KeepsTheMembersOfAHealthyOrTimedOutGroup) {
   ExpectWorking(groups);
 
   // Nothing of this call may linger in the next epoch.
-  EXPECT_TRUE(Failed(Sum(groups[2], kSmall, {.timeout = kTimeout}).Wait(),
+  EXPECT_TRUE(Failed(Sum(groups[2], kSmall, {.timeout = kJoinTimeout}).Wait(),
                      Code::kDeadlineExceeded, {0, 1}));
   ExpectReform(groups, 3);
   EXPECT_EQ(RanksOf(groups), (std::vector{0, 1, 2}));
@@ -125,7 +138,8 @@ TEST(Reform, GoesOnWithoutAReplicaOnlyIfAskedAndThenTakesItBack) {
   for (const std::optional<int> min_size : {std::optional<int>(), {4}}) {
     OnEach(job.groups, [&](Group& group) {
       const absl::Status status =
-          group.Reform({.min_size = min_size, .timeout = kTimeout}).status();
+          group.Reform({.min_size = min_size, .timeout = kJoinTimeout})
+              .status();
       EXPECT_EQ(status.code(), Code::kDeadlineExceeded) << status;
       EXPECT_FALSE(group.Barrier().ok());
     });
@@ -219,7 +233,7 @@ TEST(Reform, AWorkerThatThawsCannotFormAnEpochOfItsOwn) {
   job.replica->Tell("sum", kSmall);
   EXPECT_EQ(job.replica->Answer().status().code(), Code::kUnavailable);
   // Longer than the 5 s for which a reform waits for stragglers.
-  job.replica->Tell("reform", 1, absl::Seconds(5) + kTimeout);
+  job.replica->Tell("reform", 1, absl::Seconds(5) + kJoinTimeout);
   EXPECT_EQ(job.replica->Answer().status().code(), Code::kDeadlineExceeded);
   ExpectWorking(job.groups);
 
@@ -269,7 +283,7 @@ TEST(Commit, AVoterThatMissedTheVerdictLearnsItAtReform) {
   // Rank 1's vote reaches worker 0, but rank 2's never reaches worker 1 in
   // time: the call's deadline passes while that daemon is frozen.
   auto vote = std::async(std::launch::async, [&] {
-    return early.Commit(true, {.timeout = kTimeout});
+    return early.Commit(true, {.timeout = kJoinTimeout});
   });
   job.testbed.AwaitCall(1, /*worker=*/0);
   job.testbed.AwaitCall(1, /*worker=*/2);
@@ -303,7 +317,7 @@ TEST(Resolver, WhileItIsDownGroupsRunButCannotReform) {
       ASSERT_FALSE(HasFailure());
     }
     OnEach(groups, [](Group& group) {
-      EXPECT_TRUE(Failed(group.Reform({.timeout = kTimeout}).status(),
+      EXPECT_TRUE(Failed(group.Reform({.timeout = kJoinTimeout}).status(),
                          Code::kDeadlineExceeded, {}, {"resolver"}));
     });
 
@@ -318,7 +332,7 @@ TEST(Resolver, WhileItIsDownConnectNamesIt) {
   Testbed testbed(Elastic({1}));
   testbed.Kill(kResolver);
   ConnectOptions options = testbed.OptionsFor(0);
-  options.timeout = kTimeout;
+  options.timeout = kJoinTimeout;
   EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kDeadlineExceeded,
                      {}, {"resolver"}));
   testbed.Restart(kResolver);

@@ -22,6 +22,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/resolver.h"
+#include "collectives/fault.h"
 #include "muster/error.h"
 #include "proto/local_channel.h"
 #include "server/worker.h"
@@ -267,6 +268,14 @@ class ThreadedReplica final : private server::Listener {
         std::make_shared<std::promise<absl::StatusOr<collectives::Bytes>>>();
     Result future = result->get_future();
     Post([this, call = MemoryPort::Submit(operation, rank_, [result](auto end) {
+                  // Ranks share one error, and ThreadSanitizer cannot see
+                  // Abseil count its
+                  // references. So each gets a copy of its own.
+                  if (!end.ok()) {
+                    end = collectives::Fault(end.status().code(),
+                                             end.status().message(),
+                                             RanksAtFault(end.status()));
+                  }
                   result->set_value(std::move(end));
                 })](server::Worker& worker) {
       worker.Submit(device(), call, kNow);
