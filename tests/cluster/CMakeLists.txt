@@ -40,3 +40,7 @@ muster_test(cluster_test SUITE cluster
   LIBRARIES testbed)
 # The reference must round each product, as muster does.
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+# Most of the compiler's time goes into GoogleTest's headers, and most of the
+# tests' into their daemons.
+set_target_properties(cluster_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
+target_compile_options(cluster_test PRIVATE -Og)

@@ -86,7 +86,7 @@ Side Refuses(const absl::Status& reason) {
   return [=](Group& group, const Tensor&) { return group.Refuse(reason); };
 }
 
-struct Row {
+struct Dissent {
   Side usual;
   Side odd;
   std::vector<std::string> texts;
@@ -94,7 +94,8 @@ struct Row {
 };
 
 // `odd` are the ranks that take the odd side.
-void ExpectRefusal(Groups& groups, const Row& row, const std::vector<int>& odd,
+void ExpectRefusal(Groups& groups, const Dissent& row,
+                   const std::vector<int>& odd,
                    const std::vector<int>& at_fault) {
   SCOPED_TRACE(row.texts[0]);
   std::vector<absl::Status> errors(groups.size());
@@ -115,10 +116,10 @@ void ExpectRefusal(Groups& groups, const Row& row, const std::vector<int>& odd,
 }
 
 // Gives each rank its turn at the odd side of each row.
-void ExpectRefusals(const std::vector<Row>& rows) {
+void ExpectRefusals(const std::vector<Dissent>& rows) {
   const Testbed testbed({.devices = {1, 2}});
   Groups groups = testbed.Connect();
-  for (const Row& row : rows) {
+  for (const Dissent& row : rows) {
     for (int rank = 0; rank < testbed.size(); ++rank) {
       ExpectRefusal(groups, row, {rank}, {rank});
     }
@@ -211,7 +212,7 @@ TEST(Mismatch, OneBadArgumentReachesEveryReplica) {
 TEST(Mismatch, OnATieTheLowestRankIsRight) {
   const Testbed testbed({.devices = {2, 2}});
   Groups groups = testbed.Connect();
-  const Row row = {Reduces({4}), Reduces({5}), {"Shape mismatch"}};
+  const Dissent row = {Reduces({4}), Reduces({5}), {"Shape mismatch"}};
   ExpectRefusal(groups, row, {0, 3}, {1, 2});
   ExpectRefusal(groups, row, {1, 3}, {1, 3});
   ExpectRefusal(groups, row, {1, 2, 3}, {0});
