@@ -32,8 +32,8 @@ void RemoteSession::Send(const v1::Reply& reply,
 
 void RemoteSession::Hangup(const absl::Status& status) {
   // The status would wait behind all that, for a client that may never read.
-  constexpr int64_t kMostBacklogBytes = int64_t{16} << 20;
-  if (!status.ok() && backlog() > kMostBacklogBytes) {
+  constexpr int64_t kMostAwaitedBytes = int64_t{16} << 20;
+  if (!status.ok() && backlog() > kMostAwaitedBytes) {
     stream_ = {};
     return;
   }

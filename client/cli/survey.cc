@@ -10,7 +10,7 @@ namespace muster::cli {
 namespace {
 
 // The launcher does nothing else meanwhile.
-constexpr absl::Duration kTimeout = absl::Milliseconds(250);
+constexpr absl::Duration kSurveyTimeout = absl::Milliseconds(250);
 
 std::vector<absl::StatusOr<v1::WorkerStatus>> AskWorkers(
     const cluster::ClusterSpec& spec) {
@@ -19,7 +19,7 @@ std::vector<absl::StatusOr<v1::WorkerStatus>> AskWorkers(
   for (const cluster::WorkerSpec& worker : spec.workers) {
     addresses.push_back(worker.address.ToString());
   }
-  return client::GetWorkerStatus(addresses, kTimeout);
+  return client::GetWorkerStatus(addresses, kSurveyTimeout);
 }
 
 }  // namespace
@@ -27,7 +27,8 @@ std::vector<absl::StatusOr<v1::WorkerStatus>> AskWorkers(
 absl::StatusOr<std::vector<int>> DeviceCounts(const cluster::ClusterSpec& spec,
                                               int self) {
   const absl::StatusOr<v1::WorkerStatus> status =
-      client::GetWorkerStatus({spec.workers[self].address.ToString()}, kTimeout)
+      client::GetWorkerStatus({spec.workers[self].address.ToString()},
+                              kSurveyTimeout)
           .front();
   if (!status.ok()) return status.status();
   std::vector<int> counts;

@@ -4,6 +4,7 @@ if(NOT MUSTER_FUZZ)
   # Never built. It gives clang-tidy and editors a command for each file.
   add_library(fuzzer_files OBJECT EXCLUDE_FROM_ALL
     cluster_file_fuzzer.cc frame_fuzzer.cc npy_fuzzer.cc ring_fuzzer.cc)
+  set_target_properties(fuzzer_files PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(fuzzer_files PRIVATE muster_npy muster_worker)
   return()
 endif()

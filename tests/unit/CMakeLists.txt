@@ -30,6 +30,8 @@ set_property(TEST unit_test PROPERTY ENVIRONMENT_MODIFICATION
   ASAN_OPTIONS=path_list_append:allocator_may_return_null=1
   TSAN_OPTIONS=path_list_append:allocator_may_return_null=1)
 
-# Never built. It gives clang-tidy and editors a command for each file.
-add_library(unit_test_files OBJECT EXCLUDE_FROM_ALL ${sources})
-target_link_libraries(unit_test_files PRIVATE unit_test_settings GTest::gmock)
+if(NOT CMAKE_UNITY_BUILD)
+  # Never built. It gives clang-tidy and editors a command for each file.
+  add_library(unit_test_files OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(unit_test_files PRIVATE unit_test_settings GTest::gmock)
+endif()
