@@ -1,5 +1,5 @@
-// The gRPC settings of both ends of a link. Each was measured by itself with
-// `muster bench`; docs/architecture.md says what it is for.
+// The gRPC settings of both ends of a link. docs/architecture.md says what each
+// is for.
 
 #ifndef MUSTER_SERVER_TRANSPORT_SETTINGS_H_
 #define MUSTER_SERVER_TRANSPORT_SETTINGS_H_
