@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #include "client/channel.h"
@@ -48,7 +49,7 @@ class LocalChannel final : public Channel {
   void Send(v1::Request& request) override {
     data_.clear();
     if (!request.data().empty()) data_.swap(*request.mutable_data());
-    request.SerializeToString(&message_);
+    std::ignore = request.SerializeToString(&message_);
     requests_->Write(std::as_bytes(std::span(message_)),
                      std::as_bytes(std::span(data_)));
     if (requests_->Flush()) WakeDaemon();

@@ -1,9 +1,9 @@
 #include "muster/local_cluster.h"
 
+#include <mutex>
 #include <thread>
 #include <utility>
 
-#include "absl/synchronization/mutex.h"
 #include "client/daemons.h"
 
 namespace muster {
@@ -32,14 +32,14 @@ ConnectOptions LocalCluster::OptionsFor(int rank) const {
 
 absl::Status LocalCluster::Run(
     const std::function<absl::Status(Group&)>& replica) const {
-  absl::Mutex mutex;
+  std::mutex mutex;
   absl::Status first_error;
   const auto run = [&](int rank) {
     absl::StatusOr<Group> group = Group::Connect(OptionsFor(rank));
     const absl::Status status = group.ok() ? replica(*group) : group.status();
     // The group closes after this, so a cause is recorded before the errors
     // that this replica's leaving gives the others.
-    const absl::MutexLock lock(&mutex);
+    const std::lock_guard lock(mutex);
     first_error.Update(status);
   };
   std::vector<std::thread> threads;

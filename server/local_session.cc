@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #include "server/call_codec.h"
@@ -78,7 +79,7 @@ void LocalSession::ReadNotes() {
 
 void LocalSession::Send(const v1::Reply& reply,
                         const collectives::Bytes& data) {
-  reply.SerializeToString(&reply_);
+  std::ignore = reply.SerializeToString(&reply_);
   const collectives::Bytes flat = data.Flatten();
   replies_.Write(std::as_bytes(std::span(reply_)),
                  {flat.data(), static_cast<size_t>(flat.size())});

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/synchronization/mutex.h"
 #include "client/arithmetic.h"
 #include "client/strategy/crew.h"
 #include "cluster/device.h"
@@ -275,18 +275,18 @@ class Variable::State {
                                      : client::Subtract(CopyAt(place), *value);
     }
     if (!value.ok()) return value.status();
-    const absl::MutexLock lock(&mutex_);
+    const std::lock_guard lock(mutex_);
     copies_[place] = *std::move(value);
     return absl::OkStatus();
   }
 
   TensorView CopyAt(size_t place) const {
-    const absl::MutexLock lock(&mutex_);
+    const std::lock_guard lock(mutex_);
     return copies_[place];
   }
 
-  mutable absl::Mutex mutex_;
-  std::vector<TensorView> copies_ ABSL_GUARDED_BY(mutex_);
+  mutable std::mutex mutex_;  // Guards the copies.
+  std::vector<TensorView> copies_;
 };
 
 absl::StatusOr<Variable> Variable::Create(Strategy& strategy,
