@@ -25,6 +25,8 @@ endif()
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
                     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
                     $<$<BOOL:${MUSTER_WERROR}>:-Werror>)
+# Within a project that has chosen no build type.
+add_compile_options($<$<CONFIG:>:-O2>)
 if(MUSTER_SANITIZE)
   add_compile_options(-fsanitize=${MUSTER_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)

@@ -41,6 +41,7 @@ target_include_directories(muster PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 set_source_files_properties(daemons.cc PROPERTIES
   COMPILE_DEFINITIONS MUSTER_BUILT_DAEMON="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/musterd")
+add_dependencies(muster musterd)
 target_link_libraries(muster
   PUBLIC muster_tensors absl::function_ref absl::time
   PRIVATE muster_client_messages muster_cluster muster_collectives muster_local_channel
