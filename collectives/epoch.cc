@@ -239,6 +239,12 @@ void Epoch::Depart(const Departure& departure, absl::Time now) {
       departure.orderly};
   error_.Update(departure.error);
   error_.Update(exit.error);
+  // Its partners hear of the first cause too, which it may only have reacted
+  // to, unless that was no more than an orderly departure.
+  const std::vector<int> blamed = RanksAtFault(error_);
+  if (blamed.size() != 1 || !IsRank(blamed[0]) || !left_[blamed[0]].orderly) {
+    exit.error = error_;
+  }
   const int worker = roster_.members[departure.rank].worker;
   departed_[worker] = true;
   for (auto next = roll_call_.calls().begin();

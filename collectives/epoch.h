@@ -100,9 +100,9 @@ class Epoch {
   }
   // Null unless `worker` has a part in the lane.
   Lane* SharedLane(int id, int worker);
+  bool IsRank(int rank) const { return rank >= 0 && rank < roster_.size(); }
   bool IsOn(int worker, int rank) const {
-    return rank >= 0 && rank < roster_.size() &&
-           roster_.members[rank].worker == worker;
+    return IsRank(rank) && roster_.members[rank].worker == worker;
   }
 
   void NoteActivity(int rank, const Call& call, absl::Time now);

@@ -108,6 +108,9 @@ struct Testimony {
     // Whether it has yet to make the call, or else has stopped moving tensors.
     bool absent = false;
     std::string text;
+    // Whether it waits in a transfer, a Send or a Recv, and so perhaps for the
+    // one at fault.
+    bool waits = false;
   };
 
   int64_t id = 0;

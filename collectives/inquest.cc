@@ -82,8 +82,21 @@ Testimony Inquest::Testify(const Inquiry& inquiry, absl::Time now) const {
       testimony.holdups.push_back(
           {rank, false, "has stopped passing its tensors, and may be frozen"});
     } else if (roll_call_.IsAbsent(local, inquiry.instance)) {
+      // Such calls end at different times on different replicas, so others may
+      // have gone on to the next.
+      const auto earlier =
+          std::find_if(roll_call_.calls().begin(), roll_call_.calls().end(),
+                       [&](const Call& call) {
+                         return (call.partner || call.missing_rows == 0) &&
+                                call.seats[local].port != nullptr;
+                       });
+      const bool waits = earlier != roll_call_.calls().end();
       testimony.holdups.push_back(
-          {rank, true, DescribeAbsence(activity_[local], now)});
+          {rank, true,
+           waits ? "has not made the call; it waits in " +
+                       Title(*earlier->table[rank], earlier->instance)
+                 : DescribeAbsence(activity_[local], now),
+           waits});
     }
   }
   return testimony;
@@ -149,25 +162,31 @@ std::vector<Finding> Inquest::FindingsOf(const Call& call,
                                          const Case& closed) const {
   std::vector<Finding> findings;
   for (int rank = 0; rank < roster_.size(); ++rank) {
-    if (!call.Concerns(rank)) continue;
     const auto& testimony = closed.testimonies[roster_.members[rank].worker];
-    if (!testimony) {
-      findings.push_back({rank, true, "its worker does not answer"});
-      continue;
-    }
-    if (testimony->no_such_group) {
-      findings.push_back({rank, true, "has not made this subgroup"});
+    if (!testimony || testimony->no_such_group) {
+      if (!call.Concerns(rank)) continue;
+      findings.push_back({rank, true,
+                          testimony ? "has not made this subgroup"
+                                    : "its worker does not answer"});
       continue;
     }
     const auto holdup = std::find_if(
         testimony->holdups.begin(), testimony->holdups.end(),
         [rank](const Testimony::Holdup& other) { return other.rank == rank; });
-    // One who has arrived meanwhile is no longer absent.
-    if (holdup != testimony->holdups.end() &&
-        !(holdup->absent && call.table[rank] != nullptr)) {
-      findings.push_back(
-          {rank, true, Printable(holdup->text, kMaxReasonBytes)});
+    if (holdup == testimony->holdups.end()) continue;
+    // One who has arrived meanwhile is no longer absent. One who stalls holds
+    // up whatever shares its lane, even another pair's call.
+    if (holdup->absent &&
+        (call.table[rank] != nullptr || !call.Concerns(rank))) {
+      continue;
     }
+    findings.push_back(
+        {rank, !holdup->waits, Printable(holdup->text, kMaxReasonBytes)});
+  }
+  // Those who wait for others are at fault only if nobody else is.
+  if (std::none_of(findings.begin(), findings.end(),
+                   [](const Finding& finding) { return finding.at_fault; })) {
+    for (Finding& finding : findings) finding.at_fault = true;
   }
   return findings;
 }

@@ -109,6 +109,7 @@ struct BodyEncoder {
       entry.set_rank(holdup.rank);
       entry.set_absent(holdup.absent);
       entry.set_text(holdup.text);
+      entry.set_waits(holdup.waits);
     }
   }
 
@@ -180,7 +181,7 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
           .no_such_group = message.testimony().no_such_group()};
       for (const auto& holdup : message.testimony().holdups()) {
         testimony.holdups.push_back(
-            {holdup.rank(), holdup.absent(), holdup.text()});
+            {holdup.rank(), holdup.absent(), holdup.text(), holdup.waits()});
       }
       return testimony;
     }

@@ -151,6 +151,16 @@ TEST(Pairs, ATimeoutNamesThePartnerAlone) {
                      Code::kDeadlineExceeded, {1}, {"send to rank 1"}));
 }
 
+TEST(Pairs, OneWhoWaitsForTheAbsentIsNotAtFault) {
+  const Testbed testbed({.devices = {1, 2}});
+  Groups groups = testbed.Connect();
+  const Future<Tensor> letter = groups[1].RecvAsync(2);
+  testbed.AwaitCall(1);
+  EXPECT_TRUE(Failed(groups[0].Barrier({.timeout = absl::Milliseconds(100)}),
+                     Code::kDeadlineExceeded, {2},
+                     {"rank 1: has not made the call; it waits in recv"}));
+}
+
 TEST(Pairs, APartnersDeathEndsTheWait) {
   Job job({.devices = {2, 1}}, 1);
   const std::vector<float> large(kMedium);
