@@ -332,9 +332,10 @@ void Epoch::On(int worker, const Departure& departure, absl::Time now) {
   if (!IsOn(worker, departure.rank)) {
     return Reject(worker, "the departure of another's replica", now);
   }
+  // The Break that went before it may have been lost with its link.
+  if (departure.broken && !departure.error.ok()) Fail(departure.error, now);
   Depart(departure, now);
-  if (departure.broken)
-    Fail(departure.error.ok() ? error_ : departure.error, now);
+  if (departure.broken) Fail(error_, now);
 }
 
 void Epoch::On(int worker, const Farewell& /*farewell*/, absl::Time /*now*/) {

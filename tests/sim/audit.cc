@@ -48,6 +48,7 @@ void Audit::OnFault(const Fault& fault) {
 }
 
 void Audit::OnExit(int worker, bool acknowledged) {
+  resolver_exited_ |= worker == scenario_.resolver_host();
   if (!acknowledged && faults_.empty()) {
     Violate(absl::StrCat("Unheard farewell: from h", worker));
   }
@@ -225,11 +226,17 @@ bool Audit::MayFail(const Receipt& receipt) const {
 absl::Duration Audit::NoticeOf(const Fault& fault,
                                const Receipt& receipt) const {
   if (fault.kind == Kind::kFreezeReplica) return kCallTimeout + kPromptly;
-  if (fault.hits_replica()) return kPromptly;
-  // A death shows as links that close. To a worker that never had them, the
-  // victim is one that is cut off. So is one whom a dying resolver never told.
-  const bool half_told = fault.host == scenario_.resolver_host() &&
-                         epochs_.at(receipt.group_key).granted >= last_fault_;
+  // A resolver that ends may have told only some members of an epoch. To those,
+  // the rest are as if cut off.
+  const Epoch& epoch = epochs_.at(receipt.group_key);
+  const bool untold = std::count(epoch.joined_promptly.begin(),
+                                 epoch.joined_promptly.end(), false) > 0;
+  if (fault.hits_replica() && !(untold && resolver_exited_)) return kPromptly;
+  // A death shows as links that close, to a worker that had them. It ends every
+  // call but a Send or a Recv of others.
+  const bool half_told =
+      fault.host == scenario_.resolver_host() &&
+      (epoch.granted >= last_fault_ || (untold && receipt.pairwise));
   if (fault.ends_daemon() && !half_told &&
       linked_with_victim_[replicas_[receipt.pid].worker]) {
     return kPromptly;

@@ -29,6 +29,7 @@ struct Receipt {
   int rank = 0;
   uint64_t group_key = 0;
   int64_t step = 0;
+  bool pairwise = false;
   // Set by the audit, when the call reaches the daemon.
   absl::Time submitted;
 };
@@ -138,6 +139,7 @@ class Audit {
   std::vector<Replica> replicas_ = {{}};  // By pid, from 1.
   std::map<uint64_t, Epoch> epochs_;      // By group key.
   int newest_joined_ = 0;                 // A serial.
+  bool resolver_exited_ = false;
   bool job_done_ = false;
 
   std::string violation_;

@@ -33,7 +33,8 @@ class Replica::Port final : public collectives::Port {
       : replica_(replica),
         operation_(std::move(operation)),
         receipt_{replica.pid_, replica.place_->rank,
-                 replica.place_->view->group_key, replica.committed_},
+                 replica.place_->view->group_key, replica.committed_,
+                 operation_.collective == Collective::kSend},
         input_(ToBytes(operation_.InputOf(replica.place_->rank))) {}
 
   Receipt& receipt() { return receipt_; }
