@@ -84,4 +84,18 @@ absl::StatusOr<Tensor> Divide(const TensorView& tensor, int64_t divisor) {
   return wide.ok() ? Narrow(kernel, *wide, divisor) : wide;
 }
 
+absl::StatusOr<std::vector<Tensor>> MapTensors(
+    absl::Span<const TensorView> tensors,
+    absl::FunctionRef<absl::StatusOr<Tensor>(const TensorView&)> make) {
+  std::vector<Tensor> results;
+  results.reserve(tensors.size());
+  for (const TensorView& tensor : tensors) {
+    if (!tensor.status().ok()) return tensor.status();
+    absl::StatusOr<Tensor> result = make(tensor);
+    if (!result.ok()) return result.status();
+    results.push_back(*std::move(result));
+  }
+  return results;
+}
+
 }  // namespace muster::client

@@ -6,8 +6,11 @@
 #define MUSTER_CLIENT_ARITHMETIC_H_
 
 #include <cstdint>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "muster/tensor.h"
 
 namespace muster::client {
@@ -24,6 +27,11 @@ absl::StatusOr<Tensor> Subtract(const TensorView& left,
 
 // The dtype must be floating.
 absl::StatusOr<Tensor> Divide(const TensorView& tensor, int64_t divisor);
+
+// What `make` gives for each tensor, or the first error, a bad view's included.
+absl::StatusOr<std::vector<Tensor>> MapTensors(
+    absl::Span<const TensorView> tensors,
+    absl::FunctionRef<absl::StatusOr<Tensor>(const TensorView&)> make);
 
 }  // namespace muster::client
 

@@ -144,14 +144,10 @@ Connection Connect(const ConnectOptions& given) {
     options.address = EnvironmentVariable("MUSTER_ADDRESS");
   if (options.device.empty())
     options.device = EnvironmentVariable("MUSTER_DEVICE");
-  if (!options.timeout) {
-    const absl::StatusOr<absl::Duration> timeout = DefaultTimeout();
-    if (!timeout.ok()) return timeout.status();
-    options.timeout = *timeout;
-  }
-  if (*options.timeout <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("The timeout is not positive.");
-  }
+  const absl::StatusOr<absl::Duration> timeout =
+      TimeoutOrDefault(options.timeout);
+  if (!timeout.ok()) return timeout.status();
+  options.timeout = *timeout;
 
   std::shared_ptr<LocalCluster> own_cluster;
   if (options.address.empty()) {

@@ -3,22 +3,6 @@
 #include "client/arithmetic.h"
 
 namespace muster::internal {
-namespace {
-
-template <typename Make>
-absl::StatusOr<std::vector<Tensor>> Map(const Leaves& leaves, Make make) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(leaves.dense.size());
-  for (const TensorView& leaf : leaves.dense) {
-    if (!leaf.status().ok()) return leaf.status();
-    absl::StatusOr<Tensor> tensor = make(leaf);
-    if (!tensor.ok()) return tensor.status();
-    tensors.push_back(*std::move(tensor));
-  }
-  return tensors;
-}
-
-}  // namespace
 
 absl::Status CheckDifferentiable(ReduceOp op, const Leaves& upstream) {
   if (op != ReduceOp::kSum && op != ReduceOp::kMean) {
@@ -32,22 +16,29 @@ absl::Status CheckDifferentiable(ReduceOp op, const Leaves& upstream) {
   return absl::OkStatus();
 }
 
-// Without them, the call would quietly cut even parts.
-absl::Status CheckHasSizes(const std::vector<int64_t>& sizes,
-                           const Leaves& upstream) {
-  if (!sizes.empty() || upstream.dense.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      "the gradient needs the sizes that the forward call gave");
+absl::StatusOr<ScatterOptions> CutAsJoined(const Leaves& upstream, int axis,
+                                           const std::vector<int64_t>& sizes,
+                                           const CallOptions& call) {
+  // Without them, the call would quietly cut even parts.
+  if (sizes.empty() && !upstream.dense.empty()) {
+    return absl::InvalidArgumentError(
+        "the gradient needs the sizes that the forward call gave");
+  }
+  return ScatterOptions{.axis = axis,
+                        .splits = sizes,
+                        .name = call.name,
+                        .key = call.key,
+                        .timeout = call.timeout};
 }
 
 absl::StatusOr<std::vector<Tensor>> Divided(const Leaves& leaves, int divisor) {
-  return Map(leaves, [divisor](const TensorView& leaf) {
+  return client::MapTensors(leaves.dense, [divisor](const TensorView& leaf) {
     return client::Divide(leaf, divisor);
   });
 }
 
 absl::StatusOr<std::vector<Tensor>> ZerosLike(const Leaves& leaves) {
-  return Map(leaves, [](const TensorView& leaf) {
+  return client::MapTensors(leaves.dense, [](const TensorView& leaf) {
     return client::Zeros(leaf.shape(), leaf.dtype());
   });
 }

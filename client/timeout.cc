@@ -33,4 +33,13 @@ absl::StatusOr<absl::Duration> DefaultTimeout() {
   return ParseTimeout(text, "MUSTER_TIMEOUT");
 }
 
+absl::StatusOr<absl::Duration> TimeoutOrDefault(
+    std::optional<absl::Duration> given) {
+  absl::StatusOr<absl::Duration> timeout = given ? *given : DefaultTimeout();
+  if (timeout.ok() && *timeout <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("The timeout is not positive.");
+  }
+  return timeout;
+}
+
 }  // namespace muster::client

@@ -3,6 +3,8 @@
 #ifndef MUSTER_CLIENT_TIMEOUT_H_
 #define MUSTER_CLIENT_TIMEOUT_H_
 
+#include <optional>
+
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
@@ -15,6 +17,10 @@ absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text,
 
 // MUSTER_TIMEOUT, or 10 minutes.
 absl::StatusOr<absl::Duration> DefaultTimeout();
+
+// `given`, or else the default. An error unless that is positive.
+absl::StatusOr<absl::Duration> TimeoutOrDefault(
+    std::optional<absl::Duration> given);
 
 }  // namespace muster::client
 

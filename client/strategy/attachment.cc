@@ -125,21 +125,17 @@ class Attacher {
         multi_worker() && options_.devices.empty() && !device.empty()) {
       options_.devices = {device};
     }
-    if (!options_.timeout) {
-      const absl::StatusOr<absl::Duration> timeout = DefaultTimeout();
-      if (!timeout.ok()) return timeout.status();
-      options_.timeout = *timeout;
-    }
-    if (*options_.timeout <= absl::ZeroDuration()) {
-      return absl::InvalidArgumentError("The timeout is not positive.");
-    }
+    const absl::StatusOr<absl::Duration> timeout =
+        TimeoutOrDefault(options_.timeout);
+    if (!timeout.ok()) return timeout.status();
+    options_.timeout = *timeout;
     return CheckOptions(options_);
   }
 
   absl::Status StartDaemon() {
     if (!options_.address.empty()) return absl::OkStatus();
-    if (absl::Status alone = CheckNotInJob(); multi_worker() && !alone.ok()) {
-      return alone;
+    if (multi_worker()) {
+      if (absl::Status alone = CheckNotInJob(); !alone.ok()) return alone;
     }
     if (options_.devices.empty()) options_.devices = {"cpu:0"};
     const absl::StatusOr<std::vector<int>> slots = ParseSlots(

@@ -113,6 +113,7 @@ Fetched Iterator::Fetch(int64_t index, bool& ended) const {
 
 absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
   const Fetched batch = Fetch(step_, ended);
+  const int64_t rows = batch.ok() && !ended ? *CountRows(**batch) : 0;
   const std::string name = absl::StrCat("batch ", step_);
   const absl::Status status = crew_->Call([&](ReplicaContext& replica) {
     Group& group = replica.group();
@@ -121,16 +122,14 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
     // the shapes in tensors that have none.
     if (ended) return group.Barrier({.name = "the end of the input"});
     return group
-        .Broadcast(
-            RowsOf(**batch, 0, 0), 0,
-            {.name = absl::StrCat(name, ", of ", *CountRows(**batch), " rows")})
+        .Broadcast(RowsOf(**batch, 0, 0), 0,
+                   {.name = absl::StrCat(name, ", of ", rows, " rows")})
         .status();
   });
   if (!status.ok()) return status;
   std::vector<Batch> shards;
   if (ended) return shards;
 
-  const int64_t rows = *CountRows(**batch);
   const int64_t size = crew_->placement().input.num_replicas;
   const auto start_of = [&](int64_t rank) {
     return rank * (rows / size) + std::min(rank, rows % size);

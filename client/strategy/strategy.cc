@@ -4,6 +4,7 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
+#include "client/arithmetic.h"
 #include "client/fork_guard.h"
 #include "client/strategy/attachment.h"
 #include "client/strategy/crew.h"
@@ -110,14 +111,10 @@ absl::Status Strategy::CheckCount(size_t values) const {
 
 absl::StatusOr<std::vector<Tensor>> Strategy::CopyIfOverwritten(
     const internal::Leaves& leaves, const Outputs& out) {
-  std::vector<Tensor> copies;
-  if (!client::MayOverlap(leaves.dense, out.tensors())) return copies;
-  for (const TensorView& leaf : leaves.dense) {
-    absl::StatusOr<Tensor> copy = Tensor::CopyOf(leaf);
-    if (!copy.ok()) return copy.status();
-    copies.push_back(*std::move(copy));
+  if (!client::MayOverlap(leaves.dense, out.tensors())) {
+    return std::vector<Tensor>();
   }
-  return copies;
+  return client::MapTensors(leaves.dense, Tensor::CopyOf);
 }
 
 }  // namespace muster

@@ -22,8 +22,10 @@ namespace muster {
 namespace internal {
 
 absl::Status CheckDifferentiable(ReduceOp op, const Leaves& upstream);
-absl::Status CheckHasSizes(const std::vector<int64_t>& sizes,
-                           const Leaves& upstream);
+// The options that cut `upstream` where the forward call joined its parts.
+absl::StatusOr<ScatterOptions> CutAsJoined(const Leaves& upstream, int axis,
+                                           const std::vector<int64_t>& sizes,
+                                           const CallOptions& call);
 // Each of these gives a tensor for each dense leaf.
 absl::StatusOr<std::vector<Tensor>> Divided(const Leaves& leaves, int divisor);
 absl::StatusOr<std::vector<Tensor>> ZerosLike(const Leaves& leaves);
@@ -36,14 +38,10 @@ absl::StatusOr<ResultOf<T>> AllGatherGradient(Group& group, const T& upstream,
                                               int axis,
                                               const std::vector<int64_t>& sizes,
                                               const CallOptions& call = {}) {
-  const absl::Status status =
-      internal::CheckHasSizes(sizes, internal::Flattened(upstream).leaves);
-  if (!status.ok()) return group.Refuse(status, call);
-  return group.ReduceScatter(upstream, {.axis = axis,
-                                        .splits = sizes,
-                                        .name = call.name,
-                                        .key = call.key,
-                                        .timeout = call.timeout});
+  const absl::StatusOr<ScatterOptions> cut = internal::CutAsJoined(
+      internal::Flattened(upstream).leaves, axis, sizes, call);
+  if (!cut.ok()) return group.Refuse(cut.status(), call);
+  return group.ReduceScatter(upstream, *cut);
 }
 
 // Sums and means have a gradient. Other reductions are UNIMPLEMENTED.
@@ -101,14 +99,10 @@ absl::StatusOr<ResultOf<T>> AllToAllGradient(Group& group, const T& upstream,
                                              int axis,
                                              const std::vector<int64_t>& sizes,
                                              const CallOptions& call = {}) {
-  const absl::Status status =
-      internal::CheckHasSizes(sizes, internal::Flattened(upstream).leaves);
-  if (!status.ok()) return group.Refuse(status, call);
-  return group.AllToAll(upstream, {.axis = axis,
-                                   .splits = sizes,
-                                   .name = call.name,
-                                   .key = call.key,
-                                   .timeout = call.timeout});
+  const absl::StatusOr<ScatterOptions> cut = internal::CutAsJoined(
+      internal::Flattened(upstream).leaves, axis, sizes, call);
+  if (!cut.ok()) return group.Refuse(cut.status(), call);
+  return group.AllToAll(upstream, *cut);
 }
 
 }  // namespace muster
