@@ -47,5 +47,6 @@ target_link_libraries(muster
   PRIVATE muster_client_messages muster_cluster muster_collectives muster_local_channel
           gRPC::grpc++ Threads::Threads)
 
+add_subdirectory(gpu)
 add_subdirectory(cli)
 add_subdirectory(examples)

@@ -5,7 +5,7 @@ namespace muster::client {
 absl::StatusOr<Tensor> Widen(const collectives::Kernel& kernel,
                              const TensorView& input) {
   if (kernel.widen == nullptr) return Tensor::CopyOf(input);
-  if (!input.contiguous()) {
+  if (!input.contiguous() || input.gpu()) {
     const absl::StatusOr<Tensor> packed = Tensor::CopyOf(input);
     return packed.ok() ? Widen(kernel, *packed) : packed;
   }

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/accumulators.h"
+#include "collectives/gpu/tensor_copy.h"
 #include "collectives/kernels.h"
 #include "collectives/shape.h"
 #include "collectives/strided_copy.h"
@@ -53,7 +54,7 @@ absl::Status CheckOutput(const Tensor& output, DType dtype,
         "the output's strides make its elements overlap");
   }
   if (output.dtype() == dtype && output.shape() == shape)
-    return absl::OkStatus();
+    return collectives::AwaitStream(output);
   return absl::InvalidArgumentError(
       absl::StrCat("the output is ", ToString(output.dtype(), output.shape()),
                    ", but the result is ", ToString(dtype, shape)));
@@ -74,7 +75,8 @@ class AxisSum final : public Adapter {
                        ToString(input.dtype(), input.shape())));
     }
     if (axis < 0) axis += dimensions;
-    Term term = {collectives::FindKernel(input.dtype(), op), input.shape()};
+    Term term = {collectives::FindKernel(input.dtype(), op), input.shape(),
+                 input.gpu()};
     term.shape.erase(term.shape.begin() + axis);
     if (!outputs_.empty()) {
       absl::Status status =
@@ -103,16 +105,19 @@ class AxisSum final : public Adapter {
       absl::StatusOr<Tensor> result =
           Narrow(*terms_[i].kernel, outputs[i], lengths[i]);
       if (!result.ok()) return result.status();
+      const Tensor shaped(result->mutable_data(), result->dtype(),
+                          terms_[i].shape, Strides(),
+                          std::make_shared<Tensor>(*result));
       if (outputs_.empty()) {
-        results_.emplace_back(result->mutable_data(), result->dtype(),
-                              terms_[i].shape, Strides(),
-                              std::make_shared<Tensor>(*result));
-      } else {
-        collectives::Unpack(
-            {result->data(), static_cast<size_t>(result->num_bytes())}, 0,
-            outputs_[i]);
-        results_.push_back(outputs_[i]);
+        result = terms_[i].gpu ? collectives::CloneNow(shaped, terms_[i].gpu)
+                               : shaped;
+        if (!result.ok()) return result.status();
+      } else if (absl::Status status =
+                     collectives::CopyNow(shaped, outputs_[i]);
+                 !status.ok()) {
+        return status;
       }
+      results_.push_back(outputs_.empty() ? *result : outputs_[i]);
     }
     return absl::OkStatus();
   }
@@ -123,6 +128,7 @@ class AxisSum final : public Adapter {
   struct Term {
     const Kernel* kernel = nullptr;
     Shape shape;  // Of the result.
+    std::optional<Gpu> gpu;
   };
 
   const std::vector<Tensor> outputs_;

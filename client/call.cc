@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/gpu/gpu_call.h"
+#include "client/gpu/host_detour.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "proto/local_channel.h"
@@ -66,6 +68,9 @@ void Describe(DType dtype, const Shape& shape,
   spec.mutable_shape()->Add(shape.begin(), shape.end());
 }
 
+Call::Call() = default;
+Call::~Call() = default;
+
 void Call::Prepare(CallSpec spec, v1::Call& request) {
   v1::Descriptor& descriptor = *request.mutable_call();
   descriptor = std::move(spec.descriptor);
@@ -75,10 +80,7 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
   subgroup = std::move(spec.subgroup);
   if (subgroup != nullptr) request.set_group(subgroup->key);
   adapter = std::move(spec.adapter);
-  if (adapter != nullptr) {
-    spec.inputs = adapter->inputs();
-    spec.outputs = {};
-  }
+
   if (spec.key) request.set_key(*spec.key);
   if (spec.timeout && *spec.timeout > absl::ZeroDuration()) {
     request.set_timeout_seconds(absl::ToDoubleSeconds(*spec.timeout));
@@ -95,7 +97,8 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
   if (refusal.ok()) {
     refusal = Arrange(
         descriptor.shape_only() ? absl::Span<const TensorView>() : spec.inputs,
-        spec.outputs, IsElementwise(descriptor.collective()), inputs, outputs);
+        spec.outputs, IsElementwise(descriptor.collective()), inputs, outputs,
+        overwritten);
   }
   if (refusal.ok()) {
     if (descriptor.inputs().empty())
@@ -108,6 +111,12 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
         "the list's shapes take more than 8 MiB to describe, which is the "
         "limit");
   }
+  Refuse(refusal, request);
+}
+
+void Call::Refuse(const absl::Status& reason, v1::Call& request) {
+  v1::Descriptor& descriptor = *request.mutable_call();
+  gpu.reset();
   inputs = {};
   outputs = {};
   descriptor.clear_inputs();
@@ -115,9 +124,9 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
   descriptor.clear_splits();
   descriptor.clear_structure();
   descriptor.clear_dense_rows();
-  descriptor.mutable_refusal()->set_code(static_cast<int>(refusal.code()));
+  descriptor.mutable_refusal()->set_code(static_cast<int>(reason.code()));
   descriptor.mutable_refusal()->set_message(
-      collectives::Printable(refusal.message(), collectives::kMaxReasonBytes));
+      collectives::Printable(reason.message(), collectives::kMaxReasonBytes));
 }
 
 absl::Status Call::Adopt(const v1::Outcome& outcome) {
@@ -133,6 +142,7 @@ absl::Status Call::Adopt(const v1::Outcome& outcome) {
     lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
   }
   if (!outputs.views().empty()) return absl::OkStatus();
+  if (gpu != nullptr) return gpu->AddOutputs(outcome, outputs);
   for (const v1::TensorSpec& spec : outcome.outputs()) {
     absl::StatusOr<Tensor> output =
         Tensor::Empty(Shape(spec.shape().begin(), spec.shape().end()),
@@ -191,6 +201,11 @@ absl::Status Call::TakeWhole(const std::string& data) const {
 }
 
 absl::Status Call::Complete() {
+  if (absl::Status error = gpu      ? gpu->Unstage()
+                           : detour ? detour->End(outputs)
+                                    : absl::OkStatus();
+      !error.ok())
+    return error;
   if (adapter != nullptr) {
     if (absl::Status error = adapter->Finish(outputs.views()); !error.ok())
       return error;

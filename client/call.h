@@ -23,6 +23,9 @@
 
 namespace muster::client {
 
+class GpuCall;
+class HostDetour;
+
 // A replica's place in a subgroup.
 struct Subgroup {
   uint64_t key = 0;
@@ -58,9 +61,13 @@ struct CallSpec {
 };
 
 struct Call {
+  Call();
+  ~Call();
+
   // Takes the tensors, and describes the call in `request`. A bad argument
   // makes it a refusal, so that the other replicas hear of it.
   void Prepare(CallSpec spec, v1::Call& request);
+  void Refuse(const absl::Status& reason, v1::Call& request);
 
   // These take what the daemon sent. An error means that the call cannot go on.
   absl::Status Adopt(const v1::Outcome& outcome);
@@ -87,6 +94,10 @@ struct Call {
   std::unique_ptr<Adapter> adapter;
   TensorSpace<TensorView> inputs;
   TensorSpace<Tensor> outputs;
+  // With tensors on a GPU, it has one of these.
+  std::unique_ptr<GpuCall> gpu;
+  std::unique_ptr<HostDetour> detour;
+  std::vector<size_t> overwritten;  // As Arrange lists them.
   // Where the daemon works on them in place.
   std::optional<SharedBuffers::Place> input_place;
   std::optional<SharedBuffers::Place> output_place;

@@ -39,20 +39,15 @@ std::string FindDaemon() {
   return "musterd";
 }
 
-absl::Status CheckLayout(const std::vector<int>& devices) {
+absl::Status CheckLayout(const std::vector<cluster::Devices>& devices) {
   if (devices.empty() || devices.size() > cluster::kMaxWorkers) {
     return absl::InvalidArgumentError(
         absl::StrCat("A cluster has 1 to ", cluster::kMaxWorkers,
                      " workers, not ", devices.size(), "."));
   }
-  for (const int count : devices) {
-    if (count < 1 || count > cluster::kMaxDevicesPerWorker) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("A worker has 1 to ", cluster::kMaxDevicesPerWorker,
-                       " devices, not ", count, "."));
-    }
-  }
-  return absl::OkStatus();
+  absl::Status status;
+  for (const cluster::Devices& each : devices) status.Update(each.Validate());
+  return status;
 }
 
 absl::StatusOr<proto::UniqueFd> FileInMemory(const std::string& text) {
@@ -153,24 +148,35 @@ Daemons::~Daemons() {
 }
 
 int Daemons::size() const {
-  return std::accumulate(options_.devices.begin(), options_.devices.end(), 0);
+  int count = 0;
+  for (const cluster::Devices& devices : options_.devices)
+    count += devices.size();
+  return count;
 }
 
 int Daemons::WorkerOf(int rank) const {
   const int last = static_cast<int>(options_.devices.size()) - 1;
   int worker = 0;
-  while (worker < last && rank >= options_.devices[worker]) {
-    rank -= options_.devices[worker++];
+  while (worker < last && rank >= DevicesOf(worker).size()) {
+    rank -= DevicesOf(worker++).size();
   }
   return worker;
 }
 
+int Daemons::SlotOf(int rank) const {
+  for (int worker = WorkerOf(rank); worker > 0; --worker)
+    rank -= DevicesOf(worker - 1).size();
+  return rank;
+}
+
 ConnectOptions Daemons::OptionsFor(int rank) const {
   const int worker = WorkerOf(rank);
-  const int first_rank = std::accumulate(options_.devices.begin(),
-                                         options_.devices.begin() + worker, 0);
+  const int slot = SlotOf(rank);
+  const cluster::Devices& devices = DevicesOf(worker);
+  // The daemon says what is wrong with a rank that it does not have.
   return {.address = spec().workers[worker].address.ToString(),
-          .device = absl::StrCat("cpu:", rank - first_rank)};
+          .device = slot < devices.size() ? devices.NameOf(slot)
+                                          : absl::StrCat(slot)};
 }
 
 std::vector<int> Daemons::started() const {
@@ -228,7 +234,7 @@ absl::StatusOr<Process> Daemons::Spawn(int worker, int ready_fd) const {
     command.insert(command.end(), {flag, std::string(value.Piece())});
   };
   add("--task", TaskOf(worker));
-  if (worker != kResolver) add("--devices", options_.devices[worker]);
+  if (worker != kResolver) add("--devices", DevicesOf(worker).ToString());
   add("--cluster", "/dev/fd/3");
   add("--ready-fd", 4);
   add("--parent", getpid());

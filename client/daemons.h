@@ -28,8 +28,9 @@
 namespace muster::client {
 
 struct DaemonOptions {
+  // Of each worker.
+  std::vector<cluster::Devices> devices = {1};
   // As in LocalClusterOptions.
-  std::vector<int> devices = {1};
   std::string daemon;
   // Runs the resolver as a process of its own, so that any worker may be lost.
   bool separate_resolver = false;
@@ -58,7 +59,7 @@ class Daemons {
   static absl::StatusOr<std::unique_ptr<Daemons>> Start(DaemonOptions options);
 
   // Starts only `worker` of `options.spec`, at the address given there and with
-  // `options.spec.devices` devices. Sizes and ranks below then count no others.
+  // `options.spec.devices`. Sizes and ranks below then count no others.
   static absl::StatusOr<std::unique_ptr<Daemons>> StartOne(
       DaemonOptions options, int worker);
 
@@ -69,6 +70,11 @@ class Daemons {
   // The number of devices in all.
   int size() const;
   int WorkerOf(int rank) const;
+  const cluster::Devices& DevicesOf(int worker) const {
+    return options_.devices[worker];
+  }
+  // Its place among the devices of its worker.
+  int SlotOf(int rank) const;
   ConnectOptions OptionsFor(int rank) const;
 
   // The daemons that run here: workers' indices, and perhaps kResolver.

@@ -3,6 +3,16 @@
 #include "client/arithmetic.h"
 
 namespace muster::internal {
+namespace {
+
+// Puts what was worked out on the host where `leaf` is.
+absl::StatusOr<Tensor> Beside(const TensorView& leaf,
+                              absl::StatusOr<Tensor> result) {
+  if (!result.ok() || !leaf.gpu()) return result;
+  return Tensor::CopyOf(*result, leaf.gpu());
+}
+
+}  // namespace
 
 absl::Status CheckDifferentiable(ReduceOp op, const Leaves& upstream) {
   if (op != ReduceOp::kSum && op != ReduceOp::kMean) {
@@ -33,13 +43,13 @@ absl::StatusOr<ScatterOptions> CutAsJoined(const Leaves& upstream, int axis,
 
 absl::StatusOr<std::vector<Tensor>> Divided(const Leaves& leaves, int divisor) {
   return client::MapTensors(leaves.dense, [divisor](const TensorView& leaf) {
-    return client::Divide(leaf, divisor);
+    return Beside(leaf, client::Divide(leaf, divisor));
   });
 }
 
 absl::StatusOr<std::vector<Tensor>> ZerosLike(const Leaves& leaves) {
   return client::MapTensors(leaves.dense, [](const TensorView& leaf) {
-    return client::Zeros(leaf.shape(), leaf.dtype());
+    return Beside(leaf, client::Zeros(leaf.shape(), leaf.dtype()));
   });
 }
 

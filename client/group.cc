@@ -46,6 +46,7 @@ int64_t Group::epoch() const {
 
 int64_t Group::committed() const { return session_->place().committed; }
 std::string Group::device() const { return session_->device(); }
+std::optional<Gpu> Group::gpu() const { return session_->gpu(); }
 
 absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
                                       const SubgroupOptions& options) {

@@ -136,7 +136,12 @@ AnyFuture Group::Start(const Leaves& leaves, Verb verb,
       if (spec.refusal.ok())
         spec.descriptor.add_dense_rows(slices.dense_shape[0]);
     }
-    spec.descriptor.set_can_densify(true);
+    // The dense form is made on the host.
+    const auto on_host = [](const TensorView& input) { return !input.gpu(); };
+    spec.descriptor.set_can_densify(spec.adapter != nullptr &&
+                                    std::all_of(spec.adapter->inputs().begin(),
+                                                spec.adapter->inputs().end(),
+                                                on_host));
   }
   return Start(std::move(spec));
 }

@@ -30,6 +30,10 @@ class LocalChannel final : public Channel {
   explicit LocalChannel(const std::string& socket)
       : socket_([&] { return proto::ConnectTo(socket); }) {}
 
+  ~LocalChannel() override {
+    if (requests_) shared().abandoned = 1;
+  }
+
   bool Open(uint64_t incarnation, bool any_user) {
     // Anyone can take an abstract name, so find out who has.
     if (socket_.fd() < 0 ||

@@ -10,9 +10,17 @@ namespace muster {
 
 absl::StatusOr<LocalCluster> LocalCluster::Start(
     const LocalClusterOptions& options) {
+  std::vector<cluster::Devices> devices;
+  for (const std::string& names : options.named_devices) {
+    absl::StatusOr<cluster::Devices> parsed = cluster::Devices::Parse(names);
+    if (!parsed.ok()) return parsed.status();
+    devices.push_back(*std::move(parsed));
+  }
+  if (devices.empty())
+    devices.assign(options.devices.begin(), options.devices.end());
   absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
       client::Daemons::Start(
-          {.devices = options.devices, .daemon = options.daemon});
+          {.devices = std::move(devices), .daemon = options.daemon});
   if (!daemons.ok()) return daemons.status();
   return LocalCluster(*std::move(daemons));
 }

@@ -15,6 +15,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/fork_guard.h"
+#include "client/gpu/gpu_call.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
@@ -90,6 +91,7 @@ absl::Status Session::Attach(const std::string& device,
   Lock lock(mutex_);
   absl::Status status = Join(lock, request);
   device_ = joined_.device();
+  if (!joined_.gpu_bus_id().empty()) FindGpu();
   return status;
 }
 
@@ -143,42 +145,56 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   v1::Request request;
   v1::Call& message = *request.mutable_call();
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
+  if (spec.adapter != nullptr) {
+    spec.inputs = spec.adapter->inputs();
+    spec.outputs = {};
+  }
+  if (spec.refusal.ok()) spec.refusal = Route(spec, *call);
   call->Prepare(std::move(spec), message);
+  if (call->gpu != nullptr) {
+    if (const absl::Status status = Stage(*call); !status.ok())
+      call->Refuse(status, message);
+  }
 
   const Lock lock(mutex_);
   if (const absl::Status error = ErrorOf(call->subgroup.get()); !error.ok()) {
     // A commit on a group that is already broken is false, without a vote.
     if (!call->is_commit || absl::IsFailedPrecondition(error))
       call->status = error;
+    if (call->gpu != nullptr) call->gpu->Release(*gpu_link_);
     call->done = true;
     return call;
   }
   call->id = ++ids_;
   message.set_id(call->id);
-  const int64_t bytes = call->inputs.size();
-  const int64_t inline_bytes =
-      call->subgroup ? call->subgroup->inline_bytes : joined_.inline_bytes();
-  if (bytes <= inline_bytes && eager_bytes_ < kMostEagerBytes) {
-    call->eager_bytes = bytes;
-    eager_bytes_ += bytes;
-    std::string& data = *request.mutable_data();
-    data.resize(bytes);
-    call->inputs.Read({.run = bytes},
-                      reinterpret_cast<std::byte*>(data.data()));
-  } else {
-    call->input_place = buffers_.Find(call->inputs.contiguous_data(), bytes);
-  }
-  call->output_place =
-      buffers_.Find(call->outputs.contiguous_data(), call->outputs.size());
-  if (call->input_place)
-    Describe(*call->input_place, *message.mutable_input_place());
-  if (call->output_place) {
-    Describe(*call->output_place, *message.mutable_output_place());
-  }
+  call->gpu != nullptr ? call->gpu->Describe(*gpu_link_, message)
+                       : AddHostTensors(*call, request);
   calls_[call->id] = call;
   Send(request);
   if (!awaited && !driving_) background_wake_.notify_one();
   return call;
+}
+
+void Session::AddHostTensors(Call& call, v1::Request& request) {
+  const int64_t bytes = call.inputs.size();
+  const int64_t inline_bytes =
+      call.subgroup ? call.subgroup->inline_bytes : joined_.inline_bytes();
+  if (bytes <= inline_bytes && eager_bytes_ < kMostEagerBytes) {
+    call.eager_bytes = bytes;
+    eager_bytes_ += bytes;
+    std::string& data = *request.mutable_data();
+    data.resize(bytes);
+    call.inputs.Read({.run = bytes}, reinterpret_cast<std::byte*>(data.data()));
+  } else {
+    call.input_place = buffers_.Find(call.inputs.contiguous_data(), bytes);
+  }
+  call.output_place =
+      buffers_.Find(call.outputs.contiguous_data(), call.outputs.size());
+  v1::Call& message = *request.mutable_call();
+  if (call.input_place)
+    Describe(*call.input_place, *message.mutable_input_place());
+  if (call.output_place)
+    Describe(*call.output_place, *message.mutable_output_place());
 }
 
 bool Session::Wait(const Call& call, absl::Duration most) {
@@ -270,6 +286,7 @@ absl::StatusOr<Tensor> Session::Empty(const Shape& shape, DType dtype) {
   if (absl::Status status = CheckProcess(); !status.ok()) return status;
   const absl::StatusOr<int64_t> bytes = collectives::CheckedBytes(dtype, shape);
   if (!bytes.ok()) return bytes.status();
+  if (gpu_link_ != nullptr) return EmptyOnGpu(shape, dtype, *bytes);
   // The kernel gives a memfd its pages only as they are touched, and has no way
   // to refuse them then. So ask it first whether it could give this many.
   if (absl::StatusOr<Tensor> trial = Tensor::Empty(shape, dtype); !trial.ok()) {
@@ -294,15 +311,19 @@ absl::StatusOr<Tensor> Session::Empty(const Shape& shape, DType dtype) {
   const uint64_t id = ++ids_;
   // It works as ordinary memory too, should the socket be full.
   if (!channel_->Share(id, memory.get())) return tensor;
-  if (!Await(lock, [&] { return share_results_.contains(id); })) return error_;
-  if (absl::Status status = share_results_.extract(id).mapped(); !status.ok()) {
+  if (absl::Status status = AwaitShared(lock, id).status(); !status.ok())
     return status;
-  }
   buffers_.Add(id, mapping);
   return tensor;
 }
 
+absl::StatusOr<std::string> Session::AwaitShared(Lock& lock, uint64_t id) {
+  if (!Await(lock, [&] { return share_results_.contains(id); })) return error_;
+  return std::move(share_results_.extract(id).mapped());
+}
+
 void Session::ReleaseUnusedBuffers() {
+  if (shares_gpu_) gpu_link_->Tidy(cluster::MonotonicNow());
   for (const uint64_t buffer : buffers_.TakeUnused()) {
     v1::Request request;
     request.mutable_unshare()->set_buffer(buffer);
@@ -313,6 +334,7 @@ void Session::ReleaseUnusedBuffers() {
 void Session::Close() {
   if (!CheckProcess().ok()) return;
   Lock lock(mutex_);
+  if (gpu_link_ != nullptr) DropIdleStaging(lock);
   if (!closing_by_) {
     closing_by_ = cluster::MonotonicNow() + kCloseTimeout;
     v1::Request request;

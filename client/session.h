@@ -24,6 +24,7 @@
 #include "absl/time/time.h"
 #include "client/call.h"
 #include "client/channel.h"
+#include "client/gpu/gpu_link.h"
 #include "client/shared_buffers.h"
 #include "cluster/stall_clock.h"
 #include "muster/tensor.h"
@@ -53,6 +54,7 @@ class Session {
   };
   Place place();
   const std::string& device() const { return device_; }
+  std::optional<Gpu> gpu() const;
 
   std::shared_ptr<Call> Start(CallSpec spec);
   // Returns whether the call is done.
@@ -90,6 +92,9 @@ class Session {
   void Drive(Lock& lock, absl::FunctionRef<bool()> condition, absl::Time limit);
   void ReadReplies();
   absl::Status Join(Lock& lock, v1::Request& request);
+  // Waits for the Shared that answers a request, and returns its handle.
+  absl::StatusOr<std::string> AwaitShared(Lock& lock, uint64_t id);
+  void AddHostTensors(Call& call, v1::Request& request);
   void Send(v1::Request& request);
   void SendAbort(const Subgroup* subgroup, absl::string_view reason);
   // Why the group can take no more calls, if it cannot.
@@ -97,6 +102,7 @@ class Session {
   void Handle(v1::Reply& reply);
   void OnJoined(const v1::Joined& joined);
   void OnOpened(const v1::GroupOpened& opened);
+  void OnPlanned(const v1::Planned& planned);
   void OnPull(const v1::Pull& pull);
   void OnOutput(const v1::Output& output, const std::string& data);
   void OnDone(const v1::Done& done, const std::string& data);
@@ -109,10 +115,27 @@ class Session {
 
   void RunBackground();
 
+  // In gpu/session_gpu.cc. These need the lock.
+  void FindGpu();
+  bool SharesGpu(Lock& lock);
+  absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> Borrow(Lock& lock,
+                                                              int64_t bytes);
+  void DropIdleStaging(Lock& lock);
+  // These take it themselves. Route gives a call with tensors on a GPU its way
+  // to the daemon, and Stage readies one that goes there directly.
+  absl::StatusOr<Tensor> EmptyOnGpu(const Shape& shape, DType dtype,
+                                    int64_t bytes);
+  absl::Status Route(CallSpec& spec, Call& call);
+  absl::Status Stage(Call& call);
+
   const uint64_t generation_;
   const std::string address_;
   const absl::Duration timeout_;
-  std::string device_;  // Constant once attached.
+  // Constant once attached. The link is null unless the device is a GPU that
+  // this
+  // process can see.
+  std::string device_;
+  std::unique_ptr<GpuLink> gpu_link_;
   std::atomic<int64_t> losses_ = 0;
 
   std::mutex mutex_;  // Guards all below.
@@ -135,7 +158,9 @@ class Session {
   absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;
   int64_t eager_bytes_ = 0;
   SharedBuffers buffers_;
-  absl::flat_hash_map<uint64_t, absl::Status> share_results_;
+  absl::flat_hash_map<uint64_t, absl::StatusOr<std::string>> share_results_;
+  std::optional<bool>
+      shares_gpu_;  // Whether CUDA IPC works, once that is known.
   int64_t counts_asked_ = 0;
   int64_t counts_answered_ = 0;
   int joiners_ = 0;

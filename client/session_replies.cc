@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/gpu/gpu_call.h"
 #include "client/session.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
@@ -53,10 +54,7 @@ void Session::Handle(v1::Reply& reply) {
     case v1::Reply::kGroupOpened:
       return OnOpened(reply.group_opened());
     case v1::Reply::kPlanned:
-      if (Call* call = FindLive(reply.planned().call())) {
-        GiveUp(*call, call->Adopt(reply.planned().outcome()));
-      }
-      return;
+      return OnPlanned(reply.planned());
     case v1::Reply::kPull:
       return OnPull(reply.pull());
     case v1::Reply::kOutput:
@@ -79,8 +77,9 @@ void Session::Handle(v1::Reply& reply) {
     }
     case v1::Reply::kShared:
       share_results_[reply.shared().buffer()] =
-          reply.shared().has_error() ? Decode(reply.shared().error())
-                                     : absl::OkStatus();
+          reply.shared().has_error()
+              ? absl::StatusOr<std::string>(Decode(reply.shared().error()))
+              : reply.shared().memory_handle();
       return;
     case v1::Reply::kDismissed:
       return LoseDaemon(absl::StrCat("has ended the session (",
@@ -110,6 +109,16 @@ void Session::OnOpened(const v1::GroupOpened& opened) {
   subgroup->ranks.assign(opened.ranks().begin(), opened.ranks().end());
   subgroup->inline_bytes = opened.inline_bytes();
   call->subgroup = subgroup;
+}
+
+void Session::OnPlanned(const v1::Planned& planned) {
+  Call* call = FindLive(planned.call());
+  if (call == nullptr) return;
+  GiveUp(*call, call->Adopt(planned.outcome()));
+  if (call->gpu == nullptr || !call->status.ok()) return;
+  GiveUp(*call,
+         call->gpu->Announce(*gpu_link_, call->id,
+                             [this](v1::Request& request) { Send(request); }));
 }
 
 void Session::OnPull(const v1::Pull& pull) {
@@ -185,6 +194,7 @@ void Session::Finish(Call& call, const absl::Status& status) {
   call.status = status;
   if (status.ok() && call.verdict && call.subgroup == nullptr)
     ++place_.committed;
+  if (call.gpu != nullptr) call.gpu->Release(*gpu_link_);
   call.inputs = {};
   call.input_place.reset();
   call.output_place.reset();

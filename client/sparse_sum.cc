@@ -9,6 +9,7 @@
 #include "client/accumulators.h"
 #include "client/arithmetic.h"
 #include "collectives/fault.h"
+#include "collectives/gpu/tensor_copy.h"
 #include "collectives/kernels.h"
 #include "collectives/shape.h"
 
@@ -115,9 +116,13 @@ struct Part {
   absl::Status TakeRows(const Tensor& indices, const Tensor& values,
                         ReduceOp op, int replicas) {
     if (op == ReduceOp::kSum) return Take(indices, values);
-    const absl::StatusOr<Tensor> wide =
-        kernel->widen == nullptr ? values : Widen(*kernel, values);
-    return Take(indices, wide.ok() ? Narrow(*kernel, *wide, replicas) : wide);
+    absl::StatusOr<Tensor> rows =
+        values.gpu() ? collectives::CloneNow(values) : values;
+    if (rows.ok() && kernel->widen != nullptr) rows = Widen(*kernel, *rows);
+    if (rows.ok()) rows = Narrow(*kernel, *rows, replicas);
+    if (rows.ok() && values.gpu())
+      rows = collectives::CloneNow(*rows, values.gpu());
+    return Take(indices, rows);
   }
 
   absl::Status Take(const Tensor& indices,
@@ -143,7 +148,9 @@ class SparseSum final : public Adapter {
 
   absl::Status Add(const IndexedSlices& slices) {
     if (absl::Status status = CheckShapes(slices); !status.ok()) return status;
-    const absl::StatusOr<Tensor> indices = CheckedIndices(slices);
+    absl::StatusOr<Tensor> indices = CheckedIndices(slices);
+    if (indices.ok() && slices.values.gpu())
+      indices = collectives::CloneNow(*indices, slices.values.gpu());
     if (!indices.ok()) return indices.status();
     parts_.push_back({collectives::FindKernel(slices.values.dtype(), op_),
                       {slices.values, *indices, slices.dense_shape}});
@@ -176,7 +183,9 @@ class SparseSum final : public Adapter {
   }
 
   absl::Status Finish(absl::Span<const Tensor> outputs) override {
-    inputs_.clear();
+    // Freeing GPU memory here would wait for the GPU, under the lock.
+    std::erase_if(inputs_,
+                  [](const TensorView& input) { return !input.gpu(); });
     dense_.assign(outputs.begin(), outputs.begin() + num_dense_);
     const Tensor* pair = &outputs[num_dense_];
     for (Part& part : parts_) {

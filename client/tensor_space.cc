@@ -155,10 +155,19 @@ bool MayOverlap(absl::Span<const TensorView> inputs,
       [&](const TensorView& input) { return footprints.Touch(input); });
 }
 
+absl::Status CheckOutputs(absl::Span<const Tensor> outputs) {
+  TensorSpace<TensorView> input_space;
+  TensorSpace<Tensor> output_space;
+  std::vector<size_t> overwritten;
+  return Arrange({}, outputs, /*elementwise=*/false, input_space, output_space,
+                 overwritten);
+}
+
 absl::Status Arrange(absl::Span<const TensorView> inputs,
                      absl::Span<const Tensor> outputs, bool elementwise,
                      TensorSpace<TensorView>& input_space,
-                     TensorSpace<Tensor>& output_space) {
+                     TensorSpace<Tensor>& output_space,
+                     std::vector<size_t>& overwritten) {
   for (const Tensor& output : outputs) {
     if (!output.status().ok()) return output.status();
     if (collectives::MayOverlapItself(output)) {
@@ -175,7 +184,9 @@ absl::Status Arrange(absl::Span<const TensorView> inputs,
     const bool in_place = elementwise && !footprints.interleave() &&
                           i < outputs.size() &&
                           IsSameView(inputs[i], outputs[i]);
-    if (in_place || !footprints.Touch(inputs[i])) {
+    const bool is_safe = in_place || !footprints.Touch(inputs[i]);
+    if (is_safe || inputs[i].gpu()) {
+      if (!is_safe) overwritten.push_back(i);
       input_space.Add(inputs[i]);
       continue;
     }

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
@@ -58,15 +59,20 @@ void TensorSpace<Tensor>::Write(const std::byte* stream,
 bool MayOverlap(absl::Span<const TensorView> inputs,
                 absl::Span<const Tensor> outputs);
 
+// What is wrong with these outputs, if anything.
+absl::Status CheckOutputs(absl::Span<const Tensor> outputs);
+
 // Adds the tensors of a call to their spaces, or says what is wrong with the
 // outputs. The inputs must be valid. Results arrive while inputs are still
 // being read, so an input that overlaps an output is copied first. The
 // exception is an input that is its own output, if the call is `elementwise`:
-// no element's result can come before it is read.
+// no element's result can come before it is read. An input on a GPU is not
+// copied, but listed in `overwritten`.
 absl::Status Arrange(absl::Span<const TensorView> inputs,
                      absl::Span<const Tensor> outputs, bool elementwise,
                      TensorSpace<TensorView>& input_space,
-                     TensorSpace<Tensor>& output_space);
+                     TensorSpace<Tensor>& output_space,
+                     std::vector<size_t>& overwritten);
 
 }  // namespace muster::client
 

@@ -6,6 +6,7 @@ muster_library(muster_cluster
   assemblies.cc
   cluster_file.cc
   device.cc
+  devices.cc
   diagnostic.cc
   document.cc
   job_table.cc

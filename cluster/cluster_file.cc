@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
-#include "cluster/device.h"
+#include "cluster/devices.h"
 #include "cluster/diagnostic.h"
 #include "cluster/document.h"
 #include "cluster/job_table.h"
@@ -56,11 +56,11 @@ absl::Status ReadName(const Node* node, std::string& name) {
   return absl::OkStatus();
 }
 
-absl::Status ReadDevices(const Node* node, int& devices) {
+absl::Status ReadDevices(const Node* node, Devices& devices) {
   if (node == nullptr) return absl::OkStatus();
   const auto wrong_form = [](const Node& found) {
     return found.where.Error(
-        "devices must be a count, such as 4, or names, such as [cpu:0, cpu:1], "
+        "devices must be a count, such as 4, or names, such as [gpu:0, gpu:1], "
         "not ",
         found.Describe());
   };
@@ -72,9 +72,9 @@ absl::Status ReadDevices(const Node* node, int& devices) {
     if (!absl::StrContains(item.text, ":")) return wrong_form(item);
     absl::StrAppend(&text, text.empty() ? "" : ",", item.text);
   }
-  const absl::StatusOr<int> count = ParseDeviceList(text);
-  if (!count.ok()) return node->where.Prefix(count.status());
-  devices = *count;
+  const absl::StatusOr<Devices> parsed = Devices::Parse(text);
+  if (!parsed.ok()) return node->where.Prefix(parsed.status());
+  devices = *parsed;
   return absl::OkStatus();
 }
 
@@ -213,10 +213,11 @@ std::string FormatClusterFile(const ClusterSpec& spec) {
     absl::StrAppend(&text, "task: {type: ", spec.task->job,
                     ", index: ", spec.task->index, "}\n");
   }
-  absl::StrAppend(&text, "devices: ", spec.devices, "\nheartbeat_timeout: ",
-                  absl::FormatDuration(spec.heartbeat_timeout),
-                  "\ntuning:\n  segment_bytes: ", spec.tuning.segment_bytes,
-                  "\n  inline_bytes: ", spec.tuning.inline_bytes, "\n");
+  absl::StrAppend(
+      &text, "devices: ", spec.devices.ToString(),
+      "\nheartbeat_timeout: ", absl::FormatDuration(spec.heartbeat_timeout),
+      "\ntuning:\n  segment_bytes: ", spec.tuning.segment_bytes,
+      "\n  inline_bytes: ", spec.tuning.inline_bytes, "\n");
   return text;
 }
 

@@ -1,24 +1,20 @@
 #include "cluster/device.h"
 
 #include <optional>
-#include <set>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cluster/diagnostic.h"
 
 namespace muster::cluster {
 namespace {
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 bool ParseIndex(absl::string_view text, std::optional<int>& index) {
   int value = 0;
@@ -46,38 +42,17 @@ bool ParsePart(absl::string_view part, DeviceName& name) {
   return ParseIndex(part, name.index);
 }
 
-absl::Status CheckIsCpu(const DeviceName& name, absl::string_view text) {
-  if (name.type.value_or("CPU") == "CPU") return absl::OkStatus();
-  return absl::UnimplementedError(
-      absl::StrCat("device ", Quoted(text), " is a ", *name.type,
-                   ", and only CPU devices are supported"));
-}
-
-absl::StatusOr<int> CountNamedDevices(absl::string_view text) {
-  std::set<int> slots;
-  for (const absl::string_view item :
-       absl::StrSplit(text, ',', absl::SkipWhitespace())) {
-    const DeviceName name = DeviceName::Parse(item).value_or(DeviceName());
-    if (absl::Status cpu = CheckIsCpu(name, item); !cpu.ok()) return cpu;
-    const std::optional<int> slot = name.index;
-    if (!slot || name.job || name.task || !absl::StrContains(item, ":")) {
-      return Invalid(
-          "devices ", Quoted(text),
-          " must be a count, such as 4, or names, such as cpu:0,cpu:1");
-    }
-    if (!slots.insert(*slot).second) {
-      return Invalid("devices ", Quoted(text), " names cpu:", *slot, " twice");
-    }
+// "cpu:0 to cpu:2, gpu:1".
+std::string ListChoices(const Devices& devices) {
+  if (devices.size() == 1) return devices.NameOf(0) + " only";
+  std::vector<std::string> choices;
+  if (devices.cpus == 1) choices.emplace_back("cpu:0");
+  if (devices.cpus > 1)
+    choices.push_back("cpu:0 to " + devices.NameOf(devices.cpus - 1));
+  for (int slot = devices.cpus; slot < devices.size(); ++slot) {
+    choices.push_back(devices.NameOf(slot));
   }
-  int count = 0;
-  for (const int slot : slots) {
-    if (slot != count) {
-      return Invalid("devices ", Quoted(text), " leaves out cpu:", count,
-                     "; devices are numbered from 0 without gaps");
-    }
-    ++count;
-  }
-  return count;
+  return absl::StrJoin(choices, ", ");
 }
 
 }  // namespace
@@ -87,9 +62,10 @@ absl::StatusOr<DeviceName> DeviceName::Parse(absl::string_view text) {
   for (const absl::string_view part : absl::StrSplit(
            absl::AsciiStrToLower(text), '/', absl::SkipWhitespace())) {
     if (ParsePart(absl::StripAsciiWhitespace(part), name)) continue;
-    return Invalid(Quoted(text),
-                   " is no device name, such as cpu:1 or "
-                   "/job:worker/task:0/device:CPU:1");
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quoted(text),
+                     " is no device name, such as gpu:1 or "
+                     "/job:worker/task:0/device:CPU:1"));
   }
   return name;
 }
@@ -105,40 +81,39 @@ std::string DeviceName::Canonical(const Task& worker) const {
                       "/device:", *full.type, ":", *full.index);
 }
 
-absl::StatusOr<int> ParseDeviceList(absl::string_view text) {
-  int count = 0;
-  if (!absl::SimpleAtoi(text, &count)) {
-    const absl::StatusOr<int> named = CountNamedDevices(text);
-    if (!named.ok()) return named.status();
-    count = *named;
-  }
-  if (count < 1 || count > kMaxDevicesPerWorker) {
-    return Invalid("a worker has 1 to ", kMaxDevicesPerWorker, " devices, not ",
-                   count);
-  }
-  return count;
+absl::Status DeviceName::CheckSupported() const {
+  if (type != "TPU") return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat("device tpu:", index.value_or(0),
+                   " is a TPU, and only CPUs and GPUs are supported"));
 }
 
 absl::StatusOr<int> ParseDevice(absl::string_view text, const Task& task,
-                                int devices) {
+                                const Devices& devices) {
   const DeviceName name = DeviceName::Parse(text).value_or(DeviceName());
-  if (absl::Status cpu = CheckIsCpu(name, text); !cpu.ok()) return cpu;
-  const int slot = name.index.value_or(0);
-  if (name.type && slot < devices &&
-      name.Canonical(task) == FullDeviceName(task, slot)) {
+  if (absl::Status status = name.CheckSupported(); !status.ok()) return status;
+  if (int slot = 0;
+      absl::SimpleAtoi(text, &slot) && slot >= 0 && slot < devices.size()) {
     return slot;
   }
-  return Invalid(task.ToString(), " has no device ", Quoted(text),
-                 "; it has cpu:0",
-                 devices > 1 ? absl::StrCat(" to cpu:", devices - 1) : " only");
+  const std::string wanted = name.type ? name.Canonical(task) : "";
+  for (int slot = 0; slot < devices.size(); ++slot) {
+    if (wanted == FullDeviceName(task, slot, devices.GpuAt(slot))) return slot;
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat(task.ToString(), " has no device ", Quoted(text),
+                   "; it has ", ListChoices(devices)));
 }
 
-std::string FullDeviceName(const Task& task, int device) {
-  return DeviceName{.index = device}.Canonical(task);
+std::string FullDeviceName(const Task& task, int slot, std::optional<int> gpu) {
+  return DeviceName{.type = gpu ? "GPU" : "CPU", .index = gpu.value_or(slot)}
+      .Canonical(task);
 }
 
-std::string ShortDeviceName(const Task& task, int device) {
-  return absl::StrCat(task.ToString(), " CPU:", device);
+std::string ShortDeviceName(const Task& task, int slot,
+                            std::optional<int> gpu) {
+  return absl::StrCat(task.ToString(),
+                      gpu ? " GPU:" : " CPU:", gpu.value_or(slot));
 }
 
 }  // namespace muster::cluster

@@ -1,4 +1,4 @@
-// Device names. A worker's devices are its CPU slots, numbered from zero.
+// Device names, as TensorFlow spells them.
 
 #ifndef MUSTER_CLUSTER_DEVICE_H_
 #define MUSTER_CLUSTER_DEVICE_H_
@@ -23,26 +23,28 @@ struct DeviceName {
   // The full name, with the parts that it lacks taken from CPU:0 of `worker`.
   std::string Canonical(const Task& worker) const;
 
+  // UNIMPLEMENTED for a TPU.
+  absl::Status CheckSupported() const;
+
   std::optional<std::string> job;
   std::optional<int> task;
-  std::optional<std::string> type;  // "CPU".
+  std::optional<std::string> type;  // "CPU", "GPU" or "TPU".
   std::optional<int> index;
 };
 
-// The number of devices in "4" or "cpu:0,cpu:1". Other types are
-// UNIMPLEMENTED.
-absl::StatusOr<int> ParseDeviceList(absl::string_view text);
-
-// The slot that a DeviceName stands for on `task`, which has `devices` of them.
+// The slot of `task` that a DeviceName stands for, or that a bare number gives.
 // The error lists the choices.
 absl::StatusOr<int> ParseDevice(absl::string_view text, const Task& task,
-                                int devices);
+                                const Devices& devices);
 
+// For the CPU in `slot`, or else for `gpu`:
 // "/job:worker/replica:0/task:1/device:CPU:0".
-std::string FullDeviceName(const Task& task, int device);
+std::string FullDeviceName(const Task& task, int slot,
+                           std::optional<int> gpu = std::nullopt);
 
 // "worker:1 CPU:0", for messages.
-std::string ShortDeviceName(const Task& task, int device);
+std::string ShortDeviceName(const Task& task, int slot,
+                            std::optional<int> gpu = std::nullopt);
 
 }  // namespace muster::cluster
 

@@ -79,7 +79,7 @@ bool Resolver::IsWaiting(const Report::Replica& replica) const {
 // An earlier resolver may have granted an epoch after the newest that this one
 // has heard of. If so, a worker of that newest epoch knows, or it cannot run.
 bool Resolver::MustHearFrom(int worker) const {
-  if (caught_up_ || workers_[worker].devices > 0) return false;
+  if (caught_up_ || workers_[worker].devices.size() > 0) return false;
   return !newest_ ||
          std::any_of(newest_->members.begin(), newest_->members.end(),
                      [&](const Member& m) { return m.worker == worker; });
@@ -102,8 +102,8 @@ void Resolver::Decide(absl::Time now) {
   for (int worker = 0; worker < static_cast<int>(workers_.size()); ++worker) {
     const Worker& entry = workers_[worker];
     heard_enough = heard_enough && !MustHearFrom(worker);
-    everyone &=
-        entry.connected && std::cmp_equal(entry.replicas.size(), entry.devices);
+    everyone &= entry.connected &&
+                std::cmp_equal(entry.replicas.size(), entry.devices.size());
     live += entry.replicas.size();
     for (const Report::Replica& replica : entry.replicas) {
       if (IsWaiting(replica)) waiting.push_back(&replica);
@@ -198,7 +198,7 @@ void Resolver::UpdateStanding() {
   for (int worker = 0; worker < static_cast<int>(workers_.size()); ++worker) {
     const Worker& entry = workers_[worker];
     const WorkerSpec& spec = spec_.workers[worker];
-    standing.devices.push_back(entry.devices);
+    standing.devices.push_back(entry.devices.size());
     if (!entry.connected) {
       say([&] {
         return absl::StrCat(spec.task.ToString(), " (", spec.address.ToString(),
@@ -206,8 +206,9 @@ void Resolver::UpdateStanding() {
       });
     }
     auto replica = entry.replicas.begin();
-    const int devices = entry.devices > 0 ? entry.devices : spec_.devices;
-    for (int device = 0; device < devices; ++device, ++place) {
+    const Devices& devices =
+        entry.devices.size() > 0 ? entry.devices : spec_.devices;
+    for (int device = 0; device < devices.size(); ++device, ++place) {
       const Report::Replica* attached =
           replica != entry.replicas.end() && replica->member.device == device
               ? &*replica++
@@ -223,7 +224,8 @@ void Resolver::UpdateStanding() {
         return attached != nullptr
                    ? absl::StrCat(Describe(attached->member, spec_),
                                   " has not called reform")
-                   : absl::StrCat(ShortDeviceName(spec.task, device),
+                   : absl::StrCat(ShortDeviceName(spec.task, device,
+                                                  devices.GpuAt(device)),
                                   " has no replica");
       });
     }

@@ -56,7 +56,7 @@ class Resolver {
   struct Worker {
     bool connected = false;
     absl::Duration heard;  // On the stall clock.
-    int devices = 0;
+    Devices devices;       // None until it has reported.
     std::vector<Report::Replica> replicas;
   };
 

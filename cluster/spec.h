@@ -13,11 +13,11 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "cluster/address.h"
+#include "cluster/devices.h"
 
 namespace muster::cluster {
 
 inline constexpr int kMaxWorkers = 1024;
-inline constexpr int kMaxDevicesPerWorker = 256;
 
 struct Task {
   std::string job;
@@ -54,6 +54,21 @@ struct Tuning {
   bool operator==(const Tuning&) const = default;
 };
 
+// How daemons and their clients are protected. It says where secrets are, and
+// holds none.
+struct Security {
+  // A folder with ca.crt, tls.crt and tls.key.
+  std::string tls_dir;
+  std::string token_file;
+  // Whether a daemon with neither may listen beyond loopback.
+  bool insecure = false;
+  // Who may use the Unix socket beside the daemon's user and root: names,
+  // numbers, or "*" for anyone.
+  std::vector<std::string> socket_users;
+
+  bool operator==(const Security&) const = default;
+};
+
 struct ClusterSpec {
   std::string name = "default";
   // Never empty. The chief, if there is one, comes first.
@@ -62,10 +77,11 @@ struct ClusterSpec {
   std::optional<Address> resolver;
   // The task that the source says this process is. It may be outside the group.
   std::optional<Task> task;
-  // CPU devices per worker, unless a worker is started with another number.
-  int devices = 1;
+  // Each worker's, unless it is started with others.
+  Devices devices = 1;
   absl::Duration heartbeat_timeout = absl::Seconds(5);
   Tuning tuning;
+  Security security;
 
   // The place of `wanted` in `workers`. The error lists the valid choices.
   absl::StatusOr<int> IndexOf(const Task& wanted) const;

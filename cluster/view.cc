@@ -23,8 +23,9 @@ std::pair<int, int> PlaceOf(const Member& member) {
 }  // namespace
 
 std::string Describe(const Member& member, const ClusterSpec& spec) {
-  std::string text =
-      ShortDeviceName(spec.workers[member.worker].task, member.device);
+  std::string text = ShortDeviceName(
+      spec.workers[member.worker].task, member.device,
+      member.gpu ? std::optional(member.gpu->index) : std::nullopt);
   if (!member.host.empty()) absl::StrAppend(&text, ", ", member.host);
   if (member.pid != 0) absl::StrAppend(&text, ", pid ", member.pid);
   return text;
@@ -73,14 +74,16 @@ absl::Status Validate(const View& view, const ClusterSpec& spec) {
 
 absl::Status Validate(const Report& report, int worker,
                       const ClusterSpec& spec) {
-  bool sound = report.devices > 0 && report.devices <= kMaxDevicesPerWorker;
+  if (absl::Status status = report.devices.Validate(); !status.ok())
+    return status;
+  bool sound = true;
   int previous = -1;
   for (const Report::Replica& replica : report.replicas) {
     sound &= replica.member.worker == worker &&
              replica.member.device > previous &&
-             replica.member.device < report.devices && replica.min_size >= 0 &&
-             IsCount(replica.epoch) && IsCount(replica.committed) &&
-             replica.claims.size() <= kMaxClaims;
+             replica.member.device < report.devices.size() &&
+             replica.min_size >= 0 && IsCount(replica.epoch) &&
+             IsCount(replica.committed) && replica.claims.size() <= kMaxClaims;
     previous = replica.member.device;
   }
   if (!sound) return absl::InvalidArgumentError("a malformed report");

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,16 @@
 #include "cluster/spec.h"
 
 namespace muster::cluster {
+
+// What decides whether NCCL can join a GPU to others.
+struct GpuInfo {
+  bool operator==(const GpuInfo&) const = default;
+
+  int index = 0;
+  // Equal for two that NCCL would take for one GPU.
+  std::string identity;
+  int nccl_version = 0;  // 0 if the worker has no NCCL.
+};
 
 struct Member {
   bool SameReplicaAs(const Member& other) const {
@@ -31,6 +42,7 @@ struct Member {
   int64_t ticket = 0;
   std::string host;
   int pid = 0;
+  std::optional<GpuInfo> gpu;
 };
 
 // "worker:1 CPU:0, node-b, pid 4711".
@@ -90,7 +102,7 @@ struct Report {
     std::vector<Claim> claims;
   };
 
-  int devices = 0;
+  Devices devices;
   std::vector<Replica> replicas;  // In order of device.
   // The newest view that the worker knows. Only in a connection's first report.
   std::shared_ptr<const View> view;

@@ -21,6 +21,7 @@ muster_library(muster_collectives
   bytes.cc
   descriptor.cc
   epoch.cc
+  epoch_nccl.cc
   epoch_pairs.cc
   fault.cc
   fold.cc
@@ -40,3 +41,5 @@ muster_library(muster_collectives
 target_link_libraries(muster_collectives
   PUBLIC muster_tensors absl::flat_hash_map absl::function_ref absl::time
   PRIVATE absl::cord absl::str_format)
+
+add_subdirectory(gpu)

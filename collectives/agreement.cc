@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/gpu/engine_choice.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
 #include "collectives/outcome.h"
@@ -96,6 +97,17 @@ absl::Status CheckOutputs(const Roster& roster, const Instance& instance,
              : ReportOutputs(roster, *table[0], instance, findings);
 }
 
+Path ChoosePath(const Roster& roster, const Table& table, bool rides) {
+  if (TakesNccl(roster, table)) return Path::kNccl;
+  // Replicas that ask for a ring or for padding get it at any size. Output for
+  // a GPU must wait for its stream, which only a lane can do.
+  const bool is_inline =
+      rides && table[0]->hint != Hint::kRing && !table[0]->padded &&
+      std::none_of(table.begin(), table.end(),
+                   [](const auto& descriptor) { return descriptor->on_gpu; });
+  return is_inline ? Path::kInline : Path::kLane;
+}
+
 }  // namespace
 
 absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
@@ -109,10 +121,7 @@ absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
       return ExplainMismatch(roster, instance, table);
     }
   }
-  // Replicas that ask for a ring or for padding get it at any size.
-  const Path path = rides && table[0]->hint != Hint::kRing && !table[0]->padded
-                        ? Path::kInline
-                        : Path::kLane;
+  const Path path = ChoosePath(roster, table, rides);
   Agreement agreement{path, OutcomesOf(table, path)};
   if (absl::Status status = CheckOutputs(roster, instance, table, agreement);
       !status.ok()) {

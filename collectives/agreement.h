@@ -33,8 +33,9 @@ struct Outcome {
   std::vector<bool> densified;
 };
 
-// Whether all workers have every input from the roll call, or must move them.
-enum class Path : uint8_t { kInline, kLane };
+// Whether all workers have every input from the roll call, or must move them:
+// by the CPU engine, or by NCCL.
+enum class Path : uint8_t { kInline, kLane, kNccl };
 
 struct Agreement {
   const Outcome& For(int rank) const {

@@ -4,6 +4,7 @@
 #ifndef MUSTER_COLLECTIVES_DESCRIPTOR_H_
 #define MUSTER_COLLECTIVES_DESCRIPTOR_H_
 
+#include <compare>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -41,6 +42,9 @@ enum class Collective : uint8_t {
 
 // Stands for every rank, or every worker. As a Recv's root, it is any rank.
 inline constexpr int kAll = -1;
+
+// What moves a call's tensors. The values are those of muster.v1.Engine.
+enum class Engine : uint8_t { kNone, kCpu, kNccl };
 
 // What a collective makes of a descriptor. It ignores the other fields.
 struct Traits {
@@ -94,6 +98,8 @@ struct Descriptor {
   std::vector<int64_t> dense_rows;
   // Whether the replica can supply a sparse tensor in dense form.
   bool can_densify = false;
+  // Whether the tensors are on the replica's GPU. Replicas may differ in this.
+  bool on_gpu = false;
 
   size_t num_dense() const { return inputs.size() - 2 * dense_rows.size(); }
   const Traits& traits() const { return TraitsOf(collective); }
@@ -132,7 +138,7 @@ struct Instance {
   std::optional<int64_t> key;
   int64_t number = 0;  // 0 with a key, and for a Send or a Recv.
 
-  bool operator==(const Instance&) const = default;
+  auto operator<=>(const Instance&) const = default;
 };
 
 // `all_gather #41 "logits" (axis 0)`, or `all_reduce with key 7`.

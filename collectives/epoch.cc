@@ -9,6 +9,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
+#include "collectives/gpu/engine_choice.h"
+#include "collectives/gpu/nccl_lane.h"
 #include "collectives/inline_call.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
@@ -17,16 +19,32 @@ namespace muster::collectives {
 
 using Code = absl::StatusCode;
 
-Epoch::Epoch(Roster roster, Outbox& outbox, Journal& journal)
-    : roster_(std::move(roster)),
+namespace {
+
+Roster WithNccl(Roster roster, const Gpus* gpus) {
+  roster.why_not_nccl = WhyNotNccl(roster);
+  // No sound view says otherwise.
+  if (roster.why_not_nccl.empty() && (gpus == nullptr || !gpus->nccl().ok())) {
+    roster.why_not_nccl = "this worker has no NCCL";
+  }
+  return roster;
+}
+
+}  // namespace
+
+Epoch::Epoch(Roster roster, Outbox& outbox, Journal& journal, Gpus* gpus)
+    : roster_(WithNccl(std::move(roster), gpus)),
       outbox_(outbox),
       journal_(journal),
+      gpus_(gpus),
       roll_call_(roster_),
       activity_(roster_.local().ranks),
       inquest_(roster_, roll_call_, activity_, outbox),
       left_(roster_.size()),
       departed_(roster_.num_workers()),
       exited_(roster_.num_workers()) {}
+
+Epoch::~Epoch() = default;
 
 void Epoch::Submit(int rank, Submission submission, absl::Time now) {
   const int local = rank - roster_.local().first_rank;
@@ -60,8 +78,11 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
 
   Call& call = roll_call_.Enter(rank, std::move(submission), now);
   NoteActivity(rank, call, now);
+  journal_.RecordWait(roster_.members[rank].world_rank, call.Waited(now));
   if (call.missing_seats > 0) return;
+
   Row row = roll_call_.Speak(call);
+  row.latest = local;
   for (int worker = 0; worker < roster_.num_workers(); ++worker) {
     if (worker == roster_.self) continue;
     row.grant = LaneOf(call.instance).GrantTo(worker);
@@ -112,11 +133,15 @@ void Epoch::Conclude(Call& call, absl::Time now) {
     return;
   }
   Plan plan = MakePlan(roster_, call.table, *agreement);
-  if (agreement->path == Path::kLane && !plan.empty()) {
+  const bool nccl = agreement->path == Path::kNccl && !plan.empty();
+  call.engine = nccl ? Engine::kNccl : Engine::kCpu;
+  call.agreed = now;
+  if (!nccl && !plan.empty()) NoteHint(call);
+  if (agreement->path != Path::kInline && !plan.empty()) {
     int rank = roster_.local().first_rank;
     for (const Call::Seat& seat : call.seats)
       seat.port->Begin(agreement->For(rank++));
-    Move(call, std::move(plan));
+    nccl ? MoveByNccl(call, std::move(plan)) : Move(call, std::move(plan));
     return;
   }
   if (agreement->For(0).verdict) ++commits_;
@@ -179,7 +204,7 @@ bool Epoch::Advance(absl::Time now) {
       return true;
     }
   }
-  return progressed;
+  return (nccl_ != nullptr && AdvanceNccl(now)) || progressed;
 }
 
 void Epoch::Tick(absl::Time now) {
@@ -282,6 +307,8 @@ void Epoch::Fail(const absl::Status& error, absl::Time now) {
   // not the one to blame for them.
   if (!error_told_) error_ = error;
   broken_ = true;
+  nccl_.reset();
+  matched_.clear();
   for (Call& call : roll_call_.calls()) FailCall(call, error_, now);
   lanes_.clear();
   unlaunched_.clear();
@@ -302,8 +329,10 @@ void Epoch::On(int worker, Row row, absl::Time now) {
       return Reject(worker, "a send as a row", now);
   }
   LaneOf(row.instance).ReceiveGrant(worker, row.grant);
+  const int latest = roster_.workers[worker].first_rank + row.latest;
   const absl::StatusOr<Call*> call = roll_call_.Hear(worker, std::move(row));
   if (!call.ok()) return Reject(worker, call.status().message(), now);
+  journal_.RecordWait(roster_.members[latest].world_rank, (*call)->Waited(now));
   if ((*call)->missing_rows == 0) Conclude(**call, now);
 }
 
@@ -367,6 +396,7 @@ void Epoch::Reject(int worker, absl::string_view what, absl::Time now) {
 
 void Epoch::End(Call& call, Code code, absl::Time now,
                 absl::FunctionRef<void(int rank, Port&)> tell) {
+  if (code == Code::kOk) ++completed_[static_cast<int>(call.engine)];
   for (int local = 0; local < roster_.local().ranks; ++local) {
     const std::shared_ptr<Port> port = roll_call_.Unseat(call, local);
     if (port == nullptr) continue;
@@ -374,7 +404,9 @@ void Epoch::End(Call& call, Code code, absl::Time now,
     tell(rank, *port);
     journal_.Record({roster_.group, roster_.epoch, rank,
                      Caption(*call.table[rank], call.instance),
-                     call.seats[local].arrived, now, code});
+                     call.seats[local].arrived, now, code, call.engine,
+                     InputBytesOf(*call.table[rank]), roster_.key,
+                     call.instance, call.agreed});
   }
 }
 

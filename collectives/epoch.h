@@ -11,10 +11,14 @@
 #ifndef MUSTER_COLLECTIVES_EPOCH_H_
 #define MUSTER_COLLECTIVES_EPOCH_H_
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <list>
 #include <map>
+#include <memory>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -34,14 +38,19 @@
 
 namespace muster::collectives {
 
+class Gpus;
+class NcclLane;
+
 // How a replica leaves in good order.
 inline constexpr absl::string_view kLeft = "left";
 
 class Epoch {
  public:
-  Epoch(Roster roster, Outbox& outbox, Journal& journal);
+  // `gpus` is null on a worker without any.
+  Epoch(Roster roster, Outbox& outbox, Journal& journal, Gpus* gpus);
   Epoch(const Epoch&) = delete;
   Epoch& operator=(const Epoch&) = delete;
+  ~Epoch();
 
   // From local replicas.
   void Submit(int rank, Submission submission, absl::Time now);
@@ -74,6 +83,10 @@ class Epoch {
   bool in_call() const { return !broken_ && roll_call_.seated() > 0; }
   // The steps that local replicas have seen committed in this epoch.
   int64_t commits() const { return commits_; }
+  // The calls that the engine has completed here.
+  int64_t completed(Engine engine) const {
+    return completed_[static_cast<int>(engine)];
+  }
   const std::list<Call>& calls() const { return roll_call_.calls(); }
 
  private:
@@ -117,8 +130,20 @@ class Epoch {
   absl::Status PartnerError(int rank, int partner) const;
   void FailIfForsaken(Call& call, absl::Time now);
   void Match(const Offer& offer, Call& recv, absl::Time now);
+  void Accept(const Offer& offer, Call& recv,
+              const absl::StatusOr<Outcome>& outcome, Engine engine,
+              absl::Time now);
+  void MovePair(Call& call, int64_t id, int from, int to, Engine engine);
   void On(int worker, Offer offer, absl::Time now);
   void On(int worker, const Receipt& receipt, absl::Time now);
+
+  // In epoch_nccl.cc.
+  NcclLane& Nccl();
+  void NoteHint(const Call& call);
+  void MoveByNccl(Call& call, Plan plan);
+  bool AdvanceNccl(absl::Time now);
+  void On(int worker, const NcclId& nccl, absl::Time now);
+  void On(int worker, const NcclVote& vote, absl::Time now);
 
   void On(int worker, Row row, absl::Time now);
   void On(int worker, Segment segment, absl::Time now);
@@ -145,6 +170,7 @@ class Epoch {
   const Roster roster_;
   Outbox& outbox_;
   Journal& journal_;
+  Gpus* const gpus_;
   RollCall roll_call_;
   std::vector<Activity> activity_;  // By local replica.
   Inquest inquest_;
@@ -154,6 +180,19 @@ class Epoch {
   // Keyed calls that are agreed but not launched, and launches that came early.
   absl::flat_hash_map<int64_t, std::deque<Planned>> unlaunched_;
   std::deque<int64_t> launches_;
+
+  // Made when it is first used.
+  std::unique_ptr<NcclLane> nccl_;
+  std::optional<absl::Time> nccl_failed_;
+  // Sends that have met their Recv here, and wait for the communicator.
+  struct Matched {
+    Offer offer;
+    Call* recv = nullptr;
+    Outcome outcome;
+  };
+  std::vector<Matched> matched_;
+  // The reasons for ignoring a hint that have been logged.
+  std::set<std::string> excuses_;
 
   // By rank: what became of it, if it has left.
   struct Exit {
@@ -168,6 +207,7 @@ class Epoch {
   bool error_told_ = false;  // Whether a call has failed with it.
   bool broken_ = false;
   int64_t commits_ = 0;
+  std::array<int64_t, 3> completed_ = {};  // By Engine.
 };
 
 }  // namespace muster::collectives

@@ -7,6 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "collectives/epoch.h"
 #include "collectives/fault.h"
+#include "collectives/gpu/engine_choice.h"
+#include "collectives/gpu/nccl_lane.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
 
@@ -86,18 +88,31 @@ void Epoch::On(int worker, Offer offer, absl::Time now) {
 }
 
 void Epoch::Match(const Offer& offer, Call& recv, absl::Time now) {
+  recv.table[offer.rank] = offer.descriptor;
+  recv.missing_rows = 0;
+  recv.agreed = now;
+  absl::StatusOr<Outcome> outcome =
+      AgreePair(roster_, recv.table, offer.rank, offer.descriptor->root);
+  const bool moves =
+      outcome.ok() && InputBytesOf(*offer.descriptor) > 0 &&
+      (!offer.input || recv.table[offer.descriptor->root]->on_gpu);
+  if (moves && error_.ok() && TakesNccl(roster_, recv.table)) {
+    Nccl().Connect();
+    matched_.push_back({offer, &recv, *std::move(outcome)});
+  } else {
+    Accept(offer, recv, outcome, moves ? Engine::kCpu : Engine::kNone, now);
+  }
+}
+
+void Epoch::Accept(const Offer& offer, Call& recv,
+                   const absl::StatusOr<Outcome>& outcome, Engine engine,
+                   absl::Time now) {
   const int from = offer.rank;
   const int to = offer.descriptor->root;
   const int worker = roster_.members[from].worker;
-  recv.table[from] = offer.descriptor;
-  recv.missing_rows = 0;
-  const absl::StatusOr<Outcome> outcome =
-      AgreePair(roster_, recv.table, from, to);
-  const bool moves =
-      outcome.ok() && !offer.input && InputBytesOf(*offer.descriptor) > 0;
-
+  const bool moves = engine != Engine::kNone;
   if (worker != roster_.self) {
-    Send(worker, Receipt{offer.id, outcome.status()});
+    Send(worker, Receipt{offer.id, outcome.status(), engine});
   } else if (!moves) {
     On(worker, Receipt{offer.id, outcome.status()}, now);
   } else {
@@ -111,12 +126,10 @@ void Epoch::Match(const Offer& offer, Call& recv, absl::Time now) {
 
   if (moves) {
     recv.seats[to - roster_.local().first_rank].port->Begin(*outcome);
-    PairLane(worker, roster_.self)
-        .Add(recv,
-             MakePairPlan(roster_, from, to, InputBytesOf(*offer.descriptor)));
-    return;
+    return MovePair(recv, offer.id, from, to, engine);
   }
   if (outcome.ok()) {
+    recv.engine = Engine::kCpu;
     End(recv, absl::StatusCode::kOk, now, [&](int /*rank*/, Port& port) {
       port.Answer(*outcome, offer.input.value_or(Bytes()));
     });
@@ -126,6 +139,17 @@ void Epoch::Match(const Offer& offer, Call& recv, absl::Time now) {
   roll_call_.Drop(recv);
 }
 
+void Epoch::MovePair(Call& call, int64_t id, int from, int to, Engine engine) {
+  Plan plan = MakePairPlan(roster_, from, to, InputBytesOf(*call.table[from]));
+  std::vector<int> workers = {roster_.members[from].worker,
+                              roster_.members[to].worker};
+  call.engine = engine;
+  if (engine == Engine::kCpu)
+    return PairLane(workers[0], workers[1]).Add(call, std::move(plan));
+  if (workers[0] == workers[1]) workers.pop_back();
+  Nccl().Add(call, std::move(plan), {{.number = id}, from}, std::move(workers));
+}
+
 void Epoch::On(int worker, const Receipt& receipt, absl::Time now) {
   Call* send = mailroom_.TakeSend(receipt.id);
   if (send == nullptr || !IsOn(worker, *send->partner)) {
@@ -133,17 +157,24 @@ void Epoch::On(int worker, const Receipt& receipt, absl::Time now) {
   }
   int from = roster_.local().first_rank;
   while (send->table[from] == nullptr) ++from;
+  const bool sound = receipt.engine == Engine::kNone
+                         ? send->inputs[from].has_value()
+                         : InputBytesOf(*send->table[from]) > 0 &&
+                               (receipt.engine == Engine::kCpu ||
+                                TakesNccl(roster_, send->table));
+  if (receipt.error.ok() && !sound)
+    return Reject(worker, "a receipt for the wrong engine", now);
+  send->agreed = now;
   if (!receipt.error.ok()) {
     FailCall(*send, receipt.error, now);
-  } else if (send->inputs[from]) {
+  } else if (receipt.engine == Engine::kNone) {
+    send->engine = Engine::kCpu;
     End(*send, absl::StatusCode::kOk, now,
         [](int /*rank*/, Port& port) { port.Answer({}, {}); });
   } else {
     send->missing_rows = 0;
     send->seats[from - roster_.local().first_rank].port->Begin({});
-    PairLane(roster_.self, worker)
-        .Add(*send, MakePairPlan(roster_, from, *send->partner,
-                                 InputBytesOf(*send->table[from])));
+    MovePair(*send, receipt.id, from, *send->partner, receipt.engine);
     // It has arrived, as far as an inquest is concerned.
     send->table[*send->partner] = send->table[from];
     return;

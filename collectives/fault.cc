@@ -1,6 +1,7 @@
 #include "collectives/fault.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/cord.h"
@@ -30,7 +31,12 @@ size_t PrintableLength(absl::string_view text) {
   // The two-byte range starts after the C1 control characters.
   const char32_t least = length == 4 ? 0x10000 : length == 3 ? 0x800 : 0xa0;
   const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code >= least && code <= 0x10ffff && !surrogate ? length : 0;
+  // Line separators, and the marks that make a terminal reorder what follows.
+  const bool layout = (code >= 0x2028 && code <= 0x202e) ||
+                      (code >= 0x2066 && code <= 0x2069) || code == 0x200e ||
+                      code == 0x200f || code == 0x61c;
+  return code >= least && code <= 0x10ffff && !surrogate && !layout ? length
+                                                                    : 0;
 }
 
 }  // namespace
@@ -108,6 +114,18 @@ std::string Printable(absl::string_view text, size_t most) {
     text.remove_prefix(std::max<size_t>(length, 1));
   }
   if (!text.empty()) safe += "...";
+  return safe;
+}
+
+std::string PrintableLines(absl::string_view message) {
+  std::string safe;
+  bool first = true;
+  for (const absl::string_view line : absl::StrSplit(message, '\n')) {
+    if (!std::exchange(first, false)) {
+      safe += line.empty() || line.front() == ' ' ? "\n" : "\n  ";
+    }
+    safe += Printable(line, std::string::npos);
+  }
   return safe;
 }
 

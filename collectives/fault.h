@@ -42,6 +42,10 @@ std::string FormatSeconds(absl::Duration duration);
 // are not UTF-8 are escaped, and anything past `most` bytes is left off.
 std::string Printable(absl::string_view text, size_t most);
 
+// A whole message made safe in the same way. It keeps its lines, but all after
+// the first are indented, so that none can pass for a message of its own.
+std::string PrintableLines(absl::string_view message);
+
 }  // namespace muster::collectives
 
 #endif  // MUSTER_COLLECTIVES_FAULT_H_

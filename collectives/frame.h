@@ -27,6 +27,7 @@ struct Row {
   std::optional<Bytes> inputs;
   // As in Grant, for the lane that this call would take.
   int64_t grant = 0;
+  int latest = 0;  // Which of the worker's replicas came last.
 };
 
 // One block's share of one stripe.
@@ -65,11 +66,35 @@ struct Offer {
   std::optional<Bytes> input;  // If it is small enough to ride along.
 };
 
-// A Recv has matched an Offer. Unless that failed or its input rode along, the
-// call is next in the lane between the two workers.
+// A Recv has matched an Offer. Unless an engine has its bytes to move, the call
+// is over. For the CPU engine, it is next in the lane between the two workers.
 struct Receipt {
   int64_t id = 0;
   absl::Status error;
+  Engine engine = Engine::kNone;
+};
+
+// From the first worker: NCCL's unique id for this group and epoch. To it, and
+// empty: a request for that.
+struct NcclId {
+  std::string id;
+};
+
+// The sender's progress with an NCCL call, for the call's other workers.
+struct NcclVote {
+  // Calls with one ticket are voted on first in, first out. A Send has its
+  // offer's id for a number.
+  struct Ticket {
+    auto operator<=>(const Ticket&) const = default;
+
+    Instance instance;
+    std::optional<int> sender;
+  };
+  static constexpr int64_t kFinished = 0;
+
+  Ticket ticket;
+  // A proposal for the LaunchQueue, which says that the sender could launch.
+  int64_t stamp = kFinished;
 };
 
 // A replica has left, so the sender has no more rows. Calls that have its row
@@ -122,9 +147,9 @@ struct Testimony {
 struct Heartbeat {};
 
 struct Frame {
-  using Body =
-      std::variant<Heartbeat, Row, Segment, Grant, Launch, Offer, Receipt,
-                   Departure, Farewell, Break, Inquiry, Testimony>;
+  using Body = std::variant<Heartbeat, Row, Segment, Grant, Launch, Offer,
+                            Receipt, NcclId, NcclVote, Departure, Farewell,
+                            Break, Inquiry, Testimony>;
 
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.

@@ -55,10 +55,11 @@ int Groups::Subgroup::RankOf(int world_rank) const {
   return static_cast<int>(found - ranks.begin());
 }
 
-Groups::Groups(Roster world, Outbox& outbox, Journal& journal)
+Groups::Groups(Roster world, Outbox& outbox, Journal& journal, Gpus* gpus)
     : outbox_(outbox),
       journal_(journal),
-      world_(std::move(world), outbox, journal),
+      gpus_(gpus),
+      world_(std::move(world), outbox, journal, gpus),
       made_(world_.roster().local().ranks) {}
 
 absl::StatusOr<Groups::Family*> Groups::FindParent(
@@ -147,14 +148,15 @@ Groups::Subgroup& Groups::Create(uint64_t key, Family& parent,
                 .inline_bytes = world.inline_bytes};
   for (const int rank : ranks) {
     const Roster::Worker& worker = world.workers[world.members[rank].worker];
-    roster.Add(worker.id, worker.task,
-               absl::StrCat(world.group, " rank ", rank, ", ",
-                            world.members[rank].label));
+    Roster::Member member = world.members[rank];
+    member.label =
+        absl::StrCat(world.group, " rank ", rank, ", ", member.label);
+    roster.Add(worker.id, worker.task, std::move(member));
   }
   roster.self = roster.FindWorker(world.local().id);
   const int present = roster.local().ranks;
   Subgroup& subgroup = subgroups_[key] = {
-      std::make_unique<Epoch>(std::move(roster), outbox_, journal_),
+      std::make_unique<Epoch>(std::move(roster), outbox_, journal_, gpus_),
       std::move(ranks), present, &parent};
   parent.children.insert(key);
 

@@ -46,7 +46,8 @@ Submission CreationOf(const Opening& opening);
 
 class Groups {
  public:
-  Groups(Roster world, Outbox& outbox, Journal& journal);
+  // As Epoch.
+  Groups(Roster world, Outbox& outbox, Journal& journal, Gpus* gpus);
 
   // From local replicas. A `key` of 0 stands for the world.
   absl::StatusOr<Opening> Open(int rank, uint64_t parent,
@@ -115,6 +116,7 @@ class Groups {
 
   Outbox& outbox_;
   Journal& journal_;
+  Gpus* const gpus_;
   Epoch world_;
   Family family_;
   std::map<uint64_t, Subgroup> subgroups_;

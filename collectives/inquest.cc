@@ -77,10 +77,15 @@ Testimony Inquest::Testify(const Inquiry& inquiry, absl::Time now) const {
       const auto& port = call.seats[local].port;
       return port != nullptr && port->Stalled(now);
     };
-    if (std::any_of(roll_call_.calls().begin(), roll_call_.calls().end(),
-                    stalls)) {
+    const auto stalled = std::find_if(roll_call_.calls().begin(),
+                                      roll_call_.calls().end(), stalls);
+    if (stalled != roll_call_.calls().end()) {
       testimony.holdups.push_back(
-          {rank, false, "has stopped passing its tensors, and may be frozen"});
+          {rank, false,
+           stalled->table[rank]->on_gpu
+               ? "has made the call, but its CUDA stream has not got that far, "
+                 "or it is frozen"
+               : "has stopped passing its tensors, and may be frozen"});
     } else if (roll_call_.IsAbsent(local, inquiry.instance)) {
       // Such calls end at different times on different replicas, so others may
       // have gone on to the next.
@@ -136,14 +141,16 @@ absl::Status Inquest::Close(absl::Time now) {
   const std::string title =
       Title(roster_, call->AnyDescriptor(roster_), call->instance);
   if (const Call::Seat* seat = OverdueSeat(*call, now)) {
-    return Report(absl::StatusCode::kDeadlineExceeded,
-                  absl::StrCat("Timeout in ", title, " after ",
-                               FormatSeconds(seat->timeout),
-                               findings.empty()
-                                   ? ": no replica holds it up any more, but "
-                                     "it needed longer than that."
-                                   : "."),
-                  roster_, findings);
+    return Report(
+        absl::StatusCode::kDeadlineExceeded,
+        absl::StrCat(
+            "Timeout in ", title, " after ", FormatSeconds(seat->timeout),
+            !findings.empty() ? "."
+            : call->engine == Engine::kNccl
+                ? ": no replica holds it up, but NCCL has not finished it."
+                : ": no replica holds it up any more, but "
+                  "it needed longer than that."),
+        roster_, findings);
   }
   if (findings.empty()) return absl::OkStatus();  // Just a long transfer.
   const absl::Status warning =

@@ -9,6 +9,7 @@
 #include <deque>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -64,12 +65,27 @@ class Journal {
     absl::Time started;
     absl::Time ended;
     absl::StatusCode code = absl::StatusCode::kOk;
+    Engine engine = Engine::kNone;
+    int64_t bytes = 0;  // Of the replica's input.
+    uint64_t group_key = 0;
+    Instance instance;
+    // When its roll call ended, if an engine took it.
+    absl::Time agreed;
   };
 
   void Record(Entry entry) {
     if (entries_.size() == kCapacity) entries_.pop_front();
     entries_.push_back(std::move(entry));
   }
+
+  // A roll call has gone on for `wait` on this worker when the rank, of the
+  // world, came to it.
+  void RecordWait(int rank, absl::Duration wait) {
+    if (rank >= std::ssize(waits_)) waits_.resize(rank + 1);
+    waits_[rank] += wait;
+  }
+  // The sums of those, by rank.
+  const std::vector<absl::Duration>& waits() const { return waits_; }
 
   // Oldest first.
   const std::deque<Entry>& entries() const { return entries_; }
@@ -78,6 +94,7 @@ class Journal {
   static constexpr size_t kCapacity = 256;
 
   std::deque<Entry> entries_;
+  std::vector<absl::Duration> waits_;
 };
 
 }  // namespace muster::collectives

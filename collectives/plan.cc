@@ -154,11 +154,11 @@ class Planner {
 
   // The pass for a kernel, whose blocks run through all tensors that take it.
   Pass& PassFor(const Kernel* kernel, int blocks, bool may_compress = true) {
-    const Kernel* codec = may_compress && lead_.compression &&
-                                  kernel->input == DType::kFloat32 &&
-                                  roster_.num_workers() > 1
-                              ? FindKernel(*lead_.compression, ReduceOp::kSum)
-                              : nullptr;
+    const Kernel* codec =
+        may_compress && lead_.compression && kernel->input == DType::kFloat32 &&
+                roster_.num_workers() > 1 && agreement_.path != Path::kNccl
+            ? FindKernel(*lead_.compression, ReduceOp::kSum)
+            : nullptr;
     for (Pass& pass : plan_) {
       if (pass.kernel == kernel && pass.codec == codec) return pass;
     }
@@ -226,9 +226,9 @@ class Planner {
   // Cuts a pass's only block into one for each worker but `spared`, so that all
   // carry an equal share. The cuts fall on multiples of 64 units, and so
   // between cache lines. Inputs that are on every worker already need no
-  // sharing.
+  // sharing, and NCCL does its own.
   void ShareOut(Pass& pass, int spared) const {
-    if (agreement_.path == Path::kInline) return;
+    if (agreement_.path != Path::kLane) return;
     constexpr int64_t kGrain = 64;
     const Block whole = std::move(pass.blocks.front());
     const int64_t grains = (whole.length + kGrain - 1) / kGrain;

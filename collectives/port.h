@@ -1,6 +1,6 @@
 // The seam between a call and one local replica: where the replica's input
-// comes from and where its output goes. The daemon has ports onto shared memory
-// and onto gRPC streams.
+// comes from and where its output goes. The daemon has ports onto shared
+// memory, onto gRPC streams and onto GPUs.
 //
 // A port hears Answer, or Fail, or else Begin, its transfers, and then Finish
 // or Fail. No method blocks or calls back into the collectives.
@@ -20,6 +20,8 @@
 
 namespace muster::collectives {
 
+struct GpuTensors;
+
 class Port {
  public:
   // Gets its value once the replica has supplied the bytes.
@@ -35,8 +37,12 @@ class Port {
   // Memory that, once written, costs least to Deliver to `output`.
   virtual Buffer Reserve(const Layout& output) = 0;
   virtual void Deliver(const Layout& output, const Bytes& bytes) = 0;
-  // Whether so much output waits for the replica that no more work should
-  // start.
+  // Of a call on a GPU, once its tensors may be used: where they are. Otherwise
+  // null. The replica does not hear that the call has ended while this is held.
+  virtual std::shared_ptr<const GpuTensors> OnGpu() { return nullptr; }
+
+  // Whether no more work should start, as too much output waits for the replica
+  // or its tensors may not be used yet.
   virtual bool Backlogged() const = 0;
   // Whether the replica has owed an answer for a while.
   virtual bool Stalled(absl::Time now) const = 0;

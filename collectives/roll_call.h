@@ -83,6 +83,8 @@ struct Call {
   int missing_rows = 0;  // This worker's own included.
   // Whether every row so far has brought its inputs.
   bool rides = true;
+  Engine engine = Engine::kNone;
+  absl::Time agreed;  // When it got that.
   // Of a Send or a Recv, which lacks one row until it is matched: the other
   // rank, or kAll for any.
   std::optional<int> partner;

@@ -10,13 +10,14 @@
 
 namespace muster::collectives {
 
-void Roster::Add(int worker_id, std::string task, std::string label) {
+void Roster::Add(int worker_id, std::string task, Member member) {
   if (workers.empty() || workers.back().id != worker_id) {
     workers.push_back(
         {.id = worker_id, .task = std::move(task), .first_rank = size()});
   }
   ++workers.back().ranks;
-  members.push_back({.worker = num_workers() - 1, .label = std::move(label)});
+  member.worker = num_workers() - 1;
+  members.push_back(std::move(member));
 }
 
 int Roster::FindWorker(int id) const {

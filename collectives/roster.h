@@ -5,6 +5,7 @@
 #define MUSTER_COLLECTIVES_ROSTER_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,10 +26,16 @@ struct Roster {
   struct Member {
     int worker = 0;
     std::string label;  // "worker:1 CPU:0, node-b, pid 4711".
+    int world_rank = 0;
+    // If its device is a GPU: as in cluster::GpuInfo.
+    std::optional<int> gpu;
+    std::string gpu_identity;
+    int nccl_version = 0;
   };
 
-  // Adds the next rank. Workers must come in rising order of id.
-  void Add(int worker_id, std::string task, std::string label);
+  // Adds the next rank, and fills in its `worker`. Workers must come in rising
+  // order of id.
+  void Add(int worker_id, std::string task, Member member);
 
   int size() const { return static_cast<int>(members.size()); }
   int num_workers() const { return static_cast<int>(workers.size()); }
@@ -53,6 +60,8 @@ struct Roster {
   int self = 0;
   int64_t segment_bytes = 0;
   int64_t inline_bytes = 0;
+  // Why NCCL cannot join these members, or empty if it can.
+  std::string why_not_nccl;
 };
 
 }  // namespace muster::collectives

@@ -16,8 +16,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "collectives/gpu/tensor_copy.h"
 #include "collectives/shape.h"
-#include "collectives/strided_copy.h"
 #include "muster/dtype.h"
 
 namespace muster {
@@ -162,8 +162,10 @@ TensorView TensorView::Slice(int axis, int64_t begin, int64_t end) const {
   shape[*index] = end - begin;
   // An empty slice has no first element to point at.
   const bool empty = num_elements_ == 0 || begin == end;
-  return {empty ? data_ : data_ + begin * strides_[*index], dtype_,
-          std::move(shape), strides_, owner_};
+  TensorView slice(empty ? data_ : data_ + begin * strides_[*index], dtype_,
+                   std::move(shape), strides_, owner_);
+  slice.gpu_ = gpu_;
+  return slice;
 }
 
 TensorView TensorView::Transpose(int axis_a, int axis_b) const {
@@ -175,16 +177,28 @@ TensorView TensorView::Transpose(int axis_a, int axis_b) const {
   Strides strides = strides_;
   std::swap(shape[*a], shape[*b]);
   std::swap(strides[*a], strides[*b]);
-  return {data_, dtype_, std::move(shape), std::move(strides), owner_};
+  TensorView transposed(data_, dtype_, std::move(shape), std::move(strides),
+                        owner_);
+  transposed.gpu_ = gpu_;
+  return transposed;
+}
+
+TensorView TensorView::On(std::optional<Gpu> gpu) const {
+  TensorView view = *this;
+  view.gpu_ = gpu;
+  return view;
 }
 
 void TensorView::CheckValuesAre(DType dtype) const {
   const bool raw_bits = dtype == DType::kUInt16 && (dtype_ == DType::kFloat16 ||
                                                     dtype_ == DType::kBFloat16);
-  if (status_.ok() && contiguous_ && (dtype == dtype_ || raw_bits)) return;
+  if (status_.ok() && contiguous_ && !gpu_ && (dtype == dtype_ || raw_bits))
+    return;
   const std::string cause =
       status_.ok() ? absl::StrCat("The tensor is ", ToString(dtype_, shape_),
-                                  contiguous_ ? "." : " and not contiguous.")
+                                  gpu_          ? " and on a GPU."
+                                  : contiguous_ ? "."
+                                                : " and not contiguous.")
                    : std::string(status_.message());
   const std::string message = absl::StrCat("muster: cannot read values as ",
                                            NameOf(dtype), ". ", cause, "\n");
@@ -192,9 +206,12 @@ void TensorView::CheckValuesAre(DType dtype) const {
   std::abort();
 }
 
-absl::StatusOr<Tensor> Tensor::Empty(Shape shape, DType dtype) {
+absl::StatusOr<Tensor> Tensor::Empty(Shape shape, DType dtype,
+                                     std::optional<Gpu> gpu) {
   const absl::StatusOr<int64_t> bytes = CheckedBytes(dtype, shape);
   if (!bytes.ok()) return bytes.status();
+  if (gpu)
+    return collectives::EmptyOnGpu(std::move(shape), dtype, *bytes, *gpu);
   std::shared_ptr<void> memory = Allocate(static_cast<size_t>(*bytes));
   if (memory == nullptr) {
     return absl::ResourceExhaustedError(
@@ -205,15 +222,12 @@ absl::StatusOr<Tensor> Tensor::Empty(Shape shape, DType dtype) {
   return Tensor(data, dtype, std::move(shape), {}, std::move(memory));
 }
 
-absl::StatusOr<Tensor> Tensor::CopyOf(const TensorView& source) {
+absl::StatusOr<Tensor> Tensor::CopyOf(const TensorView& source,
+                                      std::optional<Gpu> gpu) {
   if (!source.status().ok()) return source.status();
-  absl::StatusOr<Tensor> copy = Empty(source.shape(), source.dtype());
-  if (copy.ok()) {
-    collectives::Pack(
-        source, 0,
-        {copy->mutable_data(), static_cast<size_t>(copy->num_bytes())});
-  }
-  return copy;
+  if (absl::Status status = collectives::AwaitStream(source); !status.ok())
+    return status;
+  return collectives::CloneNow(source, gpu);
 }
 
 }  // namespace muster

@@ -40,6 +40,9 @@ struct Channel {
   // by futex.
   alignas(64) std::atomic<uint32_t> daemon_asleep;
   alignas(64) std::atomic<uint32_t> client_asleep;
+  // Raised by a client that has given its daemon up. If that was only frozen,
+  // it must keep off the client's GPU memory when it wakes.
+  alignas(64) std::atomic<uint32_t> abandoned;
 };
 
 inline constexpr int64_t kStagingOffset = int64_t{2} << 20;

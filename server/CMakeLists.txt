@@ -24,6 +24,7 @@ muster_library(muster_client_memory
 target_link_libraries(muster_client_memory PUBLIC muster_collectives muster_local_channel)
 
 add_executable(musterd
+  client_port.cc
   courier.cc
   daemon.cc
   event_loop.cc
@@ -45,3 +46,5 @@ target_link_libraries(musterd PRIVATE
   muster_client_memory muster_codecs muster_services
   absl::synchronization CLI11::CLI11 gRPC::grpc++_reflection Threads::Threads)
 add_dependencies(programs musterd)
+
+add_subdirectory(gpu)

@@ -65,6 +65,7 @@ void Encode(const collectives::Descriptor& descriptor,
   message.mutable_dense_rows()->Add(descriptor.dense_rows.begin(),
                                     descriptor.dense_rows.end());
   message.set_can_densify(descriptor.can_densify);
+  message.set_on_gpu(descriptor.on_gpu);
 }
 
 collectives::Descriptor Decode(const v1::Descriptor& message) {
@@ -90,7 +91,8 @@ collectives::Descriptor Decode(const v1::Descriptor& message) {
       .structure = message.structure(),
       .shape_only = message.shape_only(),
       .dense_rows = {message.dense_rows().begin(), message.dense_rows().end()},
-      .can_densify = message.can_densify()};
+      .can_densify = message.can_densify(),
+      .on_gpu = message.on_gpu()};
 }
 
 void Encode(const absl::Status& error, v1::Error& message) {

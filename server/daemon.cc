@@ -16,6 +16,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "collectives/gpu/gpus.h"
 #include "server/local_session.h"
 #include "server/log.h"
 #include "server/mesh.h"
@@ -52,6 +53,7 @@ class Daemon {
 
  private:
   EventLoop& loop() { return server_->loop(); }
+  absl::Status OpenGpus();
   cluster::Address ResolverAddress() const;
   void AcceptSession(Stream stream);
   void Describe(v1::WorkerStatus& status);
@@ -62,6 +64,7 @@ class Daemon {
   const DaemonConfig& config_;
   const uint64_t incarnation_ = absl::ToUnixMicros(absl::Now());
   const proto::UniqueFd signals_ = CatchStopSignals();
+  std::unique_ptr<collectives::Gpus> gpus_;  // Null without any.
   std::unique_ptr<RpcServer> server_;
   std::unique_ptr<UnixSocket> socket_;
   std::optional<UnixListener> listener_;
@@ -72,7 +75,22 @@ class Daemon {
   bool stopping_ = false;
 };
 
+absl::Status Daemon::OpenGpus() {
+  if (config_.index == kResolverIndex || config_.devices.gpus.empty())
+    return absl::OkStatus();
+  auto gpus = collectives::Gpus::Open(config_.devices.gpus, config_.index);
+  if (!gpus.ok()) return gpus.status();
+  gpus_ = *std::move(gpus);
+  if (!gpus_->nccl().ok()) {
+    LogError(
+        absl::StrCat("Without NCCL, tensors on GPUs go through host memory: ",
+                     gpus_->nccl().status().message(), "."));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Daemon::Start() {
+  if (absl::Status status = OpenGpus(); !status.ok()) return status;
   const auto refuse = [](Stream& stream, absl::string_view why) {
     stream.Finish(absl::FailedPreconditionError(why));
   };
@@ -107,10 +125,10 @@ absl::Status Daemon::Start() {
   UnixListener::Handlers handlers{
       .grpc = [this](proto::UniqueFd fd) { server_->Adopt(std::move(fd)); }};
   if (config_.index != kResolverIndex) {
-    mesh_.emplace(
-        loop(),
-        Identity{config_.spec, config_.index, incarnation_, config_.devices},
-        ResolverAddress());
+    mesh_.emplace(loop(),
+                  Identity{config_.spec, config_.index, incarnation_,
+                           config_.devices, gpus_.get()},
+                  ResolverAddress());
     handlers.channel = [this](proto::UniqueFd fd, auto mapping) {
       if (sessions_.size() >= kMostSessions) return;
       sessions_.push_back(std::make_unique<LocalSession>(
@@ -180,6 +198,7 @@ void Daemon::Tick() {
   stopping_ |= config_.parent != 0 && getppid() != config_.parent;
   if (mesh_) mesh_->Tick();
   if (resolver_) resolver_->Tick();
+  if (gpus_) gpus_->Tick(loop().now());
   if (listener_) listener_->Tick();
   for (const auto& session : sessions_) session->Tick();
 }
@@ -187,15 +206,15 @@ void Daemon::Tick() {
 void Daemon::Turn() {
   bool worked = false;
   bool settling = false;
+  if (gpus_) gpus_->Advance();
   for (const auto& session : sessions_) worked |= session->Poll();
   worked |= mesh_ && mesh_->worker().Advance(loop().now());
   for (const auto& session : sessions_) {
     session->Flush();
     settling |= session->settling();
   }
-  std::erase_if(sessions_,
-                [](const auto& session) { return session->ended(); });
-  if (worked) last_work_ = loop().now();
+  std::erase_if(sessions_, [](const auto& session) { return session->gone(); });
+  if (worked || (gpus_ && gpus_->working())) last_work_ = loop().now();
 
   const bool spins = worked || loop().now() - last_work_ < kSpin;
   const bool sleeps = !spins && std::all_of(sessions_.begin(), sessions_.end(),
@@ -225,10 +244,14 @@ void Daemon::Stop() {
   listener_.reset();
   socket_.reset();
   const auto end_sessions = [this] {
-    for (const auto& session : std::exchange(sessions_, {})) {
-      session->Poll();  // It may have just left.
-      session->End(absl::UnavailableError("The daemon has shut down."),
-                   "lost its daemon, which was told to stop,");
+    for (;; Turn()) {
+      std::erase_if(sessions_, [](const auto& session) {
+        session->Poll();  // It may have just left.
+        session->End(absl::UnavailableError("The daemon has shut down."),
+                     "lost its daemon, which was told to stop,");
+        return session->gone();
+      });
+      if (sessions_.empty()) return;
     }
   };
   end_sessions();
@@ -241,8 +264,11 @@ void Daemon::Stop() {
   loop().SetTick(kTick, nullptr);
   mesh_.reset();
   resolver_.reset();
-  // All that is owed has been done, and gRPC's threads cannot be stopped.
-  if (!server_->Shutdown()) std::_Exit(EXIT_SUCCESS);
+  // All that is owed has been done. gRPC's threads cannot be stopped, and
+  // NCCL's
+  // need not be waited for.
+  if (!server_->Shutdown() || (gpus_ && gpus_->aborting()))
+    std::_Exit(EXIT_SUCCESS);
 }
 
 }  // namespace

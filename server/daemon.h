@@ -19,7 +19,7 @@ struct DaemonConfig {
   cluster::ClusterSpec spec;
   // A place in spec.workers, or kResolverIndex for a resolver that runs alone.
   int index = 0;
-  int devices = 1;
+  cluster::Devices devices = 1;
   cluster::Address listen;
   std::string socket;
   // If not 0, the daemon shuts down once this is no longer its parent.

@@ -51,6 +51,7 @@ struct BodyEncoder {
     }
     out.set_has_inputs(row.inputs.has_value());
     out.set_grant(row.grant);
+    out.set_latest(row.latest);
     if (row.inputs) data = *row.inputs;
   }
   void operator()(const c::Segment& segment) {
@@ -80,7 +81,17 @@ struct BodyEncoder {
   void operator()(const c::Receipt& receipt) {
     v1::Frame::Receipt& out = *message.mutable_receipt();
     out.set_id(receipt.id);
+    out.set_engine(static_cast<v1::Engine>(receipt.engine));
     if (!receipt.error.ok()) Encode(receipt.error, *out.mutable_error());
+  }
+  void operator()(const c::NcclId& nccl) {
+    message.mutable_nccl_id()->set_id(nccl.id);
+  }
+  void operator()(const c::NcclVote& vote) {
+    v1::Frame::NcclVote& out = *message.mutable_nccl_vote();
+    EncodeInstance(vote.ticket.instance, out);
+    if (vote.ticket.sender) out.set_sender(*vote.ticket.sender);
+    out.set_stamp(vote.stamp);
   }
   void operator()(const c::Departure& departure) {
     v1::Frame::Departure& out = *message.mutable_departure();
@@ -119,7 +130,9 @@ struct BodyEncoder {
 
 std::optional<c::Frame::Body> DecodeRow(const v1::Frame::Row& message,
                                         c::Bytes data) {
-  c::Row row{.instance = DecodeInstance(message), .grant = message.grant()};
+  c::Row row{.instance = DecodeInstance(message),
+             .grant = message.grant(),
+             .latest = message.latest()};
   for (const v1::Frame::Row::Run& run : message.runs()) {
     if (run.replicas() <= 0 ||
         std::cmp_greater(row.descriptors.size() + run.replicas(),
@@ -130,6 +143,8 @@ std::optional<c::Frame::Body> DecodeRow(const v1::Frame::Row& message,
         row.descriptors.end(), run.replicas(),
         std::make_shared<const c::Descriptor>(Decode(run.call())));
   }
+  if (row.latest < 0 || row.latest >= std::ssize(row.descriptors))
+    return std::nullopt;
   if (message.has_inputs()) row.inputs = std::move(data);
   return row;
 }
@@ -160,8 +175,21 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
           std::make_shared<const c::Descriptor>(Decode(in.call())),
           in.has_input() ? std::optional(std::move(data)) : std::nullopt};
     }
-    case v1::Frame::kReceipt:
-      return c::Receipt{message.receipt().id(), DecodeError(message.receipt())};
+    case v1::Frame::kReceipt: {
+      const v1::Frame::Receipt& in = message.receipt();
+      if (!v1::Engine_IsValid(in.engine())) break;
+      return c::Receipt{in.id(), DecodeError(in),
+                        static_cast<c::Engine>(in.engine())};
+    }
+    case v1::Frame::kNcclId:
+      return c::NcclId{message.nccl_id().id()};
+    case v1::Frame::kNcclVote: {
+      const v1::Frame::NcclVote& in = message.nccl_vote();
+      return c::NcclVote{
+          {DecodeInstance(in),
+           in.has_sender() ? std::optional(in.sender()) : std::nullopt},
+          in.stamp()};
+    }
     case v1::Frame::kDeparture: {
       const v1::Frame::Departure& in = message.departure();
       return c::Departure{in.rank(),

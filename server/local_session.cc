@@ -19,7 +19,8 @@ constexpr size_t kMostPerTurn = 64;
 LocalSession::LocalSession(EventLoop& loop, Worker& worker,
                            proto::UniqueFd socket,
                            std::shared_ptr<const proto::Mapping> channel)
-    : Session(loop, worker, std::make_shared<Staging>(channel)),
+    : Session(loop, worker, std::make_shared<Staging>(channel),
+              &reinterpret_cast<proto::Channel*>(channel->data())->abandoned),
       socket_(std::move(socket)),
       mapping_(std::move(channel)),
       channel_(*reinterpret_cast<proto::Channel*>(mapping_->data())),

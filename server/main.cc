@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "cluster/cluster_file.h"
-#include "cluster/device.h"
+#include "cluster/devices.h"
 #include "proto/local_channel.h"
 #include "server/daemon.h"
 #include "server/link.h"
@@ -49,7 +49,7 @@ void DefineFlags(CLI::App& app, Flags& flags) {
          "resolver that runs alone")
       ->type_name("TASK");
   app.add_option("--devices", flags.devices,
-                 "A number of CPU devices, or a list such as cpu:0,cpu:1. The "
+                 "A number of CPU devices, or a list such as gpu:0,gpu:1. The "
                  "default is the cluster file's, or 1")
       ->type_name("LIST");
   app.add_option("--listen", flags.listen,
@@ -113,9 +113,9 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   if (!spec.ok()) return spec.status();
   const absl::StatusOr<int> index = FindSelf(*spec, flags.task);
   if (!index.ok()) return index.status();
-  const absl::StatusOr<int> devices =
+  const absl::StatusOr<cluster::Devices> devices =
       flags.devices.empty() ? spec->devices
-                            : cluster::ParseDeviceList(flags.devices);
+                            : cluster::Devices::Parse(flags.devices);
   if (!devices.ok()) return devices.status();
   const bool is_worker = *index != kResolverIndex;
   const cluster::Address& own =

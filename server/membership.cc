@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
+#include "collectives/gpu/gpus.h"
 #include "collectives/inquest.h"
 
 namespace muster::server {
@@ -24,11 +25,22 @@ bool IsWorse(const cluster::Standing& later, const cluster::Standing& earlier) {
          std::includes(more.begin(), more.end(), fewer.begin(), fewer.end());
 }
 
+std::optional<cluster::GpuInfo> DescribeGpu(const Identity& self, int device) {
+  const std::optional<int> index = self.devices.GpuAt(device);
+  if (!index) return std::nullopt;
+  const auto& nccl = self.gpus->nccl();
+  return cluster::GpuInfo{*index, self.gpus->at(*index).identity,
+                          nccl.ok() ? (*nccl)->version() : 0};
+}
+
 }  // namespace
 
 Membership::Membership(const Identity& self, const cluster::StallClock& clock,
                        Network& network)
-    : self_(self), clock_(clock), network_(network), replicas_(self.devices) {}
+    : self_(self),
+      clock_(clock),
+      network_(network),
+      replicas_(self.devices.size()) {}
 
 absl::StatusOr<int> Membership::Attach(const Application& application,
                                        Listener& listener, absl::Time now) {
@@ -42,7 +54,8 @@ absl::StatusOr<int> Membership::Attach(const Application& application,
       .device = *device,
       .incarnation = ++incarnations_,
       .host = collectives::Printable(application.host, kMostHostBytes),
-      .pid = application.pid};
+      .pid = application.pid,
+      .gpu = DescribeGpu(self_, *device)};
   replica.listener = &listener;
   replica.rank =
       absl::FailedPreconditionError("The replica has not joined yet.");
@@ -57,9 +70,9 @@ absl::StatusOr<int> Membership::ChooseDevice(const std::string& wanted) const {
         std::find(replicas_.begin(), replicas_.end(), std::nullopt);
     if (free != replicas_.end())
       return static_cast<int>(free - replicas_.begin());
-    return absl::AlreadyExistsError(
-        absl::StrCat("Every device of ", self_.task().ToString(),
-                     " has a replica already; it has ", self_.devices, "."));
+    return absl::AlreadyExistsError(absl::StrCat(
+        "Every device of ", self_.task().ToString(),
+        " has a replica already; it has ", self_.devices.size(), "."));
   }
   absl::StatusOr<int> device =
       cluster::ParseDevice(wanted, self_.task(), self_.devices);
@@ -117,9 +130,10 @@ std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
   for (int rank = 0; rank < static_cast<int>(view_->members.size()); ++rank) {
     const cluster::Member& member = view_->members[rank];
     if (member.worker != self_.index) continue;
-    Replica* replica = member.device < self_.devices && replicas_[member.device]
-                           ? &*replicas_[member.device]
-                           : nullptr;
+    Replica* replica =
+        member.device < self_.devices.size() && replicas_[member.device]
+            ? &*replicas_[member.device]
+            : nullptr;
     if (replica == nullptr || !replica->state.waiting ||
         replica->state.member != member) {
       vacant.push_back(rank);

@@ -10,6 +10,10 @@
 #include "cluster/view.h"
 #include "collectives/frame.h"
 
+namespace muster::collectives {
+class Gpus;
+}  // namespace muster::collectives
+
 namespace muster::server {
 
 // Which worker this is.
@@ -19,7 +23,9 @@ struct Identity {
   cluster::ClusterSpec spec;
   int index = 0;
   uint64_t incarnation = 0;
-  int devices = 1;
+  cluster::Devices devices = 1;
+  // Null unless some of them are GPUs.
+  collectives::Gpus* gpus = nullptr;
 };
 
 // Frames wait while a link is first being made. Links that close are made

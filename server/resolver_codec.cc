@@ -15,16 +15,25 @@ void Encode(const cluster::Member& member, v1::Member& message) {
   message.set_ticket(member.ticket);
   message.set_host(member.host);
   message.set_pid(member.pid);
+  if (!member.gpu) return;
+  message.mutable_gpu()->set_index(member.gpu->index);
+  message.mutable_gpu()->set_identity(member.gpu->identity);
+  message.mutable_gpu()->set_nccl_version(member.gpu->nccl_version);
 }
 
 cluster::Member Decode(const v1::Member& message) {
+  const v1::Member::Gpu& gpu = message.gpu();
   return {.worker = message.worker(),
           .worker_incarnation = message.worker_incarnation(),
           .device = message.device(),
           .incarnation = message.incarnation(),
           .ticket = message.ticket(),
           .host = message.host(),
-          .pid = message.pid()};
+          .pid = message.pid(),
+          .gpu = message.has_gpu()
+                     ? std::optional(cluster::GpuInfo{
+                           gpu.index(), gpu.identity(), gpu.nccl_version()})
+                     : std::nullopt};
 }
 
 void Encode(const cluster::View& view, v1::View& message) {
@@ -54,7 +63,9 @@ std::shared_ptr<const cluster::View> Decode(const v1::View& message) {
 Envelope EncodeReport(const cluster::Report& report) {
   v1::WorkerMessage message;
   v1::Report& out = *message.mutable_report();
-  out.set_devices(report.devices);
+  out.set_cpus(report.devices.cpus);
+  out.mutable_gpus()->Add(report.devices.gpus.begin(),
+                          report.devices.gpus.end());
   for (const cluster::Report::Replica& replica : report.replicas) {
     v1::Report::Replica& entry = *out.add_replicas();
     Encode(replica.member, *entry.mutable_member());
@@ -78,7 +89,8 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
   v1::WorkerMessage message;
   if (!Unseal(wire, wire.size(), message)) return std::nullopt;
   const v1::Report& in = message.report();
-  cluster::Report report{.devices = in.devices()};
+  cluster::Report report{
+      .devices = {in.cpus(), {in.gpus().begin(), in.gpus().end()}}};
   for (const v1::Report::Replica& entry : in.replicas()) {
     report.replicas.push_back({Decode(entry.member()), entry.waiting(),
                                entry.min_size(), entry.epoch(),

@@ -7,6 +7,7 @@
 #include "cluster/device.h"
 #include "collectives/limits.h"
 #include "server/call_codec.h"
+#include "server/gpu/gpu_shares.h"
 #include "server/log.h"
 
 namespace muster::server {
@@ -34,8 +35,14 @@ bool IsEmpty(const collectives::Descriptor& descriptor) {
 }  // namespace
 
 Session::Session(EventLoop& loop, Worker& worker,
-                 std::shared_ptr<Staging> staging)
-    : loop_(loop), worker_(worker), courier_(loop, *this, std::move(staging)) {}
+                 std::shared_ptr<Staging> staging,
+                 const std::atomic<uint32_t>* abandoned)
+    : loop_(loop),
+      worker_(worker),
+      courier_(loop, *this, std::move(staging)),
+      abandoned_(abandoned) {}
+
+Session::~Session() = default;
 
 void Session::Handle(const v1::Request& request, Bytes data) {
   if (ended_) return;
@@ -101,7 +108,12 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     }
     case v1::Request::kUnshare:
       buffers_.erase(request.unshare().buffer());
+      if (gpu_ != nullptr) gpu_->Unshare(request.unshare().buffer());
       break;
+    case v1::Request::kShareGpu:
+    case v1::Request::kAllocate:
+    case v1::Request::kDestination:
+      return DispatchGpu(request);
     case v1::Request::kLeave:
       End(absl::OkStatus(), "left");
       break;
@@ -125,6 +137,10 @@ absl::Status Session::Attach(const v1::Attach& attach) {
   if (device.ok()) {
     device_ = *device;
     joining_ = true;
+    const std::optional<int> gpu = worker_.self().devices.GpuAt(*device);
+    if (gpu && abandoned_ != nullptr)
+      gpu_ = std::make_unique<GpuShares>(worker_.self().gpus->at(*gpu),
+                                         attach.pid());
   } else {
     OnJoined(device.status());
     End(device.status(), "left");
@@ -167,9 +183,17 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
           Locate(call.output_place(), descriptor.outputs, output));
     }
   }
-  submission.port = calls_[call.id()] = std::make_shared<SessionPort>(
-      call.id(), courier_, ended_calls_, submission.input, std::move(input),
-      std::move(output));
+  std::shared_ptr<ClientPort>& port = calls_[call.id()];
+  if (descriptor.on_gpu) {
+    const auto on_gpu = MakeGpuPort(call, submission);
+    descriptor.refusal.Update(on_gpu.status());
+    port = on_gpu.value_or(nullptr);
+  }
+  if (port == nullptr)
+    port = std::make_shared<SessionPort>(call.id(), courier_, ended_calls_,
+                                         submission.input, std::move(input),
+                                         std::move(output));
+  submission.port = port;
   worker_.Submit(*device_, std::move(submission), loop_.now());
   return absl::OkStatus();
 }
@@ -262,7 +286,10 @@ void Session::OnJoined(const absl::StatusOr<Admission>& admission) {
   joined.set_size(static_cast<int>(view.members.size()));
   joined.set_epoch(view.epoch);
   joined.set_group_key(view.group_key);
-  joined.set_device(cluster::FullDeviceName(worker_.self().task(), *device_));
+  const std::optional<int> gpu = worker_.self().devices.GpuAt(*device_);
+  joined.set_device(
+      cluster::FullDeviceName(worker_.self().task(), *device_, gpu));
+  if (gpu) joined.set_gpu_bus_id(worker_.self().gpus->at(*gpu).bus_id);
   joined.set_committed(view.committed);
   joined.set_task(worker_.self().task().ToString());
   joined.set_inline_bytes(admission->inline_bytes);
@@ -281,8 +308,12 @@ void Session::OnWaiting(absl::string_view message) {
 }
 
 bool Session::Poll() {
+  if (parting_) Part();
   if (ended_) return false;
   bool progressed = false;
+  for (const auto& [group, fault] : std::exchange(faults_, {})) {
+    worker_.Abort(*device_, group, fault.message(), loop_.now());
+  }
   while (has_joined_ && !ended_ && !held_.empty()) {
     auto [request, data] = std::move(held_.front());
     held_.pop_front();
@@ -305,7 +336,8 @@ bool Session::Poll() {
 
 void Session::Settle() {
   std::erase_if(ended_calls_, [this](uint64_t id) {
-    return calls_.at(id)->Settle(loop_.now()) && calls_.erase(id) > 0;
+    return calls_.at(id)->Settle(loop_.now(), /*hurry=*/ended_) &&
+           calls_.erase(id) > 0;
   });
 }
 
@@ -341,10 +373,16 @@ absl::Status Session::MalformedRequest() {
 void Session::End(const absl::Status& status, absl::string_view how) {
   if (std::exchange(ended_, true)) return;
   if (device_) worker_.Detach(*device_, how, loop_.now());
-  for (const uint64_t id : ended_calls_) calls_.at(id)->SettleNow();
-  ended_calls_.clear();
+  parting_ = status;
+  Part();
+}
+
+void Session::Part() {
+  Settle();
+  if (!ended_calls_.empty()) return;
   calls_.clear();
-  Hangup(status);
+  gpu_.reset();
+  Hangup(*std::exchange(parting_, std::nullopt));
 }
 
 }  // namespace muster::server

@@ -7,6 +7,7 @@
 #ifndef MUSTER_SERVER_SESSION_H_
 #define MUSTER_SERVER_SESSION_H_
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -31,13 +32,16 @@
 namespace muster::server {
 
 inline constexpr int kMaxSharedBuffers = 16384;
+inline constexpr int kMaxGpuShares = 1 << 18;
+
+class GpuShares;
 
 class Session : protected Carrier, private Listener {
  public:
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
-  ~Session() override = default;
+  ~Session() override;
 
   // Handles what has come in or become due. Returns whether there was anything.
   virtual bool Poll();
@@ -54,12 +58,19 @@ class Session : protected Carrier, private Listener {
   void End(const absl::Status& status, absl::string_view how);
 
   bool ended() const { return ended_; }
+  // Whether the client has been told so, which waits for NCCL to let go of its
+  // memory. Poll it until then.
+  bool gone() const { return ended_ && !parting_; }
   // Whether Poll has something to wait for that will wake nobody.
-  bool settling() const { return !ended_calls_.empty(); }
+  bool settling() const {
+    return !ended_calls_.empty() || (gpu_ != nullptr && !calls_.empty());
+  }
 
  protected:
-  // `staging` may be null.
-  Session(EventLoop& loop, Worker& worker, std::shared_ptr<Staging> staging);
+  // The last two are from the channel that it shares with a local client, or
+  // null.
+  Session(EventLoop& loop, Worker& worker, std::shared_ptr<Staging> staging,
+          const std::atomic<uint32_t>* abandoned = nullptr);
 
   void Handle(const v1::Request& request, collectives::Bytes data);
   void Share(uint64_t id, proto::UniqueFd fd);
@@ -91,10 +102,17 @@ class Session : protected Carrier, private Listener {
                       SessionPort::Place& found) const;
   void SendPulse();
   void Settle();
+  void Part();
+
+  // In gpu/session_gpu.cc.
+  absl::Status DispatchGpu(const v1::Request& request);
+  absl::StatusOr<std::shared_ptr<ClientPort>> MakeGpuPort(
+      const v1::Call& call, const collectives::Submission& submission);
 
   EventLoop& loop_;
   Worker& worker_;
   Courier courier_;
+  const std::atomic<uint32_t>* const abandoned_;
 
   std::optional<int> device_;
   bool has_joined_ = false;
@@ -102,14 +120,19 @@ class Session : protected Carrier, private Listener {
   absl::Status failed_attach_;
   bool closing_ = false;
   bool ended_ = false;
+  std::optional<absl::Status> parting_;  // What the client has yet to be told.
 
   // Requests that came behind an Attach that has yet to be answered.
   std::deque<std::pair<v1::Request, collectives::Bytes>> held_;
   int64_t held_bytes_ = 0;
 
-  absl::flat_hash_map<uint64_t, std::shared_ptr<SessionPort>> calls_;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<ClientPort>> calls_;
   std::vector<uint64_t> ended_calls_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<SharedBuffer>> buffers_;
+  // Null unless the client is on this host and its device is a GPU.
+  std::unique_ptr<GpuShares> gpu_;
+  // The groups that must be aborted because that has failed, and why.
+  std::vector<std::pair<uint64_t, absl::Status>> faults_;
 
   std::optional<absl::Time> next_pulse_;  // If the client asked for pulses.
   // Counted in ticks, so that the daemon's own stalls are not held against it.

@@ -11,9 +11,11 @@ namespace {
 constexpr int kMostPendingCalls = 100;
 
 void DescribeDevices(const Worker& worker, v1::WorkerStatus& status) {
-  for (int device = 0; device < worker.self().devices; ++device) {
+  const cluster::Devices& devices = worker.self().devices;
+  for (int device = 0; device < devices.size(); ++device) {
     v1::DeviceStatus& out = *status.add_devices();
-    out.set_name(cluster::FullDeviceName(worker.self().task(), device));
+    out.set_name(cluster::FullDeviceName(worker.self().task(), device,
+                                         devices.GpuAt(device)));
     const auto& replica = worker.membership().replicas()[device];
     if (!replica) continue;
     out.set_host(replica->state.member.host);
@@ -34,9 +36,12 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
   for (const auto& member : roster.members) {
     group.add_members(member.label);
     group.add_member_workers(roster.workers[member.worker].id);
+    if (member.gpu) group.set_why_not_nccl(roster.why_not_nccl);
   }
   for (const int rank : roster.RanksOn(roster.self))
     group.add_local_ranks(rank);
+  group.set_cpu_calls(epoch.completed(collectives::Engine::kCpu));
+  group.set_nccl_calls(epoch.completed(collectives::Engine::kNccl));
   if (!epoch.error().ok()) Encode(epoch.error(), *group.mutable_error());
 
   for (const collectives::Call& call : epoch.calls()) {
@@ -55,6 +60,7 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
     }
     pending.set_waited_seconds(absl::ToDoubleSeconds(call.Waited(now)));
     pending.set_moving(call.missing_rows == 0);
+    pending.set_engine(static_cast<v1::Engine>(call.engine));
   }
 }
 
@@ -81,7 +87,7 @@ void DescribeWorker(const Mesh& mesh, absl::Time now,
     v1::WorkerStatus::Peer& peer = *status.mutable_workers(index);
     const bool is_self = index == worker.self().index;
     peer.set_connected(is_self || worker.peers().connected(index));
-    peer.set_devices(is_self                    ? worker.self().devices
+    peer.set_devices(is_self                    ? worker.self().devices.size()
                      : standing.devices.empty() ? 0
                                                 : standing.devices[index]);
   }
@@ -101,6 +107,8 @@ void DescribeWorker(const Mesh& mesh, absl::Time now,
     call.set_started_seconds_ago(absl::ToDoubleSeconds(now - entry.started));
     call.set_seconds(absl::ToDoubleSeconds(entry.ended - entry.started));
     call.set_code(static_cast<int>(entry.code));
+    call.set_engine(static_cast<v1::Engine>(entry.engine));
+    call.set_bytes(entry.bytes);
   }
 }
 

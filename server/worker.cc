@@ -183,7 +183,7 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   peers_.OnView(*view);
   int64_t inline_bytes = 0;
   if (peers_.IsInView(self_.index, self_.incarnation)) {
-    groups_.emplace(RosterOf(*view), network_, journal_);
+    groups_.emplace(RosterOf(*view), network_, journal_, self_.gpus);
     desk_.emplace(*groups_, membership_);
     inline_bytes = world().roster().InlineLimit(world().roster().self);
     network_.Log(absl::StrCat("Epoch ", view->epoch, " of group \"", kWorld,
@@ -217,8 +217,16 @@ collectives::Roster Worker::RosterOf(const cluster::View& view) const {
                              .segment_bytes = view.tuning.segment_bytes,
                              .inline_bytes = view.tuning.inline_bytes};
   for (const cluster::Member& member : view.members) {
+    collectives::Roster::Member entry{
+        .label = cluster::Describe(member, self_.spec),
+        .world_rank = roster.size()};
+    if (member.gpu) {
+      entry.gpu = member.gpu->index;
+      entry.gpu_identity = member.gpu->identity;
+      entry.nccl_version = member.gpu->nccl_version;
+    }
     roster.Add(member.worker, self_.spec.workers[member.worker].task.ToString(),
-               cluster::Describe(member, self_.spec));
+               std::move(entry));
   }
   roster.self = roster.FindWorker(self_.index);
   return roster;

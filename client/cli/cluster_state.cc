@@ -39,6 +39,7 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
     call.waited_seconds =
         std::max(call.waited_seconds, report->waited_seconds());
     call.moving |= report->moving();
+    call.engine = std::max(call.engine, report->engine());
     arrived.insert(report->arrived().begin(), report->arrived().end());
   }
   const auto& concerns = reports.front()->concerns();
@@ -68,7 +69,8 @@ GroupState MergeGroup(const std::vector<Account>& accounts,
       .name = first.name(),
       .key = first.key(),
       .epoch = first.epoch(),
-      .members = {first.members().begin(), first.members().end()}};
+      .members = {first.members().begin(), first.members().end()},
+      .why_not_nccl = first.why_not_nccl()};
   std::map<int, Account> account_of_rank;
   std::map<std::tuple<bool, int64_t, int64_t>,
            std::vector<const v1::PendingCall*>>
@@ -81,6 +83,8 @@ GroupState MergeGroup(const std::vector<Account>& accounts,
     }
     group.joiners = std::max(group.joiners, part.joiners());
     group.pending_count = std::max(group.pending_count, part.pending_count());
+    group.cpu_calls = std::max(group.cpu_calls, part.cpu_calls());
+    group.nccl_calls = std::max(group.nccl_calls, part.nccl_calls());
     for (const int rank : part.local_ranks()) account_of_rank[rank] = account;
     for (const v1::PendingCall& call : part.pending()) {
       // A send and its recv are each a call of one replica alone.

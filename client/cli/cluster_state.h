@@ -33,6 +33,7 @@ struct CallState {
   std::string title;
   double waited_seconds = 0;
   bool moving = false;
+  v1::Engine engine = v1::NO_ENGINE;
   // Every rank that the call concerns is in one of these three.
   std::vector<int> arrived;
   std::vector<Absentee> missing;
@@ -52,6 +53,10 @@ struct GroupState {
   // `pending_count` may be more.
   std::vector<CallState> pending;
   int64_t pending_count = 0;
+  // Calls that each engine has completed, on the worker that has seen most.
+  int64_t cpu_calls = 0;
+  int64_t nccl_calls = 0;
+  std::string why_not_nccl;
 };
 
 struct ClusterState {

@@ -155,7 +155,8 @@ int Job::Run() {
 std::map<std::string, std::string> Job::EnvironmentOf(
     const Replica& replica) const {
   const ConnectOptions connect = daemons_.OptionsFor(replica.index);
-  const int devices = daemons_.spec().devices;
+  const int devices =
+      daemons_.DevicesOf(daemons_.WorkerOf(replica.index)).size();
   std::map<std::string, std::string> environment = {
       {"MUSTER_ADDRESS", connect.address},
       {"MUSTER_DEVICE", connect.device},
@@ -164,7 +165,7 @@ std::map<std::string, std::string> Job::EnvironmentOf(
       {"MUSTER_RESTART_COUNT", absl::StrCat(replica.restarts)},
       {"RANK", absl::StrCat(replica.rank)},
       {"WORLD_SIZE", absl::StrCat(placement_.world_size)},
-      {"LOCAL_RANK", absl::StrCat(replica.index % devices)},
+      {"LOCAL_RANK", absl::StrCat(daemons_.SlotOf(replica.index))},
       {"LOCAL_WORLD_SIZE", absl::StrCat(devices)},
       {"MASTER_ADDR", daemons_.spec().workers.front().address.host},
       {"MASTER_PORT", placement_.master_port},

@@ -43,7 +43,7 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
                                    "Workers to start on this host (default 1)")
                              ->check(CLI::Range(1, cluster::kMaxWorkers));
   AddOption(*run, "--devices", "D", flags.devices,
-            "Devices of each (default 1, or as the file says)");
+            "Devices of each: a count, or names such as gpu:0,gpu:1");
   run->add_flag("--keep-going", flags.keep_going,
                 "Leave the others running when a replica fails");
   AddOption(*run, "--max-restarts", "N", flags.max_restarts,
@@ -65,6 +65,7 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
       ->required();
   run->footer(R"(Examples:
   muster run --workers 2 --devices 2 -- python train.py
+  muster run --workers 2 --devices 'gpu:0,gpu:1;gpu:2,gpu:3' -- ./train
   muster run --workers 3 --max-restarts 1 -- ./train --log log-{rank}.txt
   muster run --cluster cluster.yaml --task worker:1 --insecure -- ./train
 
@@ -136,7 +137,7 @@ CLI::App* AddBench(CLI::App& app, BenchFlags& flags) {
             "Workers to start (default 2)")
       ->check(CLI::Range(1, cluster::kMaxWorkers));
   AddOption(*bench, "--devices", "D", flags.devices,
-            "Devices of each (default 1)");
+            "Devices of each, as for muster run (default 1)");
   AddOption(*bench, "--collective", "NAME", flags.collective,
             "all-reduce (default) or all-gather")
       ->check(CLI::IsMember({"all-reduce", "all-gather"}));

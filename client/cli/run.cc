@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
@@ -24,19 +25,37 @@
 #include "client/process.h"
 #include "client/timeout.h"
 #include "cluster/cluster_file.h"
-#include "cluster/device.h"
+#include "cluster/devices.h"
 #include "collectives/fault.h"
 
 namespace muster::cli {
 namespace {
 
-int RunLocalCluster(const RunFlags& flags, int devices) {
+// One list for all workers, or one for each, or none.
+absl::StatusOr<std::vector<cluster::Devices>> ParseDeviceLists(
+    const RunFlags& flags) {
+  std::vector<cluster::Devices> lists;
+  if (flags.devices.empty()) return lists;
+  for (const absl::string_view text : absl::StrSplit(flags.devices, ';')) {
+    absl::StatusOr<cluster::Devices> devices = cluster::Devices::Parse(text);
+    if (!devices.ok()) return devices.status();
+    lists.push_back(*std::move(devices));
+  }
+  if (lists.size() == 1 || std::ssize(lists) == flags.workers) return lists;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "there are ", lists.size(), " lists, and --workers is ", flags.workers));
+}
+
+int RunLocalCluster(const RunFlags& flags,
+                    std::vector<cluster::Devices> devices) {
+  const cluster::Devices first = devices.empty() ? 1 : devices.front();
+  devices.resize(flags.workers, first);
   const bool may_lose_workers = flags.keep_going || flags.max_restarts > 0;
   const absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
       client::Daemons::Start(
-          {.devices = std::vector<int>(flags.workers, devices),
+          {.devices = std::move(devices),
            .separate_resolver = may_lose_workers && flags.workers > 1,
-           .spec = {.devices = devices}});
+           .spec = {.devices = first}});
   if (!daemons.ok()) return Fail(daemons.status());
 
   Placement placement = {
@@ -103,7 +122,7 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
     }
     absl::StatusOr<std::vector<int>> counts = DeviceCounts(spec, self);
     if (counts.ok()) {
-      (*counts)[self] = spec.devices;
+      (*counts)[self] = spec.devices.size();
       if (std::count(counts->begin(), counts->end(), 0) == 0) return counts;
       awaited = DescribeUnheard(spec, self, *counts);
     } else if (awaited.empty()) {
@@ -137,7 +156,8 @@ void KeepResolverUntilHeard(const cluster::ClusterSpec& spec) {
   }
 }
 
-int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
+int RunOneWorker(const RunFlags& flags,
+                 const std::vector<cluster::Devices>& devices) {
   absl::StatusOr<cluster::ClusterSpec> spec =
       cluster::ReadClusterFile(flags.cluster);
   if (!spec.ok()) return Fail(spec.status());
@@ -145,7 +165,7 @@ int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
   if (!self.ok()) return Fail(self.status(), kBadUsage);
   const absl::StatusOr<absl::Duration> timeout = client::DefaultTimeout();
   if (!timeout.ok()) return Fail(timeout.status(), kBadUsage);
-  spec->devices = devices.value_or(spec->devices);
+  if (!devices.empty()) spec->devices = devices.front();
 
   client::DaemonOptions options = {.spec = *spec};
   if (!flags.listen.empty()) options.flags = {"--listen", flags.listen};
@@ -173,17 +193,13 @@ int RunOneWorker(const RunFlags& flags, std::optional<int> devices) {
 }  // namespace
 
 int Run(const RunFlags& flags) {
-  std::optional<int> devices;
-  if (!flags.devices.empty()) {
-    const absl::StatusOr<int> count = cluster::ParseDeviceList(flags.devices);
-    if (!count.ok()) {
-      return Fail(BadFlag("--devices", count.status()), kBadUsage);
-    }
-    devices = *count;
-  }
+  const absl::StatusOr<std::vector<cluster::Devices>> devices =
+      ParseDeviceLists(flags);
+  if (!devices.ok())
+    return Fail(BadFlag("--devices", devices.status()), kBadUsage);
   return RunGuarded([&] {
-    return flags.cluster.empty() ? RunLocalCluster(flags, devices.value_or(1))
-                                 : RunOneWorker(flags, devices);
+    return flags.cluster.empty() ? RunLocalCluster(flags, *devices)
+                                 : RunOneWorker(flags, *devices);
   });
 }
 

@@ -29,6 +29,11 @@ std::string CodeName(int code) {
   return absl::StatusCodeToString(static_cast<absl::StatusCode>(code));
 }
 
+Json EngineJson(v1::Engine engine) {
+  if (engine == v1::NO_ENGINE) return nullptr;
+  return engine == v1::NCCL_ENGINE ? "nccl" : "cpu";
+}
+
 // The daemons to which this one has no link.
 std::vector<std::string> Unlinked(const v1::WorkerStatus& status) {
   std::vector<std::string> tasks;
@@ -68,7 +73,10 @@ void AppendDaemon(const Answer& daemon, std::string& text) {
 void AppendCall(const CallState& call, const GroupState& group,
                 std::string& text) {
   absl::StrAppendFormat(&text, "    %s has %s for %.1f s\n", call.title,
-                        call.moving ? "run" : "waited", call.waited_seconds);
+                        call.engine == v1::NCCL_ENGINE ? "run on NCCL"
+                        : call.moving                  ? "run"
+                                                       : "waited",
+                        call.waited_seconds);
   if (!call.arrived.empty()) {
     absl::StrAppend(&text, "      arrived: ", FormatRanks(call.arrived), "\n");
   }
@@ -103,6 +111,12 @@ void AppendGroup(const GroupState& group, std::string& text) {
     absl::StrAppend(&text, ", ", group.joiners, " waiting to join");
   }
   text += '\n';
+  if (group.nccl_calls > 0 || !group.why_not_nccl.empty()) {
+    absl::StrAppend(&text, "    calls by engine: nccl ", group.nccl_calls,
+                    ", cpu ", group.cpu_calls,
+                    group.why_not_nccl.empty() ? "" : "; no NCCL, as ",
+                    group.why_not_nccl, "\n");
+  }
   if (group.error.has_value()) {
     absl::StrAppend(
         &text, "    ", CodeName(group.error->code()), ": ",
@@ -154,9 +168,13 @@ Json CallJson(const CallState& call) {
     }
     missing.push_back({{"rank", rank}, {"last_call", last_call}});
   }
-  return {{"title", call.title},   {"waited_seconds", call.waited_seconds},
-          {"moving", call.moving}, {"arrived", call.arrived},
-          {"missing", missing},    {"unknown", call.unknown}};
+  return {{"title", call.title},
+          {"waited_seconds", call.waited_seconds},
+          {"moving", call.moving},
+          {"arrived", call.arrived},
+          {"missing", missing},
+          {"unknown", call.unknown},
+          {"engine", EngineJson(call.engine)}};
 }
 
 Json GroupJson(const GroupState& group) {
@@ -177,6 +195,10 @@ Json GroupJson(const GroupState& group) {
           {"broken", group.error.has_value()},
           {"error", error},
           {"joiners", group.joiners},
+          {"calls_by_engine",
+           {{"cpu", group.cpu_calls}, {"nccl", group.nccl_calls}}},
+          {"why_not_nccl",
+           group.why_not_nccl.empty() ? Json() : Json(group.why_not_nccl)},
           {"pending_count", group.pending_count},
           {"pending", pending}};
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <future>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -13,6 +14,7 @@
 #include "client/environment.h"
 #include "client/timeout.h"
 #include "cluster/device.h"
+#include "collectives/gpu/cuda_library.h"
 
 namespace muster::client {
 namespace {
@@ -43,20 +45,41 @@ absl::Status MakeGroups(size_t count, std::vector<Group>& groups, Make make) {
 // The slots in rising order, or all if none is named.
 absl::StatusOr<std::vector<int>> ParseSlots(
     const std::vector<std::string>& names, const cluster::Task& worker,
-    int devices) {
-  if (names.empty()) return Range(devices);
+    const cluster::Devices& devices) {
+  if (names.empty()) return Range(devices.size());
   std::vector<int> slots;
   for (const std::string& name : names) {
     const absl::StatusOr<int> slot = ParseDevice(name, worker, devices);
     if (!slot.ok()) return slot.status();
     if (std::count(slots.begin(), slots.end(), *slot) > 0) {
       return absl::InvalidArgumentError(
-          absl::StrCat("The devices name cpu:", *slot, " twice."));
+          absl::StrCat("The devices name ", devices.NameOf(*slot), " twice."));
     }
     slots.push_back(*slot);
   }
   std::sort(slots.begin(), slots.end());
   return slots;
+}
+
+// The fewest devices that include those of these names.
+absl::StatusOr<cluster::Devices> DevicesFor(
+    const std::vector<std::string>& names) {
+  cluster::Devices devices;
+  std::set<int> gpus;
+  for (const std::string& text : names) {
+    const absl::StatusOr<cluster::DeviceName> name =
+        cluster::DeviceName::Parse(text);
+    if (!name.ok()) return name.status();
+    const int index = name->index.value_or(0);
+    if (name->type == "GPU") {
+      gpus.insert(index);
+    } else {
+      devices.cpus = std::max(
+          devices.cpus, std::min(index, cluster::kMaxDevicesPerWorker - 1) + 1);
+    }
+  }
+  devices.gpus.assign(gpus.begin(), gpus.end());
+  return devices;
 }
 
 absl::Status CheckOptions(const StrategyOptions& options) {
@@ -67,7 +90,7 @@ absl::Status CheckOptions(const StrategyOptions& options) {
   switch (options.arrangement) {
     case Arrangement::kTpu:
       return absl::UnimplementedError(
-          "TPUs are not supported. For CPU devices, choose \"mirrored\" or "
+          "TPUs are not supported. For CPUs and GPUs, choose \"mirrored\" or "
           "\"multi_worker_mirrored\".");
     case Arrangement::kMultiWorkerMirrored:
       return absl::OkStatus();
@@ -138,11 +161,17 @@ class Attacher {
       if (absl::Status alone = CheckNotInJob(); !alone.ok()) return alone;
     }
     if (options_.devices.empty()) options_.devices = {"cpu:0"};
-    const absl::StatusOr<std::vector<int>> slots = ParseSlots(
-        options_.devices, {"worker", 0}, cluster::kMaxDevicesPerWorker);
-    if (!slots.ok()) return slots.status();
+    const absl::StatusOr<cluster::Devices> devices =
+        DevicesFor(options_.devices);
+    if (!devices.ok()) return devices.status();
+    // The daemon would say the same, but only on stderr.
+    absl::Status status =
+        ParseSlots(options_.devices, {"worker", 0}, *devices).status();
+    if (!devices->gpus.empty())
+      status.Update(collectives::Cuda::Load().status());
+    if (!status.ok()) return status;
     absl::StatusOr<LocalCluster> cluster =
-        LocalCluster::Start({.devices = {slots->back() + 1}});
+        LocalCluster::Start({.named_devices = {devices->ToString()}});
     if (!cluster.ok()) return cluster.status();
     options_.address = cluster->OptionsFor(0).address;
     attachment_.own_cluster = *std::move(cluster);
@@ -171,13 +200,15 @@ class Attacher {
       resolver.task_index = task->index;
       resolver.master = peer.address();
     }
-    for (const v1::DeviceStatus& device : status->devices()) {
-      resolver.num_accelerators +=
-          absl::StrContains(device.name(), "/device:CPU:") ? 0 : 1;
-    }
+    std::vector<std::string> names;
+    for (const v1::DeviceStatus& device : status->devices())
+      names.push_back(device.name());
+    const absl::StatusOr<cluster::Devices> devices = DevicesFor(names);
+    if (!devices.ok()) return devices.status();
+    resolver.num_accelerators = static_cast<int>(devices->gpus.size());
 
-    absl::StatusOr<std::vector<int>> slots = ParseSlots(
-        options_.devices, placement().worker, status->devices_size());
+    absl::StatusOr<std::vector<int>> slots =
+        ParseSlots(options_.devices, placement().worker, *devices);
     if (!slots.ok()) return slots.status();
     used_ = *std::move(slots);
     taken_ = shares_cluster() ? used_ : Range(status->devices_size());

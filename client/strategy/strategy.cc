@@ -114,7 +114,9 @@ absl::StatusOr<std::vector<Tensor>> Strategy::CopyIfOverwritten(
   if (!client::MayOverlap(leaves.dense, out.tensors())) {
     return std::vector<Tensor>();
   }
-  return client::MapTensors(leaves.dense, Tensor::CopyOf);
+  return client::MapTensors(leaves.dense, [](const TensorView& leaf) {
+    return Tensor::CopyOf(leaf, leaf.gpu());
+  });
 }
 
 }  // namespace muster

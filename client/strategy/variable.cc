@@ -27,6 +27,12 @@ constexpr std::array kSynchronizations = {"on write", "on read"};
 constexpr std::array kAggregations = {"none", "sum", "mean",
                                       "only first replica"};
 
+// Variables are kept on the host, wherever their updates come from.
+absl::StatusOr<Tensor> OnHost(absl::StatusOr<Tensor> value) {
+  if (!value.ok() || !value->gpu()) return value;
+  return Tensor::CopyOf(*value);
+}
+
 // This replica's part of `total`, such that the parts' sum is exactly that.
 // They are equal where rounding allows it, and otherwise rank 0 takes all.
 absl::StatusOr<Tensor> ShareOf(const Tensor& total, Group& group,
@@ -88,7 +94,7 @@ class Variable::State {
             {.name = name});
       }
       return Apply(replica, Method::kAssign,
-                   group.Broadcast(initial, 0, {.name = name}));
+                   OnHost(group.Broadcast(initial, 0, {.name = name})));
     });
   }
 
@@ -233,7 +239,7 @@ class Variable::State {
                   "aggregation, or an update in MergeCall"));
     }
     if (!status.ok()) return group.Refuse(status, {.name = name});
-    status = Apply(replica, method, Aggregate(group, value, name));
+    status = Apply(replica, method, OnHost(Aggregate(group, value, name)));
     // No replica may read the one copy before rank 0 has replaced it.
     return status.ok() && central() ? group.Barrier({.name = name}) : status;
   }
@@ -252,7 +258,8 @@ class Variable::State {
                   "context; add to it inside Run"));
     }
     if (!status.ok()) return group.Refuse(status, {.name = name});
-    absl::StatusOr<Tensor> agreed = group.Broadcast(value, 0, {.name = name});
+    absl::StatusOr<Tensor> agreed =
+        OnHost(group.Broadcast(value, 0, {.name = name}));
     if (agreed.ok() && summed) agreed = ShareOf(*agreed, group, name);
     return Apply(replica, method, agreed);
   }

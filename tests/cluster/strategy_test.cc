@@ -91,7 +91,9 @@ TEST(Arrangements, OptionsThatDoNotFitAreRefused) {
   } rows[] = {
       {{Arrangement::kTpu}, Code::kUnimplemented, "TPUs are not supported"},
       {{Arrangement::kMirrored, {"/TPU:0"}}, Code::kUnimplemented, "is a TPU"},
-      {{Arrangement::kMirrored, {"gpu:0"}}, Code::kUnimplemented, "is a GPU"},
+      {{Arrangement::kRemoteWorker, {"gpu:0"}, address},
+       kInvalid,
+       "has no device"},
       {{Arrangement::kMirrored, {"cpu:1", "1"}}, kInvalid, "cpu:1 twice"},
       {{Arrangement::kMirrored, {"/task:1/cpu:0"}}, kInvalid, "has no device"},
       {{Arrangement::kMirrored, {}, address}, kInvalid, "takes no address"},

@@ -12,27 +12,21 @@
 #include "tests/cluster/process.h"
 
 namespace muster::test {
-namespace {
-
-v1::WorkerStatus StatusOf(const cluster::WorkerSpec& worker) {
-  return client::GetWorkerStatus({worker.address.ToString()}, kPatience)[0]
-      .value();
-}
-
-}  // namespace
-
 Testbed::Testbed(const TestbedOptions& options)
     : transport_(options.transport) {
   client::DaemonOptions daemons = {
-      .devices = options.devices,
+      .devices = options.named_devices,
       .daemon = MUSTER_TEST_DAEMON,
       .separate_resolver = options.separate_resolver};
+  daemons.devices.insert(daemons.devices.end(), options.devices.begin(),
+                         options.devices.end());
+  for (int i = 0; i < std::ssize(daemons.devices); ++i) running_.insert(i);
   daemons.spec.tuning = options.tuning;
   if (options.heartbeat_timeout) {
     daemons.spec.heartbeat_timeout = *options.heartbeat_timeout;
   }
   daemons_ = client::Daemons::Start(std::move(daemons)).value();
-  for (int i = 0; i < std::ssize(options.devices); ++i) running_.insert(i);
+
   if (options.separate_resolver) running_.insert(kResolver);
 }
 
@@ -91,9 +85,14 @@ void Testbed::ExpectEnding(int worker, const std::string& ending) {
   running_.erase(worker);
 }
 
+v1::WorkerStatus Testbed::StatusOf(int worker) const {
+  const cluster::Address& address = daemons_->spec().workers[worker].address;
+  return client::GetWorkerStatus({address.ToString()}, kPatience)[0].value();
+}
+
 void Testbed::AwaitCall(int rank, int worker) const {
   const auto waits = [&] {
-    const v1::WorkerStatus status = StatusOf(daemons_->spec().workers[worker]);
+    const v1::WorkerStatus status = StatusOf(worker);
     for (const v1::GroupStatus& group : status.groups()) {
       for (const v1::PendingCall& call : group.pending()) {
         const auto& arrived = call.arrived();
@@ -124,7 +123,7 @@ void Testbed::OnEachWorker(absl::FunctionRef<void(Strategy&)> each,
 
 void Testbed::AwaitJoining(int worker, int count) const {
   const auto waiting = [&] {
-    const v1::WorkerStatus status = StatusOf(daemons_->spec().workers[worker]);
+    const v1::WorkerStatus status = StatusOf(worker);
     return count == std::count_if(status.devices().begin(),
                                   status.devices().end(),
                                   [](const v1::DeviceStatus& device) {
@@ -139,11 +138,11 @@ std::vector<int64_t> Testbed::TensorBytesSentBy(
   const std::vector<cluster::WorkerSpec>& workers = daemons_->spec().workers;
   std::vector<int64_t> bytes(workers.size());
   for (size_t i = 0; i < workers.size(); ++i) {
-    bytes[i] -= StatusOf(workers[i]).tensor_bytes_sent();
+    bytes[i] -= StatusOf(i).tensor_bytes_sent();
   }
   work();
   for (size_t i = 0; i < workers.size(); ++i) {
-    bytes[i] += StatusOf(workers[i]).tensor_bytes_sent();
+    bytes[i] += StatusOf(i).tensor_bytes_sent();
   }
   return bytes;
 }

@@ -29,6 +29,10 @@
 #define EXPECT_OK(status) EXPECT_EQ(status, absl::OkStatus())
 #define ASSERT_OK(status) ASSERT_EQ(status, absl::OkStatus())
 
+namespace muster::v1 {
+class WorkerStatus;
+}  // namespace muster::v1
+
 namespace muster::test {
 
 using Code = absl::StatusCode;
@@ -52,6 +56,8 @@ struct TestbedOptions {
   bool separate_resolver = false;
   std::optional<absl::Duration> heartbeat_timeout;
   cluster::Tuning tuning;
+  // In place of `devices`.
+  std::vector<cluster::Devices> named_devices;
 };
 
 class Testbed {
@@ -84,6 +90,8 @@ class Testbed {
   void AwaitCall(int rank) const { AwaitCall(rank, daemons_->WorkerOf(rank)); }
   // Waits until `count` replicas of `worker` wait in Connect or Reform.
   void AwaitJoining(int worker, int count) const;
+  v1::WorkerStatus StatusOf(int worker) const;
+
   // From each worker to the others, while `work` runs.
   std::vector<int64_t> TensorBytesSentBy(absl::FunctionRef<void()> work) const;
 

@@ -154,9 +154,16 @@ TEST(Device, ParsesListsAndNames) {
            {"cpu:0,cpu:0", "cpu:0 twice"},
            {"cpu:0,cpu:2", "leaves out cpu:1"},
            {"0,1", "must be a count"},
-           {"cpu:0,gpu:0", "UNIMPLEMENTED"},
+           {"GPU:3, cuda:1, cpu:0", "=cpu:0,gpu:1,gpu:3;"},
+           {"gpu:1,/device:GPU:1", "gpu:1 twice"},
+           {"gpu", "must be a count"},
+           {"cpu:0,tpu:0", "UNIMPLEMENTED"},
        }) {
-    EXPECT_THAT(Show(ParseDeviceList(text)), HasSubstr(expected)) << text;
+    const absl::StatusOr<Devices> devices = Devices::Parse(text);
+    EXPECT_THAT(devices.ok() ? "=" + devices->ToString() + ";"
+                             : devices.status().ToString(),
+                HasSubstr(expected))
+        << text;
   }
   const Task task{"worker", 1};
   EXPECT_EQ(FullDeviceName(task, 2),
@@ -168,12 +175,17 @@ TEST(Device, ParsesListsAndNames) {
            {"/device:CPU:1", "=1;"},
            {FullDeviceName(task, 2), "=2;"},
            {FullDeviceName({"worker", 0}, 2), "worker:1 has no device"},
-           {"3", "it has cpu:0 to cpu:2"},
+           {"3", "=3;"},
+           {"GPU:5", "=3;"},
+           {"4", "it has cpu:0 to cpu:2, gpu:5"},
+           {"cpu:3", "it has cpu:0 to cpu:2, gpu:5"},
            {"-1", "it has cpu:0 to cpu:2"},
            {"", "it has cpu:0 to cpu:2"},
-           {"GPU:0", "UNIMPLEMENTED"},
+           {"GPU:0", "has no device"},
+           {"TPU:0", "UNIMPLEMENTED"},
        }) {
-    EXPECT_THAT(Show(ParseDevice(text, task, 3)), HasSubstr(expected)) << text;
+    EXPECT_THAT(Show(ParseDevice(text, task, {3, {5}})), HasSubstr(expected))
+        << text;
   }
 }
 
@@ -184,7 +196,7 @@ TEST(ClusterFile, ReadsEveryKeyAndWritesItBack) {
                   {{"worker", 0}, {"2001:db8::1", 1}}},
       .resolver = Address{"r", 4},
       .task = Task{"ps", 1},
-      .devices = 2,
+      .devices = {2, {1}},
       .heartbeat_timeout = absl::Milliseconds(90500),
       .tuning = {.segment_bytes = 65536, .inline_bytes = 0}};
   const auto spec = ParseClusterFile(R"(
@@ -195,7 +207,7 @@ cluster:
   chief: c:3
 resolver: r:4
 task: {type: ps, index: 1}
-devices: [cpu:0, cpu:1]
+devices: [cpu:0, cpu:1, gpu:1]
 heartbeat_timeout: 90.5
 tuning: {segment_bytes: 64 KiB, inline_bytes: 0}
 )",

@@ -62,6 +62,10 @@ class Group {
   int64_t epoch() const;
   // "/job:worker/replica:0/task:1/device:CPU:0".
   std::string device() const;
+  // That device as this process numbers it, with the default stream, if it is a
+  // GPU that this process can see. Tensors on it reach the daemon without
+  // passing through the host. A result is where its input is.
+  std::optional<Gpu> gpu() const;
 
   // The collectives take a tensor or a nest of them; see muster/nest.h. Each
   // has an Async form that returns at once.
@@ -232,7 +236,8 @@ class Group {
 
   // A contiguous tensor of zeros in memory shared with the daemon, which then
   // works on it in place. Ordinary memory if the daemon is on another host. It
-  // stays valid after the group closes.
+  // stays valid after the group closes. If there is a gpu(), the tensor is on
+  // it, and lasts no longer than the daemon.
   absl::StatusOr<Tensor> Empty(Shape shape, DType dtype);
 
   // Votes on a step. Returns true if every replica said ok, and false if one

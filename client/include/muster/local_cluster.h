@@ -22,11 +22,13 @@ class Daemons;
 }  // namespace client
 
 struct LocalClusterOptions {
-  // The number of devices of each worker.
+  // The number of CPU devices of each worker.
   std::vector<int> devices = {1};
   // The path of musterd. The default is MUSTER_DAEMON; then the one beside this
   // program; then the one that was built with this library; then PATH.
   std::string daemon;
+  // In place of `devices`: each worker's by name, as in "gpu:0,gpu:1".
+  std::vector<std::string> named_devices;
 };
 
 class LocalCluster {

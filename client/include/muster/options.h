@@ -26,14 +26,18 @@ struct ConnectOptions {
   // The daemon: "host:port" or "unix:PATH". The default is MUSTER_ADDRESS, and
   // without that a daemon of this replica's own, for a group of one.
   std::string address;
-  // "1", "cpu:1" or a full device name. The default is MUSTER_DEVICE, and
-  // without that the daemon's first free device.
+  // "cpu:1", "gpu:0", a full device name, or a place among the devices. The
+  // default is MUSTER_DEVICE, and without that the daemon's first free device.
   std::string device;
   // For connecting, and for calls that give none. The default is MUSTER_TIMEOUT
   // ("30s", "2m" or a number of seconds), and without that 10 minutes.
   std::optional<absl::Duration> timeout;
   // If false, tensors travel over gRPC even to a daemon on this host.
   bool shared_memory = true;
+  // For a daemon that is protected (docs/security.md). The defaults are
+  // MUSTER_TOKEN or MUSTER_TOKEN_FILE, and MUSTER_TLS_DIR.
+  std::string token;
+  std::string tls_dir;
 };
 
 // Where a call puts its results: nowhere in particular, in one tensor, or in

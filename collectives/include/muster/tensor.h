@@ -16,6 +16,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -26,6 +27,8 @@
 #include "absl/types/span.h"
 #include "muster/dtype.h"
 
+struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name.
+
 namespace muster {
 
 // Dimensions, outermost first. A scalar has none.
@@ -34,6 +37,17 @@ using Shape = absl::InlinedVector<int64_t, 4>;
 // The distance in bytes between neighbours along each dimension. Any value is
 // allowed, negative and zero included. Empty means row-major without gaps.
 using Strides = absl::InlinedVector<int64_t, 4>;
+
+// Where a tensor is, if not in host memory.
+struct Gpu {
+  // As CUDA numbers them in this process.
+  int index = 0;
+  // A cudaStream_t. muster touches the tensor only after the work that is on
+  // this stream at the time of a call.
+  CUstream_st* stream = nullptr;
+
+  bool operator==(const Gpu&) const = default;
+};
 
 class TensorView {
  public:
@@ -64,14 +78,20 @@ class TensorView {
   int64_t num_bytes() const { return num_elements_ * SizeOf(dtype_); }
   // Whether the elements lie in row-major order without gaps.
   bool contiguous() const { return contiguous_; }
+  // Nothing for host memory.
+  const std::optional<Gpu>& gpu() const { return gpu_; }
+
+  // This view, saying that its memory is on `gpu`, or with nothing, on the
+  // host. It copies no element.
+  TensorView On(std::optional<Gpu> gpu) const;
 
   // Views of the same memory. Negative axes count from the end. Slice keeps
   // the indices [begin, end) of `axis`; Transpose swaps two axes.
   TensorView Slice(int axis, int64_t begin, int64_t end) const;
   TensorView Transpose(int axis_a = 0, int axis_b = 1) const;
 
-  // The elements. Ends the program unless the view is contiguous and T is its
-  // dtype; uint16_t stands for the 16-bit floats.
+  // The elements. Ends the program unless the view is contiguous and on the
+  // host, and T is its dtype; uint16_t stands for the 16-bit floats.
   template <typename T>
   absl::Span<const T> values() const {
     CheckValuesAre(DTypeOf<T>());
@@ -100,6 +120,7 @@ class TensorView {
   Shape shape_ = {0};
   Strides strides_ = {4};
   std::shared_ptr<const void> owner_;
+  std::optional<Gpu> gpu_;
   absl::Status status_;
 };
 
@@ -124,15 +145,24 @@ class Tensor : public TensorView {
   Tensor(std::vector<T>& values)  // NOLINT(*-explicit-constructor)
       : TensorView(values) {}
 
-  // Allocates a contiguous tensor whose elements are unspecified. Returns
-  // INVALID_ARGUMENT for a bad shape and RESOURCE_EXHAUSTED without memory.
-  static absl::StatusOr<Tensor> Empty(Shape shape, DType dtype);
+  // Allocates a contiguous tensor whose elements are unspecified, on the host
+  // or
+  // on `gpu`. Returns INVALID_ARGUMENT for a bad shape, RESOURCE_EXHAUSTED
+  // without memory, and FAILED_PRECONDITION if the GPU cannot be used.
+  static absl::StatusOr<Tensor> Empty(Shape shape, DType dtype,
+                                      std::optional<Gpu> gpu = std::nullopt);
 
-  // A contiguous copy of `source`.
-  static absl::StatusOr<Tensor> CopyOf(const TensorView& source);
+  // A contiguous copy of `source`, wherever that is, on the host or on `gpu`.
+  // It
+  // waits for the source's stream, and for the copy.
+  static absl::StatusOr<Tensor> CopyOf(const TensorView& source,
+                                       std::optional<Gpu> gpu = std::nullopt);
 
   std::byte* mutable_data() const { return const_cast<std::byte*>(data()); }
 
+  Tensor On(std::optional<Gpu> gpu) const {
+    return Tensor(TensorView::On(gpu));
+  }
   Tensor Slice(int axis, int64_t begin, int64_t end) const {
     return Tensor(TensorView::Slice(axis, begin, end));
   }

@@ -1,0 +1,195 @@
+#include "client/gpu/gpu_call.h"
+
+#include <algorithm>
+
+#include "cluster/stall_clock.h"
+#include "collectives/gpu/tensor_copy.h"
+#include "collectives/shape.h"
+
+namespace muster::client {
+namespace {
+
+// Below this, a copy costs less than having the daemon open a handle.
+constexpr int64_t kLeastExportedBytes = int64_t{64} << 10;
+
+// As cudaMalloc aligns.
+int64_t AlignedForGpu(int64_t offset) { return (offset + 255) / 256 * 256; }
+
+}  // namespace
+
+GpuCall::GpuCall(const collectives::Cuda& cuda, int gpu,
+                 absl::Span<const TensorView> inputs,
+                 absl::Span<const Tensor> outputs)
+    : cuda_(cuda), gpu_(gpu), places_(inputs) {
+  const auto note_stream = [this](const TensorView& view) {
+    if (view.gpu() && view.gpu()->index == gpu_ &&
+        std::count(streams_.begin(), streams_.end(), *view.gpu()) == 0) {
+      streams_.push_back(*view.gpu());
+    }
+  };
+  std::for_each(inputs.begin(), inputs.end(), note_stream);
+  std::for_each(outputs.begin(), outputs.end(), note_stream);
+}
+
+int64_t GpuCall::Survey(const GpuLink& link,
+                        absl::Span<const TensorView> inputs,
+                        absl::Span<const size_t> overwritten,
+                        absl::Span<const Tensor> outputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].num_bytes() == 0) continue;
+    inputs_.push_back(
+        Place(link, inputs[i],
+              std::binary_search(overwritten.begin(), overwritten.end(), i)));
+  }
+  staging_bytes_ = AlignedForGpu(staging_bytes_);
+  for (const Tensor& output : outputs) {
+    if (output.num_bytes() > 0)
+      outputs_.push_back(Place(link, output, /*must_stage=*/false));
+  }
+  return staging_bytes_;
+}
+
+GpuCall::Piece GpuCall::Place(const GpuLink& link, const TensorView& view,
+                              bool must_stage) {
+  const collectives::Address address = collectives::AddressOf(view.data());
+  const int64_t bytes = view.num_bytes();
+  if (!must_stage && view.contiguous()) {
+    if (const std::optional<GpuLink::Loan> loan =
+            link.FindLoan(address, bytes)) {
+      return {.view = view,
+              .loan = loan->id,
+              .offset = static_cast<int64_t>(address - loan->base)};
+    }
+    if (const auto exported = bytes < kLeastExportedBytes
+                                  ? std::nullopt
+                                  : link.TryExport(address, bytes)) {
+      return {
+          .view = view,
+          .exported = exported,
+          .offset = static_cast<int64_t>(address - exported->allocation.base)};
+    }
+  }
+  return {.view = view,
+          .offset = std::exchange(staging_bytes_, staging_bytes_ + bytes)};
+}
+
+absl::Status GpuCall::Equip(GpuLink& link,
+                            std::shared_ptr<const GpuLink::Loan> staging) {
+  kit_.staging = std::move(staging);
+  while (kit_.events.size() < streams_.size()) {
+    const absl::StatusOr<GpuLink::Event> event = link.TakeEvent();
+    if (!event.ok()) return event.status();
+    kit_.events.push_back(*event);
+  }
+  return absl::OkStatus();
+}
+
+Tensor GpuCall::StagedCopyOf(const Piece& piece) const {
+  return {collectives::PointerTo(kit_.staging->base + piece.offset),
+          piece.view.dtype(), piece.view.shape()};
+}
+
+// The events are recorded even after an error, as they also say when the
+// staging memory is free again.
+absl::Status GpuCall::Stage() {
+  absl::Status status;
+  for (const Piece& input : inputs_) {
+    if (!input.staged() || !status.ok()) continue;
+    status =
+        EnqueueCopy(cuda_, input.view, StagedCopyOf(input), *input.view.gpu());
+  }
+  for (size_t i = 0; i < streams_.size(); ++i)
+    status.Update(cuda_.Record(kit_.events[i].event, streams_[i]));
+  return status;
+}
+
+void GpuCall::Describe(GpuLink& link, v1::Call& request) const {
+  request.mutable_call()->set_on_gpu(true);
+  for (const Piece& input : inputs_)
+    Describe(link, input, *request.add_gpu_input());
+  for (const Piece& output : outputs_)
+    Describe(link, output, *request.add_gpu_output());
+  for (const GpuLink::Event& event : kit_.events)
+    request.add_gpu_events(event.id);
+}
+
+void GpuCall::Describe(GpuLink& link, const Piece& piece,
+                       v1::GpuPiece& message) const {
+  message.set_buffer(piece.exported
+                         ? link.Share(*piece.exported, cluster::MonotonicNow())
+                     : piece.loan ? *piece.loan
+                                  : kit_.staging->id);
+  message.set_offset(piece.offset);
+  message.set_size(piece.view.num_bytes());
+}
+
+// They are this process's memory, so that they outlast the daemon.
+absl::Status GpuCall::AddOutputs(const v1::Outcome& outcome,
+                                 TensorSpace<Tensor>& outputs) {
+  std::vector<collectives::TensorSpec> specs;
+  int64_t end = 0;
+  for (const v1::TensorSpec& spec : outcome.outputs()) {
+    specs.push_back({static_cast<DType>(spec.dtype()),
+                     {spec.shape().begin(), spec.shape().end()}});
+    const absl::StatusOr<int64_t> bytes = CheckedBytes(specs.back());
+    if (!bytes.ok()) return bytes.status();
+    result_regions_.push_back({AlignedForGpu(end), *bytes});
+    end = AlignedForGpu(end) + *bytes;
+  }
+  const absl::StatusOr<Tensor> memory =
+      Tensor::Empty({end}, DType::kUInt8, Gpu{gpu_});
+  if (!memory.ok()) return memory.status();
+  results_ = *memory;
+  const auto owner = std::make_shared<const Tensor>(results_);
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const Tensor result(results_.mutable_data() + result_regions_[i].offset,
+                        specs[i].dtype, specs[i].shape, {}, owner);
+    outputs.Add(result.On(places_.Of(i, specs.size())));
+  }
+  return absl::OkStatus();
+}
+
+// It is unshared at once, so that the daemon unmaps it when the call ends.
+absl::Status GpuCall::Announce(GpuLink& link, uint64_t call,
+                               absl::FunctionRef<void(v1::Request&)> send) {
+  if (results_.num_bytes() == 0) return absl::OkStatus();
+  const std::optional<GpuLink::Export> memory = link.TryExport(
+      collectives::AddressOf(results_.data()), results_.num_bytes());
+  if (!memory)
+    return absl::InternalError("CUDA gives no IPC handle for the result");
+  const uint64_t buffer = link.Share(*memory, cluster::MonotonicNow());
+  v1::Request request;
+  request.mutable_destination()->set_call(call);
+  for (const collectives::Region& region : result_regions_) {
+    if (region.run == 0) continue;
+    v1::GpuPiece& piece = *request.mutable_destination()->add_gpu_output();
+    piece.set_buffer(buffer);
+    piece.set_offset(region.offset);
+    piece.set_size(region.run);
+  }
+  send(request);
+  link.Unshare(*memory);
+  return absl::OkStatus();
+}
+
+// Not on the outputs' own streams, where the program may have put more work
+// since the call.
+absl::Status GpuCall::Unstage() const {
+  if (std::none_of(outputs_.begin(), outputs_.end(),
+                   std::mem_fn(&Piece::staged)))
+    return absl::OkStatus();
+  const absl::StatusOr<Gpu> stream = cuda_.CopyStream(gpu_);
+  if (!stream.ok()) return stream.status();
+  absl::Status status;
+  for (const Piece& output : outputs_) {
+    if (!output.staged()) continue;
+    const TensorView& view = output.view;
+    const Tensor target(const_cast<std::byte*>(view.data()), view.dtype(),
+                        view.shape(), view.strides());
+    status.Update(EnqueueCopy(cuda_, StagedCopyOf(output), target, *stream));
+  }
+  status.Update(cuda_.Synchronize(*stream));
+  return status;
+}
+
+}  // namespace muster::client

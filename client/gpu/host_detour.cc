@@ -1,0 +1,56 @@
+#include "client/gpu/host_detour.h"
+
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "collectives/gpu/tensor_copy.h"
+
+namespace muster::client {
+
+absl::StatusOr<std::unique_ptr<HostDetour>> HostDetour::Begin(
+    absl::Span<const TensorView> inputs, bool reads,
+    absl::Span<const Tensor> outputs) {
+  if (absl::Status status = CheckOutputs(outputs); !status.ok()) return status;
+  auto detour = absl::WrapUnique(new HostDetour(inputs, outputs));
+  for (TensorView& input : detour->inputs_) {
+    if (!reads || !input.gpu()) continue;
+    absl::StatusOr<Tensor> copy = Tensor::CopyOf(input);
+    if (!copy.ok()) return copy.status();
+    input = *std::move(copy);
+  }
+  for (Tensor& output : detour->outputs_) {
+    if (!output.gpu()) continue;
+    if (absl::Status status = collectives::AwaitStream(output); !status.ok())
+      return status;
+    absl::StatusOr<Tensor> stand_in =
+        Tensor::Empty(output.shape(), output.dtype());
+    if (!stand_in.ok()) return stand_in.status();
+    output = *std::move(stand_in);
+  }
+  return detour;
+}
+
+absl::Status HostDetour::End(TensorSpace<Tensor>& outputs) {
+  const TensorSpace<Tensor> on_host = std::exchange(outputs, {});
+  const size_t count = on_host.views().size();
+  for (size_t i = 0; i < count; ++i) {
+    const Tensor& output = on_host.views()[i];
+    if (outputs_.empty()) {
+      const std::optional<Gpu> place = places_.Of(i, count);
+      absl::StatusOr<Tensor> result =
+          place ? collectives::CloneNow(output, place) : output;
+      if (!result.ok()) return result.status();
+      results_.push_back(*std::move(result));
+    } else if (results_[i].gpu()) {
+      if (absl::Status status = collectives::CopyNow(output, results_[i]);
+          !status.ok())
+        return status;
+    }
+    outputs.Add(results_[i]);
+  }
+  inputs_.clear();
+  outputs_.clear();
+  return absl::OkStatus();
+}
+
+}  // namespace muster::client

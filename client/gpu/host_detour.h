@@ -1,0 +1,51 @@
+// A call with tensors on a GPU that the daemon cannot take there: its replica
+// is on a CPU, another GPU or another host, or some of its tensors are on the
+// host. Those on GPUs are copied to the host when it starts, which waits for
+// their streams, and results are copied back when it ends.
+//
+// Its Call owns it.
+
+#ifndef MUSTER_CLIENT_GPU_HOST_DETOUR_H_
+#define MUSTER_CLIENT_GPU_HOST_DETOUR_H_
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "client/gpu/result_places.h"
+#include "client/tensor_space.h"
+
+namespace muster::client {
+
+class HostDetour {
+ public:
+  // The tensors are valid. `reads` is whether the inputs are more than shapes.
+  static absl::StatusOr<std::unique_ptr<HostDetour>> Begin(
+      absl::Span<const TensorView> inputs, bool reads,
+      absl::Span<const Tensor> outputs);
+
+  // What the call takes in place of the caller's.
+  absl::Span<const TensorView> inputs() const { return inputs_; }
+  absl::Span<const Tensor> outputs() const { return outputs_; }
+
+  // Replaces the call's outputs with the caller's.
+  absl::Status End(TensorSpace<Tensor>& outputs);
+
+ private:
+  HostDetour(absl::Span<const TensorView> inputs,
+             absl::Span<const Tensor> outputs)
+      : places_(inputs),
+        inputs_(inputs.begin(), inputs.end()),
+        outputs_(outputs.begin(), outputs.end()),
+        results_(outputs_) {}
+
+  const ResultPlaces places_;
+  std::vector<TensorView> inputs_;
+  std::vector<Tensor> outputs_;
+  std::vector<Tensor> results_;
+};
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_GPU_HOST_DETOUR_H_

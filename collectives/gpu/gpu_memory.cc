@@ -1,0 +1,91 @@
+#include "collectives/gpu/gpu_memory.h"
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <csignal>
+#include <map>
+#include <mutex>
+
+namespace muster::collectives {
+
+// Pinning is slow, so buffers are kept. Lanes bound how many are ever in use.
+struct GpuMemory::PinnedPool {
+  std::mutex mutex;
+  std::multimap<uint64_t, std::byte*> free;  // By size, a power of two.
+};
+
+GpuMemory::GpuMemory(const Cuda& cuda, int gpu)
+    : cuda_(cuda), gpu_(gpu), pinned_(std::make_shared<PinnedPool>()) {}
+
+GpuMemory::Block GpuMemory::Hold(Cuda::Allocation allocation, bool opened) {
+  return {new Cuda::Allocation(allocation),
+          [this, opened](const Cuda::Allocation* held) {
+            garbage_.push_back({held->base, opened});
+            delete held;
+          }};
+}
+
+absl::StatusOr<GpuMemory::Block> GpuMemory::Allocate(int64_t bytes) {
+  const absl::StatusOr<Address> base = cuda_.Allocate(gpu_, bytes);
+  if (!base.ok()) return base.status();
+  return Hold({*base, bytes}, /*opened=*/false);
+}
+
+absl::StatusOr<GpuMemory::Block> GpuMemory::Open(absl::string_view handle) {
+  const absl::StatusOr<Address> base = cuda_.OpenMemory(gpu_, handle);
+  if (!base.ok()) return base.status();
+  const absl::StatusOr<Cuda::Allocation> whole =
+      cuda_.AllocationOf(gpu_, *base);
+  const int64_t size =
+      whole.ok() ? static_cast<int64_t>(whole->base + whole->size - *base) : 0;
+  Block block = Hold({*base, size}, /*opened=*/true);
+  if (!whole.ok()) return whole.status();
+  return block;
+}
+
+absl::StatusOr<GpuMemory::Block> GpuMemory::Scratch(int64_t bytes,
+                                                    absl::Time now) {
+  scratch_used_ = now;
+  if (scratch_ != nullptr && scratch_->size >= bytes) return scratch_;
+  scratch_.reset();
+  Sweep();
+  constexpr int64_t kGrain = int64_t{2} << 20;
+  absl::StatusOr<Block> larger =
+      Allocate((bytes + kGrain - 1) / kGrain * kGrain);
+  if (larger.ok()) scratch_ = *larger;
+  return larger;
+}
+
+Buffer GpuMemory::Pinned(int64_t bytes) {
+  const uint64_t size = std::bit_ceil<uint64_t>(std::max<int64_t>(bytes, 4096));
+  std::unique_lock lock(pinned_->mutex);
+  const auto kept = pinned_->free.extract(size);
+  lock.unlock();
+  const absl::StatusOr<std::byte*> data =
+      kept ? kept.mapped()
+           : cuda_.AllocatePinned(gpu_, static_cast<int64_t>(size));
+  if (!data.ok()) return Buffer::Allocate(bytes);
+  const auto give_back = [pool = pinned_, size](std::byte* buffer) {
+    const std::lock_guard guard(pool->mutex);
+    pool->free.emplace(size, buffer);
+  };
+  return {*data, bytes, std::shared_ptr<std::byte>(*data, give_back)};
+}
+
+void GpuMemory::Tick(absl::Time now) {
+  constexpr absl::Duration kScratchLife = absl::Seconds(10);
+  if (now - scratch_used_ > kScratchLife) scratch_.reset();
+  std::erase_if(bequests_, [](const Bequest& bequest) {
+    // The signal 0 only asks whether the process exists.
+    return bequest.pid <= 0 || (kill(bequest.pid, 0) != 0 && errno == ESRCH);
+  });
+}
+
+void GpuMemory::Sweep() {
+  for (const auto& [base, opened] : std::exchange(garbage_, {})) {
+    opened ? cuda_.CloseMemory(gpu_, base) : cuda_.Free(gpu_, base);
+  }
+}
+
+}  // namespace muster::collectives

@@ -1,0 +1,83 @@
+// The GPUs that a daemon holds, and what all its groups share on them: streams,
+// memory, the order of launches, and communicators that are being aborted.
+//
+// It must outlive every group and session. Only the daemon's thread may call
+// it.
+
+#ifndef MUSTER_COLLECTIVES_GPU_GPUS_H_
+#define MUSTER_COLLECTIVES_GPU_GPUS_H_
+
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "collectives/gpu/cuda_library.h"
+#include "collectives/gpu/gpu_memory.h"
+#include "collectives/gpu/launch_queue.h"
+#include "collectives/gpu/nccl_library.h"
+
+namespace muster::collectives {
+
+class Communicator;
+
+struct HeldGpu {
+  HeldGpu(const Cuda& library, int index)
+      : cuda(library), memory(library, index) {}
+
+  // Frees what can be freed without waiting for NCCL.
+  void Sweep() {
+    if (launches == 0) memory.Sweep();
+  }
+
+  const Cuda& cuda;
+  std::string bus_id;
+  // Equal for two that NCCL would take for one GPU.
+  std::string identity;
+  Gpu nccl_stream;
+  Gpu copy_stream;
+  GpuMemory memory;
+  int launches = 0;  // Those that may have work on the stream.
+};
+
+class Gpus {
+ public:
+  // The error is one sentence that says why a GPU cannot be had. NCCL may be
+  // missing. `worker_id` is a place in the cluster.
+  static absl::StatusOr<std::unique_ptr<Gpus>> Open(
+      absl::Span<const int> indices, int worker_id);
+  ~Gpus();
+
+  const Cuda& cuda() const { return cuda_; }
+  const absl::StatusOr<const Nccl*>& nccl() const { return nccl_; }
+  HeldGpu& at(int index) { return held_.at(index); }
+  LaunchQueue& queue() { return queue_; }
+
+  // Aborts the communicator, and keeps all that its work uses until that has
+  // stopped.
+  void Retire(std::unique_ptr<Communicator> communicator);
+
+  // Call the first at every turn, and the second about every 50 ms.
+  void Advance();
+  void Tick(absl::Time now);
+
+  // Whether work is under way whose end will wake nobody.
+  bool working() const;
+  bool aborting() const { return !retired_.empty(); }
+
+ private:
+  Gpus(const Cuda& cuda, int worker_id);
+
+  const Cuda& cuda_;
+  const absl::StatusOr<const Nccl*> nccl_;
+  LaunchQueue queue_;
+  std::map<int, HeldGpu> held_;
+  std::list<std::unique_ptr<Communicator>> retired_;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_GPU_GPUS_H_

@@ -1,0 +1,61 @@
+#include "server/client_port.h"
+
+#include <string>
+
+#include "muster/v1/worker.pb.h"
+#include "server/call_codec.h"
+
+namespace muster::server {
+namespace {
+
+void EncodeOutcome(const collectives::Outcome& outcome, v1::Outcome& message) {
+  for (const auto& spec : outcome.outputs) Encode(spec, *message.add_outputs());
+  message.mutable_lengths()->Add(outcome.lengths.begin(),
+                                 outcome.lengths.end());
+  message.set_verdict(outcome.verdict);
+  message.set_source(outcome.source);
+  for (const bool densified : outcome.densified)
+    message.add_densified(densified);
+}
+
+}  // namespace
+
+void ClientPort::Answer(const collectives::Outcome& outcome,
+                        const collectives::Bytes& output) {
+  NoteEnd();
+  SendDone(&outcome, output);
+}
+
+void ClientPort::Warn(absl::string_view message) {
+  v1::Reply reply;
+  reply.mutable_waiting()->set_call(id_);
+  reply.mutable_waiting()->set_text(std::string(message));
+  courier_.Send(reply);
+}
+
+void ClientPort::SendPlanned(const collectives::Outcome& outcome) {
+  v1::Reply reply;
+  reply.mutable_planned()->set_call(id_);
+  EncodeOutcome(outcome, *reply.mutable_planned()->mutable_outcome());
+  courier_.Send(reply);
+}
+
+void ClientPort::SendDone(const collectives::Outcome* outcome,
+                          const collectives::Bytes& output) {
+  told_ = true;
+  v1::Reply reply;
+  reply.mutable_done()->set_call(id_);
+  if (outcome != nullptr)
+    EncodeOutcome(*outcome, *reply.mutable_done()->mutable_outcome());
+  courier_.Send(reply, output);
+}
+
+void ClientPort::SendError(const absl::Status& error) {
+  told_ = true;
+  v1::Reply reply;
+  reply.mutable_done()->set_call(id_);
+  Encode(error, *reply.mutable_done()->mutable_error());
+  courier_.Send(reply);
+}
+
+}  // namespace muster::server

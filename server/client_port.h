@@ -1,0 +1,51 @@
+// What the ports of a client's calls have in common: telling the client how its
+// call goes.
+//
+// Its Session and the epoch share it. Only the event loop's thread may call it.
+
+#ifndef MUSTER_SERVER_CLIENT_PORT_H_
+#define MUSTER_SERVER_CLIENT_PORT_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "collectives/port.h"
+#include "server/courier.h"
+
+namespace muster::server {
+
+class ClientPort : public collectives::Port {
+ public:
+  void Answer(const collectives::Outcome& outcome,
+              const collectives::Bytes& output) final;
+  void Warn(absl::string_view message) final;
+
+  // For a call that has ended: tells the client once nothing uses its memory,
+  // and returns whether it has been told. In a `hurry`, the session has ended.
+  virtual bool Settle(absl::Time now, bool hurry) = 0;
+
+ protected:
+  // When the epoch is done with the call, `id` is added to `ended`.
+  ClientPort(uint64_t id, Courier& courier, std::vector<uint64_t>& ended)
+      : id_(id), courier_(courier), ended_(ended) {}
+
+  uint64_t id() const { return id_; }
+  Courier& courier() const { return courier_; }
+  bool told() const { return told_; }
+
+  void NoteEnd() { ended_.push_back(id_); }
+  void SendPlanned(const collectives::Outcome& outcome);
+  void SendDone(const collectives::Outcome* outcome,
+                const collectives::Bytes& output);
+  void SendError(const absl::Status& error);
+
+ private:
+  const uint64_t id_;
+  Courier& courier_;
+  std::vector<uint64_t>& ended_;
+  bool told_ = false;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_CLIENT_PORT_H_
