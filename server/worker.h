@@ -89,6 +89,7 @@ class Worker {
   const Membership& membership() const { return membership_; }
   const PeerWatch& peers() const { return peers_; }
   const collectives::Journal& journal() const { return journal_; }
+  collectives::Journal& journal() { return journal_; }
   // Null unless this worker is in the newest view that it knows.
   const collectives::Groups* groups() const {
     return groups_ ? &*groups_ : nullptr;
