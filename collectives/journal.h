@@ -1,5 +1,5 @@
-// What local replicas did lately, for errors and for `muster status`.
-// Thread-compatible.
+// What local replicas did lately, for errors, metrics, `muster status` and
+// `muster trace`. Thread-compatible.
 
 #ifndef MUSTER_COLLECTIVES_JOURNAL_H_
 #define MUSTER_COLLECTIVES_JOURNAL_H_
@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -29,6 +30,7 @@ class Caption {
         name_(descriptor.name),
         instance_(instance) {}
 
+  Collective collective() const { return collective_; }
   std::string ToString() const {
     return Title({.collective = collective_,
                   .axis = axis_,
@@ -73,7 +75,13 @@ class Journal {
     absl::Time agreed;
   };
 
+  using Observer = std::function<void(const Entry&)>;
+
+  // It sees every entry, however soon that is forgotten. It may be null.
+  void SetObserver(Observer observer) { observer_ = std::move(observer); }
+
   void Record(Entry entry) {
+    if (observer_) observer_(entry);
     if (entries_.size() == kCapacity) entries_.pop_front();
     entries_.push_back(std::move(entry));
   }
@@ -91,8 +99,9 @@ class Journal {
   const std::deque<Entry>& entries() const { return entries_; }
 
  private:
-  static constexpr size_t kCapacity = 256;
+  static constexpr size_t kCapacity = 4096;
 
+  Observer observer_;
   std::deque<Entry> entries_;
   std::vector<absl::Duration> waits_;
 };

@@ -1,5 +1,6 @@
 #include "server/status_report.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "cluster/device.h"
@@ -9,6 +10,7 @@ namespace muster::server {
 namespace {
 
 constexpr int kMostPendingCalls = 100;
+constexpr size_t kUsualRecentCalls = 256;
 
 void DescribeDevices(const Worker& worker, v1::WorkerStatus& status) {
   const cluster::Devices& devices = worker.self().devices;
@@ -64,6 +66,26 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
   }
 }
 
+void DescribeCall(const collectives::Journal::Entry& entry, absl::Time now,
+                  v1::RecentCall& call) {
+  call.set_group(entry.group);
+  call.set_epoch(entry.epoch);
+  call.set_rank(entry.rank);
+  call.set_title(entry.caption.ToString());
+  call.set_started_seconds_ago(absl::ToDoubleSeconds(now - entry.started));
+  call.set_seconds(absl::ToDoubleSeconds(entry.ended - entry.started));
+  call.set_code(static_cast<int>(entry.code));
+  call.set_engine(static_cast<v1::Engine>(entry.engine));
+  call.set_bytes(entry.bytes);
+  call.set_group_key(entry.group_key);
+  call.set_number(entry.instance.number);
+  if (entry.instance.key) call.set_key(*entry.instance.key);
+  if (entry.engine != collectives::Engine::kNone) {
+    call.set_roll_call_seconds(
+        absl::ToDoubleSeconds(entry.agreed - entry.started));
+  }
+}
+
 }  // namespace
 
 void DescribeResolver(const cluster::Resolver& resolver,
@@ -76,8 +98,8 @@ void DescribeResolver(const cluster::Resolver& resolver,
   }
 }
 
-void DescribeWorker(const Mesh& mesh, absl::Time now,
-                    v1::WorkerStatus& status) {
+void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
+                    const v1::StatusRequest& request) {
   const Worker& worker = mesh.worker();
   const cluster::Standing& standing = worker.membership().standing();
   status.set_resolver_connected(worker.membership().resolver_connected());
@@ -98,17 +120,12 @@ void DescribeWorker(const Mesh& mesh, absl::Time now,
     });
     status.mutable_groups(0)->set_joiners(standing.joiners);
   }
-  for (const collectives::Journal::Entry& entry : worker.journal().entries()) {
-    v1::RecentCall& call = *status.add_recent_calls();
-    call.set_group(entry.group);
-    call.set_epoch(entry.epoch);
-    call.set_rank(entry.rank);
-    call.set_title(entry.caption.ToString());
-    call.set_started_seconds_ago(absl::ToDoubleSeconds(now - entry.started));
-    call.set_seconds(absl::ToDoubleSeconds(entry.ended - entry.started));
-    call.set_code(static_cast<int>(entry.code));
-    call.set_engine(static_cast<v1::Engine>(entry.engine));
-    call.set_bytes(entry.bytes);
+  const auto& entries = worker.journal().entries();
+  const size_t count = request.all_recent_calls()
+                           ? entries.size()
+                           : std::min(entries.size(), kUsualRecentCalls);
+  for (size_t i = entries.size() - count; i < entries.size(); ++i) {
+    DescribeCall(entries[i], now, *status.add_recent_calls());
   }
 }
 

@@ -13,7 +13,8 @@ namespace muster::server {
 // Each adds to a status whose workers already have their tasks and addresses.
 void DescribeResolver(const cluster::Resolver& resolver,
                       v1::WorkerStatus& status);
-void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status);
+void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
+                    const v1::StatusRequest& request = {});
 
 }  // namespace muster::server
 
