@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "collectives/fault.h"
 
 namespace muster::server {
 namespace {
@@ -34,7 +35,8 @@ void LogError(absl::string_view message) {
   const std::string line =
       absl::StrCat(absl::FormatTime("%Y-%m-%d %H:%M:%E3S", absl::Now(),
                                     absl::LocalTimeZone()),
-                   " musterd ", GetSettings().task, ": ", message, "\n");
+                   " musterd ", GetSettings().task, ": ",
+                   collectives::PrintableLines(message), "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

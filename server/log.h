@@ -1,5 +1,6 @@
 // The daemon's log: lines on standard error, with the time and the task.
-// Thread-safe, once ConfigureLog has returned.
+// Whatever a message quotes is made printable. Thread-safe, once ConfigureLog
+// has returned.
 
 #ifndef MUSTER_SERVER_LOG_H_
 #define MUSTER_SERVER_LOG_H_

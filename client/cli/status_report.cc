@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "collectives/fault.h"
 
 namespace muster::cli {
@@ -20,6 +21,20 @@ using collectives::FormatRanks;
 
 // The text leaves off the rest of a longer list. JSON has it all.
 constexpr size_t kMostListed = 10;
+
+// For text that need not have passed through a daemon's own escaping.
+std::string OnOneLine(absl::string_view text) {
+  return collectives::Printable(text, std::string::npos);
+}
+
+// A reader of JSON may well print what it finds.
+void MakePrintable(Json& json) {
+  if (json.is_string()) {
+    json = collectives::PrintableLines(json.get_ref<const std::string&>());
+  } else if (json.is_structured()) {
+    for (Json& part : json) MakePrintable(part);
+  }
+}
 
 std::string StateName(const v1::DeviceStatus& device) {
   return absl::AsciiStrToLower(v1::DeviceStatus::State_Name(device.state()));
@@ -47,14 +62,15 @@ std::vector<std::string> Unlinked(const v1::WorkerStatus& status) {
 
 void AppendDaemon(const Answer& daemon, std::string& text) {
   absl::StrAppend(&text, "  ", daemon.task.empty() ? "daemon" : daemon.task,
-                  " at ", daemon.address);
+                  " at ", OnOneLine(daemon.address));
   if (!daemon.status.ok()) {
-    absl::StrAppend(
-        &text, " is NOT ANSWERING: ", daemon.status.status().message(), "\n");
+    absl::StrAppend(&text, " is NOT ANSWERING: ",
+                    OnOneLine(daemon.status.status().message()), "\n");
     return;
   }
   const v1::WorkerStatus& status = *daemon.status;
-  absl::StrAppend(&text, " (", status.host(), ", pid ", status.pid(), ")");
+  absl::StrAppend(&text, " (", OnOneLine(status.host()), ", pid ", status.pid(),
+                  ")");
   if (const std::vector<std::string> tasks = Unlinked(status); !tasks.empty()) {
     absl::StrAppend(&text, " has no link to ", absl::StrJoin(tasks, ", "));
   }
@@ -239,7 +255,9 @@ std::string FormatStatusText(absl::Span<const ClusterState> clusters) {
       text += "  No group.\n";
     }
   }
-  return text;
+  std::vector<std::string> lines = absl::StrSplit(text, '\n');
+  for (std::string& line : lines) line = OnOneLine(line);
+  return absl::StrJoin(lines, "\n");
 }
 
 std::string FormatStatusJson(absl::Span<const ClusterState> clusters) {
@@ -247,9 +265,8 @@ std::string FormatStatusJson(absl::Span<const ClusterState> clusters) {
   for (const ClusterState& cluster : clusters) {
     report["clusters"].push_back(ClusterJson(cluster));
   }
-  return report.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/false,
-                     Json::error_handler_t::replace) +
-         "\n";
+  MakePrintable(report);
+  return report.dump() + "\n";
 }
 
 }  // namespace muster::cli
