@@ -19,6 +19,8 @@ muster_library(muster
   gradients.cc
   group.cc
   group_calls.cc
+  host_daemon.cc
+  lease.cc
   local_channel.cc
   local_cluster.cc
   process.cc
@@ -39,13 +41,21 @@ muster_library(muster
 add_library(muster::muster ALIAS muster)
 target_include_directories(muster PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-set_source_files_properties(daemons.cc PROPERTIES
-  COMPILE_DEFINITIONS MUSTER_BUILT_DAEMON="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/musterd")
 add_dependencies(muster musterd)
 target_link_libraries(muster
   PUBLIC muster_tensors absl::function_ref absl::time
   PRIVATE muster_client_messages muster_cluster muster_collectives muster_local_channel
-          gRPC::grpc++ Threads::Threads)
+          muster_security gRPC::grpc++ Threads::Threads)
+
+# Only programs that link the SDK in its build folder look for musterd there.
+muster_library(muster_built_daemon built_daemon.cc)
+muster_library(muster_no_built_daemon built_daemon.cc)
+target_compile_definitions(muster_built_daemon PRIVATE
+  MUSTER_BUILT_DAEMON="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/musterd")
+target_compile_definitions(muster_no_built_daemon PRIVATE MUSTER_BUILT_DAEMON="")
+target_link_libraries(muster PRIVATE
+  $<BUILD_INTERFACE:muster_built_daemon> $<INSTALL_INTERFACE:muster_no_built_daemon>)
+add_dependencies(muster muster_no_built_daemon)
 
 add_subdirectory(gpu)
 add_subdirectory(cli)

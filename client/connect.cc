@@ -1,6 +1,8 @@
 #include "client/connect.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -11,8 +13,11 @@
 #include "absl/time/clock.h"
 #include "client/daemon_address.h"
 #include "client/environment.h"
+#include "client/host_daemon.h"
 #include "client/timeout.h"
 #include "client/worker_status.h"
+#include "cluster/credentials.h"
+#include "cluster/discovery.h"
 #include "muster/local_cluster.h"
 
 namespace muster::client {
@@ -20,11 +25,32 @@ namespace {
 
 using Connection = absl::StatusOr<std::shared_ptr<Session>>;
 
+// Only TCP needs any, so only it is held up by a bad file.
+absl::StatusOr<cluster::Credentials> CredentialsFor(
+    const std::string& address, const cluster::Environment& environment) {
+  if (absl::StartsWith(address, "unix:")) return cluster::Credentials();
+  cluster::Security security;
+  if (environment.Has("MUSTER_CLUSTER")) {
+    const absl::StatusOr<cluster::Discovery> found =
+        cluster::Discover(environment);
+    if (!found.ok()) return found.status();
+    security = found->spec.security;
+  }
+  return cluster::ReadCredentials(environment, security);
+}
+
 // UNAVAILABLE if nothing answers.
-absl::StatusOr<v1::WorkerStatus> AskWorker(const std::string& address,
-                                           absl::Duration patience) {
+absl::StatusOr<v1::WorkerStatus> AskWorker(
+    const std::string& address, const cluster::Credentials& credentials,
+    absl::Duration patience) {
   absl::StatusOr<v1::WorkerStatus> status = GetWorkerStatus(
-      {address}, std::max(patience, absl::Milliseconds(500)))[0];
+      {address}, std::max(patience, absl::Milliseconds(500)), credentials)[0];
+  if (absl::IsUnauthenticated(status.status()) ||
+      absl::IsPermissionDenied(status.status())) {
+    return absl::Status(status.status().code(),
+                        absl::StrCat("Cannot use the daemon at ", address, ". ",
+                                     status.status().message()));
+  }
   if (!status.ok()) {
     return absl::UnavailableError(absl::StrCat("No daemon answers at ", address,
                                                " (", status.status().message(),
@@ -41,8 +67,11 @@ absl::StatusOr<v1::WorkerStatus> AskWorker(const std::string& address,
 class Connector {
  public:
   // The options have their defaults filled in.
-  Connector(ConnectOptions options, DaemonAddress address)
-      : options_(std::move(options)), address_(std::move(address)) {}
+  Connector(ConnectOptions options, DaemonAddress address,
+            const cluster::Environment& environment)
+      : options_(std::move(options)),
+        address_(std::move(address)),
+        environment_(environment) {}
 
   Connection Connect() {
     for (;;) {
@@ -68,8 +97,12 @@ class Connector {
       Connection connection = Try(Channel::OpenLocal(address_.socket, 0));
       if (answered_) return connection;
     }
+    if (absl::Status read = ReadCredentialsOnce(); !read.ok()) {
+      answered_ = true;
+      return read;
+    }
     const absl::StatusOr<v1::WorkerStatus> status =
-        AskWorker(options_.address,
+        AskWorker(options_.address, address_.credentials,
                   std::min(kDaemonPatience, *options_.timeout) - waited());
     if (!status.ok()) {
       answered_ = !absl::IsUnavailable(status.status());
@@ -81,6 +114,14 @@ class Connector {
       if (answered_) return connection;
     }
     return Try(Channel::OpenRemote(address_));
+  }
+
+  absl::Status ReadCredentialsOnce() {
+    if (!address_.credentials.empty()) return absl::OkStatus();
+    absl::StatusOr<cluster::Credentials> credentials =
+        CredentialsFor(options_.address, environment_);
+    if (credentials.ok()) address_.credentials = *std::move(credentials);
+    return credentials.status();
   }
 
   Connection Try(std::unique_ptr<Channel> channel) {
@@ -98,10 +139,20 @@ class Connector {
   }
 
   const ConnectOptions options_;
-  const DaemonAddress address_;
+  DaemonAddress address_;
+  const cluster::Environment& environment_;
   const absl::Time start_ = cluster::MonotonicNow();
-  bool answered_ = false;  // Whether the last try reached a daemon.
+  bool answered_ = false;  // Whether the last try would fare no better again.
 };
+
+// Ranks go by host, which is not how every launcher deals them out.
+void WarnIfRenumbered(int launched_as, int rank) {
+  if (launched_as == rank) return;
+  std::fprintf(stderr,
+               "muster: The launcher's rank %d is rank %d of the group, whose "
+               "ranks go host by host. Use the group's.\n",
+               launched_as, rank);
+}
 
 }  // namespace
 
@@ -129,7 +180,12 @@ absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
       cluster::MonotonicNow() + std::min(kDaemonPatience, timeout);
   for (;;) {
     const absl::Duration left = deadline - cluster::MonotonicNow();
-    absl::StatusOr<v1::WorkerStatus> status = AskWorker(address, left);
+    const std::string way = NearestWayTo(address);
+    const absl::StatusOr<cluster::Credentials> credentials =
+        CredentialsFor(way, cluster::Environment::OfThisProcess());
+    if (!credentials.ok()) return credentials.status();
+    absl::StatusOr<v1::WorkerStatus> status =
+        AskWorker(way, *credentials, left);
     if (!absl::IsUnavailable(status.status()) ||
         cluster::MonotonicNow() + kRetryPeriod >= deadline) {
       return status;
@@ -149,19 +205,34 @@ Connection Connect(const ConnectOptions& given) {
   if (!timeout.ok()) return timeout.status();
   options.timeout = *timeout;
 
+  cluster::Environment environment = cluster::Environment::OfThisProcess();
+  environment.Override("MUSTER_TOKEN", options.token);
+  environment.Override("MUSTER_TLS_DIR", options.tls_dir);
+
+  absl::StatusOr<std::optional<HostDaemon>> host = std::nullopt;
+  if (options.address.empty()) host = JoinHostDaemon(environment, *timeout);
+  if (!host.ok()) return host.status();
+  std::optional<int> launched_as;
   std::shared_ptr<LocalCluster> own_cluster;
-  if (options.address.empty()) {
-    if (absl::Status status = CheckNotInJob(); !status.ok()) return status;
+  if (const std::optional<HostDaemon>& daemon = *host) {
+    options.address = daemon->address;
+    if (options.device.empty()) {
+      options.device = daemon->device;
+      launched_as = daemon->rank;
+    }
+  } else if (options.address.empty()) {
     absl::StatusOr<LocalCluster> started = LocalCluster::Start();
     if (!started.ok()) return started.status();
     own_cluster = std::make_shared<LocalCluster>(*std::move(started));
-    options.address = own_cluster->OptionsFor(0).address;
+    options.address = NearestWayTo(own_cluster->OptionsFor(0).address);
   }
   absl::StatusOr<DaemonAddress> address = DaemonAddress::Parse(options.address);
   if (!address.ok()) return address.status();
   Connection connection =
-      Connector(std::move(options), *std::move(address)).Connect();
-  if (connection.ok()) (*connection)->Own(std::move(own_cluster));
+      Connector(std::move(options), *std::move(address), environment).Connect();
+  if (!connection.ok()) return connection;
+  (*connection)->Own(std::move(own_cluster));
+  if (launched_as) WarnIfRenumbered(*launched_as, (*connection)->place().rank);
   return connection;
 }
 

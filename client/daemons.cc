@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "client/built_daemon.h"
 #include "cluster/cluster_file.h"
 
 namespace muster::client {
@@ -24,20 +25,6 @@ namespace {
 constexpr absl::Duration kStartLimit = absl::Seconds(60);
 // A little more than a daemon may take to drain.
 constexpr absl::Duration kStopLimit = absl::Seconds(8);
-
-std::string FindDaemon() {
-  if (const char* path = std::getenv("MUSTER_DAEMON");
-      path != nullptr && *path != '\0') {
-    return path;
-  }
-  const std::filesystem::path candidates[] = {
-      std::filesystem::path(ThisProgram()).replace_filename("musterd"),
-      MUSTER_BUILT_DAEMON};
-  for (const std::filesystem::path& path : candidates) {
-    if (path.is_absolute() && access(path.c_str(), X_OK) == 0) return path;
-  }
-  return "musterd";
-}
 
 absl::Status CheckLayout(const std::vector<cluster::Devices>& devices) {
   if (devices.empty() || devices.size() > cluster::kMaxWorkers) {
@@ -81,6 +68,28 @@ absl::Status AwaitReady(const std::string& task, const Process& process,
 }
 
 }  // namespace
+
+std::string FindDaemon() {
+  if (const char* path = std::getenv("MUSTER_DAEMON");
+      path != nullptr && *path != '\0') {
+    return path;
+  }
+  const std::filesystem::path candidates[] = {
+      std::filesystem::path(ThisProgram()).replace_filename("musterd"),
+      BuiltDaemon()};
+  for (const std::filesystem::path& path : candidates) {
+    if (path.is_absolute() && access(path.c_str(), X_OK) == 0) return path;
+  }
+  return "musterd";
+}
+
+absl::StatusOr<Process> StartDaemon(const ProcessOptions& options) {
+  absl::StatusOr<Process> process = Process::Start(options);
+  if (!absl::IsNotFound(process.status())) return process;
+  return absl::NotFoundError(
+      absl::StrCat(process.status().message(),
+                   ". MUSTER_DAEMON can give the path of musterd."));
+}
 
 absl::StatusOr<ReservedPort> ReservedPort::Create() {
   proto::UniqueFd fd(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
@@ -175,8 +184,10 @@ ConnectOptions Daemons::OptionsFor(int rank) const {
   const cluster::Devices& devices = DevicesOf(worker);
   // The daemon says what is wrong with a rank that it does not have.
   return {.address = spec().workers[worker].address.ToString(),
-          .device = slot < devices.size() ? devices.NameOf(slot)
-                                          : absl::StrCat(slot)};
+          .device =
+              slot < devices.size() ? devices.NameOf(slot) : absl::StrCat(slot),
+          .token = credentials().token,
+          .tls_dir = credentials().tls ? credentials().tls->dir : ""};
 }
 
 std::vector<int> Daemons::started() const {
@@ -240,16 +251,11 @@ absl::StatusOr<Process> Daemons::Spawn(int worker, int ready_fd) const {
   add("--parent", getpid());
   command.insert(command.end(), options_.flags.begin(), options_.flags.end());
 
-  absl::StatusOr<Process> process =
-      Process::Start({.command = std::move(command),
+  // Other users can read a command line, but not an environment.
+  return StartDaemon({.command = std::move(command),
+                      .environment = credentials().ToVariables(),
                       .descriptors = {kDevNull, kDevNull, STDERR_FILENO,
                                       file->get(), ready_fd}});
-  if (absl::IsNotFound(process.status())) {
-    return absl::NotFoundError(
-        absl::StrCat(process.status().message(),
-                     ". MUSTER_DAEMON can give the path of musterd."));
-  }
-  return process;
 }
 
 }  // namespace muster::client

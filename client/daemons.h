@@ -21,6 +21,7 @@
 #include "absl/status/statusor.h"
 #include "client/process.h"
 #include "cluster/address.h"
+#include "cluster/credentials.h"
 #include "cluster/spec.h"
 #include "muster/options.h"
 #include "proto/unique_fd.h"
@@ -36,6 +37,8 @@ struct DaemonOptions {
   bool separate_resolver = false;
   // The name, heartbeat timeout and tuning. Start fills in the addresses.
   cluster::ClusterSpec spec;
+  // Beside any that the environment gives.
+  cluster::Credentials credentials;
   // Added to every daemon's command line.
   std::vector<std::string> flags;
 };
@@ -48,6 +51,11 @@ struct ReservedPort {
   cluster::Address address;
   proto::UniqueFd socket;
 };
+
+// The path of musterd, as LocalClusterOptions describes it.
+std::string FindDaemon();
+// As Process::Start, with advice if there is no such program.
+absl::StatusOr<Process> StartDaemon(const ProcessOptions& options);
 
 class Daemons {
  public:
@@ -67,6 +75,9 @@ class Daemons {
   ~Daemons();
 
   const cluster::ClusterSpec& spec() const { return options_.spec; }
+  const cluster::Credentials& credentials() const {
+    return options_.credentials;
+  }
   // The number of devices in all.
   int size() const;
   int WorkerOf(int rank) const;

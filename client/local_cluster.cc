@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/daemons.h"
+#include "cluster/credentials.h"
 
 namespace muster {
 
@@ -18,9 +19,13 @@ absl::StatusOr<LocalCluster> LocalCluster::Start(
   }
   if (devices.empty())
     devices.assign(options.devices.begin(), options.devices.end());
+  absl::StatusOr<cluster::Credentials> credentials =
+      cluster::ReadOrMakeCredentials(cluster::Environment::OfThisProcess());
+  if (!credentials.ok()) return credentials.status();
   absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
-      client::Daemons::Start(
-          {.devices = std::move(devices), .daemon = options.daemon});
+      client::Daemons::Start({.devices = std::move(devices),
+                              .daemon = options.daemon,
+                              .credentials = *std::move(credentials)});
   if (!daemons.ok()) return daemons.status();
   return LocalCluster(*std::move(daemons));
 }

@@ -18,11 +18,13 @@ namespace {
 
 class RemoteChannel final : public Channel {
  public:
-  explicit RemoteChannel(std::unique_ptr<PrivateSocket> socket)
-      : socket_(std::move(socket)) {
-    stream_ = grpc::TemplatedGenericStub<v1::Request, v1::Reply>(
-                  DaemonAddress::Adopt(*socket_))
-                  .PrepareCall(&context_, "/muster.v1.Worker/Session", &queue_);
+  RemoteChannel(const DaemonAddress& address,
+                DaemonAddress::Connection connection)
+      : connection_(std::move(connection)) {
+    address.Authorize(context_);
+    stream_ =
+        grpc::TemplatedGenericStub<v1::Request, v1::Reply>(connection_.channel)
+            .PrepareCall(&context_, "/muster.v1.Worker/Session", &queue_);
     stream_->StartCall(Begin(writing_));
     stream_->Read(&incoming_, Begin(reading_));
   }
@@ -98,7 +100,7 @@ class RemoteChannel final : public Channel {
     outgoing_.pop_front();
   }
 
-  const std::unique_ptr<PrivateSocket> socket_;
+  const DaemonAddress::Connection connection_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::Request, v1::Reply>>
@@ -116,9 +118,9 @@ class RemoteChannel final : public Channel {
 }  // namespace
 
 std::unique_ptr<Channel> Channel::OpenRemote(const DaemonAddress& address) {
-  std::unique_ptr<PrivateSocket> socket = address.Connect();
-  if (socket == nullptr) return nullptr;
-  return std::make_unique<RemoteChannel>(std::move(socket));
+  DaemonAddress::Connection connection = address.Connect();
+  if (connection.channel == nullptr) return nullptr;
+  return std::make_unique<RemoteChannel>(address, std::move(connection));
 }
 
 }  // namespace muster::client

@@ -6,17 +6,22 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
+#include <future>
+#include <map>
 #include <memory>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "client/daemon_address.h"
+#include "cluster/tls_probe.h"
 
 namespace muster::client {
 
 std::vector<absl::StatusOr<v1::WorkerStatus>> GetWorkerStatus(
-    absl::Span<const std::string> addresses, absl::Duration timeout) {
+    absl::Span<const std::string> addresses, absl::Duration timeout,
+    const cluster::Credentials& credentials, const v1::StatusRequest& request) {
   struct Question {
+    absl::StatusOr<DaemonAddress> address;
     grpc::ClientContext context;
     std::unique_ptr<grpc::ClientAsyncResponseReader<v1::WorkerStatus>> reader;
     v1::WorkerStatus answer;
@@ -26,19 +31,21 @@ std::vector<absl::StatusOr<v1::WorkerStatus>> GetWorkerStatus(
   std::vector<Question> questions(addresses.size());
   for (size_t i = 0; i < addresses.size(); ++i) {
     Question& question = questions[i];
-    const absl::StatusOr<DaemonAddress> address =
-        DaemonAddress::Parse(addresses[i]);
+    absl::StatusOr<DaemonAddress>& address = question.address;
+    address = DaemonAddress::Parse(addresses[i]);
     if (!address.ok()) {
       question.status = {grpc::StatusCode::INVALID_ARGUMENT,
                          std::string(address.status().message())};
       continue;
     }
+    address->credentials = credentials;
+    address->Authorize(question.context);
     question.context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
     question.reader =
         grpc::TemplatedGenericStub<v1::StatusRequest, v1::WorkerStatus>(
             address->Dial())
             .PrepareUnaryCall(&question.context, "/muster.v1.Worker/GetStatus",
-                              {}, &queue);
+                              request, &queue);
     question.reader->StartCall();
     question.reader->Finish(&question.answer, &question.status, &question);
   }
@@ -50,14 +57,27 @@ std::vector<absl::StatusOr<v1::WorkerStatus>> GetWorkerStatus(
 
   std::vector<absl::StatusOr<v1::WorkerStatus>> answers;
   answers.reserve(questions.size());
+  std::map<size_t, std::future<absl::Status>> refusals;
   for (Question& question : questions) {
     if (question.status.ok()) {
       answers.emplace_back(std::move(question.answer));
-    } else {
-      answers.emplace_back(absl::Status(
-          static_cast<absl::StatusCode>(question.status.error_code()),
-          question.status.error_message()));
+      continue;
     }
+    const absl::Status failure(
+        static_cast<absl::StatusCode>(question.status.error_code()),
+        question.status.error_message());
+    if (question.address.ok() && absl::IsUnavailable(failure)) {
+      // Only a probe over TCP is worth a thread.
+      refusals[answers.size()] =
+          std::async(cluster::MayBeTlsFault(failure) ? std::launch::async
+                                                     : std::launch::deferred,
+                     &DaemonAddress::FindRefusal, &*question.address, failure);
+    }
+    answers.emplace_back(failure);
+  }
+  for (auto& [index, future] : refusals) {
+    if (absl::Status refusal = future.get(); !refusal.ok())
+      answers[index] = std::move(refusal);
   }
   return answers;
 }

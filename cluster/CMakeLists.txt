@@ -1,3 +1,4 @@
+find_package(OpenSSL 3 REQUIRED)
 find_package(yaml-cpp CONFIG REQUIRED)
 
 # The cluster spec, its sources, and the resolver.
@@ -8,9 +9,15 @@ muster_library(muster_cluster
   device.cc
   devices.cc
   diagnostic.cc
+  discovery.cc
   document.cc
+  environment.cc
+  host_list.cc
   job_table.cc
+  launchers.cc
+  registry.cc
   resolver.cc
+  small_file.cc
   spec.cc
   text_encoding.cc
   view.cc
@@ -19,3 +26,12 @@ target_link_libraries(muster_cluster
   PUBLIC absl::status absl::statusor absl::strings absl::time
   # The target gained its namespace in yaml-cpp 0.8.
   PRIVATE absl::span $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+
+# Tokens and certificates.
+muster_library(muster_security
+  authority.cc
+  certificate.cc
+  credentials.cc
+  openssl.cc
+  tls_probe.cc)
+target_link_libraries(muster_security PUBLIC muster_cluster PRIVATE absl::cleanup OpenSSL::SSL)

@@ -19,7 +19,6 @@ namespace muster::cluster {
 namespace {
 
 constexpr size_t kMaxHostLength = 253;
-constexpr int kMaxPort = 65535;
 
 bool IsIpv4(const std::string& host) {
   in_addr parsed;

@@ -11,6 +11,8 @@
 namespace muster::cluster {
 
 struct Address {
+  static constexpr int kMaxPort = 65535;
+
   // A name in lower case, or an IP address without brackets.
   std::string host;
   int port = 0;
@@ -28,6 +30,9 @@ struct Address {
   // Whether the host is "localhost" or a loopback IP address. No name is looked
   // up, since a host's own name often maps to 127.0.1.1 there and nowhere else.
   bool IsLoopback() const;
+
+  // Whether the host stands for every interface.
+  bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }
 
   bool operator==(const Address&) const = default;
 };

@@ -1,12 +1,13 @@
 #include "cluster/cluster_file.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
+#include <filesystem>
 #include <system_error>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -27,12 +28,16 @@ using Kind = Node::Kind;
 
 constexpr absl::string_view kKeys[] = {
     "cluster", "name", "task", "devices", "resolver", "heartbeat_timeout",
-    "tuning",
+    "tuning", "security",
     // TF_CONFIG's, which are ignored.
     "rpc_layer", "session_master", "environment", "job"};
+constexpr size_t kIgnoredKeys = 4;  // The last of those.
 constexpr absl::string_view kTuningKeys[] = {"segment_bytes", "inline_bytes"};
+constexpr absl::string_view kSecurityKeys[] = {"tls_dir", "token_file",
+                                               "insecure", "socket_users"};
 
 constexpr size_t kMaxNameBytes = 128;
+constexpr size_t kMaxPathBytes = 4095;
 constexpr absl::Duration kMinHeartbeatTimeout = absl::Milliseconds(200);
 constexpr absl::Duration kMaxHeartbeatTimeout = absl::Hours(1);
 constexpr int64_t kMinSegmentBytes = 16;
@@ -41,18 +46,18 @@ constexpr int64_t kMiB = 1024 * kKiB;
 
 // Each Read function leaves its output alone if the key is absent.
 
-absl::Status ReadName(const Node* node, std::string& name) {
+absl::Status ReadLine(const Node* node, size_t most, std::string& line) {
   if (node == nullptr) return absl::OkStatus();
   const std::string& text = node->text;
   // Escapes in a quoted string can spell what decoding would have refused.
   const absl::StatusOr<std::string> decoded = DecodeText(text, "");
-  if (text.empty() || text.size() > kMaxNameBytes || !decoded.ok() ||
-      *decoded != text ||
+  if (text.empty() || text.size() > most || !decoded.ok() || *decoded != text ||
       std::any_of(text.begin(), text.end(), absl::ascii_iscntrl)) {
-    return node->where.Error("name must be one line of 1 to ", kMaxNameBytes,
+    return node->where.Error(node->key.empty() ? "an item" : node->key,
+                             " must be one line of 1 to ", most,
                              " bytes of plain text, not ", node->Describe());
   }
-  name = text;
+  line = text;
   return absl::OkStatus();
 }
 
@@ -138,19 +143,65 @@ absl::Status ReadTuning(const Node* node, Tuning& tuning) {
   return status;
 }
 
+absl::Status ReadUsers(const Node* node, std::vector<std::string>& users) {
+  if (node == nullptr) return absl::OkStatus();
+  absl::Status status;
+  for (const Node& item : node->kind == Kind::kList
+                              ? absl::MakeConstSpan(node->children)
+                              : absl::MakeConstSpan(node, 1)) {
+    status.Update(ReadLine(&item, kMaxNameBytes, users.emplace_back()));
+  }
+  return status;
+}
+
+absl::Status ReadSecurity(const Node* node, Security& security) {
+  if (node == nullptr) return absl::OkStatus();
+  absl::Status status = node->CheckKeys("key", kSecurityKeys);
+  status.Update(
+      ReadLine(node->Find("tls_dir"), kMaxPathBytes, security.tls_dir));
+  status.Update(
+      ReadLine(node->Find("token_file"), kMaxPathBytes, security.token_file));
+  status.Update(ReadUsers(node->Find("socket_users"), security.socket_users));
+  if (const Node* insecure = node->Find("insecure");
+      insecure != nullptr &&
+      !absl::SimpleAtob(insecure->text, &security.insecure)) {
+    status.Update(insecure->where.Error("insecure must be true or false, not ",
+                                        insecure->Describe()));
+  }
+  return status;
+}
+
+absl::StatusOr<ClusterSpec> ReadSettings(const Node& root, ClusterSpec spec) {
+  absl::Status status = ReadLine(root.Find("name"), kMaxNameBytes, spec.name);
+  status.Update(ReadDevices(root.Find("devices"), spec.devices));
+  status.Update(ReadHeartbeatTimeout(root.Find("heartbeat_timeout"),
+                                     spec.heartbeat_timeout));
+  status.Update(ReadTuning(root.Find("tuning"), spec.tuning));
+  status.Update(ReadSecurity(root.Find("security"), spec.security));
+  if (!status.ok()) return status;
+  return spec;
+}
+
 std::string YamlString(absl::string_view text) {
   return absl::StrCat(
       "\"", absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
 }
 
-absl::Status CannotRead(const std::string& path, int error) {
-  absl::StatusCode code = absl::StatusCode::kInvalidArgument;
-  if (error == ENOENT) code = absl::StatusCode::kNotFound;
-  if (error == EACCES) code = absl::StatusCode::kPermissionDenied;
-  return Location{path}.Prefix(
-      {code, error == EISDIR ? "is a directory; name the cluster file inside it"
-                             : "cannot read the cluster file: " +
-                                   std::generic_category().message(error)});
+std::string FormatSecurity(const Security& security) {
+  std::string text;
+  if (!security.tls_dir.empty()) {
+    absl::StrAppend(&text, "  tls_dir: ", YamlString(security.tls_dir), "\n");
+  }
+  if (!security.token_file.empty()) {
+    absl::StrAppend(&text, "  token_file: ", YamlString(security.token_file),
+                    "\n");
+  }
+  if (security.insecure) text += "  insecure: true\n";
+  if (!security.socket_users.empty()) text += "  socket_users:\n";
+  for (const std::string& user : security.socket_users) {
+    absl::StrAppend(&text, "    - ", YamlString(user), "\n");
+  }
+  return text.empty() ? text : "security:\n" + text;
 }
 
 }  // namespace
@@ -168,30 +219,51 @@ absl::StatusOr<ClusterSpec> ParseClusterFile(absl::string_view bytes,
         "sparseCluster lacks the full list of workers; list them all under "
         "\"cluster\" instead");
   }
-  absl::Status status = root->CheckKeys("key", kKeys);
-  if (!status.ok()) return status;
-
+  if (absl::Status status = root->CheckKeys("key", kKeys); !status.ok()) {
+    return status;
+  }
   absl::StatusOr<ClusterSpec> spec = ReadJobTable(*root);
-  if (!spec.ok()) return spec;
-  status.Update(ReadName(root->Find("name"), spec->name));
-  status.Update(ReadDevices(root->Find("devices"), spec->devices));
-  status.Update(ReadHeartbeatTimeout(root->Find("heartbeat_timeout"),
-                                     spec->heartbeat_timeout));
-  status.Update(ReadTuning(root->Find("tuning"), spec->tuning));
-  if (!status.ok()) return status;
-  return spec;
+  return spec.ok() ? ReadSettings(*root, *std::move(spec)) : spec;
 }
 
-absl::StatusOr<ClusterSpec> ReadClusterFile(const std::string& path) {
-  // One byte past the limit tells a file that is too large, or endless.
-  std::string bytes(kMaxDocumentBytes + 1, '\0');
-  std::FILE* file = std::fopen(path.c_str(), "rbe");
-  if (file == nullptr) return CannotRead(path, errno);
-  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file));
-  const int error = std::ferror(file) != 0 ? errno : 0;
-  std::fclose(file);
-  if (error != 0) return CannotRead(path, error);
-  return ParseClusterFile(bytes, path);
+bool SaysAnything(absl::string_view bytes) {
+  const absl::StatusOr<Node> root = ParseDocument(bytes, "");
+  return !root.ok() ||
+         !root->CheckKeys("key", absl::MakeConstSpan(kKeys).last(kIgnoredKeys))
+              .ok();
+}
+
+bool HoldsOnlySettings(absl::string_view bytes) {
+  const absl::StatusOr<Node> root = ParseDocument(bytes, "");
+  if (!root.ok() || root->kind != Kind::kMap) return false;
+  for (const char* key : {"cluster", "sparseCluster", "resolver", "task"}) {
+    if (root->Find(key) != nullptr) return false;
+  }
+  return true;
+}
+
+absl::StatusOr<ClusterSpec> ParseSettings(absl::string_view bytes,
+                                          absl::string_view origin,
+                                          ClusterSpec spec) {
+  const absl::StatusOr<Node> root = ParseDocument(bytes, origin);
+  const absl::Status status =
+      root.ok() ? root->CheckKeys("key", kKeys) : root.status();
+  if (!status.ok()) return status;
+  return ReadSettings(*root, std::move(spec));
+}
+
+void AnchorPaths(const std::string& path, Security& security) {
+  // A pipe is in no folder.
+  std::error_code ignored;
+  const std::filesystem::path folder =
+      std::filesystem::is_regular_file(path, ignored) &&
+              !path.starts_with("/dev/")
+          ? std::filesystem::path(path).parent_path()
+          : "";
+  for (std::string* named : {&security.tls_dir, &security.token_file}) {
+    if (!named->empty())
+      *named = std::filesystem::absolute(folder / *named, ignored);
+  }
 }
 
 std::string FormatClusterFile(const ClusterSpec& spec) {
@@ -217,7 +289,8 @@ std::string FormatClusterFile(const ClusterSpec& spec) {
       &text, "devices: ", spec.devices.ToString(),
       "\nheartbeat_timeout: ", absl::FormatDuration(spec.heartbeat_timeout),
       "\ntuning:\n  segment_bytes: ", spec.tuning.segment_bytes,
-      "\n  inline_bytes: ", spec.tuning.inline_bytes, "\n");
+      "\n  inline_bytes: ", spec.tuning.inline_bytes, "\n",
+      FormatSecurity(spec.security));
   return text;
 }
 

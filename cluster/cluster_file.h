@@ -16,8 +16,17 @@ namespace muster::cluster {
 absl::StatusOr<ClusterSpec> ParseClusterFile(absl::string_view bytes,
                                              absl::string_view origin);
 
-// `path` may also name a pipe.
-absl::StatusOr<ClusterSpec> ReadClusterFile(const std::string& path);
+// False for a TF_CONFIG that says no more than one that is not set.
+bool SaysAnything(absl::string_view bytes);
+
+// A file may leave the workers to another source, and give only settings.
+bool HoldsOnlySettings(absl::string_view bytes);
+absl::StatusOr<ClusterSpec> ParseSettings(absl::string_view bytes,
+                                          absl::string_view origin,
+                                          ClusterSpec spec);
+
+// Makes paths that are relative to the cluster file at `path` absolute.
+void AnchorPaths(const std::string& path, Security& security);
 
 // Text that ParseClusterFile turns back into `spec`.
 std::string FormatClusterFile(const ClusterSpec& spec);

@@ -64,7 +64,7 @@ absl::Status AddEntry(const Task& task, const Node& node,
   }
   const absl::StatusOr<Address> address = Address::Parse(node.text);
   if (!address.ok()) return node.where.Prefix(address.status());
-  if (address->host == "0.0.0.0" || address->host == "::") {
+  if (address->IsWildcard()) {
     return node.where.Error(
         "address ", Quoted(node.text),
         " is a wildcard, which peers cannot dial; name the host");

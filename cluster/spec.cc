@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cluster/diagnostic.h"
+#include "cluster/stable_hash.h"
 
 namespace muster::cluster {
 namespace {
@@ -30,15 +31,6 @@ std::string ListTasks(const std::vector<WorkerSpec>& workers) {
     }
   }
   return absl::StrJoin(runs, ", ");
-}
-
-// Abseil's hashes change from process to process; this one is fixed for good.
-uint64_t Fnv1a(absl::string_view bytes) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char byte : bytes) {
-    hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
-  }
-  return hash;
 }
 
 }  // namespace
@@ -101,7 +93,7 @@ uint64_t ClusterSpec::Fingerprint() const {
   }
   absl::StrAppend(&text, resolver ? resolver->ToString() : "", "\n",
                   absl::ToInt64Milliseconds(heartbeat_timeout));
-  return Fnv1a(text);
+  return StableHash(text);
 }
 
 }  // namespace muster::cluster

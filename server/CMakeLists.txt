@@ -25,10 +25,16 @@ target_link_libraries(muster_client_memory PUBLIC muster_collectives muster_loca
 
 add_executable(musterd
   client_port.cc
+  configuration.cc
   courier.cc
   daemon.cc
+  dialer.cc
+  enrollment.cc
   event_loop.cc
+  gate.cc
+  guest_list.cc
   health.cc
+  leases.cc
   link.cc
   local_session.cc
   main.cc
@@ -43,7 +49,7 @@ add_executable(musterd
   unix_listener.cc)
 target_compile_definitions(musterd PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(musterd PRIVATE
-  muster_client_memory muster_codecs muster_services
+  muster_client_memory muster_codecs muster_security muster_services
   absl::synchronization CLI11::CLI11 gRPC::grpc++_reflection Threads::Threads)
 add_dependencies(programs musterd)
 

@@ -11,12 +11,14 @@
 #include <cstdlib>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "collectives/gpu/gpus.h"
+#include "server/enrollment.h"
 #include "server/local_session.h"
 #include "server/log.h"
 #include "server/mesh.h"
@@ -44,41 +46,62 @@ proto::UniqueFd CatchStopSignals() {
   return proto::UniqueFd(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
 }
 
+const char* DescribeProtection(const cluster::Credentials& credentials) {
+  if (credentials.token.empty())
+    return credentials.tls ? ", with mutual TLS," : "";
+  return credentials.tls ? ", with mutual TLS and a token," : ", with a token,";
+}
+
 class Daemon {
  public:
-  explicit Daemon(const DaemonConfig& config) : config_(config) {}
+  Daemon(const DaemonConfig& config, const Ties& ties)
+      : config_(config), ties_(ties) {}
 
   absl::Status Start();
-  void Run();
+  absl::Status Run();
 
  private:
   EventLoop& loop() { return server_->loop(); }
   absl::Status OpenGpus();
-  cluster::Address ResolverAddress() const;
+  RpcServer::Handlers MakeHandlers();
+  void Enroll();
+  void OnListed(const std::vector<cluster::Address>& addresses, int self);
+  absl::Status TakePlace();
+  cluster::Address OwnAddress() const;
+  absl::Status NotHere(absl::string_view why) const;
   void AcceptSession(Stream stream);
-  void Describe(v1::WorkerStatus& status);
+  absl::Status Describe(const v1::StatusRequest& request,
+                        v1::WorkerStatus& status);
   void Tick();
   void Turn();
   void Stop();
 
-  const DaemonConfig& config_;
+  // Its workers and index change once, if the daemon must enroll to learn them.
+  DaemonConfig config_;
+  const Ties& ties_;
   const uint64_t incarnation_ = absl::ToUnixMicros(absl::Now());
   const proto::UniqueFd signals_ = CatchStopSignals();
   std::unique_ptr<collectives::Gpus> gpus_;  // Null without any.
   std::unique_ptr<RpcServer> server_;
   std::unique_ptr<UnixSocket> socket_;
   std::optional<UnixListener> listener_;
+  std::optional<Registrar> registrar_;
+  std::optional<Enrollee> enrollee_;
+  std::string awaited_ = "this daemon has yet to enroll";
   std::optional<ResolverHost> resolver_;
   std::optional<Mesh> mesh_;
   std::vector<std::unique_ptr<Session>> sessions_;
   absl::Time last_work_ = absl::InfinitePast();
   bool stopping_ = false;
+  absl::Status failure_;
 };
 
 absl::Status Daemon::OpenGpus() {
-  if (config_.index == kResolverIndex || config_.devices.gpus.empty())
+  if (config_.index == kResolverIndex || config_.spec.devices.gpus.empty())
     return absl::OkStatus();
-  auto gpus = collectives::Gpus::Open(config_.devices.gpus, config_.index);
+  auto gpus = collectives::Gpus::Open(
+      config_.spec.devices.gpus,
+      config_.launch ? config_.launch->enrollment->first_rank : config_.index);
   if (!gpus.ok()) return gpus.status();
   gpus_ = *std::move(gpus);
   if (!gpus_->nccl().ok()) {
@@ -91,32 +114,103 @@ absl::Status Daemon::OpenGpus() {
 
 absl::Status Daemon::Start() {
   if (absl::Status status = OpenGpus(); !status.ok()) return status;
-  const auto refuse = [](Stream& stream, absl::string_view why) {
-    stream.Finish(absl::FailedPreconditionError(why));
-  };
-  absl::StatusOr<std::unique_ptr<RpcServer>> server = RpcServer::Start(
-      config_.listen,
-      {.session = [this](Stream stream) { AcceptSession(std::move(stream)); },
-       .link =
-           [this, refuse](Stream stream) {
-             if (!mesh_) return refuse(stream, "This daemon is no worker.");
-             mesh_->Accept(std::move(stream));
-           },
-       .registration =
-           [this, refuse](Stream stream) {
-             if (!resolver_)
-               return refuse(stream, "This daemon is no resolver.");
-             resolver_->Accept(std::move(stream));
-           },
-       .status = [this](v1::WorkerStatus& status) { Describe(status); }});
+  absl::StatusOr<std::unique_ptr<RpcServer>> server =
+      RpcServer::Start(config_.listen, config_.credentials, MakeHandlers());
   if (!server.ok()) return server.status();
   server_ = *std::move(server);
-  absl::StatusOr<std::unique_ptr<UnixSocket>> socket =
-      UnixSocket::Bind(config_.socket);
-  if (!socket.ok()) {
-    if (!server_->Shutdown()) server_.release();
-    return socket.status();
+  loop().Watch(signals_.get(), [this] {
+    signalfd_siginfo signal = {};
+    stopping_ |= read(signals_.get(), &signal, sizeof(signal)) > 0;
+  });
+  loop().SetTick(kTick, [this] { Tick(); });
+  if (config_.launch) {
+    Enroll();
+  } else {
+    failure_ = TakePlace();
   }
+  return absl::OkStatus();
+}
+
+RpcServer::Handlers Daemon::MakeHandlers() {
+  return {
+      .session = [this](Stream stream) { AcceptSession(std::move(stream)); },
+      .link =
+          [this](Stream stream) {
+            if (mesh_) return mesh_->Accept(std::move(stream));
+            stream.Finish(NotHere("This daemon is no worker."));
+          },
+      .registration =
+          [this](Stream stream) {
+            if (resolver_) return resolver_->Accept(std::move(stream));
+            stream.Finish(NotHere("This daemon is no resolver."));
+          },
+      .enrollment =
+          [this](Stream stream) {
+            if (registrar_) return registrar_->Accept(std::move(stream));
+            stream.Finish(absl::FailedPreconditionError(
+                "This daemon is not that of a launcher's rank 0."));
+          },
+      .status =
+          [this](const v1::StatusRequest& request, v1::WorkerStatus& status) {
+            return Describe(request, status);
+          }};
+}
+
+// The error for a call to a part that this daemon does not have, or not yet.
+absl::Status Daemon::NotHere(absl::string_view why) const {
+  if (mesh_ || resolver_) return absl::FailedPreconditionError(why);
+  return absl::UnavailableError("it waits for the list of workers: " +
+                                awaited_);
+}
+
+void Daemon::Enroll() {
+  const cluster::Enrollment& own = *config_.launch->enrollment;
+  if (own.first_rank == 0) {
+    registrar_.emplace(cluster::Registry(own, config_.launch->consecutive));
+  }
+  enrollee_.emplace(
+      loop(), config_.credentials,
+      registrar_ ? OwnAddress() : config_.spec.workers[0].address, own,
+      Enrollee::Events{
+          .waiting =
+              [this](const std::string& why) {
+                awaited_ = why;
+                if (ties_.leases != nullptr && !mesh_)
+                  ties_.leases->Announce(proto::LeaseNews::kWaiting, why);
+              },
+          .listed = [this](const auto& addresses,
+                           int self) { OnListed(addresses, self); }});
+}
+
+void Daemon::OnListed(const std::vector<cluster::Address>& addresses,
+                      int self) {
+  if (stopping_) return;
+  std::vector<cluster::WorkerSpec> workers;
+  workers.reserve(addresses.size());
+  for (const cluster::Address& address : addresses) {
+    workers.push_back({{"worker", static_cast<int>(workers.size())}, address});
+  }
+  if (!mesh_) {
+    config_.spec.workers = std::move(workers);
+    config_.index = self;
+    failure_ = TakePlace();
+  } else if (workers != config_.spec.workers) {
+    failure_ = absl::FailedPreconditionError(
+        "The job has started again, on other hosts.");
+  }
+}
+
+absl::Status Daemon::TakePlace() {
+  const cluster::ClusterSpec& spec = config_.spec;
+  if (config_.socket.empty()) {
+    config_.socket = proto::DefaultSocketName(
+        (config_.index == kResolverIndex ? *spec.resolver
+                                         : spec.workers[config_.index].address)
+            .ToString());
+  }
+  absl::StatusOr<std::unique_ptr<UnixSocket>> socket =
+      UnixSocket::Bind(config_.socket, /*open_to_all=*/!config_.guests.empty());
+  if (!socket.ok()) return socket.status();
   socket_ = *std::move(socket);
 
   if (config_.index == (config_.spec.resolver ? kResolverIndex : 0)) {
@@ -127,39 +221,37 @@ absl::Status Daemon::Start() {
   if (config_.index != kResolverIndex) {
     mesh_.emplace(loop(),
                   Identity{config_.spec, config_.index, incarnation_,
-                           config_.devices, gpus_.get()},
-                  ResolverAddress());
+                           config_.spec.devices, gpus_.get()},
+                  resolver_ ? OwnAddress()
+                            : spec.resolver.value_or(spec.workers[0].address),
+                  config_.credentials);
     handlers.channel = [this](proto::UniqueFd fd, auto mapping) {
       if (sessions_.size() >= kMostSessions) return;
       sessions_.push_back(std::make_unique<LocalSession>(
           loop(), mesh_->worker(), std::move(fd), std::move(mapping)));
     };
   }
-  listener_.emplace(loop(), *socket_, incarnation_, std::move(handlers));
-  loop().Watch(signals_.get(), [this] {
-    signalfd_siginfo signal = {};
-    stopping_ |= read(signals_.get(), &signal, sizeof(signal)) > 0;
-  });
-  loop().SetTick(kTick, [this] { Tick(); });
-  LogInfo(absl::StrCat("Listening on ", config_.listen.ToString(), " and ",
+  listener_.emplace(loop(), *socket_, config_.guests, incarnation_,
+                    std::move(handlers));
+  LogInfo(absl::StrCat("Listening on ", config_.listen.ToString(),
+                       DescribeProtection(config_.credentials), " and ",
                        config_.socket, "."));
+  if (ties_.leases != nullptr)
+    ties_.leases->Announce(proto::LeaseNews::kReady, config_.socket);
+  if (ties_.on_ready) ties_.on_ready();
   return absl::OkStatus();
 }
 
-cluster::Address Daemon::ResolverAddress() const {
-  if (!resolver_) {
-    return config_.spec.resolver.value_or(config_.spec.workers[0].address);
-  }
-  // The address that others know this daemon by may not lead here from here.
+// The address that others know this daemon by may not lead here from here.
+cluster::Address Daemon::OwnAddress() const {
   const cluster::Address& own = config_.listen;
-  const bool wildcard = own.host == "::" || own.host == "0.0.0.0";
-  return {wildcard ? "127.0.0.1" : own.host, own.port};
+  return {own.IsWildcard() ? "127.0.0.1" : own.host, own.port};
 }
 
 void Daemon::AcceptSession(Stream stream) {
   if (!mesh_) {
-    stream.Finish(absl::FailedPreconditionError(
-        "This daemon is only the resolver. Connect to a worker."));
+    stream.Finish(
+        NotHere("This daemon is only the resolver. Connect to a worker."));
   } else if (sessions_.size() >= kMostSessions) {
     stream.Finish(absl::ResourceExhaustedError(
         absl::StrCat("The daemon has ", kMostSessions, " sessions already.")));
@@ -169,11 +261,14 @@ void Daemon::AcceptSession(Stream stream) {
   }
 }
 
-void Daemon::Describe(v1::WorkerStatus& status) {
+absl::Status Daemon::Describe(const v1::StatusRequest& request,
+                              v1::WorkerStatus& status) {
+  if (!mesh_ && !resolver_) return NotHere("");
   const cluster::ClusterSpec& spec = config_.spec;
   std::array<char, HOST_NAME_MAX + 1> host = {};
   gethostname(host.data(), host.size() - 1);
   status.set_cluster(spec.name);
+  status.set_version(MUSTER_VERSION);
   status.set_task(mesh_ ? mesh_->worker().self().task().ToString()
                         : "resolver");
   status.set_host(host.data());
@@ -188,14 +283,18 @@ void Daemon::Describe(v1::WorkerStatus& status) {
     peer.set_address(worker.address.ToString());
   }
   if (mesh_) {
-    DescribeWorker(*mesh_, loop().now(), status);
+    DescribeWorker(*mesh_, loop().now(), status, request);
   } else {
     DescribeResolver(resolver_->resolver(), status);
   }
+  return absl::OkStatus();
 }
 
 void Daemon::Tick() {
-  stopping_ |= config_.parent != 0 && getppid() != config_.parent;
+  stopping_ |= ties_.parent != 0 && getppid() != ties_.parent;
+  stopping_ |= ties_.leases != nullptr && !ties_.leases->Renew();
+  if (enrollee_) enrollee_->Tick();
+  if (registrar_) registrar_->Tick();
   if (mesh_) mesh_->Tick();
   if (resolver_) resolver_->Tick();
   if (gpus_) gpus_->Tick(loop().now());
@@ -233,13 +332,16 @@ void Daemon::Turn() {
   if (spins && !worked && !happened) sched_yield();
 }
 
-void Daemon::Run() {
-  while (!stopping_) Turn();
+absl::Status Daemon::Run() {
+  while (!stopping_ && failure_.ok()) Turn();
   Stop();
+  return failure_;
 }
 
 void Daemon::Stop() {
-  LogInfo("Shutting down.");
+  if (failure_.ok()) LogInfo("Shutting down.");
+  enrollee_.reset();
+  registrar_.reset();
   server_->StopServing();
   listener_.reset();
   socket_.reset();
@@ -265,20 +367,19 @@ void Daemon::Stop() {
   mesh_.reset();
   resolver_.reset();
   // All that is owed has been done. gRPC's threads cannot be stopped, and
-  // NCCL's
-  // need not be waited for.
-  if (!server_->Shutdown() || (gpus_ && gpus_->aborting()))
-    std::_Exit(EXIT_SUCCESS);
+  // NCCL's need not be waited for.
+  if (!server_->Shutdown() || (gpus_ && gpus_->aborting())) {
+    if (!failure_.ok()) LogError(failure_.message());
+    std::_Exit(failure_.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
+  }
 }
 
 }  // namespace
 
-absl::Status RunDaemon(const DaemonConfig& config) {
-  Daemon daemon(config);
-  if (absl::Status status = daemon.Start(); !status.ok()) return status;
-  if (config.on_ready) config.on_ready();
-  daemon.Run();
-  return absl::OkStatus();
+absl::Status RunDaemon(const DaemonConfig& config, const Ties& ties) {
+  Daemon daemon(config, ties);
+  const absl::Status started = daemon.Start();
+  return started.ok() ? daemon.Run() : started;
 }
 
 }  // namespace muster::server

@@ -7,29 +7,27 @@
 #include <sys/types.h>
 
 #include <functional>
-#include <string>
 
 #include "absl/status/status.h"
-#include "cluster/address.h"
-#include "cluster/spec.h"
+#include "server/configuration.h"
+#include "server/leases.h"
 
 namespace muster::server {
 
-struct DaemonConfig {
-  cluster::ClusterSpec spec;
-  // A place in spec.workers, or kResolverIndex for a resolver that runs alone.
-  int index = 0;
-  cluster::Devices devices = 1;
-  cluster::Address listen;
-  std::string socket;
+// How those who start a daemon keep hold of it.
+struct Ties {
   // If not 0, the daemon shuts down once this is no longer its parent.
   pid_t parent = 0;
+  // If not null, it shuts down once these have ended.
+  Leases* leases = nullptr;
+  // Called once it takes replicas.
   std::function<void()> on_ready;
 };
 
-// Serves until SIGTERM or SIGINT, and returns an error only if it cannot start.
-// It must be called before the process has other threads.
-absl::Status RunDaemon(const DaemonConfig& config);
+// Serves until SIGTERM or SIGINT, and returns an error only if it cannot take
+// its place in the cluster. It must be called before the process has other
+// threads.
+absl::Status RunDaemon(const DaemonConfig& config, const Ties& ties);
 
 }  // namespace muster::server
 

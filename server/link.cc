@@ -1,6 +1,5 @@
 #include "server/link.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -12,11 +11,6 @@
 
 namespace muster::server {
 namespace {
-
-constexpr absl::Duration kLeastBackoff = absl::Milliseconds(20);
-constexpr absl::Duration kMostBackoff = absl::Milliseconds(400);
-// Long enough for a name server that loses a query, and for a lost SYN or two.
-constexpr absl::Duration kDialTimeout = absl::Seconds(8);
 
 std::string NameOf(const cluster::ClusterSpec& spec, int index) {
   return index == kResolverIndex ? "the resolver"
@@ -76,10 +70,17 @@ Link::Link(EventLoop& loop, const cluster::ClusterSpec& spec, Greeting greeting,
       greeting_(greeting),
       events_(std::move(events)) {}
 
-void Link::Dial(cluster::Address address, std::string method) {
-  address_ = std::move(address);
-  method_ = std::move(method);
-  next_attempt_ = loop_.now();
+void Link::Dial(cluster::Address address, std::string method,
+                const cluster::Credentials& credentials) {
+  // The log needs no word of a worker's second link. All workers dial the
+  // resolver, so its link shows any fault in their certificates.
+  dialer_.emplace(
+      loop_, credentials,
+      Dialer::Target{
+          .address = std::move(address),
+          .method = std::move(method),
+          .name = greeting_.control ? "" : NameOf(spec_, greeting_.to),
+          .probes = greeting_.to == kResolverIndex});
   Tick();
 }
 
@@ -97,8 +98,7 @@ void Link::Open(Stream stream) {
 void Link::GoUp(uint64_t incarnation) {
   up_ = true;
   incarnation_ = incarnation;
-  backoff_ = absl::ZeroDuration();
-  last_complaint_.clear();
+  if (dialer_) dialer_->OnAnswered();
   for (Envelope& message : std::exchange(waiting_, {})) {
     stream_.Write(std::move(message));
   }
@@ -117,14 +117,13 @@ void Link::Reset() {
   stream_ = {};
   up_ = false;
   waiting_.clear();
-  next_attempt_ = loop_.now() + kLeastBackoff;
+  if (dialer_) dialer_->OnLost();
 }
 
 void Link::Tick() {
-  if (!address_ || up_ || loop_.now() < next_attempt_) return;
+  if (!dialer_ || up_ || !dialer_->due()) return;
   if (stream_) return FailDial(absl::UnavailableError("no answer"));
-  next_attempt_ = loop_.now() + kDialTimeout;
-  Open(Stream::Dial(loop_, *address_, method_));
+  Open(dialer_->Dial());
 }
 
 void Link::OnMessage(const collectives::Bytes& message) {
@@ -148,23 +147,8 @@ void Link::OnClosed(const absl::Status& status) {
 
 void Link::FailDial(const absl::Status& status) {
   stream_ = {};
-  backoff_ = std::clamp(2 * backoff_, kLeastBackoff, kMostBackoff);
-  next_attempt_ = loop_.now() + backoff_;
-
-  const bool refused = absl::IsFailedPrecondition(status);
-  const std::string reason =
-      collectives::Printable(status.message(), collectives::kMaxReasonBytes);
-  const std::string whom =
-      absl::StrCat(NameOf(spec_, greeting_.to), " at ", address_->ToString());
-  // Once for each new reason, and not for both links to a worker.
-  if (std::exchange(last_complaint_, reason) != reason && !greeting_.control) {
-    if (refused) {
-      LogError(absl::StrCat("Refused by ", whom, ": ", reason));
-    } else {
-      LogInfo(absl::StrCat("Waiting for ", whom, " (", reason, ")."));
-    }
-  }
-  if (refused) events_.down(reason);
+  const std::string refusal = dialer_->OnFailed(status);
+  if (!refusal.empty()) events_.down(refusal);
 }
 
 class Doorstep::Visitor final : private Stream::Handler {

@@ -15,8 +15,9 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "absl/time/time.h"
+#include "cluster/credentials.h"
 #include "cluster/spec.h"
+#include "server/dialer.h"
 #include "server/envelope.h"
 #include "server/event_loop.h"
 #include "server/stream.h"
@@ -50,8 +51,10 @@ class Link final : private Stream::Handler {
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
 
-  // Makes this the side that dials, now and from then on.
-  void Dial(cluster::Address address, std::string method);
+  // Makes this the side that dials, now and from then on. `credentials` must
+  // outlive it.
+  void Dial(cluster::Address address, std::string method,
+            const cluster::Credentials& credentials);
   // Takes over a stream that the other side dialled. The link must be down.
   void Adopt(Stream stream, uint64_t incarnation);
 
@@ -84,12 +87,7 @@ class Link final : private Stream::Handler {
   uint64_t incarnation_ = 0;
   std::vector<Envelope> waiting_;
 
-  std::optional<cluster::Address> address_;
-  std::string method_;
-  // When to dial, or to give up the dial that is under way.
-  absl::Time next_attempt_;
-  absl::Duration backoff_;
-  std::string last_complaint_;
+  std::optional<Dialer> dialer_;
 };
 
 // Holds the streams that other daemons dial until they have said Hello, and

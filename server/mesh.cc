@@ -6,6 +6,7 @@
 
 #include "server/frame_codec.h"
 #include "server/log.h"
+#include "server/methods.h"
 #include "server/resolver_codec.h"
 
 namespace muster::server {
@@ -26,7 +27,8 @@ struct Mesh::Peer {
   int64_t epoch = 0;  // Of the last frame sent.
 };
 
-Mesh::Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver)
+Mesh::Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver,
+           const cluster::Credentials& credentials)
     : loop_(loop),
       worker_(std::move(identity), *this),
       peers_(self().spec.workers.size()),
@@ -37,14 +39,14 @@ Mesh::Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver)
                 [this](const Greeting& greeting, Stream& stream) {
                   return Admit(greeting, stream);
                 }) {
-  resolver_.Dial(resolver, "/muster.v1.Resolver/Register");
+  resolver_.Dial(resolver, kRegisterMethod, credentials);
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
     if (worker == self().index) continue;
     peers_[worker] = std::make_unique<Peer>(*this, worker);
     if (worker > self().index) continue;
     for (const bool control : {false, true}) {
       peers_[worker]->link(control).Dial(self().spec.workers[worker].address,
-                                         "/muster.v1.Peer/Link");
+                                         kLinkMethod, credentials);
     }
   }
 }

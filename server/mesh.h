@@ -23,7 +23,9 @@ namespace muster::server {
 
 class Mesh final : private Network {
  public:
-  Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver);
+  // `credentials` must outlive it.
+  Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver,
+       const cluster::Credentials& credentials);
   ~Mesh() override;
 
   // Takes a stream of the Peer service.

@@ -2,7 +2,6 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/resource_quota.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
@@ -23,7 +22,9 @@
 #include "muster/v1/peer.grpc.pb.h"
 #include "muster/v1/resolver.grpc.pb.h"
 #include "muster/v1/worker.grpc.pb.h"
+#include "server/gate.h"
 #include "server/health.h"
+#include "server/methods.h"
 #include "server/transport_settings.h"
 
 namespace muster::server {
@@ -68,7 +69,8 @@ class Server final
     : public RpcServer,
       private v1::Worker::WithRawMethod_Session<v1::Worker::Service> {
  public:
-  explicit Server(Handlers handlers) : handlers_(std::move(handlers)) {}
+  Server(const cluster::Credentials& credentials, Handlers handlers)
+      : handlers_(std::move(handlers)), gate_(credentials) {}
 
   bool Listen(const cluster::Address& address) {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -81,8 +83,9 @@ class Server final
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
-    builder.AddListeningPort(address.ToString(),
-                             grpc::InsecureServerCredentials());
+    // Serve checks these.
+    gate_.Guard(builder, address,
+                {kSessionMethod, kLinkMethod, kRegisterMethod, kEnrollMethod});
     builder.RegisterService(this);
     builder.RegisterService(&peer_);
     builder.RegisterService(&resolver_);
@@ -98,6 +101,7 @@ class Server final
     Serve(peer_, &decltype(peer_)::RequestLink, handlers_.link);
     Serve(resolver_, &decltype(resolver_)::RequestRegister,
           handlers_.registration);
+    Serve(resolver_, &decltype(resolver_)::RequestEnroll, handlers_.enrollment);
     return true;
   }
 
@@ -138,20 +142,24 @@ class Server final
           (service.*request)(context, stream, queue, queue, tag);
         },
         [this, &accept](Stream stream) {
-          if (!stopping_) accept(std::move(stream));
+          if (stopping_) return;
+          const absl::Status verdict = gate_.Check(stream.context());
+          verdict.ok() ? accept(std::move(stream)) : stream.Finish(verdict);
         });
   }
 
   // On one of gRPC's threads.
   grpc::Status GetStatus(grpc::ServerContext* context,
-                         const v1::StatusRequest* /*request*/,
+                         const v1::StatusRequest* request,
                          v1::WorkerStatus* response) override {
-    auto promise = std::make_shared<std::promise<v1::WorkerStatus>>();
-    std::future<v1::WorkerStatus> answer = promise->get_future();
-    loop_->Post([this, promise] {
+    auto promise =
+        std::make_shared<std::promise<absl::StatusOr<v1::WorkerStatus>>>();
+    auto answer = promise->get_future();
+    loop_->Post([this, promise, question = *request] {
       if (stopping_) return;
       v1::WorkerStatus status;
-      handlers_.status(status);
+      const absl::Status error = handlers_.status(question, status);
+      if (!error.ok()) return promise->set_value(error);
       promise->set_value(std::move(status));
     });
     while (answer.wait_for(50ms) != std::future_status::ready) {
@@ -159,13 +167,18 @@ class Server final
         return {grpc::StatusCode::UNAVAILABLE, "The daemon is shutting down."};
       }
     }
-    *response = answer.get();
-    return grpc::Status::OK;
+    absl::StatusOr<v1::WorkerStatus> status = answer.get();
+    if (status.ok()) *response = *std::move(status);
+    return {static_cast<grpc::StatusCode>(status.status().code()),
+            std::string(status.status().message())};
   }
 
   const Handlers handlers_;
+  Gate gate_;
   v1::Peer::WithRawMethod_Link<v1::Peer::Service> peer_;
-  v1::Resolver::WithRawMethod_Register<v1::Resolver::Service> resolver_;
+  v1::Resolver::WithRawMethod_Enroll<
+      v1::Resolver::WithRawMethod_Register<v1::Resolver::Service>>
+      resolver_;
   HealthService health_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::optional<EventLoop> loop_;
@@ -177,9 +190,10 @@ class Server final
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const cluster::Address& address, Handlers handlers) {
+    const cluster::Address& address, const cluster::Credentials& credentials,
+    Handlers handlers) {
   if (absl::Status status = CheckPort(address); !status.ok()) return status;
-  auto server = std::make_unique<Server>(std::move(handlers));
+  auto server = std::make_unique<Server>(credentials, std::move(handlers));
   if (!server->Listen(address)) {
     return absl::UnavailableError(
         absl::StrCat("Cannot listen on ", address.ToString(), "."));

@@ -9,11 +9,13 @@
 
 #include "absl/status/statusor.h"
 #include "cluster/address.h"
+#include "cluster/credentials.h"
 #include "proto/unique_fd.h"
 #include "server/event_loop.h"
 #include "server/stream.h"
 
 namespace muster::v1 {
+class StatusRequest;
 class WorkerStatus;
 }  // namespace muster::v1
 
@@ -26,18 +28,21 @@ class RpcServer {
     Stream::Acceptor session;
     Stream::Acceptor link;
     Stream::Acceptor registration;
-    std::function<void(v1::WorkerStatus&)> status;
+    Stream::Acceptor enrollment;
+    std::function<absl::Status(const v1::StatusRequest&, v1::WorkerStatus&)>
+        status;
   };
 
   // Listens on `address`, whose host is an IP address, unless the port is
-  // taken.
+  // taken. No handler sees a call over TCP that lacks the credentials.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
-      const cluster::Address& address, Handlers handlers);
+      const cluster::Address& address, const cluster::Credentials& credentials,
+      Handlers handlers);
 
   virtual ~RpcServer() = default;
 
   virtual EventLoop& loop() = 0;
-  // Serves a connection that was accepted elsewhere.
+  // Serves a connection whose user has been checked, and asks no more of it.
   virtual void Adopt(proto::UniqueFd connection) = 0;
   // Makes health checks fail from now on.
   virtual void StopServing() = 0;

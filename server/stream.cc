@@ -13,6 +13,11 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "cluster/certificate.h"
+#include "cluster/credentials.h"
 #include "server/transport_settings.h"
 
 namespace muster::server {
@@ -49,6 +54,18 @@ grpc::ByteBuffer ToByteBuffer(Envelope message) {
     }
   }
   return {slices.data(), slices.size()};
+}
+
+std::shared_ptr<grpc::Channel> CreateChannel(
+    const std::string& target, const cluster::Credentials& credentials,
+    grpc::ChannelArguments arguments) {
+  const std::optional<cluster::Tls>& tls = credentials.tls;
+  if (tls) arguments.SetSslTargetNameOverride(cluster::kCertifiedName);
+  return grpc::CreateCustomChannel(
+      target,
+      tls ? grpc::SslCredentials({tls->authorities, tls->key, tls->certificate})
+          : grpc::InsecureChannelCredentials(),
+      arguments);
 }
 
 Bytes FromByteBuffer(grpc::ByteBuffer& buffer) {
@@ -198,6 +215,8 @@ class Stream::AcceptedCall final : public Call {
                      call->accept_.Start(*call));
   }
 
+  const grpc::ServerContext& context() const { return context_; }
+
  private:
   void OnAccepted(bool ok) {
     if (!ok) return;
@@ -244,7 +263,8 @@ class Stream::AcceptedCall final : public Call {
 class Stream::DialledCall final : public Call {
  public:
   void Dial(EventLoop& loop, const cluster::Address& address,
-            const std::string& method) {
+            const std::string& method,
+            const cluster::Credentials& credentials) {
     grpc::ChannelArguments arguments;
     for (const auto& [key, value] : kTransportSettings) {
       arguments.SetInt(key, value);
@@ -255,8 +275,13 @@ class Stream::DialledCall final : public Call {
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
     arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-    grpc::GenericStub stub(grpc::CreateCustomChannel(
-        address.ToGrpcTarget(), grpc::InsecureChannelCredentials(), arguments));
+    grpc::GenericStub stub(
+        CreateChannel(address.ToGrpcTarget(), credentials, arguments));
+    if (!credentials.token.empty()) {
+      context_.AddMetadata(
+          cluster::kTokenHeader,
+          absl::StrCat(cluster::kTokenPrefix, credentials.token));
+    }
     stream_ = stub.PrepareCall(&context_, method, &loop.queue());
     stream_->StartCall(start_.Start(*this));
   }
@@ -288,10 +313,20 @@ class Stream::DialledCall final : public Call {
   }};
 };
 
+// "ipv4:10.0.0.1:7070", or "ipv6:[::1]:7070" with its brackets perhaps escaped.
+std::string HostOfPeer(absl::string_view peer) {
+  if (!absl::ConsumePrefix(&peer, "ipv4:") &&
+      !absl::ConsumePrefix(&peer, "ipv6:"))
+    return "";
+  return absl::StrReplaceAll(peer.substr(0, peer.rfind(':')),
+                             {{"[", ""}, {"]", ""}, {"%5B", ""}, {"%5D", ""}});
+}
+
 Stream Stream::Dial(EventLoop& loop, const cluster::Address& address,
-                    const std::string& method) {
+                    const std::string& method,
+                    const cluster::Credentials& credentials) {
   auto call = std::make_shared<DialledCall>();
-  call->Dial(loop, address, method);
+  call->Dial(loop, address, method, credentials);
   return Stream(std::move(call));
 }
 
@@ -317,5 +352,11 @@ int64_t Stream::backlog() const { return call_->backlog(); }
 void Stream::Finish(const absl::Status& status) {
   std::exchange(call_, nullptr)->Finish(status);
 }
+
+const grpc::ServerContextBase& Stream::context() const {
+  return static_cast<const AcceptedCall&>(*call_).context();
+}
+
+std::string Stream::peer_host() const { return HostOfPeer(context().peer()); }
 
 }  // namespace muster::server

@@ -13,6 +13,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "cluster/address.h"
 #include "collectives/bytes.h"
 #include "server/envelope.h"
@@ -21,14 +22,22 @@
 namespace grpc {
 class ByteBuffer;
 class ServerContext;
+class ServerContextBase;
 template <class W, class R>
 class ServerAsyncReaderWriter;
 }  // namespace grpc
+
+namespace muster::cluster {
+struct Credentials;
+}  // namespace muster::cluster
 
 namespace muster::server {
 
 // The largest message that a daemon takes.
 inline constexpr int kMaxMessageBytes = 64 << 20;
+
+// The IP address in gRPC's name for a peer, or nothing if that holds none.
+std::string HostOfPeer(absl::string_view peer);
 
 class Stream {
  public:
@@ -54,7 +63,8 @@ class Stream {
 
   // Calls `method` on a connection of its own.
   static Stream Dial(EventLoop& loop, const cluster::Address& address,
-                     const std::string& method);
+                     const std::string& method,
+                     const cluster::Credentials& credentials);
   // Hands each call to `acceptor`, until the server shuts down.
   static void Serve(Requester requester, Acceptor acceptor);
 
@@ -71,6 +81,10 @@ class Stream {
   int64_t backlog() const;
   // Ends an accepted stream after what has been written, and lets go of it.
   void Finish(const absl::Status& status);
+
+  // Of an accepted stream.
+  const grpc::ServerContextBase& context() const;
+  std::string peer_host() const;
 
  private:
   class Call;

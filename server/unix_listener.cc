@@ -26,7 +26,8 @@ bool IsAbandoned(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<UnixSocket>> UnixSocket::Bind(std::string name) {
+absl::StatusOr<std::unique_ptr<UnixSocket>> UnixSocket::Bind(std::string name,
+                                                             bool open_to_all) {
   const auto failure = [&name] {
     return absl::UnavailableError(absl::StrCat(
         "Cannot listen on the Unix socket ", name, ": ",
@@ -40,6 +41,7 @@ absl::StatusOr<std::unique_ptr<UnixSocket>> UnixSocket::Bind(std::string name) {
   proto::UniqueFd fd(
       socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd.valid() || bind(fd.get(), address->get(), address->size) != 0 ||
+      (open_to_all && IsPath(name) && chmod(name.c_str(), DEFFILEMODE) != 0) ||
       listen(fd.get(), SOMAXCONN) != 0) {
     return failure();
   }
@@ -54,9 +56,11 @@ UnixSocket::~UnixSocket() {
 }
 
 UnixListener::UnixListener(EventLoop& loop, const UnixSocket& socket,
-                           uint64_t incarnation, Handlers handlers)
+                           const GuestList& guests, uint64_t incarnation,
+                           Handlers handlers)
     : loop_(loop),
       socket_(socket),
+      guests_(guests),
       incarnation_(incarnation),
       handlers_(std::move(handlers)) {
   loop_.Watch(socket_.fd(), [this] { AcceptAll(); });
@@ -77,8 +81,12 @@ void UnixListener::AcceptAll() {
       return;
     }
     const int fd = connection.get();
-    if (!proto::PeerIsTrusted(fd)) {
-      LogError("Refused a connection to the Unix socket from another user.");
+    if (const absl::Status verdict = guests_.Admit(fd); !verdict.ok()) {
+      const absl::string_view reason = verdict.message();
+      send(fd, reason.data(), reason.size(), MSG_NOSIGNAL);
+      if (std::exchange(last_refusal_, verdict) != verdict) {
+        LogError(absl::StrCat("Refused a connection: ", reason));
+      }
       continue;
     }
     if (silent_.size() == kMostSilent) Take(silent_.front().get());

@@ -1,5 +1,6 @@
-// The daemon's Unix socket. It admits the daemon's own user and root, and sorts
+// The daemon's Unix socket. It admits the users on a GuestList, and sorts
 // their connections into gRPC and shared-memory channels by the first byte.
+// Anyone else is sent the reason, as text, and hung up on.
 //
 // gRPC cannot listen here itself: it passes no descriptors, and would take the
 // path from under a live daemon. Only the event loop's thread may call it.
@@ -17,6 +18,7 @@
 #include "proto/local_channel.h"
 #include "proto/unique_fd.h"
 #include "server/event_loop.h"
+#include "server/guest_list.h"
 
 namespace muster::server {
 
@@ -24,8 +26,10 @@ namespace muster::server {
 class UnixSocket {
  public:
   // `name` is a path, or "@" and an abstract name. Takes over a path that a
-  // dead daemon left behind, and refuses one that is in use.
-  static absl::StatusOr<std::unique_ptr<UnixSocket>> Bind(std::string name);
+  // dead daemon left behind, and refuses one that is in use. With
+  // `open_to_all`, the path's permissions keep nobody out.
+  static absl::StatusOr<std::unique_ptr<UnixSocket>> Bind(std::string name,
+                                                          bool open_to_all);
 
   UnixSocket(std::string name, proto::UniqueFd fd);
   ~UnixSocket();
@@ -47,8 +51,9 @@ class UnixListener {
         channel;
   };
 
-  // `socket` must outlive it.
-  UnixListener(EventLoop& loop, const UnixSocket& socket, uint64_t incarnation,
+  // `socket` and `guests` must outlive it.
+  UnixListener(EventLoop& loop, const UnixSocket& socket,
+               const GuestList& guests, uint64_t incarnation,
                Handlers handlers);
   UnixListener(const UnixListener&) = delete;
   UnixListener& operator=(const UnixListener&) = delete;
@@ -66,10 +71,12 @@ class UnixListener {
 
   EventLoop& loop_;
   const UnixSocket& socket_;
+  const GuestList& guests_;
   const uint64_t incarnation_;
   const Handlers handlers_;
   std::deque<proto::UniqueFd> silent_;  // Accepted, and yet to say anything.
   bool starved_ = false;
+  absl::Status last_refusal_;
 };
 
 }  // namespace muster::server

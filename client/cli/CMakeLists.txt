@@ -6,24 +6,29 @@ add_executable(muster_command
   bench.cc
   bench_report.cc
   bench_values.cc
+  certs.cc
   cluster_state.cc
   console.cc
+  doctor.cc
+  doctor_network.cc
   file_collectives.cc
+  findings.cc
   guard.cc
+  inquiry.cc
   job.cc
   main.cc
   progress_bar.cc
   relay.cc
+  resolve.cc
   run.cc
   status.cc
   status_report.cc
   survey.cc)
 set_target_properties(muster_command PROPERTIES OUTPUT_NAME muster)
 # Optimising the argument parser would only double its time to compile.
-set_source_files_properties(main.cc PROPERTIES
-  COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}"
-  COMPILE_OPTIONS -Og)
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -Og)
+target_compile_definitions(muster_command PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(muster_command PRIVATE
-  muster muster_client_messages muster_cluster muster_local_channel muster_npy
+  muster muster_client_messages muster_cluster muster_local_channel muster_npy muster_security
   absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 add_dependencies(programs muster_command)

@@ -9,18 +9,18 @@
 #include <string>
 #include <vector>
 
+#include "cluster/discovery.h"
+
 namespace muster::cli {
 
 inline constexpr int kFailure = 1;
 inline constexpr int kBadUsage = 2;
 
 struct RunFlags {
-  int workers = 1;
+  std::optional<int> workers;
   std::string devices;
-  std::string cluster;
-  std::string task;
+  cluster::ClusterFlags cluster;
   std::string listen;
-  bool insecure = false;
   bool keep_going = false;
   int max_restarts = 0;
   // Whether lines on stdout start with their rank, as those on stderr do.
@@ -74,14 +74,33 @@ struct BenchFlags {
 // It may call Run.
 int Bench(const BenchFlags& flags);
 
-struct StatusFlags {
-  std::string cluster;
+struct StatusFlags : cluster::ClusterFlags {
   std::string address;
+  bool local = false;
   bool json = false;
   bool watch = false;
 };
 
 int ShowStatus(const StatusFlags& flags);
+
+struct ResolveFlags : cluster::ClusterFlags {
+  bool json = false;
+};
+
+int Resolve(const ResolveFlags& flags);
+
+int Doctor(const cluster::ClusterFlags& flags);
+
+// How long an authority lasts, and so any certificate at most.
+inline constexpr int kAuthorityDays = 3650;
+
+struct CertsFlags {
+  std::string dir;
+  std::vector<std::string> names;
+  int days = 365;
+};
+
+int MakeCertificates(const CertsFlags& flags);
 
 }  // namespace muster::cli
 

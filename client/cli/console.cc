@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/fault.h"
 
 namespace muster::cli {
 
@@ -31,7 +32,9 @@ absl::Status Print(absl::string_view text) {
 }
 
 void Say(absl::string_view message) {
-  WriteAll(STDERR_FILENO, absl::StrCat("muster: ", message, "\n"));
+  WriteAll(
+      STDERR_FILENO,
+      absl::StrCat("muster: ", collectives::PrintableLines(message), "\n"));
 }
 
 int Fail(const absl::Status& error, int exit_status) {

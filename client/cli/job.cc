@@ -170,6 +170,7 @@ std::map<std::string, std::string> Job::EnvironmentOf(
       {"MASTER_ADDR", daemons_.spec().workers.front().address.host},
       {"MASTER_PORT", placement_.master_port},
   };
+  environment.merge(daemons_.credentials().ToVariables());
   const auto by_default = [&environment](const char* name) {
     if (std::getenv(name) == nullptr) environment.emplace(name, "1");
   };
@@ -297,7 +298,7 @@ void Job::CheckStranded() {
   if (first_look) return;
 
   // Workers answer at different moments, so one survey is not proof.
-  const std::vector<int> waiting = StrandedRanks(daemons_.spec());
+  const std::vector<int> waiting = StrandedRanks(daemons_);
   if (!std::exchange(seemed_stranded_, !waiting.empty()) || waiting.empty()) {
     return;
   }

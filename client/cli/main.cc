@@ -36,6 +36,28 @@ CLI::Option* AddOption(CLI::App& command, const char* name,
   return command.add_option(name, value, help)->option_text(placeholder);
 }
 
+CLI::Option* AddCluster(CLI::App& command, cluster::ClusterFlags& flags) {
+  return AddOption(command, "--cluster", "FILE", flags.cluster,
+                   "A cluster file, in place of what the environment says");
+}
+
+CLI::Option* AddTask(CLI::App& command, cluster::ClusterFlags& flags) {
+  return AddOption(command, "--task", "TASK", flags.task,
+                   "This host's worker, such as worker:1");
+}
+
+void AddCredentials(CLI::App& command, cluster::Security& flags) {
+  AddOption(command, "--tls-dir", "DIR", flags.tls_dir,
+            "For mutual TLS (default MUSTER_TLS_DIR)");
+  AddOption(command, "--token-file", "FILE", flags.token_file,
+            "The shared token (default MUSTER_TOKEN)");
+}
+
+void AddInsecure(CLI::App& command, cluster::Security& flags) {
+  command.add_flag("--insecure", flags.insecure,
+                   "Allow listening beyond loopback with neither");
+}
+
 CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   CLI::App* run = app.add_subcommand(
       "run", "Start daemons, and a copy of a command for each device");
@@ -49,17 +71,13 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   AddOption(*run, "--max-restarts", "N", flags.max_restarts,
             "Restart each failed replica or daemon up to N times")
       ->check(CLI::Range(0, kMaxCount));
-  CLI::Option* cluster =
-      AddOption(*run, "--cluster", "FILE", flags.cluster,
-                "Start only this host's worker of a cluster file")
-          ->excludes(workers);
-  AddOption(*run, "--task", "TASK", flags.task, "That worker, such as worker:1")
-      ->needs(cluster);
+  AddCluster(*run, flags.cluster)->excludes(workers);
+  AddTask(*run, flags.cluster)->excludes(workers);
   AddOption(*run, "--listen", "HOST:PORT", flags.listen,
-            "Where it listens, if not at its address in the file")
-      ->needs(cluster);
-  run->add_flag("--insecure", flags.insecure, "Let it listen beyond loopback")
-      ->needs(cluster);
+            "Where it listens, if not at its address in the cluster")
+      ->excludes(workers);
+  AddCredentials(*run, flags.cluster.security);
+  AddInsecure(*run, flags.cluster.security);
   run->add_option("COMMAND", flags.command,
                   "The program and its arguments; {rank} is replaced")
       ->required();
@@ -67,7 +85,7 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   muster run --workers 2 --devices 2 -- python train.py
   muster run --workers 2 --devices 'gpu:0,gpu:1;gpu:2,gpu:3' -- ./train
   muster run --workers 3 --max-restarts 1 -- ./train --log log-{rank}.txt
-  muster run --cluster cluster.yaml --task worker:1 --insecure -- ./train
+  muster run --cluster cluster.yaml --task worker:1 --tls-dir tls -- ./train
 
 Each copy gets MUSTER_ADDRESS, MUSTER_DEVICE, RANK, WORLD_SIZE, LOCAL_RANK,
 LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT. The exit status is that of the
@@ -157,7 +175,7 @@ CLI::App* AddBench(CLI::App& app, BenchFlags& flags) {
   bench->add_flag("--json", flags.json, "Print JSON instead of a table");
   bench->footer(R"(Examples:
   muster bench --workers 2 --devices 2 --sizes 1KiB,64MiB
-  muster run --cluster cluster.yaml --task worker:0 --insecure -- muster bench
+  muster run --cluster cluster.yaml --task worker:0 --tls-dir tls -- muster bench
 
 Under `muster run` it is one replica. Otherwise it starts a local cluster.)");
   return bench;
@@ -166,20 +184,74 @@ Under `muster run` it is one replica. Otherwise it starts a local cluster.)");
 CLI::App* AddStatus(CLI::App& app, StatusFlags& flags) {
   CLI::App* status = app.add_subcommand(
       "status", "Show workers and groups, and whom each call waits for");
-  CLI::Option* cluster = AddOption(*status, "--cluster", "FILE", flags.cluster,
-                                   "Ask the daemons of a cluster file");
+  CLI::Option* cluster = AddCluster(*status, flags);
   AddOption(*status, "--address", "ADDRESS", flags.address,
             "Any one daemon: HOST:PORT or unix:PATH")
       ->excludes(cluster);
+  status->add_flag("--local", flags.local,
+                   "Ask only that daemon, or this host's: a health check");
+  AddCredentials(*status, flags.security);
   status->add_flag("--json", flags.json, "Print JSON");
   status->add_flag("--watch", flags.watch, "Ask again every second");
   status->footer(R"(Examples:
   muster status
   muster status --cluster cluster.yaml --watch
 
-The default is the cluster of MUSTER_ADDRESS or, without that, those of your
-daemons on this host.)");
+The default is the cluster of MUSTER_ADDRESS, or else the one that the environment
+lists, or else those of your daemons on this host.)");
   return status;
+}
+
+CLI::App* AddResolve(CLI::App& app, ResolveFlags& flags) {
+  CLI::App* resolve = app.add_subcommand(
+      "resolve", "Print the cluster, and where it comes from");
+  AddCluster(*resolve, flags);
+  AddTask(*resolve, flags);
+  resolve->add_flag("--json", flags.json, "Print JSON");
+  resolve->footer(R"(Examples:
+  muster resolve --cluster cluster.yaml --task worker:1
+  srun muster resolve --json
+
+The source is the first of: a cluster file, TF_CONFIG, torchrun, Open MPI, Slurm
+and Kubernetes. Nothing touches the network.)");
+  return resolve;
+}
+
+CLI::App* AddDoctor(CLI::App& app, cluster::ClusterFlags& flags) {
+  CLI::App* doctor = app.add_subcommand(
+      "doctor", "Check names, ports, daemons, credentials and GPUs");
+  AddCluster(*doctor, flags);
+  AddTask(*doctor, flags);
+  AddCredentials(*doctor, flags.security);
+  AddInsecure(*doctor, flags.security);
+  doctor->footer(R"(Examples:
+  muster doctor --cluster cluster.yaml --task worker:1 --tls-dir tls
+  srun --ntasks-per-node=1 muster doctor
+
+Give it what musterd gets on this host. It says how to mend what fails, and
+changes nothing.)");
+  return doctor;
+}
+
+CLI::App* AddCerts(CLI::App& app, CertsFlags& flags) {
+  CLI::App* certs = app.add_subcommand(
+      "certs", "Make an authority and certificates for mutual TLS");
+  certs
+      ->add_option("DIR", flags.dir,
+                   "Gets the authority, in ca/, unless it has one")
+      ->required();
+  certs->add_option("NAME", flags.names,
+                    "A folder there for each (default cluster)");
+  AddOption(*certs, "--days", "N", flags.days,
+            "How long the certificates last (default 365)")
+      ->check(CLI::Range(1, kAuthorityDays));
+  certs->footer(R"(Examples:
+  muster certs certs                  # certs/cluster serves every host and client
+  muster certs certs node-a node-b    # or a folder for each
+  musterd --cluster cluster.yaml --tls-dir certs/cluster
+
+Run it again to renew or add certificates, under the same authority.)");
+  return certs;
 }
 
 // `word` is the first one after `muster`.
@@ -209,11 +281,17 @@ int Main(int argc, char** argv) {
   ReduceFlags reduce_flags;
   BenchFlags bench_flags;
   StatusFlags status_flags;
+  ResolveFlags resolve_flags;
+  cluster::ClusterFlags doctor_flags;
+  CertsFlags certs_flags;
   const CLI::App* run = AddRun(app, run_flags);
   const CLI::App* gather = AddAllGather(app, gather_flags);
   const CLI::App* reduce = AddAllReduce(app, reduce_flags);
   const CLI::App* bench = AddBench(app, bench_flags);
   const CLI::App* status = AddStatus(app, status_flags);
+  const CLI::App* resolve = AddResolve(app, resolve_flags);
+  const CLI::App* doctor = AddDoctor(app, doctor_flags);
+  const CLI::App* certs = AddCerts(app, certs_flags);
   app.footer("`muster SUBCOMMAND --help` gives options and examples.");
 
   // CLI11 must not see the command's words: it would take "[a,b]" for a list.
@@ -239,6 +317,9 @@ int Main(int argc, char** argv) {
   if (reduce->parsed()) return AllReduce(reduce_flags);
   if (bench->parsed()) return Bench(bench_flags);
   if (status->parsed()) return ShowStatus(status_flags);
+  if (resolve->parsed()) return Resolve(resolve_flags);
+  if (doctor->parsed()) return Doctor(doctor_flags);
+  if (certs->parsed()) return MakeCertificates(certs_flags);
   std::cerr << app.help();
   return kBadUsage;
 }

@@ -24,8 +24,9 @@
 #include "client/environment.h"
 #include "client/process.h"
 #include "client/timeout.h"
-#include "cluster/cluster_file.h"
+#include "cluster/credentials.h"
 #include "cluster/devices.h"
+#include "cluster/discovery.h"
 #include "collectives/fault.h"
 
 namespace muster::cli {
@@ -41,21 +42,31 @@ absl::StatusOr<std::vector<cluster::Devices>> ParseDeviceLists(
     if (!devices.ok()) return devices.status();
     lists.push_back(*std::move(devices));
   }
-  if (lists.size() == 1 || std::ssize(lists) == flags.workers) return lists;
-  return absl::InvalidArgumentError(absl::StrCat(
-      "there are ", lists.size(), " lists, and --workers is ", flags.workers));
+  if (lists.size() == 1 || std::ssize(lists) == flags.workers.value_or(1))
+    return lists;
+  return absl::InvalidArgumentError(absl::StrCat("there are ", lists.size(),
+                                                 " lists, and --workers is ",
+                                                 flags.workers.value_or(1)));
 }
 
 int RunLocalCluster(const RunFlags& flags,
+                    const cluster::Environment& environment,
+                    cluster::ClusterSpec spec,
                     std::vector<cluster::Devices> devices) {
-  const cluster::Devices first = devices.empty() ? 1 : devices.front();
-  devices.resize(flags.workers, first);
+  absl::StatusOr<cluster::Credentials> credentials =
+      cluster::ReadOrMakeCredentials(environment, spec.security);
+  if (!credentials.ok()) return Fail(credentials.status());
+  if (!devices.empty()) spec.devices = devices.front();
+  const cluster::Devices first = spec.devices;
+  devices.resize(flags.workers.value_or(1), first);
   const bool may_lose_workers = flags.keep_going || flags.max_restarts > 0;
   const absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
       client::Daemons::Start(
           {.devices = std::move(devices),
-           .separate_resolver = may_lose_workers && flags.workers > 1,
-           .spec = {.devices = first}});
+           .separate_resolver =
+               may_lose_workers && flags.workers.value_or(1) > 1,
+           .spec = std::move(spec),
+           .credentials = *std::move(credentials)});
   if (!daemons.ok()) return Fail(daemons.status());
 
   Placement placement = {
@@ -120,7 +131,7 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
           absl::StrCat("The daemon of ", daemons.TaskOf(self), " ",
                        client::DescribeExit(*exit), "."));
     }
-    absl::StatusOr<std::vector<int>> counts = DeviceCounts(spec, self);
+    absl::StatusOr<std::vector<int>> counts = DeviceCounts(daemons, self);
     if (counts.ok()) {
       (*counts)[self] = spec.devices.size();
       if (std::count(counts->begin(), counts->end(), 0) == 0) return counts;
@@ -148,28 +159,32 @@ absl::StatusOr<std::vector<int>> AwaitDeviceCounts(client::Daemons& daemons,
 
 // A job that ends at once would take the resolver with it before the other
 // launchers have learned their ranks, and they would wait until their timeout.
-void KeepResolverUntilHeard(const cluster::ClusterSpec& spec) {
-  const absl::Time deadline = absl::Now() + spec.heartbeat_timeout;
+void KeepResolverUntilHeard(const client::Daemons& daemons) {
+  const absl::Time deadline = absl::Now() + daemons.spec().heartbeat_timeout;
   while (!StopDeadline().has_value() && absl::Now() < deadline &&
-         !AllKnowDeviceCounts(spec)) {
+         !AllKnowDeviceCounts(daemons)) {
     absl::SleepFor(absl::Milliseconds(20));
   }
 }
 
-int RunOneWorker(const RunFlags& flags,
+int RunOneWorker(const RunFlags& flags, const cluster::Environment& environment,
+                 cluster::Discovery found,
                  const std::vector<cluster::Devices>& devices) {
-  absl::StatusOr<cluster::ClusterSpec> spec =
-      cluster::ReadClusterFile(flags.cluster);
-  if (!spec.ok()) return Fail(spec.status());
-  const absl::StatusOr<int> self = spec->FindSelf(flags.task);
+  cluster::ClusterSpec& spec = found.spec;
+  const absl::StatusOr<int> self = found.FindSelf(environment);
   if (!self.ok()) return Fail(self.status(), kBadUsage);
   const absl::StatusOr<absl::Duration> timeout = client::DefaultTimeout();
   if (!timeout.ok()) return Fail(timeout.status(), kBadUsage);
-  if (!devices.empty()) spec->devices = devices.front();
+  if (!devices.empty()) spec.devices = devices.front();
 
-  client::DaemonOptions options = {.spec = *spec};
+  absl::StatusOr<cluster::Credentials> credentials =
+      cluster::ReadCredentials(environment, spec.security);
+  if (!credentials.ok()) return Fail(credentials.status());
+
+  client::DaemonOptions options = {.spec = spec,
+                                   .credentials = *std::move(credentials)};
   if (!flags.listen.empty()) options.flags = {"--listen", flags.listen};
-  if (flags.insecure) options.flags.emplace_back("--insecure");
+  if (flags.cluster.security.insecure) options.flags.emplace_back("--insecure");
   const absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
       client::Daemons::StartOne(std::move(options), *self);
   if (!daemons.ok()) return Fail(daemons.status());
@@ -183,11 +198,37 @@ int RunOneWorker(const RunFlags& flags,
       .world_size = std::accumulate(counts->begin(), counts->end(), 0),
       .master_port = client::EnvironmentVariable("MASTER_PORT")};
   if (placement.master_port.empty()) {
-    placement.master_port = absl::StrCat(DeriveMasterPort(*spec));
+    placement.master_port = absl::StrCat(DeriveMasterPort(spec));
   }
   const int exit_status = RunReplicas(flags, placement, **daemons);
-  if (*self == 0 && !spec->resolver.has_value()) KeepResolverUntilHeard(*spec);
+  if (*self == 0 && !spec.resolver.has_value())
+    KeepResolverUntilHeard(**daemons);
   return exit_status;
+}
+
+int RunDiscovered(const RunFlags& flags,
+                  const std::vector<cluster::Devices>& devices) {
+  const cluster::Environment environment = flags.cluster.ToEnvironment();
+  if (flags.workers) return RunLocalCluster(flags, environment, {}, devices);
+  absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
+  if (!found.ok()) return Fail(found.status());
+  const std::optional<cluster::Launch>& launch = found->launch;
+  if (launch && (launch->enrolls || launch->local_size > 1)) {
+    Say(absl::StrCat(
+        found->source, " has started ", launch->size,
+        " processes already. Let it run the program itself, which then starts "
+        "the daemons; or give --workers, for a cluster in each process."));
+    return kBadUsage;
+  }
+  if (found->source != cluster::kDefaultSource &&
+      !(launch && launch->size == 1)) {
+    return RunOneWorker(flags, environment, *std::move(found), devices);
+  }
+  if (!flags.cluster.task.empty() || !flags.listen.empty()) {
+    Say("--task and --listen need --cluster, or a cluster in the environment.");
+    return kBadUsage;
+  }
+  return RunLocalCluster(flags, environment, std::move(found->spec), devices);
 }
 
 }  // namespace
@@ -197,10 +238,7 @@ int Run(const RunFlags& flags) {
       ParseDeviceLists(flags);
   if (!devices.ok())
     return Fail(BadFlag("--devices", devices.status()), kBadUsage);
-  return RunGuarded([&] {
-    return flags.cluster.empty() ? RunLocalCluster(flags, *devices)
-                                 : RunOneWorker(flags, *devices);
-  });
+  return RunGuarded([&] { return RunDiscovered(flags, *devices); });
 }
 
 }  // namespace muster::cli

@@ -4,6 +4,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "client/daemon_address.h"
 #include "client/worker_status.h"
 
 namespace muster::cli {
@@ -13,32 +14,35 @@ namespace {
 constexpr absl::Duration kSurveyTimeout = absl::Milliseconds(250);
 
 std::vector<absl::StatusOr<v1::WorkerStatus>> AskWorkers(
-    const cluster::ClusterSpec& spec) {
+    const client::Daemons& daemons) {
   std::vector<std::string> addresses;
-  addresses.reserve(spec.workers.size());
-  for (const cluster::WorkerSpec& worker : spec.workers) {
-    addresses.push_back(worker.address.ToString());
+  addresses.reserve(daemons.spec().workers.size());
+  for (const cluster::WorkerSpec& worker : daemons.spec().workers) {
+    addresses.push_back(client::NearestWayTo(worker.address.ToString()));
   }
-  return client::GetWorkerStatus(addresses, kSurveyTimeout);
+  return client::GetWorkerStatus(addresses, kSurveyTimeout,
+                                 daemons.credentials());
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<int>> DeviceCounts(const cluster::ClusterSpec& spec,
+absl::StatusOr<std::vector<int>> DeviceCounts(const client::Daemons& daemons,
                                               int self) {
   const absl::StatusOr<v1::WorkerStatus> status =
-      client::GetWorkerStatus({spec.workers[self].address.ToString()},
-                              kSurveyTimeout)
+      client::GetWorkerStatus(
+          {client::NearestWayTo(
+              daemons.spec().workers[self].address.ToString())},
+          kSurveyTimeout, daemons.credentials())
           .front();
   if (!status.ok()) return status.status();
   std::vector<int> counts;
   for (const auto& peer : status->workers()) counts.push_back(peer.devices());
-  counts.resize(spec.workers.size());
+  counts.resize(daemons.spec().workers.size());
   return counts;
 }
 
-bool AllKnowDeviceCounts(const cluster::ClusterSpec& spec) {
-  for (const absl::StatusOr<v1::WorkerStatus>& status : AskWorkers(spec)) {
+bool AllKnowDeviceCounts(const client::Daemons& daemons) {
+  for (const absl::StatusOr<v1::WorkerStatus>& status : AskWorkers(daemons)) {
     if (absl::IsUnavailable(status.status())) continue;
     if (!status.ok()) return false;
     for (const auto& peer : status->workers()) {
@@ -48,9 +52,9 @@ bool AllKnowDeviceCounts(const cluster::ClusterSpec& spec) {
   return true;
 }
 
-std::vector<int> StrandedRanks(const cluster::ClusterSpec& spec) {
+std::vector<int> StrandedRanks(const client::Daemons& daemons) {
   std::vector<int> ranks;
-  for (const absl::StatusOr<v1::WorkerStatus>& status : AskWorkers(spec)) {
+  for (const absl::StatusOr<v1::WorkerStatus>& status : AskWorkers(daemons)) {
     // A daemon that is gone has no replicas, but a slow one may.
     if (absl::IsUnavailable(status.status())) continue;
     if (!status.ok()) return {};

@@ -1,5 +1,6 @@
 # Debian's own Python, which is the one that has its NumPy package.
-foreach(name IN ITEMS run_test files_test bench_test status_test usage_test examples_test)
+foreach(name IN ITEMS run_test files_test bench_test status_test usage_test examples_test
+                      launcher_test resolve_test security_test)
   add_test(NAME cli_${name} COMMAND /usr/bin/python3 -B -m unittest ${name}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   set_tests_properties(cli_${name} PROPERTIES LABELS interop TIMEOUT 300

@@ -24,7 +24,15 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _clean_environment():
-    prefixes = ("MUSTER_", "MASTER_", "OMPI_", "PMI_", "SLURM_")
+    prefixes = (
+        "MUSTER_",
+        "MASTER_",
+        "OMPI_",
+        "PMI_",
+        "SLURM_",
+        "KUBERNETES_",
+        "LOCAL_",
+    )
     environment = {
         name: value
         for name, value in os.environ.items()

@@ -5,7 +5,16 @@ import re
 
 from commands import CommandTest
 
-SUBCOMMANDS = ["run", "all-gather", "all-reduce", "bench", "status"]
+SUBCOMMANDS = [
+    "run",
+    "all-gather",
+    "all-reduce",
+    "bench",
+    "status",
+    "resolve",
+    "doctor",
+    "certs",
+]
 MANUAL = pathlib.Path(__file__).parents[2] / "docs" / "commands.md"
 
 
@@ -53,6 +62,11 @@ class UsageTest(CommandTest):
             "bench --op xor": "xor",
             "bench --collective scatter": "all-gather",
             "status --address nowhere": "--address",
+            "certs": "DIR",
+            "certs made --days 0": "--days",
+            "certs made ca": "cannot name",
+            "certs made ../up": "cannot name",
+            "certs made node-a:7070": "without a port",
         }
         for words, phrase in mistakes.items():
             with self.subTest(words):

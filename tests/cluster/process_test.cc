@@ -21,6 +21,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cluster/authority.h"
 #include "muster/local_cluster.h"
 #include "tests/cluster/testbed.h"
 
@@ -220,6 +221,69 @@ TEST_F(ByHand, HostNamesMayResolveLateOrToLoopback) {
   Write("hosts", "127.0.0.2 node-a\n127.0.0.3 node-b\n");
   Thaw(second.pid());
   ExpectJobRuns("node-a:7070", "node-b:7071");
+}
+
+// With TLS, the socket is gRPC's own.
+TEST_F(ByHand, AForkedChildDoesNotProlongASessionOverTls) {
+  AdoptOrphans();
+  const absl::Time expiry = absl::Now() + absl::Hours(1);
+  const cluster::KeyPair authority = cluster::CreateAuthority(expiry).value();
+  const cluster::KeyPair own =
+      cluster::IssueCertificate(authority, "test", expiry).value();
+  Write("ca.crt", authority.certificate);
+  Write("tls.crt", own.certificate);
+  Write("tls.key", own.key);
+  const Daemon first(Musterd(file_, 0, {"--tls-dir", folder_}));
+  const Daemon second(Musterd(file_, 1, {"--tls-dir", folder_}));
+
+  Replica replica({.address = AddressOf(1), .shared_memory = false},
+                  {"MUSTER_TLS_DIR=" + folder_});
+  Group group = Group::Connect({.address = AddressOf(0),
+                                .timeout = kPatience,
+                                .shared_memory = false,
+                                .tls_dir = folder_})
+                    .value();
+  EXPECT_EQ(replica.Answer().value(), 1);
+  replica.Tell("linger");
+  const auto child = static_cast<pid_t>(replica.Answer().value());
+  const Stopwatch stopwatch;
+  replica.Kill();
+  EXPECT_TRUE(Failed(group.Barrier(), Code::kUnavailable, {1}));
+  EXPECT_LT(stopwatch.elapsed(), kNotice);
+  replica.CloseInput();
+  EXPECT_EQ(AwaitEnding(child), "exit 0");
+}
+
+TEST_F(ByHand, AForkedChildNeitherEndsNorProlongsTheHostsDaemon) {
+  AdoptOrphans();
+  Replica replica({},
+                  {"MUSTER_CLUSTER=" +
+                   Write("one.yaml", "cluster:\n  worker: " + AddressOf(0))});
+  EXPECT_EQ(replica.Answer().value(), 0);
+  const std::vector<pid_t> daemons = ChildrenOf(replica.pid());
+  ASSERT_EQ(daemons.size(), 1U);
+  replica.Tell("fork");
+  replica.Tell("reap", replica.Answer().value());
+  EXPECT_EQ(DescribeEnding(replica.Answer().value()), "exit 0");
+  replica.Tell("sum", kMedium);
+  EXPECT_OK(replica.Answer().status());
+
+  replica.Tell("linger");
+  const auto child = static_cast<pid_t>(replica.Answer().value());
+  replica.Kill();
+  EXPECT_EQ(AwaitEnding(daemons[0]), "exit 0");
+  replica.CloseInput();
+  EXPECT_EQ(AwaitEnding(child), "exit 0");
+}
+
+TEST(Processes, ALocalClusterAsksForItsTokenOverTcp) {
+  const LocalCluster cluster = LocalCluster::Start().value();
+  ConnectOptions options = cluster.OptionsFor(0);
+  options.shared_memory = false;
+  EXPECT_OK(Group::Connect(options).status());
+  options.token = "not-its-token";
+  EXPECT_TRUE(Failed(Group::Connect(options).status(), Code::kUnauthenticated,
+                     {}, {"token is wrong"}));
 }
 
 TEST(Processes, SigtermEndsWaitingCallsAndThenTheDaemon) {

@@ -3,7 +3,7 @@ set(generated ${PROJECT_BINARY_DIR}/generated)
 if(NOT MUSTER_FUZZ)
   # Never built. It gives clang-tidy and editors a command for each file.
   add_library(fuzzer_files OBJECT EXCLUDE_FROM_ALL
-    cluster_file_fuzzer.cc frame_fuzzer.cc npy_fuzzer.cc ring_fuzzer.cc)
+    cluster_file_fuzzer.cc discovery_fuzzer.cc frame_fuzzer.cc npy_fuzzer.cc ring_fuzzer.cc)
   set_target_properties(fuzzer_files PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(fuzzer_files PRIVATE muster_npy muster_worker)
   return()
@@ -43,6 +43,8 @@ target_include_directories(frame_codec SYSTEM PRIVATE ${generated})
 target_link_libraries(frame_codec PUBLIC muster_worker PRIVATE protobuf::libprotobuf)
 
 muster_fuzzer(cluster_file SECONDS 4 SEEDS ${CMAKE_CURRENT_SOURCE_DIR}/seeds/cluster_file
+  LIBRARIES muster_cluster)
+muster_fuzzer(discovery SECONDS 3 SEEDS ${CMAKE_CURRENT_SOURCE_DIR}/seeds/discovery
   LIBRARIES muster_cluster)
 muster_fuzzer(frame SECONDS 10 LIBRARIES frame_codec muster_scripts)
 muster_fuzzer(npy SECONDS 3 SEEDS ${PROJECT_SOURCE_DIR}/tests/unit/data LIBRARIES muster_npy)

@@ -2,7 +2,6 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <set>
 #include <string>
@@ -198,7 +197,8 @@ TEST(ClusterFile, ReadsEveryKeyAndWritesItBack) {
       .task = Task{"ps", 1},
       .devices = {2, {1}},
       .heartbeat_timeout = absl::Milliseconds(90500),
-      .tuning = {.segment_bytes = 65536, .inline_bytes = 0}};
+      .tuning = {.segment_bytes = 65536, .inline_bytes = 0},
+      .security = {"my certs", "/t", true, {"1000", "@staff"}}};
   const auto spec = ParseClusterFile(R"(
 name: café "#1" \
 cluster:
@@ -210,6 +210,11 @@ task: {type: ps, index: 1}
 devices: [cpu:0, cpu:1, gpu:1]
 heartbeat_timeout: 90.5
 tuning: {segment_bytes: 64 KiB, inline_bytes: 0}
+security:
+  tls_dir: my certs
+  token_file: /t
+  insecure: yes
+  socket_users: [1000, "@staff"]
 )",
                                      "f");
   ASSERT_TRUE(spec.ok()) << spec.status();
@@ -357,6 +362,10 @@ TEST(ClusterFile, ExplainsBadClusters) {
       {yaml + "tuning: {segment_bytes: 15}", "from 16 to 1MiB"},
       {yaml + "tuning: {inline_bytes: 1025KiB}", "from 0 to 1MiB"},
       {yaml + "tuning: {inline_bytes: 64KB}", "KiB or MiB"},
+      {yaml + "security: {token: hush}", "did you mean \"token_file\"?"},
+      {yaml + "security: {insecure: maybe}", "true or false"},
+      {yaml + "security:\n  tls_dir:", "f:7: tls_dir must be one line"},
+      {yaml + "security: {socket_users: [[a]]}", "not a list"},
       {"name: \"a\\nb\"\ncluster: {worker: a:1}", "name must be one line"},
   });
 }
@@ -382,22 +391,6 @@ TEST(ClusterFile, HoldsItsLimits) {
        "with aliases expanded"},
       {"job: &a [*a]", "an alias stands inside"},
   });
-}
-
-TEST(ClusterFile, ReadsPathsAndPipes) {
-  int ends[2];
-  ASSERT_EQ(pipe(ends), 0);
-  ASSERT_GT(write(ends[1], kYaml, sizeof(kYaml) - 1), 0);
-  close(ends[1]);
-  for (const auto& [path, expected] : Cases{
-           {absl::StrCat("/dev/fd/", ends[0]), FormatClusterFile(Vision())},
-           {"/", "/: is a directory"},
-           {"/dev/zero", "larger than 1 MiB"},
-           {"/no/such.yaml", "NOT_FOUND: /no/such.yaml: cannot read"},
-       }) {
-    EXPECT_THAT(Show(ReadClusterFile(path)), HasSubstr(expected)) << path;
-  }
-  close(ends[0]);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Real daemons on this host, for tests and for jobs that need no other.
 //
 // They listen on free loopback ports, and end when the LocalCluster does or
-// when this process does, however that happens. They leave no file behind.
+// when this process does, however that happens. They leave no file behind. A
+// token, which OptionsFor gives, keeps other users off the ports.
 
 #ifndef MUSTER_LOCAL_CLUSTER_H_
 #define MUSTER_LOCAL_CLUSTER_H_

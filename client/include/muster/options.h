@@ -24,10 +24,10 @@ namespace muster {
 
 struct ConnectOptions {
   // The daemon: "host:port" or "unix:PATH". The default is MUSTER_ADDRESS, and
-  // without that a daemon of this replica's own, for a group of one.
+  // without that one that is started as docs/discovery.md describes.
   std::string address;
   // "cpu:1", "gpu:0", a full device name, or a place among the devices. The
-  // default is MUSTER_DEVICE, and without that the daemon's first free device.
+  // default is MUSTER_DEVICE, and without that the launcher's or a free one.
   std::string device;
   // For connecting, and for calls that give none. The default is MUSTER_TIMEOUT
   // ("30s", "2m" or a number of seconds), and without that 10 minutes.

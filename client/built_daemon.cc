@@ -1,0 +1,7 @@
+#include "client/built_daemon.h"
+
+namespace muster::client {
+
+const char* BuiltDaemon() { return MUSTER_BUILT_DAEMON; }
+
+}  // namespace muster::client

@@ -1,0 +1,173 @@
+// `muster certs`: makes an authority once, and TLS folders that it signs.
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <string>
+#include <system_error>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cli/commands.h"
+#include "client/cli/console.h"
+#include "cluster/address.h"
+#include "cluster/authority.h"
+#include "cluster/certificate.h"
+#include "cluster/credentials.h"
+#include "cluster/diagnostic.h"
+#include "cluster/small_file.h"
+#include "proto/unique_fd.h"
+
+namespace muster::cli {
+namespace {
+
+using Path = std::filesystem::path;
+
+constexpr char kAuthorityFolder[] = "ca";
+constexpr char kAuthorityKeyFile[] = "ca.key";
+constexpr absl::Duration kDay = absl::Hours(24);
+constexpr mode_t kPublic = 0644;
+constexpr mode_t kSecret = 0600;
+
+absl::Status MakeFolder(const Path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (!error) return absl::OkStatus();
+  return absl::ErrnoToStatus(error.value(), "Cannot create " + path.string());
+}
+
+// No reader finds half of the file, or a key that is open to others.
+absl::Status Replace(const Path& path, const std::string& text, mode_t mode) {
+  std::string draft = path.string() + ".XXXXXX";
+  const proto::UniqueFd file(mkostemp(draft.data(), O_CLOEXEC));
+  int error = file.valid() ? WriteAll(file.get(), text) : errno;
+  if (error == 0 && (fchmod(file.get(), mode) != 0 || fsync(file.get()) != 0 ||
+                     std::rename(draft.c_str(), path.c_str()) != 0)) {
+    error = errno;
+  }
+  if (error == 0) return absl::OkStatus();
+  if (file.valid()) unlink(draft.c_str());
+  return absl::ErrnoToStatus(error, "Cannot write " + path.string());
+}
+
+absl::StatusOr<cluster::KeyPair> MakeAuthority(const Path& folder) {
+  absl::StatusOr<cluster::KeyPair> authority =
+      cluster::CreateAuthority(absl::Now() + kAuthorityDays * kDay);
+  absl::Status status = authority.status();
+  if (status.ok()) status = MakeFolder(folder);
+  if (status.ok()) {
+    status = Replace(folder / kAuthorityKeyFile, authority->key, kSecret);
+  }
+  if (status.ok()) {
+    status = Replace(folder / cluster::kAuthorityFile, authority->certificate,
+                     kPublic);
+  }
+  if (status.ok()) {
+    status = Print(
+        absl::StrCat(folder.string(),
+                     ": a new authority. Keep it here; no host needs it.\n"));
+  }
+  if (!status.ok()) return status;
+  return authority;
+}
+
+// Half an authority is an error: a new one would disown what the old one
+// signed.
+absl::StatusOr<cluster::KeyPair> OpenAuthority(const Path& folder) {
+  const std::string key_path = folder / kAuthorityKeyFile;
+  const absl::StatusOr<std::string> certificate = cluster::ReadSmallFile(
+      folder / cluster::kAuthorityFile, "authority's certificate");
+  const absl::StatusOr<std::string> key =
+      cluster::ReadSmallFile(key_path, "authority's key");
+  if (absl::IsNotFound(certificate.status()) &&
+      absl::IsNotFound(key.status())) {
+    return MakeAuthority(folder);
+  }
+  if (!certificate.ok()) return certificate.status();
+  if (!key.ok()) return key.status();
+  if (const absl::Status status = cluster::VerifyKey(*key, *certificate);
+      !status.ok()) {
+    return cluster::Location{key_path}.Prefix(status);
+  }
+  return cluster::KeyPair{*certificate, *key};
+}
+
+absl::Status Issue(const cluster::KeyPair& authority, const Path& folder,
+                   int days) {
+  const absl::StatusOr<absl::Time> limit =
+      cluster::ExpiryOf(authority.certificate);
+  if (!limit.ok()) return limit.status();
+  const absl::Time expiry = std::min(absl::Now() + days * kDay, *limit);
+  const absl::StatusOr<cluster::KeyPair> issued =
+      cluster::IssueCertificate(authority, folder.filename(), expiry);
+  if (!issued.ok()) return issued.status();
+  absl::Status status = cluster::VerifyCertificate(
+      issued->certificate, authority.certificate, cluster::TlsRole::kServer);
+  if (!status.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("The new certificate would be refused, since it ",
+                     status.message(), ". Start again in an empty folder."));
+  }
+  status = MakeFolder(folder);
+  for (const auto& [file, text] :
+       {std::pair(cluster::kAuthorityFile, &authority.certificate),
+        std::pair(cluster::kKeyFile, &issued->key),
+        std::pair(cluster::kCertificateFile, &issued->certificate)}) {
+    if (!status.ok()) return status;
+    status =
+        Replace(folder / file, *text, text == &issued->key ? kSecret : kPublic);
+  }
+  if (!status.ok()) return status;
+  return Print(absl::StrCat(
+      folder.string(), ": valid until ",
+      absl::FormatTime("%F", expiry, absl::UTCTimeZone()),
+      ". Give it to daemons and clients as --tls-dir or MUSTER_TLS_DIR.\n"));
+}
+
+// It becomes both a folder's name and a certificate's.
+absl::StatusOr<std::string> ParseName(const std::string& name) {
+  const absl::StatusOr<cluster::Address> address = cluster::Address::Parse(
+      absl::StrContains(name, ':') ? absl::StrCat("[", name, "]:1")
+                                   : absl::StrCat(name, ":1"));
+  if (address.ok() && address->host != kAuthorityFolder) return address->host;
+  return absl::InvalidArgumentError(absl::StrCat(
+      cluster::Quoted(name), " cannot name a certificate. Give a host name or ",
+      "an IP address, without a port, and other than \"ca\"."));
+}
+
+}  // namespace
+
+int MakeCertificates(const CertsFlags& flags) {
+  std::vector<std::string> names;
+  for (const std::string& given : flags.names) {
+    const absl::StatusOr<std::string> name = ParseName(given);
+    if (!name.ok()) return Fail(name.status(), kBadUsage);
+    names.push_back(*name);
+  }
+  if (names.empty()) names = {"cluster"};
+
+  const Path root = flags.dir;
+  if (const absl::Status made = MakeFolder(root); !made.ok()) return Fail(made);
+  // Two runs at once must not each make an authority.
+  const proto::UniqueFd lock(open(root.c_str(), O_RDONLY | O_CLOEXEC));
+  flock(lock.get(), LOCK_EX);
+  const absl::StatusOr<cluster::KeyPair> authority =
+      OpenAuthority(root / kAuthorityFolder);
+  if (!authority.ok()) return Fail(authority.status());
+  for (const std::string& name : names) {
+    const absl::Status status = Issue(*authority, root / name, flags.days);
+    if (!status.ok()) return Fail(status);
+  }
+  return 0;
+}
+
+}  // namespace muster::cli

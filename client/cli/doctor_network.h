@@ -1,0 +1,22 @@
+// The checks of `muster doctor` that concern other hosts: names, ports, and
+// what the daemons say.
+
+#ifndef MUSTER_CLIENT_CLI_DOCTOR_NETWORK_H_
+#define MUSTER_CLIENT_CLI_DOCTOR_NETWORK_H_
+
+#include <optional>
+
+#include "client/cli/findings.h"
+#include "cluster/credentials.h"
+#include "cluster/discovery.h"
+
+namespace muster::cli {
+
+// `self` is this host's place among the workers, if it has one. It takes ten
+// seconds at most.
+void CheckNetwork(const cluster::Discovery& found, std::optional<int> self,
+                  const cluster::Credentials& credentials, Findings& findings);
+
+}  // namespace muster::cli
+
+#endif  // MUSTER_CLIENT_CLI_DOCTOR_NETWORK_H_

@@ -1,0 +1,51 @@
+// Finds the daemons that a command's flags or the environment name, and asks
+// them what they know. Thread-compatible.
+
+#ifndef MUSTER_CLIENT_CLI_INQUIRY_H_
+#define MUSTER_CLIENT_CLI_INQUIRY_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "client/cli/cluster_state.h"
+#include "client/cli/commands.h"
+#include "cluster/credentials.h"
+#include "muster/v1/status.pb.h"
+
+namespace muster::cli {
+
+inline constexpr char kNoDaemons[] =
+    "No daemon of yours runs on this host. Name one elsewhere with --cluster "
+    "FILE, --address HOST:PORT or MUSTER_ADDRESS.";
+
+class Inquiry {
+ public:
+  static absl::StatusOr<Inquiry> Create(const StatusFlags& flags);
+
+  // Asks the daemons, and then the others that their answers name. It remembers
+  // those, so the first may be lost by the next time. Empty if nothing names a
+  // daemon, and none of this user's runs on this host.
+  std::vector<ClusterState> Ask(const v1::StatusRequest& request = {},
+                                absl::Duration timeout = absl::Seconds(1));
+
+  // Whether any daemon answered the last time.
+  bool answered() const { return answered_; }
+
+ private:
+  Inquiry() = default;
+
+  void AskEach(absl::Span<Answer> daemons, const v1::StatusRequest& request,
+               absl::Duration timeout) const;
+
+  std::vector<Answer> named_;
+  // An error matters only to a daemon that must be asked over TCP.
+  absl::StatusOr<cluster::Credentials> credentials_;
+  bool local_ = false;
+  bool answered_ = false;
+};
+
+}  // namespace muster::cli
+
+#endif  // MUSTER_CLIENT_CLI_INQUIRY_H_

@@ -1,0 +1,40 @@
+// The daemon of a process that was given no address, but is part of a job: one
+// for each host, which the first process to need it starts, and which exits
+// after the last. Thread-safe.
+//
+// All that it goes by is an Environment. A caller that learns of its job in
+// some other way, as from PyTorch's store, sets the variables that say the
+// same.
+
+#ifndef MUSTER_CLIENT_HOST_DAEMON_H_
+#define MUSTER_CLIENT_HOST_DAEMON_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "cluster/environment.h"
+
+namespace muster::client {
+
+struct HostDaemon {
+  // "unix:" and its socket.
+  std::string address;
+  // The device and the rank that a launcher meant for this process, if one did.
+  std::string device;
+  std::optional<int> rank;
+};
+
+// Returns nothing if the process is on its own. It is an error if the
+// environment speaks of a job that cannot be made out, since each of its
+// processes would quietly get a group of one.
+absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
+    const cluster::Environment& environment, absl::Duration timeout);
+
+// Whether Connect would do anything but start a group of one.
+bool IsPartOfJob();
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_HOST_DAEMON_H_

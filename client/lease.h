@@ -1,0 +1,34 @@
+// A process's end of proto/lease.h: starts the daemon of a name unless it runs
+// already, and keeps it running until this process ends. Thread-safe.
+
+#ifndef MUSTER_CLIENT_LEASE_H_
+#define MUSTER_CLIENT_LEASE_H_
+
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/process.h"
+
+namespace muster::client {
+
+struct LeaseTerms {
+  // An abstract socket name.
+  std::string name;
+  // Whether this process knows enough to start the daemon.
+  bool may_start = true;
+  // If not empty, the socket at which somebody else's daemon would do instead.
+  std::string alternative;
+  absl::Duration timeout;
+};
+
+// Returns the name of the daemon's Unix socket, once it takes replicas. `start`
+// hands the daemon the socket that it is given.
+absl::StatusOr<std::string> TakeLease(
+    const LeaseTerms& terms,
+    absl::FunctionRef<absl::StatusOr<Process>(int listener)> start);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_LEASE_H_

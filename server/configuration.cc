@@ -1,0 +1,117 @@
+#include "server/configuration.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "cluster/certificate.h"
+#include "cluster/diagnostic.h"
+#include "server/link.h"
+
+namespace muster::server {
+namespace {
+
+// Fills in who the daemon is, and returns the address that others know it by.
+absl::StatusOr<cluster::Address> TakePlace(
+    const cluster::Discovery& found, const cluster::Environment& environment,
+    DaemonConfig& config) {
+  const cluster::ClusterSpec& spec = config.spec;
+  if (found.launch && found.launch->enrolls) {
+    const std::optional<cluster::Enrollment>& own = found.launch->enrollment;
+    if (!own || environment.Has("MUSTER_TASK")) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "Under ", found.source,
+          ", only the first process on each host may be musterd, and its rank "
+          "decides its task."));
+    }
+    config.launch = found.launch;
+    config.name = spec.task ? spec.task->ToString()
+                            : absl::StrCat("of rank ", own->first_rank);
+    return own->address;
+  }
+  if (environment.Get("MUSTER_TASK") == "resolver") {
+    config.index = kResolverIndex;
+    config.name = "resolver";
+    if (spec.resolver) return *spec.resolver;
+    return absl::InvalidArgumentError(
+        "The cluster has no \"resolver\" address, so the resolver runs in the "
+        "first worker.");
+  }
+  const absl::StatusOr<int> index = found.FindSelf(environment);
+  if (!index.ok()) return index.status();
+  config.index = *index;
+  config.name = spec.workers[*index].task.ToString();
+  return spec.workers[*index].address;
+}
+
+// A daemon whose address is a host's name listens on every interface, since
+// that name may mean 127.0.1.1 on the host itself, or an address outside a
+// container.
+cluster::Address ListenAddressFor(const cluster::Address& own) {
+  return own.IsLoopback() ? own : cluster::Address{"::", own.port};
+}
+
+absl::Status Protect(const cluster::Environment& environment,
+                     const cluster::Address& own, DaemonConfig& config) {
+  const absl::StatusOr<cluster::Security> security =
+      cluster::ChooseSecurity(environment, config.spec.security);
+  if (!security.ok()) return security.status();
+  absl::StatusOr<GuestList> guests = GuestList::Parse(security->socket_users);
+  if (!guests.ok()) return guests.status();
+  config.guests = *std::move(guests);
+  absl::StatusOr<cluster::Credentials> credentials =
+      cluster::ReadCredentials(environment, *security);
+  if (!credentials.ok()) return credentials.status();
+  config.credentials = *std::move(credentials);
+
+  if (const std::optional<cluster::Tls>& tls = config.credentials.tls) {
+    const absl::Status serves = cluster::VerifyCertificate(
+        tls->certificate, tls->authorities, cluster::TlsRole::kServer);
+    const std::string path =
+        absl::StrCat(tls->dir, "/", cluster::kCertificateFile);
+    if (!serves.ok()) return cluster::Location{path}.Prefix(serves);
+  }
+  if (config.listen.IsLoopback()) return absl::OkStatus();
+  return cluster::CheckProtection(own.IsLoopback() ? config.listen : own,
+                                  config.credentials, *security);
+}
+
+}  // namespace
+
+absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
+  cluster::Environment environment = flags.ToEnvironment();
+  if (!flags.devices.empty()) environment.Set("MUSTER_DEVICES", "");
+  absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
+  if (!found.ok()) return found.status();
+  if (!flags.devices.empty()) {
+    absl::StatusOr<cluster::Devices> devices =
+        cluster::Devices::Parse(flags.devices);
+    if (!devices.ok()) return devices.status();
+    found->spec.devices = *std::move(devices);
+  }
+
+  std::optional<cluster::Address> listen;
+  if (!flags.listen.empty()) {
+    absl::StatusOr<cluster::Address> parsed =
+        cluster::Address::Parse(flags.listen);
+    if (!parsed.ok()) return parsed.status();
+    listen = *std::move(parsed);
+    // No other daemon expects this one anywhere else.
+    if (found->source == cluster::kDefaultSource ||
+        (found->launch && found->launch->on_one_host())) {
+      found->spec.workers[0].address = *listen;
+    }
+  }
+
+  DaemonConfig config{.spec = found->spec, .socket = flags.socket};
+  const absl::StatusOr<cluster::Address> own =
+      TakePlace(*found, environment, config);
+  if (!own.ok()) return own.status();
+  config.listen = listen.value_or(ListenAddressFor(*own));
+  if (config.listen.host == "localhost") config.listen.host = "127.0.0.1";
+  if (absl::Status status = Protect(environment, *own, config); !status.ok()) {
+    return status;
+  }
+  return config;
+}
+
+}  // namespace muster::server

@@ -1,0 +1,45 @@
+// What a daemon is to do, from its flags, the environment and the cluster's
+// source. Plain values.
+
+#ifndef MUSTER_SERVER_CONFIGURATION_H_
+#define MUSTER_SERVER_CONFIGURATION_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "cluster/address.h"
+#include "cluster/credentials.h"
+#include "cluster/discovery.h"
+#include "cluster/spec.h"
+#include "server/guest_list.h"
+
+namespace muster::server {
+
+struct DaemonFlags : cluster::ClusterFlags {
+  std::string devices;
+  std::string listen;
+  std::string socket;
+};
+
+struct DaemonConfig {
+  // For the log: the task, as far as it is known.
+  std::string name;
+  cluster::ClusterSpec spec;
+  // A place in spec.workers, or kResolverIndex for a resolver that runs alone.
+  int index = 0;
+  // Set, with its enrollment, if the workers and the index are yet to be learnt
+  // from the first worker.
+  std::optional<cluster::Launch> launch;
+  cluster::Address listen;
+  // Empty for the name that follows from the daemon's address.
+  std::string socket;
+  cluster::Credentials credentials;
+  GuestList guests;
+};
+
+absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags);
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_CONFIGURATION_H_

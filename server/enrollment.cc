@@ -1,0 +1,190 @@
+#include "server/enrollment.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "cluster/spec.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
+#include "muster/v1/resolver.pb.h"
+#include "server/envelope.h"
+#include "server/methods.h"
+
+namespace muster::server {
+namespace {
+
+constexpr int64_t kMostEnrollmentBytes = 4096;
+constexpr int64_t kMostWorkerListBytes = int64_t{512} * cluster::kMaxWorkers;
+
+absl::StatusOr<cluster::Enrollment> DecodeEnrollment(
+    const collectives::Bytes& wire, const std::string& host) {
+  v1::Enrollment message;
+  if (Unseal(wire, kMostEnrollmentBytes, message)) {
+    const absl::StatusOr<cluster::Address> address = cluster::Address::Parse(
+        cluster::Address{host, message.port()}.ToString());
+    if (address.ok()) {
+      return cluster::Enrollment{message.cluster(), message.size(),
+                                 message.first_rank(), message.local_size(),
+                                 *address};
+    }
+  }
+  return absl::FailedPreconditionError(
+      "A worker must enroll over TCP, with a valid Enrollment.");
+}
+
+Envelope EncodeEnrollment(const cluster::Enrollment& enrollment) {
+  v1::Enrollment message;
+  message.set_cluster(enrollment.cluster);
+  message.set_size(enrollment.size);
+  message.set_first_rank(enrollment.first_rank);
+  message.set_local_size(enrollment.local_size);
+  message.set_port(enrollment.address.port);
+  return Seal(message);
+}
+
+// Empty if it makes no sense.
+std::vector<cluster::Address> DecodeAddresses(const v1::WorkerList& list) {
+  std::vector<cluster::Address> addresses;
+  for (const std::string& text : list.addresses()) {
+    const absl::StatusOr<cluster::Address> address =
+        cluster::Address::Parse(text);
+    if (!address.ok()) return {};
+    addresses.push_back(*address);
+  }
+  if (list.addresses_size() > cluster::kMaxWorkers || list.self() < 0 ||
+      list.self() >= list.addresses_size()) {
+    return {};
+  }
+  return addresses;
+}
+
+}  // namespace
+
+class Registrar::Applicant final : private Stream::Handler {
+ public:
+  Applicant(Registrar& registrar, Stream stream)
+      : registrar_(registrar), stream_(std::move(stream)) {
+    stream_.SetHandler(*this);
+  }
+
+  bool enrolled() const { return first_rank_.has_value(); }
+
+  // `missing` is empty once the list is complete.
+  void Tell(const std::string& missing) {
+    if (!enrolled() || std::exchange(told_, missing) == missing) return;
+    const cluster::Registry& registry = registrar_.registry_;
+    v1::WorkerList list;
+    list.set_missing(missing);
+    if (registry.complete()) {
+      list.set_self(registry.IndexOf(*first_rank_));
+      for (const cluster::Address& address : registry.addresses()) {
+        list.add_addresses(address.ToString());
+      }
+    }
+    stream_.Write(Seal(list));
+  }
+
+ private:
+  void OnMessage(const collectives::Bytes& message) override {
+    if (enrolled()) return Leave();
+    const absl::StatusOr<cluster::Enrollment> enrollment =
+        DecodeEnrollment(message, stream_.peer_host());
+    const absl::Status status = enrollment.ok()
+                                    ? registrar_.registry_.Add(*enrollment)
+                                    : enrollment.status();
+    if (!status.ok()) {
+      stream_.Finish(status);
+      return Leave();
+    }
+    first_rank_ = enrollment->first_rank;
+  }
+  void OnEndOfMessages() override { Leave(); }
+  void OnClosed(const absl::Status& /*status*/) override { Leave(); }
+
+  void Leave() {
+    if (enrolled()) registrar_.registry_.Remove(*first_rank_);
+    registrar_.applicants_.remove_if(
+        [self = this](const Applicant& other) { return &other == self; });
+  }
+
+  Registrar& registrar_;
+  Stream stream_;
+  std::optional<int> first_rank_;
+  std::optional<std::string> told_;
+};
+
+Registrar::Registrar(cluster::Registry registry)
+    : registry_(std::move(registry)) {}
+
+Registrar::~Registrar() = default;
+
+void Registrar::Accept(Stream stream) {
+  if (applicants_.size() >= size_t{2} * cluster::kMaxWorkers) {
+    // The oldest that has yet to speak is the likeliest never to.
+    const auto silent =
+        std::find_if(applicants_.begin(), applicants_.end(),
+                     [](const Applicant& other) { return !other.enrolled(); });
+    if (silent == applicants_.end()) return;
+    applicants_.erase(silent);
+  }
+  applicants_.emplace_back(*this, std::move(stream));
+}
+
+void Registrar::Tick() {
+  const std::string missing =
+      registry_.complete() ? "" : registry_.DescribeMissing();
+  for (Applicant& applicant : applicants_) applicant.Tell(missing);
+}
+
+Enrollee::Enrollee(EventLoop& loop, const cluster::Credentials& credentials,
+                   const cluster::Address& first,
+                   cluster::Enrollment enrollment, Events events)
+    : first_(first),
+      enrollment_(std::move(enrollment)),
+      events_(std::move(events)),
+      dialer_(loop, credentials,
+              {.address = first,
+               .method = kEnrollMethod,
+               .name = "the first worker",
+               .probes = true}) {}
+
+void Enrollee::Tick() {
+  if (answered_ || !dialer_.due()) return;
+  if (stream_) return OnClosed(absl::UnavailableError("no answer"));
+  stream_ = dialer_.Dial();
+  stream_.SetHandler(*this);
+  stream_.Write(EncodeEnrollment(enrollment_));
+}
+
+void Enrollee::OnMessage(const collectives::Bytes& message) {
+  v1::WorkerList list;
+  const bool parsed = Unseal(message, kMostWorkerListBytes, list).has_value();
+  const std::vector<cluster::Address> addresses = DecodeAddresses(list);
+  if (!parsed || addresses.empty() == list.missing().empty()) {
+    answered_ = false;
+    return OnClosed(
+        absl::FailedPreconditionError("It sent a malformed list of workers."));
+  }
+  answered_ = true;
+  dialer_.OnAnswered();
+  if (!addresses.empty()) return events_.listed(addresses, list.self());
+  events_.waiting(
+      collectives::Printable(list.missing(), collectives::kMaxReasonBytes));
+}
+
+void Enrollee::OnClosed(const absl::Status& status) {
+  stream_ = {};
+  std::string refusal;
+  if (std::exchange(answered_, false)) {
+    dialer_.OnLost();
+  } else {
+    refusal = dialer_.OnFailed(status);
+  }
+  events_.waiting(absl::StrCat(
+      "the daemon of rank 0 (", first_.ToString(),
+      refusal.empty() ? ") does not answer" : ") refuses this one: ", refusal));
+}
+
+}  // namespace muster::server

@@ -1,0 +1,70 @@
+// Both ends of the Resolver service's Enroll, by which workers find each other
+// when the launcher lists no hosts. Only the event loop's thread may call them.
+
+#ifndef MUSTER_SERVER_ENROLLMENT_H_
+#define MUSTER_SERVER_ENROLLMENT_H_
+
+#include <functional>
+#include <list>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "cluster/credentials.h"
+#include "cluster/registry.h"
+#include "server/dialer.h"
+#include "server/event_loop.h"
+#include "server/stream.h"
+
+namespace muster::server {
+
+// The first worker's end.
+class Registrar {
+ public:
+  explicit Registrar(cluster::Registry registry);
+  ~Registrar();
+
+  void Accept(Stream stream);
+  // Tells the workers what has changed.
+  void Tick();
+
+ private:
+  class Applicant;
+
+  cluster::Registry registry_;
+  std::list<Applicant> applicants_;
+};
+
+// Every worker's end. It stays enrolled, so that a first worker that restarts
+// learns the list again.
+class Enrollee final : private Stream::Handler {
+ public:
+  struct Events {
+    std::function<void(const std::string& why)> waiting;
+    // All workers, in rank order, and this one's place. It may come again.
+    std::function<void(const std::vector<cluster::Address>&, int self)> listed;
+  };
+
+  // `credentials` must outlive it.
+  Enrollee(EventLoop& loop, const cluster::Credentials& credentials,
+           const cluster::Address& first, cluster::Enrollment enrollment,
+           Events events);
+
+  void Tick();
+
+ private:
+  void OnMessage(const collectives::Bytes& message) override;
+  void OnEndOfMessages() override { OnClosed(absl::OkStatus()); }
+  void OnClosed(const absl::Status& status) override;
+
+  const cluster::Address first_;
+  const cluster::Enrollment enrollment_;
+  const Events events_;
+  Dialer dialer_;
+  Stream stream_;
+  bool answered_ = false;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_ENROLLMENT_H_

@@ -1,0 +1,164 @@
+#include "server/gate.h"
+
+#include <grpc/grpc.h>
+#include <grpc/grpc_security_constants.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server_builder.h>
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/server_interceptor.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "cluster/certificate.h"
+#include "cluster/stall_clock.h"
+#include "server/log.h"
+#include "server/stream.h"
+
+namespace muster::server {
+namespace {
+
+using grpc::experimental::InterceptionHookPoints;
+using grpc::experimental::ServerRpcInfo;
+
+class Sentry final : public grpc::experimental::Interceptor {
+ public:
+  Sentry(Gate& gate, grpc::ServerContextBase& call)
+      : gate_(gate), call_(call) {}
+
+  void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
+    if (batch->QueryInterceptionHookPoint(
+            InterceptionHookPoints::POST_RECV_INITIAL_METADATA)) {
+      if (const absl::Status status = gate_.Check(call_); !status.ok()) {
+        // Unlike TryCancel, this tells the caller why.
+        grpc_call_cancel_with_status(call_.c_call(),
+                                     GRPC_STATUS_UNAUTHENTICATED,
+                                     std::string(status.message()).c_str(),
+                                     /*reserved=*/nullptr);
+      }
+    }
+    batch->Proceed();
+  }
+
+ private:
+  Gate& gate_;
+  grpc::ServerContextBase& call_;
+};
+
+class SentryFactory final
+    : public grpc::experimental::ServerInterceptorFactoryInterface {
+ public:
+  SentryFactory(Gate& gate, std::vector<std::string> exempt)
+      : gate_(gate), exempt_(std::move(exempt)) {}
+
+  Sentry* CreateServerInterceptor(ServerRpcInfo* call) override {
+    const bool is_exempt =
+        call->method() != nullptr &&
+        std::count(exempt_.begin(), exempt_.end(), call->method()) > 0;
+    return is_exempt ? nullptr : new Sentry(gate_, *call->server_context());
+  }
+
+ private:
+  Gate& gate_;
+  const std::vector<std::string> exempt_;
+};
+
+std::shared_ptr<grpc::ServerCredentials> PortCredentials(
+    const std::optional<cluster::Tls>& tls) {
+  if (!tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_BUT_DONT_VERIFY);
+  options.pem_root_certs = tls->authorities;
+  options.pem_key_cert_pairs = {{tls->key, tls->certificate}};
+  return grpc::SslServerCredentials(options);
+}
+
+absl::Status CheckCertificate(const grpc::ServerContextBase& call,
+                              const cluster::Tls& tls) {
+  const auto property = [context = call.auth_context()](const char* name) {
+    if (context == nullptr) return std::string();
+    const std::vector<grpc::string_ref> values =
+        context->FindPropertyValues(name);
+    return values.empty() ? std::string()
+                          : std::string(values[0].data(), values[0].size());
+  };
+  const std::string certificate = property(GRPC_X509_PEM_CERT_PROPERTY_NAME);
+  if (certificate.empty()) {
+    return absl::UnauthenticatedError(
+        "The daemon requires mutual TLS, and the caller has no certificate.");
+  }
+  const absl::Status verdict = cluster::VerifyCertificate(
+      certificate + property(GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME),
+      tls.authorities, cluster::TlsRole::kClient);
+  if (verdict.ok()) return verdict;
+  return absl::UnauthenticatedError(
+      absl::StrCat("The caller's certificate ", verdict.message(), "."));
+}
+
+absl::Status CheckBearer(const grpc::ServerContextBase& call,
+                         const std::string& token) {
+  const auto header = call.client_metadata().find(cluster::kTokenHeader);
+  if (header == call.client_metadata().end()) {
+    return absl::UnauthenticatedError(
+        "The daemon requires a token, and the caller has none. Set "
+        "MUSTER_TOKEN or MUSTER_TOKEN_FILE.");
+  }
+  const absl::string_view value(header->second.data(), header->second.size());
+  if (absl::StartsWithIgnoreCase(value, cluster::kTokenPrefix) &&
+      cluster::IsSameToken(value.substr(cluster::kTokenPrefix.size()), token)) {
+    return absl::OkStatus();
+  }
+  return absl::UnauthenticatedError(
+      "The caller's token is wrong: it differs from the daemon's.");
+}
+
+}  // namespace
+
+void Gate::Guard(grpc::ServerBuilder& builder, const cluster::Address& address,
+                 std::vector<std::string> exempt) {
+  builder.AddListeningPort(address.ToString(),
+                           PortCredentials(credentials_.tls));
+  if (credentials_.empty()) return;
+  std::vector<
+      std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>>
+      factories;
+  factories.push_back(
+      std::make_unique<SentryFactory>(*this, std::move(exempt)));
+  builder.experimental().SetInterceptorCreators(std::move(factories));
+}
+
+absl::Status Gate::Check(const grpc::ServerContextBase& call) {
+  if (credentials_.empty()) return absl::OkStatus();
+  // These came through the Unix socket, which has checked their user.
+  const std::string peer = call.peer();
+  if (absl::StartsWith(peer, "fd:") || absl::StartsWith(peer, "unix")) {
+    return absl::OkStatus();
+  }
+  absl::Status status;
+  if (credentials_.tls) status = CheckCertificate(call, *credentials_.tls);
+  if (status.ok() && !credentials_.token.empty()) {
+    status = CheckBearer(call, credentials_.token);
+  }
+  if (!status.ok()) LogRefusal(peer, status);
+  return status;
+}
+
+// Callers try again and again, and strangers must not fill the disk.
+void Gate::LogRefusal(const std::string& peer, const absl::Status& refusal) {
+  constexpr size_t kMostLinesAMinute = 16;
+  const std::string line = absl::StrCat(
+      "Refused a call from ", HostOfPeer(peer), ": ", refusal.message());
+  const absl::Time now = cluster::MonotonicNow();
+  const std::lock_guard lock(mutex_);
+  if (now - logged_since_ > absl::Minutes(1)) {
+    logged_since_ = now;
+    logged_.clear();
+  }
+  if (logged_.size() < kMostLinesAMinute && logged_.insert(line).second) {
+    LogError(line);
+  }
+}
+
+}  // namespace muster::server

@@ -1,0 +1,215 @@
+"""Jobs under srun, mpirun and torchrun, whose variables the tests set themselves."""
+
+import json
+import os
+import pathlib
+import signal
+
+import numpy as np
+from commands import CommandTest, children_of
+
+
+def slurm(rank, counts, cyclic=False):
+    """The nodes are 127.0.0.1, 127.0.0.2 and so on."""
+    places = [(node, i) for node, count in enumerate(counts) for i in range(count)]
+    node, local = sorted(places, key=lambda p: p[::-1] if cyclic else p)[rank]
+    return {
+        "SLURM_JOB_ID": os.getpid(),
+        "SLURM_STEP_ID": 0,
+        "SLURM_STEP_NODELIST": f"127.0.0.[1-{len(counts)}]",
+        "SLURM_STEP_TASKS_PER_NODE": ",".join(map(str, counts)),
+        "SLURM_STEP_NUM_TASKS": sum(counts),
+        "SLURM_PROCID": rank,
+        "SLURM_NODEID": node,
+        "SLURM_LOCALID": local,
+    }
+
+
+def torchrun(rank, counts):
+    place = slurm(rank, counts)
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": sum(counts),
+        "LOCAL_RANK": place["SLURM_LOCALID"],
+        "LOCAL_WORLD_SIZE": counts[place["SLURM_NODEID"]],
+        "GROUP_RANK": place["SLURM_NODEID"],
+        "GROUP_WORLD_SIZE": len(counts),
+        "MASTER_ADDR": "localhost",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RUN_ID": os.getpid(),
+    }
+
+
+def mpirun(rank, counts, cyclic=False):
+    place = slurm(rank, counts, cyclic)
+    return {
+        "OMPI_COMM_WORLD_RANK": rank,
+        "OMPI_COMM_WORLD_SIZE": sum(counts),
+        "OMPI_COMM_WORLD_LOCAL_RANK": place["SLURM_LOCALID"],
+        "OMPI_COMM_WORLD_LOCAL_SIZE": counts[place["SLURM_NODEID"]],
+        "PMIX_NAMESPACE": os.getpid(),
+        "PMIX_SERVER_URI2": place["SLURM_NODEID"],
+        "MUSTER_RESOLVER": "127.0.0.1",
+    }
+
+
+def daemons_under(pid):
+    found = []
+    for child in children_of(pid):
+        try:
+            name = pathlib.Path(f"/proc/{child}/comm").read_text()
+        except OSError:
+            continue
+        found += [child] if name == "musterd\n" else daemons_under(child)
+    return found
+
+
+class LauncherTest(CommandTest):
+    def launch(self, variables, *words, value=0, **more):
+        """Starts one process, whose part of the gather is `value`."""
+        np.save(self.folder / f"in-{value}.npy", [value])
+        words = words or ("muster", "all-gather", f"in-{value}.npy", "-o", "{rank}.npy")
+        env = {name: str(text) for name, text in (variables | more).items()}
+        return self.start(*words, env=env)
+
+    def launch_all(self, launcher, counts, ranks=None, **more):
+        ranks = range(sum(counts)) if ranks is None else ranks
+        return [self.launch(launcher(r, counts), value=r, **more) for r in ranks]
+
+    def assert_gathered(self, jobs, order):
+        for job in jobs:
+            self.finish(job)
+        for rank in range(len(order)):
+            result = self.folder / f"{rank}.npy"
+            self.assertEqual(np.load(result).tolist(), order)
+            result.unlink()
+        self.await_no_processes()
+
+    def await_waiting(self, replicas):
+        def waiting():
+            status = self.start("muster", "status", "--json")
+            status.process.wait()
+            return status.out and sum(
+                device["state"] == "waiting"
+                for cluster in json.loads(status.out)["clusters"]
+                if str(os.getpid()) in cluster["name"]
+                for worker in cluster["workers"]
+                for device in worker.get("devices", [])
+            )
+
+        self.until(lambda: waiting() == replicas)
+
+    def test_each_host_gets_one_daemon_which_ends_with_the_job(self):
+        for launcher in (slurm, torchrun, mpirun):
+            for counts in ([4], [3, 1, 2]):
+                with self.subTest(launcher=launcher.__name__, counts=counts):
+                    *early, last = range(sum(counts))
+                    jobs = self.launch_all(
+                        launcher, counts, early[::-1], MUSTER_TOKEN="shared-token"
+                    )
+                    self.await_waiting(len(early))
+                    self.assertEqual(len(daemons_under(os.getpid())), len(counts))
+                    jobs += self.launch_all(launcher, counts, [last])
+                    self.assert_gathered(jobs, [*early, last])
+                    self.assertEqual([job.err for job in jobs], [""] * len(jobs))
+
+    def test_ranks_dealt_out_in_turn_are_renumbered_aloud(self):
+        for launcher in (slurm, mpirun):
+            jobs = [self.launch(launcher(r, [2, 2], True), value=r) for r in range(4)]
+            self.assert_gathered(jobs, [0, 2, 1, 3])
+            self.assertIn("rank 1 is rank 2 of the group", jobs[1].err)
+            self.assertEqual(jobs[3].err, "")
+
+    def test_hosts_enroll_over_tls(self):
+        self.muster("certs", "certs")
+        jobs = self.launch_all(torchrun, [1, 2], MUSTER_TLS_DIR="certs/cluster")
+        self.assert_gathered(jobs, [0, 1, 2])
+
+    def test_programs_may_follow_each_other_in_one_step(self):
+        script = (
+            "for i in 1 2 3; do muster all-gather in-$0.npy -o {rank}.npy || exit; done"
+        )
+        for launcher in (slurm, torchrun):
+            jobs = [
+                self.launch(launcher(r, [2, 1]), "sh", "-c", script, r, value=r)
+                for r in range(3)
+            ]
+            self.assert_gathered(jobs, [0, 1, 2])
+
+    def test_two_jobs_share_a_host(self):
+        other = self.launch(torchrun(0, [2]), value=9, MASTER_PORT=29501)
+        self.await_waiting(1)
+        for job in self.launch_all(torchrun, [2]):
+            self.finish(job)
+        self.assertEqual(np.load(self.folder / "0.npy").tolist(), [0, 1])
+        self.assertIsNone(other.process.poll())
+
+    def test_the_daemon_outlives_the_process_that_started_it_but_not_the_last(self):
+        first, second = [], []
+        for rank, jobs in enumerate((first, second)):
+            jobs += self.launch_all(slurm, [3], [rank])
+            self.await_waiting(rank + 1)
+        daemons = daemons_under(os.getpid())
+        first[0].process.kill()
+        self.await_waiting(1)
+        self.assertEqual(daemons_under(os.getpid()), daemons)
+        second[0].process.send_signal(signal.SIGINT)
+        self.await_no_processes()
+
+    def test_a_timeout_says_who_is_missing(self):
+        for launcher, counts, rank, reason in (
+            (torchrun, [1, 2, 1], 0, "no daemon has enrolled for ranks 1-3"),
+            (torchrun, [1, 1], 1, r"the daemon of rank 0 \(localhost:\d+\) does not"),
+            (mpirun, [1, 2], 0, "no daemon has enrolled for 2 of the 3"),
+            (mpirun, [1, 2], 2, "the first of the job's processes on this host"),
+            (slurm, [1, 1], 0, r"worker:1 .*127\.0\.0\.2"),
+        ):
+            with self.subTest(reason):
+                (job,) = self.launch_all(launcher, counts, [rank], MUSTER_TIMEOUT=1)
+                self.assertRegex(self.finish(job, 1).err, f"Timeout.*\n.*{reason}")
+
+    def test_a_host_with_another_token_is_refused(self):
+        self.launch(torchrun(0, [1, 1]), MUSTER_TOKEN="the-first-token")
+        job = self.launch(torchrun(1, [1, 1]), MUSTER_TOKEN="the-other-token")
+        self.until(lambda: "token is wrong" in job.err)
+
+    def test_every_process_hears_why_there_is_no_daemon(self):
+        taken = self.reserve_address()
+        daemon = self.start("musterd", "--listen", taken)
+        self.until(lambda: "Listening" in daemon.err)
+        for changes, reason in (
+            ({"MUSTER_PORT": taken.split(":")[1]}, "the port is already in use"),
+            ({"SLURM_STEP_NODELIST": "a,b"}, "MUSTER_TOKEN.*MUSTER_INSECURE"),
+            ({"MUSTER_DAEMON": "absent"}, "MUSTER_DAEMON"),
+            ({"MUSTER_DAEMON": "/bin/false"}, "ended before it was ready"),
+            ({"MUSTER_DEVICES": "cpu:0"}, "2 processes on this host"),
+            ({"PMI_SIZE": 8}, "PMI_SIZE says that this process is one of 8"),
+        ):
+            with self.subTest(reason):
+                for job in self.launch_all(slurm, [2, 1], [0, 1], **changes):
+                    self.until(lambda: job.process.poll())  # noqa: B023
+                    self.assertRegex(job.err, reason)
+
+    def test_tf_config_starts_a_daemon_unless_one_is_there(self):
+        cluster = {
+            "worker": [self.reserve_address()],
+            "chief": [self.reserve_address()],
+        }
+        worker, chief = (
+            {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": name}})}
+            for name in cluster
+        )
+        daemon = self.launch(chief, "musterd")
+        self.until(lambda: "Listening" in daemon.err)
+        for job in (self.launch(worker, value=1), self.launch(chief, value=0)):
+            self.finish(job)
+        self.assertEqual(np.load(self.folder / "1.npy").tolist(), [0, 1])
+        self.until(lambda: daemons_under(os.getpid()) == [daemon.process.pid])
+
+    def test_muster_run_takes_the_cluster_of_one_task_for_each_node(self):
+        words = ("muster", "run", "--devices=2", "sh", "-c", "echo $RANK/$WORLD_SIZE")
+        jobs = [self.launch(slurm(rank, [1, 1]), *words) for rank in range(2)]
+        self.assertEqual(sorted(self.finish(jobs[1]).lines()), ["[2] 2/4", "[3] 3/4"])
+        self.finish(jobs[0])
+        for variables in (slurm(0, [2]), torchrun(0, [1, 1])):
+            self.assertIn("itself", self.finish(self.launch(variables, *words), 2).err)
