@@ -9,10 +9,16 @@ add_executable(test_replica replica_main.cc)
 target_link_libraries(test_replica PRIVATE test_sum)
 set_target_properties(test_replica PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
+# It must round each product, as muster does.
+muster_library(test_reference reference.cc)
+target_link_libraries(test_reference PUBLIC muster_tensors)
+target_compile_options(test_reference PRIVATE -ffp-contract=off)
+
 # The other suites that need daemons use this too.
-muster_library(testbed canvas.cc cases.cc process.cc reference.cc replica.cc testbed.cc)
+muster_library(testbed canvas.cc cases.cc process.cc replay.cc replica.cc testbed.cc)
+set_source_files_properties(replay.cc PROPERTIES COMPILE_OPTIONS -Og)
 target_link_libraries(testbed
-  PUBLIC test_sum GTest::gtest nlohmann_json::nlohmann_json
+  PUBLIC test_reference test_sum GTest::gtest nlohmann_json::nlohmann_json
   PRIVATE muster_client_messages)
 target_compile_definitions(testbed
   PUBLIC MUSTER_TEST_DAEMON="$<TARGET_FILE:musterd>"
@@ -38,8 +44,6 @@ muster_test(cluster_test SUITE cluster
     subgroup_test.cc
     variable_test.cc
   LIBRARIES testbed)
-# The reference must round each product, as muster does.
-set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 # Most of the compiler's time goes into GoogleTest's headers, and most of the
 # tests' into their daemons.
 set_target_properties(cluster_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)

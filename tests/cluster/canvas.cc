@@ -56,7 +56,10 @@ testing::AssertionResult Equals(const TensorView& actual,
            << Describe(actual) << " is not a contiguous "
            << Describe(ViewOf(expected));
   }
-  return SameBytes(actual.data(), expected.bytes) << " in " << Describe(actual);
+  const TensorView on_host =
+      actual.gpu() ? Tensor::CopyOf(actual).value() : actual;
+  return SameBytes(on_host.data(), expected.bytes)
+         << " in " << Describe(actual);
 }
 
 Array ArrayOf(const TensorView& view) {
@@ -109,15 +112,25 @@ Canvas::Canvas(Group& group, const Array& like, std::mt19937_64& random)
   buffer_ =
       Allocate(group, random() % 2 == 0 ? Memory::kPlain : Memory::kShared,
                {extent + 2 * margin}, DType::kUInt8);
-  std::memset(buffer_.mutable_data(), kMark, buffer_.num_bytes());
+  Fill(buffer_, [](const Tensor& bytes) {
+    std::memset(bytes.mutable_data(), kMark, bytes.num_bytes());
+  });
   tensor_ = Tensor(buffer_.mutable_data() + origin_, like.dtype, ShapeOf(like),
-                   strides_);
+                   strides_)
+                .On(buffer_.gpu());
+}
+
+void Canvas::Write(const Array& array) {
+  Fill(buffer_, [&](const Tensor& bytes) {
+    std::memset(bytes.mutable_data(), kMark, bytes.num_bytes());
+    Paint(array, bytes.mutable_data());
+  });
 }
 
 testing::AssertionResult Canvas::Holds(const Array& array) const {
   std::string expected(buffer_.num_bytes(), kMark);
   Paint(array, reinterpret_cast<std::byte*>(expected.data()));
-  return SameBytes(buffer_.data(), expected)
+  return SameBytes(OnHost(buffer_).data(), expected)
          << " round " << Describe(tensor_) << " at " << origin_
          << " with strides " << absl::StrJoin(strides_, ",");
 }

@@ -29,8 +29,8 @@ testing::AssertionResult AddsUpTo(const IndexedSlices& actual,
                                   const Array& expected);
 
 // A tensor at a random place in a larger buffer whose other bytes are marked.
-// The buffer is plain or shared memory. The tensor is contiguous, or has gaps
-// and axes that are swapped or reversed.
+// The buffer is plain or shared memory on the replica's device. The tensor is
+// contiguous, or has gaps and axes that are swapped or reversed.
 class Canvas {
  public:
   // Takes the dtype and shape of `like`, but not its values.
@@ -38,7 +38,7 @@ class Canvas {
 
   const Tensor& tensor() const { return tensor_; }
 
-  void Write(const Array& array) { Paint(array, buffer_.mutable_data()); }
+  void Write(const Array& array);
   // Whether the tensor holds `array`, and all other bytes still have the mark.
   testing::AssertionResult Holds(const Array& array) const;
 

@@ -43,15 +43,15 @@ std::vector<Array> ParseList(const Json& value) {
   return arrays;
 }
 
-TensorView ParseTensor(const Json& value) {
-  return Tensor::CopyOf(ViewOf(ParseDense(value))).value();
+TensorView ParseTensor(const Json& value, std::optional<Gpu> gpu) {
+  return Tensor::CopyOf(ViewOf(ParseDense(value)), gpu).value();
 }
 
-Value ParseValue(const Json& value) {
-  if (!value.contains("indices")) return ParseTensor(value);
+Value ParseValue(const Json& value, std::optional<Gpu> gpu) {
+  if (!value.contains("indices")) return ParseTensor(value, gpu);
   const auto shape = value.at("dense_shape").get<std::vector<int64_t>>();
-  return IndexedSlices{ParseTensor(value.at("values")),
-                       ParseTensor(value.at("indices")),
+  return IndexedSlices{ParseTensor(value.at("values"), gpu),
+                       ParseTensor(value.at("indices"), gpu),
                        Shape(shape.begin(), shape.end())};
 }
 

@@ -26,8 +26,8 @@ Array ParseDense(const Json& value);
 std::vector<Array> ParseList(const Json& value);
 
 // These two own their memory. A Value is dense or sparse.
-TensorView ParseTensor(const Json& value);
-Value ParseValue(const Json& value);
+TensorView ParseTensor(const Json& value, std::optional<Gpu> gpu = {});
+Value ParseValue(const Json& value, std::optional<Gpu> gpu = {});
 
 // Whether `status` has the code of a case's `error` or `read_error`.
 testing::AssertionResult FailedAs(const absl::Status& status,

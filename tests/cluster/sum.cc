@@ -3,13 +3,27 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/gpu/tensor_copy.h"
+#include "tests/cluster/waiting.h"
 
 namespace muster::test {
 
 Tensor Allocate(Group& group, Memory memory, Shape shape, DType dtype) {
-  return (memory == Memory::kShared ? group.Empty(std::move(shape), dtype)
-                                    : Tensor::Empty(std::move(shape), dtype))
+  return (memory == Memory::kShared
+              ? group.Empty(std::move(shape), dtype)
+              : Tensor::Empty(std::move(shape), dtype, group.gpu()))
       .value();
+}
+
+Tensor OnHost(const Tensor& tensor) {
+  return tensor.gpu() ? Tensor::CopyOf(tensor).value() : tensor;
+}
+
+void Fill(const Tensor& tensor, absl::FunctionRef<void(const Tensor&)> write) {
+  if (!tensor.gpu()) return write(tensor);
+  const Tensor values = Tensor::Empty(tensor.shape(), tensor.dtype()).value();
+  write(values);
+  Require(collectives::CopyNow(values, tensor).ok(), "a copy to the GPU");
 }
 
 Sum::Sum(Group& group, int64_t count, const CallOptions& options, Memory memory)
@@ -22,8 +36,10 @@ Sum::Sum(Group& group, int64_t count, const CallOptions& options, Memory memory)
 
 absl::Status Sum::Wait() const {
   if (absl::Status status = future_.Wait(); !status.ok()) return status;
-  const uint32_t* input = input_.values<uint32_t>().data();
-  const uint32_t* output = output_.values<uint32_t>().data();
+  const Tensor terms = OnHost(input_);
+  const Tensor sums = OnHost(output_);
+  const uint32_t* input = terms.values<uint32_t>().data();
+  const uint32_t* output = sums.values<uint32_t>().data();
   for (int64_t i = 0, count = input_.num_elements(); i < count; ++i) {
     const uint32_t term = Term(i);
     if (input[i] != term * weight_ || output[i] != term * total_weight_) {
@@ -41,10 +57,12 @@ uint32_t Sum::Term(int64_t index) const {
 }
 
 Future<Tensor> Sum::Start(Group& group, const CallOptions& options) {
-  uint32_t* input = input_.mutable_values<uint32_t>().data();
-  for (int64_t i = 0, count = input_.num_elements(); i < count; ++i) {
-    input[i] = Term(i) * weight_;
-  }
+  Fill(input_, [this](const Tensor& terms) {
+    uint32_t* input = terms.mutable_values<uint32_t>().data();
+    for (int64_t i = 0, count = terms.num_elements(); i < count; ++i) {
+      input[i] = Term(i) * weight_;
+    }
+  });
   return group.AllReduceAsync(input_, {.out = output_,
                                        .name = options.name,
                                        .key = options.key,

@@ -20,7 +20,13 @@ inline constexpr int64_t kLarge = int64_t{16} << 20;
 
 enum class Memory : uint8_t { kPlain, kShared };
 
+// On the replica's device.
 Tensor Allocate(Group& group, Memory memory, Shape shape, DType dtype);
+
+// The tensor itself if it is on the host, and otherwise a copy there.
+Tensor OnHost(const Tensor& tensor);
+// Lets `write` fill a contiguous tensor in host memory, wherever it is.
+void Fill(const Tensor& tensor, absl::FunctionRef<void(const Tensor&)> write);
 
 class Sum {
  public:

@@ -56,7 +56,7 @@ struct TestbedOptions {
   bool separate_resolver = false;
   std::optional<absl::Duration> heartbeat_timeout;
   cluster::Tuning tuning;
-  // In place of `devices`.
+  // Of workers that come before those of `devices`.
   std::vector<cluster::Devices> named_devices;
 };
 
@@ -82,6 +82,8 @@ class Testbed {
   void Kill(int worker);
   void Terminate(int worker);
   void Restart(int worker);
+  // Waits for a daemon to end by itself, as DescribeEnding puts it.
+  void ExpectEnding(int worker, const std::string& ending);
   // Thaws and terminates every daemon that is left.
   void Stop();
 
@@ -96,8 +98,6 @@ class Testbed {
   std::vector<int64_t> TensorBytesSentBy(absl::FunctionRef<void()> work) const;
 
  private:
-  void ExpectEnding(int worker, const std::string& ending);
-
   Transport transport_;
   std::unique_ptr<client::Daemons> daemons_;
   std::set<int> running_;
