@@ -17,15 +17,14 @@
 namespace muster::collectives {
 namespace {
 
-constexpr int kCudaMajor = CUDART_VERSION / 1000;
-
-// A program that has loaded a runtime of its own gets that one again. What is
-// used here is the same in versions 12 and 13.
+// What is used here is the same in versions 12 and 13. One that the program has
+// loaded itself is found again by its name.
 SharedLibrary OpenRuntime() {
-  SharedLibrary own(absl::StrCat("libcudart.so.", kCudaMajor));
-  if (own.status().ok() || kCudaMajor != 13) return own;
-  SharedLibrary earlier("libcudart.so.12");
-  return earlier.status().ok() ? earlier : own;
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  const SharedLibrary own(absl::StrCat("libcudart.so.", kMajor));
+  return own.loaded() ? own
+                      : SharedLibrary(kMajor == 12 ? "libcudart.so.13"
+                                                   : "libcudart.so.12");
 }
 
 struct CudaSymbols {
@@ -94,15 +93,18 @@ absl::StatusOr<T> ValueIf(const absl::Status& status, T value) {
 class CudaRuntime final : public Cuda, private CudaSymbols {
  public:
   absl::Status Initialize() {
+    if (runtime.loaded() && !runtime.status().ok())
+      return CannotUseGpus(runtime.status().message());
     int version = 0;
-    if (runtime.status().ok()
+    if (runtime.loaded()
             ? cudaDriverGetVersion(&version) == cudaSuccess && version == 0
-            : !driver.status().ok()) {
+            : !driver.loaded()) {
       return CannotUseGpus("this machine has no NVIDIA driver");
     }
-    if (!runtime.status().ok()) {
-      return CannotUseGpus("the CUDA runtime must be on the library path (",
-                           runtime.status().message(), ")");
+    if (!runtime.loaded()) {
+      return CannotUseGpus(
+          "the CUDA runtime, libcudart.so.13 or libcudart.so.12, is not on the "
+          "library path");
     }
     const cudaError_t result = cudaGetDeviceCount(&count_);
     if (result == cudaErrorNoDevice) {
@@ -176,7 +178,9 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
   }
 
   absl::StatusOr<int> GpuOf(int gpu, Address address) const override {
-    cudaPointerAttributes found = {};
+    // Version 13 writes more of it than the headers of 12 know.
+    std::array<cudaPointerAttributes, 8> room = {};
+    cudaPointerAttributes& found = room.front();
     const absl::Status status =
         Run(gpu, "cudaPointerGetAttributes", cudaPointerGetAttributes, &found,
             PointerTo(address));

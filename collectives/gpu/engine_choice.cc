@@ -21,6 +21,12 @@ bool NcclReduces(DType dtype, ReduceOp op) {
          std::count(std::begin(kLacking), std::end(kLacking), dtype) == 0;
 }
 
+// A program that takes the maximum to look for NaN would never see one.
+bool DropsNan(DType dtype, ReduceOp op) {
+  return (op == ReduceOp::kMin || op == ReduceOp::kMax) &&
+         dtype >= DType::kFloat16;
+}
+
 const Descriptor& FirstOf(const Table& table) {
   return **std::find_if(table.begin(), table.end(), [](const auto& descriptor) {
     return descriptor != nullptr;
@@ -60,9 +66,12 @@ std::string WhyNotNccl(const Roster& roster, const Table& table) {
   const Descriptor& call = FirstOf(table);
   for (size_t i = 0; call.traits().reduces && i < call.num_dense(); ++i) {
     const DType dtype = call.inputs[i].dtype;
-    if (NcclReduces(dtype, call.op)) continue;
-    return absl::StrCat("NCCL lacks the reduction \"", NameOf(call.op),
-                        "\" for ", NameOf(dtype));
+    if (!NcclReduces(dtype, call.op)) {
+      return absl::StrCat("NCCL lacks the reduction \"", NameOf(call.op),
+                          "\" for ", NameOf(dtype));
+    }
+    if (call.hint != Hint::kNccl && DropsNan(dtype, call.op))
+      return "NCCL would drop a NaN";
   }
   return "";
 }

@@ -32,6 +32,7 @@ class SharedLibrary {
     return reinterpret_cast<Function*>(address);
   }
 
+  bool loaded() const { return handle_ != nullptr; }
   const absl::Status& status() const { return status_; }
 
  private:
