@@ -21,6 +21,7 @@
 #include "client/environment.h"
 #include "client/process.h"
 #include "cluster/diagnostic.h"
+#include "collectives/gpu/tensor_copy.h"
 #include "collectives/kernels.h"
 #include "collectives/limits.h"
 #include "muster/group.h"
@@ -119,7 +120,8 @@ class Benchmark {
     const int warm_up = std::max(2, iterations / 10);
     std::vector<double> seconds;
     for (int round = 0; round < warm_up + iterations; ++round) {
-      mine_.Fill(*input, round);
+      if (absl::Status status = Fill(*input, round); !status.ok())
+        return status;
       const absl::StatusOr<double> time = TimeCall(*input, *output);
       if (!time.ok()) return time.status();
       if (absl::Status status = Check(*output, round); !status.ok()) {
@@ -138,7 +140,16 @@ class Benchmark {
  private:
   absl::StatusOr<Tensor> Allocate(int64_t length, DType dtype) {
     return settings_.shared ? group_.Empty({length}, dtype)
-                            : Tensor::Empty({length}, dtype);
+                            : Tensor::Empty({length}, dtype, group_.gpu());
+  }
+
+  absl::Status Fill(const Tensor& input, int round) {
+    const absl::StatusOr<Tensor> values =
+        input.gpu() ? Tensor::Empty(input.shape(), input.dtype()) : input;
+    if (!values.ok()) return values.status();
+    mine_.Fill(*values, round);
+    return input.gpu() ? collectives::CopyNow(*values, input)
+                       : absl::OkStatus();
   }
 
   // The barriers keep every rank's filling and checking out of every rank's
@@ -160,6 +171,10 @@ class Benchmark {
   }
 
   absl::Status Check(const Tensor& output, int round) const {
+    if (output.gpu()) {
+      const absl::StatusOr<Tensor> copy = Tensor::CopyOf(output);
+      return copy.ok() ? Check(*copy, round) : copy.status();
+    }
     const int64_t length = output.num_elements() / std::ssize(expected_);
     int64_t start = 0;
     for (const BenchValues& part : expected_) {
@@ -185,9 +200,10 @@ class Benchmark {
 absl::Status RunAsReplica(const BenchFlags& flags, const Settings& settings) {
   absl::StatusOr<Group> group = Group::Connect();
   if (!group.ok()) return group.status();
+  const bool on_gpu = group->gpu().has_value();
   const bool table = group->rank() == 0 && !flags.json;
   absl::Status printed;
-  if (table) printed = Print(FormatBenchHeading(flags, group->size()));
+  if (table) printed = Print(FormatBenchHeading(flags, group->size(), on_gpu));
 
   Benchmark benchmark(settings, *group);
   std::vector<BenchRow> rows;
@@ -198,7 +214,7 @@ absl::Status RunAsReplica(const BenchFlags& flags, const Settings& settings) {
     if (table) printed.Update(Print(FormatBenchRow(*row)));
   }
   if (group->rank() == 0 && flags.json) {
-    printed = Print(FormatBenchJson(flags, group->size(), rows));
+    printed = Print(FormatBenchJson(flags, group->size(), on_gpu, rows));
   }
   return printed;
 }

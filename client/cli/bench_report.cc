@@ -49,12 +49,13 @@ BenchRow Summarize(bool gather, int ranks, int64_t bytes,
           .bus_bandwidth = bandwidth * (gather ? 1 : 2) * (ranks - 1) / ranks};
 }
 
-std::string FormatBenchHeading(const BenchFlags& flags, int ranks) {
+std::string FormatBenchHeading(const BenchFlags& flags, int ranks,
+                               bool on_gpu) {
   return absl::StrCat(
       flags.collective, " of ", flags.dtype,
       flags.collective == "all-reduce" ? absl::StrCat(" (", flags.op, ")") : "",
       " on ", ranks, ranks == 1 ? " rank, " : " ranks, ", flags.memory,
-      " memory, hint ", flags.hint, "\n",
+      on_gpu ? " GPU" : "", " memory, hint ", flags.hint, "\n",
       absl::StrFormat(kColumns, "size", "calls", "median", "min", "p90",
                       "algbw GB/s", "busbw GB/s"));
 }
@@ -67,7 +68,7 @@ std::string FormatBenchRow(const BenchRow& row) {
       FormatBandwidth(row.bus_bandwidth));
 }
 
-std::string FormatBenchJson(const BenchFlags& flags, int ranks,
+std::string FormatBenchJson(const BenchFlags& flags, int ranks, bool on_gpu,
                             const std::vector<BenchRow>& rows) {
   using Json = nlohmann::ordered_json;
   Json report = {
@@ -76,7 +77,8 @@ std::string FormatBenchJson(const BenchFlags& flags, int ranks,
       {"dtype", flags.dtype},
       {"op", flags.collective == "all-reduce" ? Json(flags.op) : Json()},
       {"hint", flags.hint},
-      {"memory", flags.memory}};
+      {"memory", flags.memory},
+      {"device", on_gpu ? "gpu" : "cpu"}};
   for (const BenchRow& row : rows) {
     report["results"].push_back(
         {{"bytes", row.bytes},

@@ -28,9 +28,9 @@ struct BenchRow {
 BenchRow Summarize(bool gather, int ranks, int64_t bytes,
                    std::vector<double> seconds);
 
-std::string FormatBenchHeading(const BenchFlags& flags, int ranks);
+std::string FormatBenchHeading(const BenchFlags& flags, int ranks, bool on_gpu);
 std::string FormatBenchRow(const BenchRow& row);
-std::string FormatBenchJson(const BenchFlags& flags, int ranks,
+std::string FormatBenchJson(const BenchFlags& flags, int ranks, bool on_gpu,
                             const std::vector<BenchRow>& rows);
 
 }  // namespace muster::cli
