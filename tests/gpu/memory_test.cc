@@ -1,0 +1,244 @@
+// How tensors on a GPU reach the daemon: streams, handles and staging.
+
+#include <algorithm>
+#include <vector>
+
+#include "collectives/gpu/tensor_copy.h"
+#include "gmock/gmock.h"
+#include "tests/cluster/canvas.h"
+#include "tests/gpu/hardware.h"
+
+namespace muster::test {
+namespace {
+
+// Enough elements for the daemon to map their memory.
+constexpr int64_t kMapped = 50'000;
+
+Array Ramp(int64_t count, int first, int step = 1) {
+  Array array = {DType::kInt32, {count}};
+  for (int64_t i = 0; i < count; ++i) array.AppendInteger(first + i * step);
+  return array;
+}
+
+Tensor Upload(const Array& array, const Group& group) {
+  return Tensor::CopyOf(ViewOf(array), group.gpu()).value();
+}
+
+// Memory without an IPC handle. The process's end frees it.
+Tensor Pooled(int64_t count, Gpu gpu) {
+  void* data = nullptr;
+  ProgramCuda::Get().cudaSetDevice(gpu.index);
+  Require(ProgramCuda::Get().allocate_pooled(&data, count * 4, nullptr) ==
+              cudaSuccess,
+          "pooled memory");
+  Tensor tensor = Tensor(data, DType::kInt32, {count}).On(gpu);
+  EXPECT_OK(collectives::AwaitStream(tensor));
+  return tensor;
+}
+
+TEST(GpuStreams, ACallWaitsForTheWorkBeforeItAndDoesNotBlockItsCaller) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  ExpectWorking(groups);
+  for (const Hint hint : {Hint::kAuto, Hint::kRing}) {
+    for (const bool pooled : {false, true}) {
+      OnEach(groups, [&](Group& group) {
+        const auto make = [&] {
+          return pooled ? Pooled(kMapped, *group.gpu())
+                        : Upload(Ramp(kMapped, -1, 0), group);
+        };
+        const Tensor values = Upload(Ramp(kMapped, group.rank()), group);
+        const Tensor input = make();
+        const Tensor output = make();
+        // One stream has yet to write the input, and another the output.
+        Gate before_input(group.gpu()->index);
+        Gate before_output(group.gpu()->index);
+        before_input.CopyBehind(values, input);
+        before_output.CopyBehind(values, output);
+        const Future<Tensor> sum = group.AllReduceAsync(
+            input.On(before_input.gpu()),
+            {.out = output.On(before_output.gpu()), .hint = hint});
+        for (Gate* gate : {&before_input, &before_output}) {
+          EXPECT_OK(group.Barrier({.key = 1}));
+          EXPECT_FALSE(sum.WaitFor(absl::Milliseconds(20)));
+          gate->Open();
+        }
+        EXPECT_TRUE(Equals(sum.Get().value(), Ramp(kMapped, 1, 2)));
+      });
+    }
+  }
+  EXPECT_TRUE(UsedNccl(testbed, 4));
+}
+
+TEST(GpuStreams, ATimeoutNamesTheReplicaWhoseStreamIsStuck) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  ExpectWorking(groups);
+  OnEach(groups, [](Group& group) {
+    const Tensor x = group.Empty({4}, DType::kFloat32).value();
+    Gate gate(group.gpu()->index);
+    if (group.rank() == 0) gate.Open();
+    EXPECT_TRUE(
+        Failed(group
+                   .AllReduce(x.On(gate.gpu()),
+                              {.out = x, .timeout = absl::Milliseconds(300)})
+                   .status(),
+               Code::kDeadlineExceeded, {1},
+               {"its CUDA stream has not got that far"}));
+  });
+}
+
+// The first call's input is copied to staging memory only after it has failed.
+TEST(GpuStreams, AFailedCallKeepsItsStagingUntilItsStreamHasPassed) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  OnEach(groups, [](Group& group) {
+    const Tensor stale = Upload(Ramp(4, 1000), group);
+    const Tensor fresh = Upload(Ramp(4, group.rank()), group);
+    std::optional<Gate> first(std::in_place, group.gpu()->index);
+    Gate second(group.gpu()->index);
+    const Future<Tensor> failed = group.AllReduceAsync(
+        stale.On(first->gpu()), {.name = absl::StrCat(group.rank())});
+    EXPECT_EQ(failed.Wait().code(), Code::kInvalidArgument);
+    const Tensor output =
+        Tensor::Empty({4}, DType::kInt32, second.gpu()).value();
+    const Future<Tensor> sum = group.AllReduceAsync(fresh, {.out = output});
+    EXPECT_OK(collectives::AwaitStream(fresh));
+    first.reset();
+    second.Open();
+    EXPECT_TRUE(Equals(sum.Get().value(), Ramp(4, 1, 2)));
+  });
+}
+
+TEST(GpuMemory, AnInputMayLieInItsOutput) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  for (const Hint hint : {Hint::kAuto, Hint::kRing}) {
+    OnEach(groups, [hint](Group& group) {
+      // Each rank's part starts where the other's will end up.
+      const int other = 1 - group.rank();
+      const Tensor whole =
+          Upload(Ramp(2 * kMapped, (group.rank() - other) * kMapped), group);
+      EXPECT_OK(
+          group
+              .AllGather(whole.Slice(0, other * kMapped, (other + 1) * kMapped),
+                         {.out = whole, .hint = hint})
+              .status());
+      EXPECT_TRUE(Equals(whole, Ramp(2 * kMapped, 0)));
+    });
+  }
+}
+
+TEST(GpuMemory, ATensorThatIsNotWhereItSaysIsABadArgument) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  OnEach(groups, [](Group& group) {
+    const std::vector<int> on_host(4);
+    const Tensor good = Upload(Ramp(4, 0), group);
+    const std::pair<TensorView, std::string> rows[] = {
+        {good.On({}), "on the host, but it is on GPU"},
+        {TensorView(on_host).On(group.gpu()), "but it is on the host"},
+        {good.On(Gpu{99}), "says that it is on GPU 99"},
+        {TensorView(good.data(), DType::kInt32, {4}, {int64_t{1} << 36})
+             .On(group.gpu()),
+         "reaches past its memory"}};
+    for (const auto& [bad, text] : rows) {
+      EXPECT_TRUE(
+          Failed(group.AllReduce(group.rank() == 1 ? bad : good).status(),
+                 Code::kInvalidArgument, {1}, {text}));
+    }
+  });
+  ExpectWorking(groups);
+}
+
+TEST(GpuMemory, ResultsAndEmptyTensorsOutlastTheGroup) {
+  const Testbed testbed(WithGpus({1}));
+  Groups groups = testbed.Connect();
+  const Tensor zeros = groups[0].Empty({kMapped}, DType::kInt32).value();
+  const Tensor sum =
+      groups[0].AllReduce(Upload(Ramp(kMapped, 3), groups[0])).value();
+  EXPECT_EQ(zeros.gpu(), groups[0].gpu());
+  groups.clear();
+  groups = testbed.Connect();
+  ExpectWorking(groups);
+  EXPECT_TRUE(Equals(zeros, Ramp(kMapped, 0, 0)));
+  EXPECT_TRUE(Equals(sum, Ramp(kMapped, 3)));
+}
+
+TEST(GpuMemory, CallsLeaveTheCurrentDeviceAlone) {
+  const TestbedOptions options = WithGpus({1, 1});
+  const Testbed testbed(options);
+  Groups groups = testbed.Connect();
+  OnEach(groups, [&](Group& group) {
+    const int others = options.named_devices[1 - group.rank()].gpus[0];
+    ProgramCuda::Get().cudaSetDevice(others);
+    EXPECT_OK(Sum(group, kMedium).Wait());
+    int current = -1;
+    ProgramCuda::Get().cudaGetDevice(&current);
+    EXPECT_EQ(current, others);
+  });
+}
+
+// The doubles hold a descriptor for each allocation, mapping and event.
+TEST(DoublesMemory, HandlesAreKeptWhileInUseAndThenClosed) {
+  const Testbed testbed(WithGpus({1}));
+  Groups groups = testbed.Connect();
+  Group& group = groups[0];
+  const Tensor kept = Upload(Ramp(2 * kMapped, 0), group);
+  const auto call_with_kept = [&](int64_t begin) {
+    const Tensor part = kept.Slice(0, begin, begin + kMapped);
+    EXPECT_TRUE(Equals(group.AllReduce(part, {.out = part}).value(),
+                       Ramp(kMapped, begin)));
+  };
+  call_with_kept(0);
+  CountEngines(testbed);
+  const int descriptors = CountDescriptors(testbed.pid(0));
+  {
+    const Switch no_more_handles("no-ipc", testbed.pid(0));
+    call_with_kept(17);
+    const Tensor unseen = Upload(Ramp(kMapped, 0), group);
+    EXPECT_TRUE(Failed(group.AllReduce(unseen).status(), Code::kInvalidArgument,
+                       {0}, {"cannot map"}));
+  }
+  // These reuse each other's addresses.
+  for (int i = 0; i < 40; ++i) {
+    EXPECT_TRUE(Equals(group.AllReduce(Upload(Ramp(kMapped, i), group)).value(),
+                       Ramp(kMapped, i)));
+    EXPECT_OK(Sum(group, kMapped, {}, Memory::kShared).Wait());
+  }
+  EXPECT_TRUE(Eventually(
+      [&] { return CountDescriptors(testbed.pid(0)) < descriptors; }));
+}
+
+TEST(DoublesMemory, WithoutIpcTensorsGoThroughTheHost) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  const Switch no_ipc("no-ipc");
+  testing::internal::CaptureStderr();
+  ExpectWorking(groups);
+  OnEach(groups, [](Group& group) {
+    EXPECT_OK(Sum(group, kMedium, {}, Memory::kShared).Wait());
+  });
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_THAT(log, testing::HasSubstr("GPU:1 go through host memory"));
+  EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), 2) << log;
+  EXPECT_EQ(CountEngines(testbed).nccl, 0);
+}
+
+TEST(DoublesMemory, StagingThatCannotBeHadFailsOnlyItsCall) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  ExpectWorking(groups);
+  {
+    const Switch full("out-of-memory", testbed.pid(1));
+    OnEach(groups, [](Group& group) {
+      EXPECT_TRUE(
+          Failed(group.AllReduce(Pooled(1 << 20, *group.gpu())).status(),
+                 Code::kResourceExhausted, {1}, {"Out of memory", "on GPU 1"}));
+    });
+  }
+  ExpectWorking(groups);
+}
+
+}  // namespace
+}  // namespace muster::test
