@@ -6,9 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/daemon_address.h"
@@ -66,12 +64,13 @@ absl::StatusOr<v1::WorkerStatus> AskWorker(
 
 class Connector {
  public:
-  // The options have their defaults filled in.
+  // The options have their defaults filled in. `spent` of the timeout is gone.
   Connector(ConnectOptions options, DaemonAddress address,
-            const cluster::Environment& environment)
+            const cluster::Environment& environment, absl::Duration spent)
       : options_(std::move(options)),
         address_(std::move(address)),
-        environment_(environment) {}
+        environment_(environment),
+        spent_(spent) {}
 
   Connection Connect() {
     for (;;) {
@@ -132,7 +131,8 @@ class Connector {
     std::shared_ptr<Session> session = Session::Create(
         std::move(channel), options_.address, *options_.timeout);
     const absl::Status status = session->Attach(
-        options_.device, std::max(*options_.timeout - waited(), kRetryPeriod));
+        options_.device,
+        std::max(*options_.timeout - spent_ - waited(), kRetryPeriod));
     answered_ = session->heard();
     if (!status.ok()) return status;
     return session;
@@ -141,6 +141,7 @@ class Connector {
   const ConnectOptions options_;
   DaemonAddress address_;
   const cluster::Environment& environment_;
+  const absl::Duration spent_;
   const absl::Time start_ = cluster::MonotonicNow();
   bool answered_ = false;  // Whether the last try would fare no better again.
 };
@@ -155,24 +156,6 @@ void WarnIfRenumbered(int launched_as, int rank) {
 }
 
 }  // namespace
-
-absl::Status CheckNotInJob() {
-  for (const char* name : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
-                           "SLURM_STEP_NUM_TASKS", "TF_CONFIG"}) {
-    const std::string value = EnvironmentVariable(name);
-    int size = 0;
-    if (absl::SimpleAtoi(value, &size)
-            ? size > 1
-            : absl::StrContains(absl::AsciiStrToLower(value), "cluster")) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          name,
-          " says that this process is part of a job, but MUSTER_ADDRESS "
-          "names no daemon. Start the job with `muster run`, or start musterd "
-          "and set MUSTER_ADDRESS."));
-    }
-  }
-  return absl::OkStatus();
-}
 
 absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
                                             absl::Duration timeout) {
@@ -209,9 +192,11 @@ Connection Connect(const ConnectOptions& given) {
   environment.Override("MUSTER_TOKEN", options.token);
   environment.Override("MUSTER_TLS_DIR", options.tls_dir);
 
+  const absl::Time start = cluster::MonotonicNow();
   absl::StatusOr<std::optional<HostDaemon>> host = std::nullopt;
   if (options.address.empty()) host = JoinHostDaemon(environment, *timeout);
   if (!host.ok()) return host.status();
+  const absl::Duration spent = cluster::MonotonicNow() - start;
   std::optional<int> launched_as;
   std::shared_ptr<LocalCluster> own_cluster;
   if (const std::optional<HostDaemon>& daemon = *host) {
@@ -229,7 +214,8 @@ Connection Connect(const ConnectOptions& given) {
   absl::StatusOr<DaemonAddress> address = DaemonAddress::Parse(options.address);
   if (!address.ok()) return address.status();
   Connection connection =
-      Connector(std::move(options), *std::move(address), environment).Connect();
+      Connector(std::move(options), *std::move(address), environment, spent)
+          .Connect();
   if (!connection.ok()) return connection;
   (*connection)->Own(std::move(own_cluster));
   if (launched_as) WarnIfRenumbered(*launched_as, (*connection)->place().rank);

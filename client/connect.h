@@ -26,10 +26,6 @@ absl::StatusOr<std::shared_ptr<Session>> Connect(const ConnectOptions& given);
 absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
                                             absl::Duration timeout);
 
-// An error if the environment says that this process is one of several. Without
-// a daemon to connect to, each would quietly get a group of its own.
-absl::Status CheckNotInJob();
-
 }  // namespace muster::client
 
 #endif  // MUSTER_CLIENT_CONNECT_H_

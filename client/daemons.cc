@@ -1,5 +1,6 @@
 #include "client/daemons.h"
 
+#include <dlfcn.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -74,7 +75,11 @@ std::string FindDaemon() {
       path != nullptr && *path != '\0') {
     return path;
   }
+  // The SDK may be part of a shared object, such as a Python module.
+  Dl_info module = {.dli_fname = ""};
+  dladdr(reinterpret_cast<void*>(&FindDaemon), &module);
   const std::filesystem::path candidates[] = {
+      std::filesystem::path(module.dli_fname).replace_filename("musterd"),
       std::filesystem::path(ThisProgram()).replace_filename("musterd"),
       BuiltDaemon()};
   for (const std::filesystem::path& path : candidates) {

@@ -84,7 +84,9 @@ class Joiner {
     const absl::StatusOr<std::string> socket =
         TakeLease(terms_, [this](int listener) { return Start(listener); });
     if (!socket.ok()) return socket.status();
-    daemon_.address = "unix:" + *socket;
+    // Anyone can take an abstract name, so another's daemon must show who it
+    // is.
+    daemon_.address = *socket == terms_.alternative ? key_ : "unix:" + *socket;
     return std::move(daemon_);
   }
 

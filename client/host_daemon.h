@@ -19,7 +19,7 @@
 namespace muster::client {
 
 struct HostDaemon {
-  // "unix:" and its socket.
+  // As in ConnectOptions.
   std::string address;
   // The device and the rank that a launcher meant for this process, if one did.
   std::string device;

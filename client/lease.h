@@ -23,8 +23,8 @@ struct LeaseTerms {
   absl::Duration timeout;
 };
 
-// Returns the name of the daemon's Unix socket, once it takes replicas. `start`
-// hands the daemon the socket that it is given.
+// Returns the name of the daemon's Unix socket once it takes replicas, or
+// `alternative`. `start` hands the daemon the socket that it is given.
 absl::StatusOr<std::string> TakeLease(
     const LeaseTerms& terms,
     absl::FunctionRef<absl::StatusOr<Process>(int listener)> start);

@@ -71,7 +71,7 @@ absl::Status ReadDevices(const Node* node, Devices& devices) {
   };
   if (node->kind == Kind::kNull || node->kind == Kind::kMap)
     return wrong_form(*node);
-  std::string text = node->text;
+  std::string text(node->WholeNumber());
   for (const Node& item : node->children) {
     // "[4]" could be a count or a slot.
     if (!absl::StrContains(item.text, ":")) return wrong_form(item);

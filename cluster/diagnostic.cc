@@ -34,7 +34,8 @@ absl::string_view Nearest(absl::string_view word,
                           absl::Span<const absl::string_view> choices) {
   const std::string lower = absl::AsciiStrToLower(word.substr(0, kMaxExcerpt));
   absl::string_view nearest;
-  size_t least = std::max<size_t>(2, lower.size() / 3) + 1;
+  size_t least =
+      std::min(std::max<size_t>(2, lower.size() / 3) + 1, lower.size());
   for (const absl::string_view choice : choices) {
     size_t distance = EditDistance(lower, choice);
     // Half of a long key, such as "heartbeat", is as good as a slip or two.

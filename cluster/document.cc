@@ -196,6 +196,13 @@ absl::Status Node::CheckKeys(absl::string_view noun,
   return absl::OkStatus();
 }
 
+absl::string_view Node::WholeNumber() const {
+  const size_t point = text.find_last_not_of('0');
+  const bool is_float = point != text.npos && text[point] == '.' &&
+                        text.find_first_not_of("0123456789") == point;
+  return absl::string_view(text).substr(0, is_float ? point : text.npos);
+}
+
 std::string Node::Describe() const {
   if (kind == Kind::kScalar) return Quoted(text);
   if (kind == Kind::kNull) return "nothing";

@@ -37,6 +37,9 @@ struct Node {
   absl::Status CheckKeys(absl::string_view noun,
                          absl::Span<const absl::string_view> valid) const;
 
+  // The text, but "4" for the "4.0" of a writer that has only floats.
+  absl::string_view WholeNumber() const;
+
   // "a list" or the like, for messages.
   std::string Describe() const;
 };

@@ -28,6 +28,8 @@ Environment Environment::OfThisProcess() {
 std::string Environment::Get(const std::string& name) const {
   const auto found = variables_.find(name);
   if (found == variables_.end()) return "";
+  // Kubernetes gives every pod such a one if a Service is called "muster".
+  if (name == "MUSTER_PORT" && found->second.starts_with("tcp://")) return "";
   return std::string(absl::StripAsciiWhitespace(found->second));
 }
 

@@ -86,21 +86,25 @@ absl::StatusOr<Names> TakePart(absl::string_view& rest) {
   return Names{std::string(part)};
 }
 
-// Takes one item of the list off `rest`. Later brackets vary faster.
+// Takes one item of the list off `rest`. The order is Slurm's, since that of
+// SLURM_NODEID: the last brackets vary fastest, and then the first, the second
+// and so on.
 absl::StatusOr<Names> TakeItem(absl::string_view& rest) {
   Names names = {""};
   while (!rest.empty() && rest.substr(0, 1).find_first_of(kSeparators) != 0) {
     const absl::StatusOr<Names> endings = TakePart(rest);
     if (!endings.ok()) return endings;
     if (names.size() * endings->size() > kMaxWorkers) return TooManyHosts();
-    Names longer;
-    for (const std::string& name : names) {
-      for (const std::string& ending : *endings) {
-        if (name.size() + ending.size() > kMaxNameLength) {
-          return absl::InvalidArgumentError(absl::StrCat(
-              "has a name of more than ", kMaxNameLength, " characters"));
-        }
-        longer.push_back(name + ending);
+    const size_t next = rest.find_first_of(absl::StrCat("[", kSeparators));
+    const bool is_last = next == rest.npos || rest[next] != '[';
+    Names longer(names.size() * endings->size());
+    for (size_t i = 0; i < longer.size(); ++i) {
+      longer[i] =
+          is_last ? names[i / endings->size()] + (*endings)[i % endings->size()]
+                  : names[i % names.size()] + (*endings)[i / names.size()];
+      if (longer[i].size() > kMaxNameLength) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "has a name of more than ", kMaxNameLength, " characters"));
       }
     }
     names = std::move(longer);

@@ -195,7 +195,7 @@ absl::StatusOr<Task> ReadTask(const Node& node, const ClusterSpec& spec) {
   }
   Task task{.job = absl::AsciiStrToLower(type->text)};
   if (const Node* index = node.Find("index"); IsSet(index)) {
-    if (!absl::SimpleAtoi(index->text, &task.index)) {
+    if (!absl::SimpleAtoi(index->WholeNumber(), &task.index)) {
       return index->where.Error("the task's index must be a whole number, not ",
                                 index->Describe());
     }

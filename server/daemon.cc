@@ -345,12 +345,15 @@ void Daemon::Stop() {
   server_->StopServing();
   listener_.reset();
   socket_.reset();
-  const auto end_sessions = [this] {
+  // With its lease gone, a process whose session is open is on its way out.
+  const char* deed = ties_.leases != nullptr && ties_.leases->expired()
+                         ? "exited"
+                         : "lost its daemon, which was told to stop,";
+  const auto end_sessions = [this, deed] {
     for (;; Turn()) {
-      std::erase_if(sessions_, [](const auto& session) {
+      std::erase_if(sessions_, [deed](const auto& session) {
         session->Poll();  // It may have just left.
-        session->End(absl::UnavailableError("The daemon has shut down."),
-                     "lost its daemon, which was told to stop,");
+        session->End(absl::UnavailableError("The daemon has shut down."), deed);
         return session->gone();
       });
       if (sessions_.empty()) return;

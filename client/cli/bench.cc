@@ -18,7 +18,7 @@
 #include "client/cli/bench_values.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/environment.h"
+#include "client/host_daemon.h"
 #include "client/process.h"
 #include "cluster/diagnostic.h"
 #include "collectives/gpu/tensor_copy.h"
@@ -243,12 +243,10 @@ int RunOnLocalCluster(const BenchFlags& flags) {
 int Bench(const BenchFlags& flags) {
   const absl::StatusOr<Settings> settings = ParseSettings(flags);
   if (!settings.ok()) return Fail(settings.status(), kBadUsage);
-  if (client::EnvironmentVariable("MUSTER_ADDRESS").empty()) {
-    return RunOnLocalCluster(flags);
-  }
+  if (!client::IsPartOfJob()) return RunOnLocalCluster(flags);
   if (flags.workers.has_value() || !flags.devices.empty()) {
-    Say("--workers and --devices start a cluster, but MUSTER_ADDRESS "
-        "makes this a replica of another.");
+    Say("--workers and --devices start a cluster, but MUSTER_ADDRESS or a "
+        "launcher makes this a replica of another.");
     return kBadUsage;
   }
   const absl::Status status = RunAsReplica(flags, *settings);

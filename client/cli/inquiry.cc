@@ -69,20 +69,18 @@ absl::StatusOr<Inquiry> Inquiry::Create(const StatusFlags& flags) {
   const cluster::Environment environment = flags.ToEnvironment();
   const absl::StatusOr<cluster::Discovery> found =
       cluster::Discover(environment);
-  if (!found.ok()) return found.status();
-
   Inquiry inquiry;
   inquiry.local_ = flags.local;
-  inquiry.credentials_ =
-      cluster::ReadCredentials(environment, found->spec.security);
+  inquiry.credentials_ = cluster::ReadCredentials(
+      environment, found.ok() ? found->spec.security : cluster::Security());
   std::string address = flags.address;
   if (address.empty() && flags.cluster.empty()) {
     address = environment.Get("MUSTER_ADDRESS");
   }
-  if (address.empty()) {
-    if (!flags.local) inquiry.named_ = DaemonsOf(*found);
-    return inquiry;
-  }
+  const bool lists = address.empty() && !flags.local;
+  if (!found.ok() && (lists || !flags.cluster.empty())) return found.status();
+  if (lists) inquiry.named_ = DaemonsOf(*found);
+  if (address.empty()) return inquiry;
   if (const auto parsed = client::DaemonAddress::Parse(address); !parsed.ok()) {
     return BadFlag(flags.address.empty() ? "MUSTER_ADDRESS" : "--address",
                    parsed.status());

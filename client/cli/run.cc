@@ -36,17 +36,19 @@ namespace {
 absl::StatusOr<std::vector<cluster::Devices>> ParseDeviceLists(
     const RunFlags& flags) {
   std::vector<cluster::Devices> lists;
-  if (flags.devices.empty()) return lists;
-  for (const absl::string_view text : absl::StrSplit(flags.devices, ';')) {
+  const std::string all = flags.devices.empty()
+                              ? client::EnvironmentVariable("MUSTER_DEVICES")
+                              : flags.devices;
+  if (all.empty()) return lists;
+  for (const absl::string_view text : absl::StrSplit(all, ';')) {
     absl::StatusOr<cluster::Devices> devices = cluster::Devices::Parse(text);
     if (!devices.ok()) return devices.status();
     lists.push_back(*std::move(devices));
   }
-  if (lists.size() == 1 || std::ssize(lists) == flags.workers.value_or(1))
-    return lists;
-  return absl::InvalidArgumentError(absl::StrCat("there are ", lists.size(),
-                                                 " lists, and --workers is ",
-                                                 flags.workers.value_or(1)));
+  const int workers = flags.workers.value_or(1);
+  if (lists.size() == 1 || std::ssize(lists) == workers) return lists;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "there are ", lists.size(), " lists, and --workers is ", workers));
 }
 
 int RunLocalCluster(const RunFlags& flags,
@@ -57,14 +59,13 @@ int RunLocalCluster(const RunFlags& flags,
       cluster::ReadOrMakeCredentials(environment, spec.security);
   if (!credentials.ok()) return Fail(credentials.status());
   if (!devices.empty()) spec.devices = devices.front();
-  const cluster::Devices first = spec.devices;
-  devices.resize(flags.workers.value_or(1), first);
+  const int workers = flags.workers.value_or(1);
+  devices.resize(workers, spec.devices);
   const bool may_lose_workers = flags.keep_going || flags.max_restarts > 0;
   const absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
       client::Daemons::Start(
           {.devices = std::move(devices),
-           .separate_resolver =
-               may_lose_workers && flags.workers.value_or(1) > 1,
+           .separate_resolver = may_lose_workers && workers > 1,
            .spec = std::move(spec),
            .credentials = *std::move(credentials)});
   if (!daemons.ok()) return Fail(daemons.status());
@@ -236,8 +237,11 @@ int RunDiscovered(const RunFlags& flags,
 int Run(const RunFlags& flags) {
   const absl::StatusOr<std::vector<cluster::Devices>> devices =
       ParseDeviceLists(flags);
-  if (!devices.ok())
-    return Fail(BadFlag("--devices", devices.status()), kBadUsage);
+  if (!devices.ok()) {
+    return Fail(BadFlag(flags.devices.empty() ? "MUSTER_DEVICES" : "--devices",
+                        devices.status()),
+                kBadUsage);
+  }
   return RunGuarded([&] { return RunDiscovered(flags, *devices); });
 }
 

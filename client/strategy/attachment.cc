@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <future>
 #include <numeric>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "absl/time/clock.h"
 #include "client/connect.h"
 #include "client/environment.h"
+#include "client/host_daemon.h"
 #include "client/timeout.h"
 #include "cluster/device.h"
 #include "collectives/gpu/cuda_library.h"
@@ -158,7 +160,16 @@ class Attacher {
   absl::Status StartDaemon() {
     if (!options_.address.empty()) return absl::OkStatus();
     if (multi_worker()) {
-      if (absl::Status alone = CheckNotInJob(); !alone.ok()) return alone;
+      const absl::StatusOr<std::optional<HostDaemon>> host = JoinHostDaemon(
+          cluster::Environment::OfThisProcess(), *options_.timeout);
+      if (!host.ok()) return host.status();
+      if (const std::optional<HostDaemon>& daemon = *host) {
+        options_.address = daemon->address;
+        if (options_.devices.empty() && !daemon->device.empty()) {
+          options_.devices = {daemon->device};
+        }
+        return absl::OkStatus();
+      }
     }
     if (options_.devices.empty()) options_.devices = {"cpu:0"};
     const absl::StatusOr<cluster::Devices> devices =

@@ -17,7 +17,7 @@ def issue(authority, folder, days=30, extensions=SOUND):
     folder.mkdir()
     (folder / "extensions").write_text(extensions)
     openssl(
-        *"req -new -nodes -subj /CN=test -newkey ec".split(),
+        *f"req -new -nodes -subj /CN={folder.name} -newkey ec".split(),
         *("-pkeyopt", "ec_paramgen_curve:P-256"),
         *("-keyout", folder / "tls.key", "-out", folder / "request"),
     )
@@ -27,4 +27,16 @@ def issue(authority, folder, days=30, extensions=SOUND):
         *("-extfile", folder / "extensions", "-out", folder / "tls.crt"),
     )
     shutil.copy(authority / "ca.crt", folder)
+    return folder
+
+
+def issue_below(signer, folder):
+    """A chain of two, whose second is the certificate in the TLS folder `signer`."""
+    authority = signer / "as-authority"
+    authority.mkdir()
+    for kind in ("crt", "key"):
+        shutil.copy(signer / f"tls.{kind}", authority / f"ca.{kind}")
+    with (issue(authority, folder) / "tls.crt").open("a") as chain:
+        chain.write((signer / "tls.crt").read_text())
+    shutil.copy(signer / "ca.crt", folder)
     return folder

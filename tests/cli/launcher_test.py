@@ -4,9 +4,10 @@ import json
 import os
 import pathlib
 import signal
+import socket
 
 import numpy as np
-from commands import CommandTest, children_of
+from commands import PATIENCE, CommandTest, children_of
 
 
 def slurm(rank, counts, cyclic=False):
@@ -155,6 +156,21 @@ class LauncherTest(CommandTest):
         self.assertEqual(daemons_under(os.getpid()), daemons)
         second[0].process.send_signal(signal.SIGINT)
         self.await_no_processes()
+
+    def test_the_last_process_waits_for_its_daemon(self):
+        host, port = self.reserve_address().split(":")
+        for job in self.launch_all(slurm, [2], MUSTER_PORT=port):
+            self.assertEqual(job.process.wait(PATIENCE), 0)
+        with self.assertRaises(ConnectionRefusedError):
+            socket.create_connection((host, port)).close()
+
+    def test_strategies_and_the_benchmark_join_the_job(self):
+        for words, phrase in (
+            ("muster-training multi_worker_mirrored", "replicas: 3\n"),
+            ("muster bench --sizes=8 --iterations=1 --json", '"ranks":3'),
+        ):
+            jobs = [self.launch(torchrun(r, [2, 1]), *words.split()) for r in range(3)]
+            self.assertIn(phrase, [self.finish(job).out for job in jobs][0])
 
     def test_a_timeout_says_who_is_missing(self):
         for launcher, counts, rank, reason in (

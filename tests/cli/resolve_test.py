@@ -173,3 +173,13 @@ class DoctorTest(CommandTest):
 
         (self.folder / "cluster.json").write_text('{"clutser": {}}')
         self.assert_fails(self.doctor(status=1), "cluster", "did you mean", "first")
+
+    def test_it_checks_names_and_asks_for_protection(self):
+        # In a network of its own, from which no name server can be reached.
+        if self.start("unshare", "-rn", "true").process.wait() != 0:
+            self.skipTest("This machine does not allow user namespaces.")
+        pod = {"KUBERNETES_SERVICE_HOST": "x", "MUSTER_WORKERS": "2", "HOSTNAME": "w-0"}
+        doctor = self.start("unshare", "-rn", "muster", "doctor", env=pod)
+        report = self.finish(doctor, 1).out
+        self.assert_fails(report, "names", "w-1.w, of worker:1, does not", "headless")
+        self.assert_fails(report, "security", "neither", "MUSTER_TOKEN")

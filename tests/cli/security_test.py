@@ -149,6 +149,22 @@ class ClusterTest(SecurityTest):
         self.assertIn("with mutual TLS and a token", first.err)
         self.assertNotIn(TOKEN, first.err)
 
+    def test_an_intermediate_authority_will_do(self):
+        root = self.folder / "root"
+        root.mkdir()
+        certificates.openssl(
+            *"req -x509 -nodes -subj /CN=root -newkey ed25519".split(),
+            *("-keyout", root / "ca.key", "-out", root / "ca.crt"),
+        )
+        middle = certificates.issue(
+            root, self.folder / "middle", 9, "basicConstraints=CA:TRUE"
+        )
+        leaf = certificates.issue_below(middle, self.folder / "leaf")
+        address = self.reserve_address()
+        self.daemon("--listen", address, "--tls-dir", leaf)
+        self.finish(self.reduce(address, MUSTER_TLS_DIR="leaf"))
+        self.assert_summed(1)
+
     def test_a_client_is_told_why_it_is_refused(self):
         self.make_certificates()
         plain, secured = self.reserve_address(), self.reserve_address()
@@ -206,6 +222,16 @@ class ClusterTest(SecurityTest):
             self.assertNotIn(token[:16], job.out + job.err)
             tokens.add(token)
         self.assertEqual(len(tokens), 2)
+
+    def test_a_health_check_needs_no_secret_and_asks_no_other_worker(self):
+        self.write_cluster_file(2)
+        daemon = self.worker(0, "--socket=socket", MUSTER_TOKEN=TOKEN)
+        words = ("status", "--local", "--address=unix:socket")
+        report = self.muster(*words, env={"MUSTER_TLS_DIR": "absent"}).out
+        self.assertRegex(report, "worker:1 .*not asked")
+        daemon.process.terminate()
+        self.finish(daemon)
+        self.muster(*words, status=1)
 
     def test_muster_run_passes_its_credentials_on(self):
         self.muster("certs", "certs")

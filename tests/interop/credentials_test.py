@@ -1,5 +1,6 @@
 """Every method of a protected daemon, called by a plain gRPC client."""
 
+import concurrent.futures
 import pathlib
 import sys
 
@@ -119,12 +120,7 @@ class CredentialsTest(CommandTest):
     def test_a_member_cannot_sign_for_a_stranger(self):
         self.muster("certs", "ours")
         member = self.folder / "ours/cluster"
-        signer = self.folder / "signer"
-        signer.mkdir()
-        for name in ("crt", "key"):
-            (signer / f"ca.{name}").write_bytes((member / f"tls.{name}").read_bytes())
-        forged = certificates.issue(signer, self.folder / "forged") / "tls.crt"
-        forged.write_text(forged.read_text() + (member / "tls.crt").read_text())
+        certificates.issue_below(member, self.folder / "forged")
         self.start_daemon("--tls-dir", member)
         self.assert_all_refuse(self.secure("forged"), "The caller's certificate")
 
@@ -134,3 +130,46 @@ class CredentialsTest(CommandTest):
         self.assert_all_refuse(self.secure(), "has no certificate", TOKEN)
         self.assert_all_refuse(self.secure("ours/cluster"), "requires a token")
         self.assert_all_admit(self.secure("ours/cluster"), TOKEN)
+
+    def start_stand_in(self, folder, report):
+        """Serves GetStatus with a certificate that musterd would not start with."""
+
+        class Worker(worker_grpc.WorkerServicer):
+            def GetStatus(self, request, context):  # noqa: N802
+                return report
+
+        threads = self.enterContext(concurrent.futures.ThreadPoolExecutor(1))
+        server = grpc.server(threads)
+        worker_grpc.add_WorkerServicer_to_server(Worker(), server)
+        pair = [(folder / name).read_bytes() for name in ("tls.key", "tls.crt")]
+        port = server.add_secure_port(
+            "127.0.0.1:0", grpc.ssl_server_credentials([pair])
+        )
+        server.start()
+        self.addCleanup(lambda: server.stop(None).wait())
+        return f"127.0.0.1:{port}"
+
+    def test_a_client_checks_the_daemon_too(self):
+        self.muster("certs", "ours")
+        ours = self.folder / "ours/ca"
+        report = status.WorkerStatus(
+            cluster="default", task="worker:0", version="0.0.1"
+        )
+        peer = report.workers.add(task="worker:0", connected=True)
+        for folder, finding in (
+            (
+                certificates.issue(ours, self.folder / "old", -1),
+                "certificate expired on",
+            ),
+            (
+                certificates.issue(
+                    ours, self.folder / "web", 9, "subjectAltName=DNS:localhost"
+                ),
+                'certificate lacks the DNS name "muster"',
+            ),
+            (self.folder / "ours/cluster", "runs muster 0.0.1, and this is"),
+        ):
+            peer.address = self.start_stand_in(folder, report)
+            (self.folder / "file").write_text(f"cluster: {{worker: [{peer.address}]}}")
+            words = ("doctor", "--cluster=file", "--tls-dir=ours/cluster")
+            self.assertRegex(self.muster(*words, status=1).out, f"FAIL .*{finding}")

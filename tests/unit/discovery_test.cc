@@ -109,6 +109,8 @@ TEST(HostList, ExpandsAsSlurmDoes) {
             {"n[9-11]", "n9 n10 n11"},
             {"n[099-101]", "n099 n100 n101"},
             {"r[1-2]n[01-02]", "r1n01 r1n02 r2n01 r2n02"},
+            {"a[1-2]b[1-2]c[1-2],d[1]",
+             "a1b1c1 a1b1c2 a2b1c1 a2b1c2 a1b2c1 a1b2c2 a2b2c1 a2b2c2 d1"},
             {"g[08-10,12],h3", "g08 g09 g10 g12 h3"},
             {"n[3,1]-ib.x, [7-8]\n", "n3-ib.x n1-ib.x 7 8"}}) {
     EXPECT_EQ(Hosts(list), hosts);
@@ -243,6 +245,7 @@ TEST(Discovery, ReadsKubernetes) {
        {"MUSTER_SERVICE=s.ns.svc MUSTER_PORT=9 JOB_COMPLETION_INDEX=1",
         " *my-job-1.s.ns.svc:9 "},
        {"HOSTNAME=w-0.s.ns.svc.cluster.local", "*w-0.w:7070 w-1.w:7070 "},
+       {"MUSTER_PORT=tcp://10.0.0.1:9", " *my-job-1.my-job:7070 "},
        {"MUSTER_WORKERS=", "default:"},
        {"MUSTER_WORKERS= JOB_COMPLETION_INDEX=1", "set MUSTER_WORKERS"},
        {"MUSTER_WORKERS=1", "is no worker"},

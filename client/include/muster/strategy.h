@@ -61,7 +61,8 @@ struct StrategyOptions {
   // or, for kMultiWorkerMirrored, the one in MUSTER_DEVICE if that is set.
   std::vector<std::string> devices;
   // The daemon, for kMultiWorkerMirrored and kRemoteWorker. The default is
-  // MUSTER_ADDRESS. Without that, the first starts a daemon of its own.
+  // MUSTER_ADDRESS. Without that, the first starts its host's daemon, as
+  // Connect does.
   std::string address;
   // As in ConnectOptions.
   std::optional<absl::Duration> timeout;

@@ -1,6 +1,6 @@
 name: vision
 cluster:
-  chief: ["[::1]:7070"]
+  chief: ["[2001:db8::1]:7070"]
   worker:
     - node-a:7070
     - node-b:7070
