@@ -119,8 +119,9 @@ class Connector {
     if (!address_.credentials.empty()) return absl::OkStatus();
     absl::StatusOr<cluster::Credentials> credentials =
         CredentialsFor(options_.address, environment_);
-    if (credentials.ok()) address_.credentials = *std::move(credentials);
-    return credentials.status();
+    if (!credentials.ok()) return credentials.status();
+    address_.credentials = *std::move(credentials);
+    return absl::OkStatus();
   }
 
   Connection Try(std::unique_ptr<Channel> channel) {

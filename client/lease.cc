@@ -156,8 +156,9 @@ class Lessee {
     awaited_ = "this host's daemon is starting, or the last one is stopping";
     if (!started_) return absl::OkStatus();
     absl::StatusOr<Process> daemon = start_(listener->fd());
-    if (daemon.ok()) Holdings::OfThisProcess().Keep(*std::move(daemon));
-    return daemon.status();
+    if (!daemon.ok()) return daemon.status();
+    Holdings::OfThisProcess().Keep(*std::move(daemon));
+    return absl::OkStatus();
   }
 
   // Waits a moment for the daemon's next packet.

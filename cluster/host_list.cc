@@ -93,7 +93,7 @@ absl::StatusOr<Names> TakeItem(absl::string_view& rest) {
   Names names = {""};
   while (!rest.empty() && rest.substr(0, 1).find_first_of(kSeparators) != 0) {
     const absl::StatusOr<Names> endings = TakePart(rest);
-    if (!endings.ok()) return endings;
+    if (!endings.ok()) return endings.status();
     if (names.size() * endings->size() > kMaxWorkers) return TooManyHosts();
     const size_t next = rest.find_first_of(absl::StrCat("[", kSeparators));
     const bool is_last = next == rest.npos || rest[next] != '[';

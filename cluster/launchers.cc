@@ -124,10 +124,9 @@ Address ReadFirstWorker(Reader& reader, absl::string_view job) {
   const absl::StatusOr<Address> with_port = Address::Parse(text);
   const bool has_port = std::count(text.begin(), text.end(), ':') == 1 ||
                         absl::StrContains(text, "]:");
-  const Address address =
-      has_port || with_port.ok()
-          ? reader.Take(name, with_port)
-          : reader.HostAt(name, text, reader.JobPort(job, 0));
+  Address address = has_port || with_port.ok()
+                        ? reader.Take(name, with_port)
+                        : reader.HostAt(name, text, reader.JobPort(job, 0));
   reader.Require(!address.IsWildcard(), name, " is ", Quoted(text),
                  ", which other hosts cannot dial; name the host of rank 0");
   return address;

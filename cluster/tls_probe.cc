@@ -130,7 +130,7 @@ absl::Status ProbeTls(const Address& address, const std::optional<Tls>& own) {
   if (response->chain.empty() || !own) return absl::OkStatus();
   const absl::Status verdict =
       VerifyCertificate(response->chain, own->authorities, TlsRole::kServer);
-  if (verdict.ok()) return verdict;
+  if (verdict.ok()) return absl::OkStatus();
   return absl::UnauthenticatedError(
       absl::StrCat("The daemon's certificate ", verdict.message(), "."));
 }

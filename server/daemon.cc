@@ -37,11 +37,19 @@ constexpr absl::Duration kSpin = absl::Microseconds(500);
 // Sessions that have yet to take a device count too.
 constexpr size_t kMostSessions = size_t{4} * cluster::kMaxDevicesPerWorker;
 
-proto::UniqueFd CatchStopSignals() {
+// A scheduler signals all of a job's processes, often so that they save their
+// state. For that they need their daemon.
+proto::UniqueFd CatchStopSignals(bool leased) {
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
+  if (leased) {
+    for (const int number : {SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2}) {
+      std::signal(number, SIG_IGN);
+    }
+  } else {
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+  }
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   return proto::UniqueFd(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
 }
@@ -80,7 +88,7 @@ class Daemon {
   DaemonConfig config_;
   const Ties& ties_;
   const uint64_t incarnation_ = absl::ToUnixMicros(absl::Now());
-  const proto::UniqueFd signals_ = CatchStopSignals();
+  const proto::UniqueFd signals_ = CatchStopSignals(ties_.leases != nullptr);
   std::unique_ptr<collectives::Gpus> gpus_;  // Null without any.
   std::unique_ptr<RpcServer> server_;
   std::unique_ptr<UnixSocket> socket_;

@@ -18,7 +18,7 @@ namespace muster::server {
 struct Ties {
   // If not 0, the daemon shuts down once this is no longer its parent.
   pid_t parent = 0;
-  // If not null, it shuts down once these have ended.
+  // If not null, it shuts down once these have ended, and for no signal.
   Leases* leases = nullptr;
   // Called once it takes replicas.
   std::function<void()> on_ready;

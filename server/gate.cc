@@ -92,7 +92,7 @@ absl::Status CheckCertificate(const grpc::ServerContextBase& call,
   const absl::Status verdict = cluster::VerifyCertificate(
       certificate + property(GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME),
       tls.authorities, cluster::TlsRole::kClient);
-  if (verdict.ok()) return verdict;
+  if (verdict.ok()) return absl::OkStatus();
   return absl::UnauthenticatedError(
       absl::StrCat("The caller's certificate ", verdict.message(), "."));
 }

@@ -1,6 +1,7 @@
 #include "server/leases.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -8,6 +9,25 @@
 #include "proto/local_channel.h"
 
 namespace muster::server {
+
+namespace {
+
+// A launcher may bind each process to a core, and the daemon starts with its
+// parent's. It serves them all, so it may run wherever any of them does.
+void ShareProcessorsOf(int lease) {
+  ucred holder = {};
+  socklen_t size = sizeof(holder);
+  cpu_set_t ours;
+  cpu_set_t theirs;
+  if (getsockopt(lease, SOL_SOCKET, SO_PEERCRED, &holder, &size) == 0 &&
+      sched_getaffinity(holder.pid, sizeof(theirs), &theirs) == 0 &&
+      sched_getaffinity(0, sizeof(ours), &ours) == 0) {
+    CPU_OR(&ours, &ours, &theirs);
+    sched_setaffinity(0, sizeof(ours), &ours);
+  }
+}
+
+}  // namespace
 
 void Leases::Announce(proto::LeaseNews kind, absl::string_view text) {
   std::string news = static_cast<char>(kind) + std::string(text);
@@ -40,6 +60,7 @@ void Leases::Accept() {
                                   SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!lease.valid()) return;
     if (!proto::PeerIsTrusted(lease.get())) continue;
+    ShareProcessorsOf(lease.get());
     Tell(lease);
     leases_.push_back(std::move(lease));
   }

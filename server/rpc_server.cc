@@ -168,7 +168,7 @@ class Server final
       }
     }
     absl::StatusOr<v1::WorkerStatus> status = answer.get();
-    if (status.ok()) *response = *std::move(status);
+    if (status.ok()) response->Swap(&*status);
     return {static_cast<grpc::StatusCode>(status.status().code()),
             std::string(status.status().message())};
   }

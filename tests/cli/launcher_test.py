@@ -1,5 +1,6 @@
 """Jobs under srun, mpirun and torchrun, whose variables the tests set themselves."""
 
+import contextlib
 import json
 import os
 import pathlib
@@ -65,6 +66,20 @@ def daemons_under(pid):
     return found
 
 
+def socket_of(daemon):
+    """The name of its Unix socket, in a set that is empty until it has one."""
+    held = set()
+    for descriptor in pathlib.Path(f"/proc/{daemon}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            held.add(os.readlink(descriptor))
+    rows = map(str.split, pathlib.Path("/proc/net/unix").read_text().splitlines())
+    return {
+        row[-1]
+        for row in rows
+        if f"socket:[{row[6]}]" in held and row[-1].startswith("@muster/")
+    }
+
+
 class LauncherTest(CommandTest):
     def launch(self, variables, *words, value=0, **more):
         """Starts one process, whose part of the gather is `value`."""
@@ -87,18 +102,16 @@ class LauncherTest(CommandTest):
         self.await_no_processes()
 
     def await_waiting(self, replicas):
-        def waiting():
-            status = self.start("muster", "status", "--json")
-            status.process.wait()
-            return status.out and sum(
-                device["state"] == "waiting"
-                for cluster in json.loads(status.out)["clusters"]
-                if str(os.getpid()) in cluster["name"]
-                for worker in cluster["workers"]
-                for device in worker.get("devices", [])
-            )
+        def waiting_at(name):
+            words = ("status", "--json", "--local", f"--address=unix:{name}")
+            return self.muster(*words).out.count('"state":"waiting"')
 
-        self.until(lambda: waiting() == replicas)
+        def sockets():
+            return [
+                name for pid in daemons_under(os.getpid()) for name in socket_of(pid)
+            ]
+
+        self.until(lambda: sum(map(waiting_at, sockets())) == replicas)
 
     def test_each_host_gets_one_daemon_which_ends_with_the_job(self):
         for launcher in (slurm, torchrun, mpirun):
@@ -156,6 +169,20 @@ class LauncherTest(CommandTest):
         self.assertEqual(daemons_under(os.getpid()), daemons)
         second[0].process.send_signal(signal.SIGINT)
         self.await_no_processes()
+
+    def test_the_daemon_shares_all_cores_and_sits_out_the_jobs_signals(self):
+        cores = sorted(os.sched_getaffinity(0))[:2]
+        jobs = []
+        for rank in range(2):
+            words = ("muster", "all-gather", f"in-{rank}.npy", "-o", "{rank}.npy")
+            bind = ("taskset", "-c", cores[rank % len(cores)])
+            jobs.append(self.launch(slurm(rank, [3]), *bind, *words, value=rank))
+        self.await_waiting(2)
+        (daemon,) = daemons_under(os.getpid())
+        self.assertEqual(os.sched_getaffinity(daemon), set(cores))
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            os.kill(daemon, number)
+        self.assert_gathered(jobs + self.launch_all(slurm, [3], [2]), [0, 1, 2])
 
     def test_the_last_process_waits_for_its_daemon(self):
         host, port = self.reserve_address().split(":")
