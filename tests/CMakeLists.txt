@@ -15,6 +15,6 @@ function(muster_test name)
   add_dependencies(${arg_SUITE}_suite ${name})
 endfunction()
 
-foreach(folder unit sim cluster large interop cli soak fuzz)
+foreach(folder unit sim cluster gpu large interop cli soak fuzz)
   add_subdirectory(${folder})
 endforeach()
