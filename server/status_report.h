@@ -14,7 +14,7 @@ namespace muster::server {
 void DescribeResolver(const cluster::Resolver& resolver,
                       v1::WorkerStatus& status);
 void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
-                    const v1::StatusRequest& request = {});
+                    const v1::StatusRequest& request);
 
 }  // namespace muster::server
 

@@ -1,0 +1,267 @@
+#include "server/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+
+#include <algorithm>
+#include <exception>
+#include <map>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "collectives/fault.h"
+#include "collectives/journal.h"
+#include "server/log.h"
+
+namespace muster::server {
+namespace {
+
+using collectives::Journal;
+using prometheus::Counter;
+using prometheus::Family;
+using prometheus::Gauge;
+using prometheus::Histogram;
+using prometheus::Registry;
+
+// Users name subgroups, and a series lasts as long as the daemon.
+constexpr size_t kMostGroupLabels = 32;
+constexpr size_t kMostLabelBytes = 128;
+constexpr char kOtherGroups[] = "(other)";
+
+Family<Counter>& Counters(Registry& registry, const char* name,
+                          const char* help) {
+  return prometheus::BuildCounter().Name(name).Help(help).Register(registry);
+}
+
+Family<Gauge>& Gauges(Registry& registry, const char* name, const char* help) {
+  return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
+}
+
+const char* EngineLabel(collectives::Engine engine) {
+  using enum collectives::Engine;
+  return engine == kNccl ? "nccl" : engine == kCpu ? "cpu" : "none";
+}
+
+// For a total that something else keeps.
+void RaiseTo(Counter& counter, double total) {
+  counter.Increment(std::max(0.0, total - counter.Value()));
+}
+
+// What is counted as each call ends.
+class CallMetrics {
+ public:
+  explicit CallMetrics(Registry& registry)
+      : calls_(Counters(registry, "muster_calls_total",
+                        "Calls of this worker's replicas that have ended.")),
+        errors_(Counters(registry, "muster_call_errors_total",
+                         "Those of the calls that failed.")),
+        bytes_(Counters(registry, "muster_call_input_bytes_total",
+                        "Input of the calls that succeeded.")),
+        durations_(prometheus::BuildHistogram()
+                       .Name("muster_call_duration_seconds")
+                       .Help("Time in the daemon of the calls that succeeded.")
+                       .Register(registry)) {
+    // An alert misses the first error of a series that did not begin at zero.
+    using enum absl::StatusCode;
+    for (const absl::StatusCode code :
+         {kCancelled, kInvalidArgument, kDeadlineExceeded, kResourceExhausted,
+          kUnimplemented, kUnavailable}) {
+      ErrorsOf(code);
+    }
+    groups_["world"];
+  }
+
+  void Count(const Journal::Entry& entry) {
+    Series& series = SeriesOf(entry);
+    series.calls->Increment();
+    if (entry.code != absl::StatusCode::kOk) {
+      return ErrorsOf(entry.code).Increment();
+    }
+    series.bytes->Increment(static_cast<double>(entry.bytes));
+    series.durations->Observe(
+        absl::ToDoubleSeconds(entry.ended - entry.started));
+  }
+
+ private:
+  struct Series {
+    Counter* calls = nullptr;
+    Counter* bytes = nullptr;
+    Histogram* durations = nullptr;
+  };
+  using Kind = std::pair<collectives::Collective, collectives::Engine>;
+
+  Counter& ErrorsOf(absl::StatusCode code) {
+    return errors_.Add({{"code", absl::StatusCodeToString(code)}});
+  }
+
+  Series& SeriesOf(const Journal::Entry& entry) {
+    auto group = groups_.find(entry.group);
+    if (group == groups_.end()) {
+      const bool room = groups_.size() < kMostGroupLabels;
+      group = groups_.try_emplace(room ? entry.group : kOtherGroups).first;
+    }
+    const collectives::Collective collective = entry.caption.collective();
+    Series& series = group->second[{collective, entry.engine}];
+    if (series.calls == nullptr) {
+      const std::map<std::string, std::string> labels = {
+          {"group", collectives::Printable(group->first, kMostLabelBytes)},
+          {"collective", std::string(TraitsOf(collective).name)},
+          {"engine", EngineLabel(entry.engine)}};
+      series = {
+          &calls_.Add(labels), &bytes_.Add(labels),
+          &durations_.Add(labels, Histogram::BucketBoundaries{
+                                      3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03,
+                                      0.1, 0.3, 1, 3, 10, 30, 100})};
+    }
+    return series;
+  }
+
+  Family<Counter>& calls_;
+  Family<Counter>& errors_;
+  Family<Counter>& bytes_;
+  Family<Histogram>& durations_;
+  absl::flat_hash_map<std::string, absl::flat_hash_map<Kind, Series>> groups_;
+};
+
+// What is read off the worker at each tick.
+class StateMetrics {
+ public:
+  explicit StateMetrics(Registry& registry)
+      : epoch_(Gauges(registry, "muster_epoch",
+                      "This worker's epoch, or 0 if it is in none.")
+                   .Add({})),
+        size_(Gauges(registry, "muster_world_size", "Replicas in that epoch.")
+                  .Add({})),
+        broken_(Gauges(registry, "muster_broken_groups",
+                       "Groups whose calls fail until a reform.")
+                    .Add({})),
+        unlinked_(Gauges(registry, "muster_unlinked_workers",
+                         "Workers to which this one has no link.")
+                      .Add({})),
+        oldest_(Gauges(registry, "muster_oldest_call_age_seconds",
+                       "Age of the oldest call that has not ended, or 0.")
+                    .Add({})),
+        sent_(Counters(registry, "muster_sent_tensor_bytes_total",
+                       "Tensor data sent to other workers over gRPC.")
+                  .Add({})),
+        waits_(Counters(registry, "muster_roll_call_wait_seconds_total",
+                        "Time that this worker's calls waited for a rank.")) {}
+
+  void Sample(const Mesh& mesh, absl::Time now) {
+    const Worker& worker = mesh.worker();
+    RaiseTo(sent_, static_cast<double>(mesh.tensor_bytes_sent()));
+    int unlinked = 0;
+    for (int peer = 0; peer < std::ssize(worker.self().spec.workers); ++peer) {
+      unlinked +=
+          peer != worker.self().index && !worker.peers().connected(peer);
+    }
+    unlinked_.Set(unlinked);
+    SampleGroups(worker.groups(), now);
+    SampleWaits(worker.journal().waits());
+  }
+
+ private:
+  void SampleGroups(const collectives::Groups* groups, absl::Time now) {
+    int broken = 0;
+    absl::Duration oldest;
+    if (groups != nullptr) {
+      groups->ForEach([&](const collectives::Epoch& epoch) {
+        broken += !epoch.error().ok();
+        for (const collectives::Call& call : epoch.calls()) {
+          oldest = std::max(oldest, call.Waited(now));
+        }
+      });
+    }
+    broken_.Set(broken);
+    oldest_.Set(absl::ToDoubleSeconds(oldest));
+    epoch_.Set(groups ? static_cast<double>(groups->world().roster().epoch)
+                      : 0);
+    size_.Set(groups ? groups->world().roster().size() : 0);
+  }
+
+  void SampleWaits(const std::vector<absl::Duration>& waits) {
+    for (size_t rank = 0; rank < waits.size(); ++rank) {
+      if (rank == wait_for_.size()) {
+        wait_for_.push_back(&waits_.Add({{"rank", absl::StrCat(rank)}}));
+      }
+      RaiseTo(*wait_for_[rank], absl::ToDoubleSeconds(waits[rank]));
+    }
+  }
+
+  Gauge& epoch_;
+  Gauge& size_;
+  Gauge& broken_;
+  Gauge& unlinked_;
+  Gauge& oldest_;
+  Counter& sent_;
+  Family<Counter>& waits_;
+  std::vector<Counter*> wait_for_;  // By rank.
+};
+
+class ServedMetrics final : public Metrics {
+ public:
+  ServedMetrics(std::unique_ptr<prometheus::Exposer> exposer, Mesh& mesh)
+      : mesh_(mesh), exposer_(std::move(exposer)) {
+    const Identity& self = mesh.worker().self();
+    Gauges(*registry_, "muster_worker_info", "Which worker this is.")
+        .Add({{"cluster",
+               collectives::Printable(self.spec.name, kMostLabelBytes)},
+              {"task", self.task().ToString()},
+              {"version", MUSTER_VERSION}})
+        .Set(1);
+    mesh.worker().journal().SetObserver(
+        [this](const Journal::Entry& entry) { calls_.Count(entry); });
+    exposer_->RegisterCollectable(registry_);
+  }
+
+  ~ServedMetrics() override {
+    mesh_.worker().journal().SetObserver(nullptr);
+    // The server takes 2 s to notice that it should stop, which the daemon's
+    // exit need not wait for. It holds the registry only weakly.
+    std::thread([exposer = std::move(exposer_)] {}).detach();
+  }
+
+  void Tick(absl::Time now) override { state_.Sample(mesh_, now); }
+
+ private:
+  Mesh& mesh_;
+  const std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
+  CallMetrics calls_{*registry_};
+  StateMetrics state_{*registry_};
+  std::unique_ptr<prometheus::Exposer> exposer_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Serve(
+    const cluster::Address& address, Mesh& mesh) {
+  std::unique_ptr<prometheus::Exposer> exposer;
+  try {
+    // A client that connects and says nothing holds a thread until the timeout.
+    exposer = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
+        "listening_ports", address.ToString(), "num_threads", "4",
+        "request_timeout_ms", "2000"});
+  } catch (const std::exception&) {
+    // What it says is the same for every cause.
+    return absl::UnavailableError(absl::StrCat(
+        "Cannot serve metrics on ", address.ToString(),
+        ": the port is in use or privileged, or the address is not this "
+        "host's.",
+        absl::StrContains(address.host, ':')
+            ? " Or the HTTP library, like Debian 12's, has no IPv6."
+            : ""));
+  }
+  LogInfo(absl::StrCat("Serving metrics at http://", address.ToString(),
+                       "/metrics."));
+  return std::make_unique<ServedMetrics>(std::move(exposer), mesh);
+}
+
+}  // namespace muster::server
