@@ -1,4 +1,5 @@
 find_package(CLI11 CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
 
 # What a daemon decides, without gRPC or protobuf. The simulator drives it too.
 muster_library(muster_worker
@@ -39,6 +40,8 @@ add_executable(musterd
   local_session.cc
   main.cc
   mesh.cc
+  metrics.cc
+  metrics_address.cc
   remote_session.cc
   resolver_host.cc
   rpc_server.cc
@@ -50,7 +53,7 @@ add_executable(musterd
 target_compile_definitions(musterd PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(musterd PRIVATE
   muster_client_memory muster_codecs muster_security muster_services
-  absl::synchronization CLI11::CLI11 gRPC::grpc++_reflection Threads::Threads)
+  absl::synchronization CLI11::CLI11 gRPC::grpc++_reflection prometheus-cpp::pull Threads::Threads)
 add_dependencies(programs musterd)
 
 add_subdirectory(gpu)

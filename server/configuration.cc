@@ -111,6 +111,11 @@ absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
   if (absl::Status status = Protect(environment, *own, config); !status.ok()) {
     return status;
   }
+  const absl::StatusOr<std::optional<cluster::Address>> metrics =
+      ChooseMetricsAddress(flags.metrics, environment, config.spec,
+                           config.index);
+  if (!metrics.ok()) return metrics.status();
+  config.metrics = *metrics;
   return config;
 }
 

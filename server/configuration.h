@@ -13,6 +13,7 @@
 #include "cluster/discovery.h"
 #include "cluster/spec.h"
 #include "server/guest_list.h"
+#include "server/metrics_address.h"
 
 namespace muster::server {
 
@@ -20,6 +21,7 @@ struct DaemonFlags : cluster::ClusterFlags {
   std::string devices;
   std::string listen;
   std::string socket;
+  MetricsFlags metrics;
 };
 
 struct DaemonConfig {
@@ -36,6 +38,7 @@ struct DaemonConfig {
   std::string socket;
   cluster::Credentials credentials;
   GuestList guests;
+  std::optional<cluster::Address> metrics;
 };
 
 absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags);

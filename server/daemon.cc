@@ -22,6 +22,7 @@
 #include "server/local_session.h"
 #include "server/log.h"
 #include "server/mesh.h"
+#include "server/metrics.h"
 #include "server/remote_session.h"
 #include "server/resolver_host.h"
 #include "server/rpc_server.h"
@@ -98,6 +99,7 @@ class Daemon {
   std::string awaited_ = "this daemon has yet to enroll";
   std::optional<ResolverHost> resolver_;
   std::optional<Mesh> mesh_;
+  std::unique_ptr<Metrics> metrics_;  // Null unless they are asked for.
   std::vector<std::unique_ptr<Session>> sessions_;
   absl::Time last_work_ = absl::InfinitePast();
   bool stopping_ = false;
@@ -233,6 +235,11 @@ absl::Status Daemon::TakePlace() {
                   resolver_ ? OwnAddress()
                             : spec.resolver.value_or(spec.workers[0].address),
                   config_.credentials);
+    if (config_.metrics) {
+      auto metrics = Metrics::Serve(*config_.metrics, *mesh_);
+      if (!metrics.ok()) return metrics.status();
+      metrics_ = *std::move(metrics);
+    }
     handlers.channel = [this](proto::UniqueFd fd, auto mapping) {
       if (sessions_.size() >= kMostSessions) return;
       sessions_.push_back(std::make_unique<LocalSession>(
@@ -304,6 +311,7 @@ void Daemon::Tick() {
   if (enrollee_) enrollee_->Tick();
   if (registrar_) registrar_->Tick();
   if (mesh_) mesh_->Tick();
+  if (metrics_) metrics_->Tick(loop().now());
   if (resolver_) resolver_->Tick();
   if (gpus_) gpus_->Tick(loop().now());
   if (listener_) listener_->Tick();
@@ -375,6 +383,7 @@ void Daemon::Stop() {
     end_sessions();
   }
   loop().SetTick(kTick, nullptr);
+  metrics_.reset();
   mesh_.reset();
   resolver_.reset();
   // All that is owed has been done. gRPC's threads cannot be stopped, and

@@ -70,6 +70,13 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_flag("--insecure", flags.security.insecure,
                "Listen beyond loopback with neither, though anyone who reaches "
                "the port can join the group and read its tensors");
+  app.add_option(
+         "--metrics", flags.metrics.address,
+         "Serve Prometheus metrics there, on loopback unless a host is given")
+      ->type_name("[HOST:]PORT");
+  app.add_flag(
+      "--insecure-metrics", flags.metrics.insecure,
+      "Let that host be beyond loopback, though metrics are plain HTTP");
   app.add_flag("--quiet", flags.quiet, "Log only errors");
   // How the SDK and `muster run` keep hold of the daemons that they start.
   app.add_option("--parent", flags.parent)->group("");
@@ -116,6 +123,10 @@ int Main(int argc, char** argv) {
       "musterd holds one worker's devices, and completes collectives "
       "with the other workers.",
       "musterd");
+  app.failure_message([](const CLI::App* /*app*/, const CLI::Error& error) {
+    return absl::StrCat("musterd: ", collectives::PrintableLines(error.what()),
+                        ". See `musterd --help`.\n");
+  });
   Flags flags;
   DefineFlags(app, flags);
   try {

@@ -23,7 +23,10 @@ add_executable(muster_command
   run.cc
   status.cc
   status_report.cc
-  survey.cc)
+  survey.cc
+  trace.cc
+  trace_events.cc
+  trace_timeline.cc)
 set_target_properties(muster_command PROPERTIES OUTPUT_NAME muster)
 # Optimising the argument parser would only double its time to compile.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -Og)

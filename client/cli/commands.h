@@ -83,6 +83,14 @@ struct StatusFlags : cluster::ClusterFlags {
 
 int ShowStatus(const StatusFlags& flags);
 
+struct TraceFlags {
+  StatusFlags daemons;
+  // Empty for stdout.
+  std::string output;
+};
+
+int Trace(const TraceFlags& flags);
+
 struct ResolveFlags : cluster::ClusterFlags {
   bool json = false;
 };

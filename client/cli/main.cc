@@ -202,6 +202,23 @@ lists, or else those of your daemons on this host.)");
   return status;
 }
 
+CLI::App* AddTrace(CLI::App& app, TraceFlags& flags) {
+  CLI::App* trace = app.add_subcommand(
+      "trace", "Write all workers' recent calls as a timeline for Perfetto");
+  AddOption(*trace, "-o,--output", "FILE", flags.output,
+            "The JSON file to write (default stdout)");
+  CLI::Option* cluster = AddCluster(*trace, flags.daemons);
+  AddOption(*trace, "--address", "ADDRESS", flags.daemons.address,
+            "Any one daemon: HOST:PORT or unix:PATH")
+      ->excludes(cluster);
+  AddCredentials(*trace, flags.daemons.security);
+  trace->footer(R"(Example:
+  muster trace --cluster cluster.yaml -o trace.json
+
+It finds the daemons as `muster status` does. Open the file at ui.perfetto.dev.)");
+  return trace;
+}
+
 CLI::App* AddResolve(CLI::App& app, ResolveFlags& flags) {
   CLI::App* resolve = app.add_subcommand(
       "resolve", "Print the cluster, and where it comes from");
@@ -281,6 +298,7 @@ int Main(int argc, char** argv) {
   ReduceFlags reduce_flags;
   BenchFlags bench_flags;
   StatusFlags status_flags;
+  TraceFlags trace_flags;
   ResolveFlags resolve_flags;
   cluster::ClusterFlags doctor_flags;
   CertsFlags certs_flags;
@@ -289,6 +307,7 @@ int Main(int argc, char** argv) {
   const CLI::App* reduce = AddAllReduce(app, reduce_flags);
   const CLI::App* bench = AddBench(app, bench_flags);
   const CLI::App* status = AddStatus(app, status_flags);
+  const CLI::App* trace = AddTrace(app, trace_flags);
   const CLI::App* resolve = AddResolve(app, resolve_flags);
   const CLI::App* doctor = AddDoctor(app, doctor_flags);
   const CLI::App* certs = AddCerts(app, certs_flags);
@@ -317,6 +336,7 @@ int Main(int argc, char** argv) {
   if (reduce->parsed()) return AllReduce(reduce_flags);
   if (bench->parsed()) return Bench(bench_flags);
   if (status->parsed()) return ShowStatus(status_flags);
+  if (trace->parsed()) return Trace(trace_flags);
   if (resolve->parsed()) return Resolve(resolve_flags);
   if (doctor->parsed()) return Doctor(doctor_flags);
   if (certs->parsed()) return MakeCertificates(certs_flags);
