@@ -49,6 +49,7 @@ add_executable(musterd
   session_port.cc
   status_report.cc
   stream.cc
+  ties.cc
   unix_listener.cc)
 target_compile_definitions(musterd PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(musterd PRIVATE

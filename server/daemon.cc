@@ -1,13 +1,11 @@
 #include "server/daemon.h"
 
 #include <sched.h>
-#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
-#include <csignal>
 #include <cstdlib>
 #include <memory>
 #include <optional>
@@ -38,23 +36,6 @@ constexpr absl::Duration kSpin = absl::Microseconds(500);
 // Sessions that have yet to take a device count too.
 constexpr size_t kMostSessions = size_t{4} * cluster::kMaxDevicesPerWorker;
 
-// A scheduler signals all of a job's processes, often so that they save their
-// state. For that they need their daemon.
-proto::UniqueFd CatchStopSignals(bool leased) {
-  sigset_t signals;
-  sigemptyset(&signals);
-  if (leased) {
-    for (const int number : {SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2}) {
-      std::signal(number, SIG_IGN);
-    }
-  } else {
-    sigaddset(&signals, SIGTERM);
-    sigaddset(&signals, SIGINT);
-  }
-  sigprocmask(SIG_BLOCK, &signals, nullptr);
-  return proto::UniqueFd(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
-}
-
 const char* DescribeProtection(const cluster::Credentials& credentials) {
   if (credentials.token.empty())
     return credentials.tls ? ", with mutual TLS," : "";
@@ -63,7 +44,7 @@ const char* DescribeProtection(const cluster::Credentials& credentials) {
 
 class Daemon {
  public:
-  Daemon(const DaemonConfig& config, const Ties& ties)
+  Daemon(const DaemonConfig& config, Ties& ties)
       : config_(config), ties_(ties) {}
 
   absl::Status Start();
@@ -87,9 +68,8 @@ class Daemon {
 
   // Its workers and index change once, if the daemon must enroll to learn them.
   DaemonConfig config_;
-  const Ties& ties_;
+  Ties& ties_;
   const uint64_t incarnation_ = absl::ToUnixMicros(absl::Now());
-  const proto::UniqueFd signals_ = CatchStopSignals(ties_.leases != nullptr);
   std::unique_ptr<collectives::Gpus> gpus_;  // Null without any.
   std::unique_ptr<RpcServer> server_;
   std::unique_ptr<UnixSocket> socket_;
@@ -123,15 +103,13 @@ absl::Status Daemon::OpenGpus() {
 }
 
 absl::Status Daemon::Start() {
+  const int signals = ties_.CatchSignals();
   if (absl::Status status = OpenGpus(); !status.ok()) return status;
   absl::StatusOr<std::unique_ptr<RpcServer>> server =
       RpcServer::Start(config_.listen, config_.credentials, MakeHandlers());
   if (!server.ok()) return server.status();
   server_ = *std::move(server);
-  loop().Watch(signals_.get(), [this] {
-    signalfd_siginfo signal = {};
-    stopping_ |= read(signals_.get(), &signal, sizeof(signal)) > 0;
-  });
+  loop().Watch(signals, [this] { stopping_ |= !ties_.Hold(); });
   loop().SetTick(kTick, [this] { Tick(); });
   if (config_.launch) {
     Enroll();
@@ -185,8 +163,7 @@ void Daemon::Enroll() {
           .waiting =
               [this](const std::string& why) {
                 awaited_ = why;
-                if (ties_.leases != nullptr && !mesh_)
-                  ties_.leases->Announce(proto::LeaseNews::kWaiting, why);
+                if (!mesh_) ties_.OnWaiting(why);
               },
           .listed = [this](const auto& addresses,
                            int self) { OnListed(addresses, self); }});
@@ -251,9 +228,7 @@ absl::Status Daemon::TakePlace() {
   LogInfo(absl::StrCat("Listening on ", config_.listen.ToString(),
                        DescribeProtection(config_.credentials), " and ",
                        config_.socket, "."));
-  if (ties_.leases != nullptr)
-    ties_.leases->Announce(proto::LeaseNews::kReady, config_.socket);
-  if (ties_.on_ready) ties_.on_ready();
+  ties_.OnReady(config_.socket);
   return absl::OkStatus();
 }
 
@@ -306,8 +281,7 @@ absl::Status Daemon::Describe(const v1::StatusRequest& request,
 }
 
 void Daemon::Tick() {
-  stopping_ |= ties_.parent != 0 && getppid() != ties_.parent;
-  stopping_ |= ties_.leases != nullptr && !ties_.leases->Renew();
+  stopping_ |= !ties_.Hold();
   if (enrollee_) enrollee_->Tick();
   if (registrar_) registrar_->Tick();
   if (mesh_) mesh_->Tick();
@@ -362,9 +336,8 @@ void Daemon::Stop() {
   listener_.reset();
   socket_.reset();
   // With its lease gone, a process whose session is open is on its way out.
-  const char* deed = ties_.leases != nullptr && ties_.leases->expired()
-                         ? "exited"
-                         : "lost its daemon, which was told to stop,";
+  const char* deed =
+      ties_.outlived() ? "exited" : "lost its daemon, which was told to stop,";
   const auto end_sessions = [this, deed] {
     for (;; Turn()) {
       std::erase_if(sessions_, [deed](const auto& session) {
@@ -396,7 +369,7 @@ void Daemon::Stop() {
 
 }  // namespace
 
-absl::Status RunDaemon(const DaemonConfig& config, const Ties& ties) {
+absl::Status RunDaemon(const DaemonConfig& config, Ties& ties) {
   Daemon daemon(config, ties);
   const absl::Status started = daemon.Start();
   return started.ok() ? daemon.Run() : started;

@@ -28,8 +28,6 @@ class Leases {
   // exit, and then starts another.
   bool Renew();
 
-  bool expired() const { return expired_; }
-
  private:
   void Accept();
   void Tell(const proto::UniqueFd& lease) const;

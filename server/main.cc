@@ -2,23 +2,21 @@
 
 #include <malloc.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "collectives/fault.h"
-#include "proto/unique_fd.h"
 #include "server/configuration.h"
 #include "server/daemon.h"
 #include "server/log.h"
+#include "server/ties.h"
 
 namespace muster::server {
 namespace {
@@ -27,9 +25,7 @@ constexpr int kBadUsage = 2;
 
 struct Flags : DaemonFlags {
   bool quiet = false;
-  int parent = 0;
-  int ready_fd = -1;
-  int lease_fd = -1;
+  Ties::Flags ties;
 };
 
 void DefineFlags(CLI::App& app, Flags& flags) {
@@ -79,9 +75,9 @@ void DefineFlags(CLI::App& app, Flags& flags) {
       "Let that host be beyond loopback, though metrics are plain HTTP");
   app.add_flag("--quiet", flags.quiet, "Log only errors");
   // How the SDK and `muster run` keep hold of the daemons that they start.
-  app.add_option("--parent", flags.parent)->group("");
-  app.add_option("--ready-fd", flags.ready_fd)->group("");
-  app.add_option("--lease-fd", flags.lease_fd)->group("");
+  app.add_option("--parent", flags.ties.parent)->group("");
+  app.add_option("--ready-fd", flags.ties.ready_fd)->group("");
+  app.add_option("--lease-fd", flags.ties.lease_fd)->group("");
   app.footer(
       "Example:\n"
       "  musterd --cluster cluster.yaml --task worker:0 --devices 2 &\n"
@@ -89,17 +85,11 @@ void DefineFlags(CLI::App& app, Flags& flags) {
       "SIGTERM or Ctrl-C shuts it down cleanly.");
 }
 
-absl::Status Serve(const Flags& flags, Leases* leases) {
+absl::Status Serve(const Flags& flags, Ties& ties) {
   const absl::StatusOr<DaemonConfig> config = Configure(flags);
   if (!config.ok()) return config.status();
   ConfigureLog(config->name, flags.quiet);
-  return RunDaemon(*config, {.parent = flags.parent,
-                             .leases = leases,
-                             .on_ready = [fd = flags.ready_fd] {
-                               const proto::UniqueFd ready(fd);
-                               if (ready.valid() && write(fd, "\n", 1) != 1)
-                                 LogInfo("Nobody awaits it.");
-                             }});
+  return RunDaemon(*config, ties);
 }
 
 void PrepareProcess() {
@@ -135,11 +125,10 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : kBadUsage;
   }
   PrepareProcess();
-  std::optional<Leases> leases;
-  if (flags.lease_fd >= 0) leases.emplace(proto::UniqueFd(flags.lease_fd));
-  const absl::Status status = Serve(flags, leases ? &*leases : nullptr);
+  Ties ties(flags.ties);
+  const absl::Status status = Serve(flags, ties);
   if (status.ok()) return EXIT_SUCCESS;
-  if (leases) leases->Announce(proto::LeaseNews::kFailed, status.message());
+  ties.OnFailed(status.message());
   std::fputs(absl::StrCat("musterd: ",
                           collectives::PrintableLines(status.message()), "\n")
                  .c_str(),
