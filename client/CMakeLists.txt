@@ -60,3 +60,8 @@ add_dependencies(muster muster_no_built_daemon)
 add_subdirectory(gpu)
 add_subdirectory(cli)
 add_subdirectory(examples)
+
+option(MUSTER_PYTHON "Build the Python module, as pyproject.toml does" OFF)
+if(MUSTER_PYTHON)
+  add_subdirectory(python)
+endif()
