@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(muster VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MUSTER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MUSTER_INSTALL "Add the rules that install and package muster" ${PROJECT_IS_TOP_LEVEL})
 option(MUSTER_WERROR "Treat compiler warnings as errors" OFF)
 option(MUSTER_FUZZ "Link the fuzz targets with libFuzzer (needs Clang)" OFF)
 set(MUSTER_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
@@ -50,6 +51,10 @@ add_subdirectory(collectives)
 add_subdirectory(cluster)
 add_subdirectory(server)
 add_subdirectory(client)
+
+if(MUSTER_INSTALL)
+  add_subdirectory(deploy)
+endif()
 
 if(MUSTER_BUILD_TESTS)
   enable_testing()
