@@ -15,6 +15,28 @@ function(muster_test name)
   add_dependencies(${arg_SUITE}_suite ${name})
 endfunction()
 
-foreach(folder unit sim cluster gpu large interop cli soak fuzz)
+# muster_python_test(NAME SUITE suite COMMAND ... DEPENDS ...)
+# Runs Debian's own Python, which is the one that has its packages, in the
+# current folder. It can import from tests/cli, tests/interop and tests/package.
+function(muster_python_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SUITE" "COMMAND;DEPENDS")
+  add_test(NAME ${name} COMMAND /usr/bin/python3 -B ${arg_COMMAND}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set(tests ${PROJECT_SOURCE_DIR}/tests)
+  set_tests_properties(${name} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 1500)
+  set_property(TEST ${name} PROPERTY ENVIRONMENT
+    MUSTER_BIN=$<TARGET_FILE_DIR:musterd> MUSTER_VERSION=${PROJECT_VERSION}
+    PYTHONPATH=${tests}/cli:${tests}/interop:${tests}/package)
+  if(NOT TARGET ${arg_SUITE}_suite)
+    add_custom_target(${arg_SUITE}_suite)
+  endif()
+  add_dependencies(${arg_SUITE}_suite ${arg_DEPENDS})
+endfunction()
+
+foreach(folder unit sim cluster gpu large interop cli monitoring soak fuzz)
   add_subdirectory(${folder})
 endforeach()
+if(TARGET packages)
+  add_subdirectory(docker)
+  add_subdirectory(package)
+endif()
