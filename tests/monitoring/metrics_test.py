@@ -7,7 +7,7 @@ import urllib.error
 
 import numpy as np
 from commands import CommandTest
-from watched import WatchedTest, fetch, samples
+from watched import WatchedTest, fetch, promtool, samples
 
 from client import CallError, together
 
@@ -124,7 +124,7 @@ class CountingTest(WatchedTest):
         )
         (rules,) = re.findall(r"```yaml\n(groups:.*?)```", page, re.DOTALL)
         (self.folder / "rules.yaml").write_text(rules)
-        self.finish(self.start("promtool", "check", "rules", "rules.yaml"))
+        self.finish(self.start(promtool(), "check", "rules", "rules.yaml"))
         for name in re.findall(r"muster_\w+", rules):
             self.assertIn(f"# TYPE {name} ", text)
 

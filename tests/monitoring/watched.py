@@ -1,14 +1,31 @@
 """A test case with three workers that serve metrics, and a gRPC replica on each."""
 
 import json
+import pathlib
+import shutil
+import subprocess
+import tempfile
 import urllib.request
 
 import grpc
 import numpy as np
-from commands import PATIENCE, CommandTest
+from commands import BIN, PATIENCE, CommandTest
 from prometheus_client.parser import text_string_to_metric_families
 
 from client import CallError, Session, describe, together
+
+
+def promtool():
+    """Debian's is unpacked, since installing its package would start a server."""
+    if found := shutil.which("promtool"):
+        return found
+    folder = BIN.parent / "prometheus"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=BIN.parent) as scratch:
+            script = "apt-get download prometheus && dpkg-deb --extract *.deb files"
+            subprocess.run(["sh", "-c", script], cwd=scratch, check=True, timeout=600)
+            pathlib.Path(scratch, "files").rename(folder)
+    return folder / "usr/bin/promtool"
 
 
 def fetch(address, path="/metrics"):
@@ -99,7 +116,7 @@ class WatchedTest(CommandTest):
     def promtool_accepts(self, text):
         (self.folder / "metrics").write_text(text)
         with (self.folder / "metrics").open() as file:
-            self.finish(self.start("promtool", "check", "metrics", stdin=file))
+            self.finish(self.start(promtool(), "check", "metrics", stdin=file))
 
     def trace(self):
         self.muster("trace", "--cluster=cluster.json", "-o", "trace.json")
