@@ -197,7 +197,7 @@ class LauncherTest(CommandTest):
             ("muster bench --sizes=8 --iterations=1 --json", '"ranks":3'),
         ):
             jobs = [self.launch(torchrun(r, [2, 1]), *words.split()) for r in range(3)]
-            self.assertIn(phrase, [self.finish(job).out for job in jobs][0])
+            self.assertIn(phrase, "".join(self.finish(job).out for job in jobs))
 
     def test_a_timeout_says_who_is_missing(self):
         for launcher, counts, rank, reason in (

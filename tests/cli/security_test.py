@@ -153,7 +153,7 @@ class ClusterTest(SecurityTest):
         root = self.folder / "root"
         root.mkdir()
         certificates.openssl(
-            *"req -x509 -nodes -subj /CN=root -newkey ed25519".split(),
+            *["req", "-x509", "-nodes", "-subj", "/CN=root", "-newkey", "ed25519"],
             *("-keyout", root / "ca.key", "-out", root / "ca.crt"),
         )
         middle = certificates.issue(

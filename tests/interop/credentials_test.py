@@ -11,8 +11,8 @@ from client import PATIENCE
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "cli"))
 
-import certificates  # noqa: E402
-from commands import CommandTest  # noqa: E402
+import certificates
+from commands import CommandTest
 
 TOKEN = "correct-horse-battery"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
