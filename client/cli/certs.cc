@@ -25,6 +25,7 @@
 #include "cluster/credentials.h"
 #include "cluster/diagnostic.h"
 #include "cluster/small_file.h"
+#include "collectives/fault.h"
 #include "proto/unique_fd.h"
 
 namespace muster::cli {
@@ -37,6 +38,10 @@ constexpr char kAuthorityKeyFile[] = "ca.key";
 constexpr absl::Duration kDay = absl::Hours(24);
 constexpr mode_t kPublic = 0644;
 constexpr mode_t kSecret = 0600;
+
+std::string Shown(const Path& path) {
+  return collectives::Printable(path.string(), std::string::npos);
+}
 
 absl::Status MakeFolder(const Path& path) {
   std::error_code error;
@@ -72,9 +77,8 @@ absl::StatusOr<cluster::KeyPair> MakeAuthority(const Path& folder) {
                      kPublic);
   }
   if (status.ok()) {
-    status = Print(
-        absl::StrCat(folder.string(),
-                     ": a new authority. Keep it here; no host needs it.\n"));
+    status = Print(absl::StrCat(
+        Shown(folder), ": a new authority. Keep it here; no host needs it.\n"));
   }
   if (!status.ok()) return status;
   return authority;
@@ -128,7 +132,7 @@ absl::Status Issue(const cluster::KeyPair& authority, const Path& folder,
   }
   if (!status.ok()) return status;
   return Print(absl::StrCat(
-      folder.string(), ": valid until ",
+      Shown(folder), ": valid until ",
       absl::FormatTime("%F", expiry, absl::UTCTimeZone()),
       ". Give it to daemons and clients as --tls-dir or MUSTER_TLS_DIR.\n"));
 }

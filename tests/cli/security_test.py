@@ -68,6 +68,10 @@ class CertsTest(SecurityTest):
                 self.assertIn(": OK", verdict)
         self.assertEqual((self.folder / "made/ca/ca.key").stat().st_mode & 0o77, 0)
 
+    def test_a_folders_name_stays_plain_text(self):
+        lines = self.muster("certs", "x\x1b[2J\nforged").lines()
+        self.assertEqual([line.isprintable() for line in lines], [True, True])
+
     def test_a_second_run_renews_under_the_same_authority(self):
         files = [self.folder / "made" / n for n in ("ca/ca.crt", "cluster/tls.crt")]
         self.muster("certs", "made")
