@@ -94,6 +94,8 @@ absl::Status Serve(const Flags& flags, Ties& ties) {
 
 void PrepareProcess() {
   std::signal(SIGPIPE, SIG_IGN);
+  // A current gRPC would log every connection that a peer closes.
+  setenv("GRPC_VERBOSITY", "ERROR", /*replace=*/0);
   // Distributions build it in, and it would slow each of gRPC's many locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // gRPC allocates its receive buffers afresh. By default glibc would hand them
