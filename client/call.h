@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -114,6 +115,7 @@ struct Call {
   std::atomic<double> progress = 0;
   absl::Status status;
   std::atomic<bool> done = false;
+  std::vector<std::function<void()>> on_done;
 };
 
 }  // namespace muster::client

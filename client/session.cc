@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/fork_guard.h"
 #include "client/gpu/gpu_call.h"
+#include "client/interruption.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
@@ -112,9 +113,14 @@ absl::Status Session::Join(Lock& lock, v1::Request& request) {
         "Another thread is in Reform already.");
   }
   joining_ = true;
-  Send(request);
-  Await(lock, [this] { return join_result_.has_value(); });
+  if (!std::exchange(join_asked_, true)) Send(request);
+  bool interrupted = false;
+  Await(
+      lock, [this] { return join_result_.has_value(); },
+      absl::InfiniteDuration(), interrupted);
   joining_ = false;
+  if (interrupted) return Interrupted();
+  join_asked_ = false;
   return std::exchange(join_result_, std::nullopt).value_or(error_);
 }
 
@@ -200,8 +206,21 @@ void Session::AddHostTensors(Call& call, v1::Request& request) {
 bool Session::Wait(const Call& call, absl::Duration most) {
   if (call.done || !CheckProcess().ok()) return true;
   Lock lock(mutex_);
-  return Await(
-      lock, [&] { return call.done.load(); }, most);
+  const auto is_done = [&] { return call.done.load(); };
+  bool interrupted = false;
+  if (Await(lock, is_done, most, interrupted) || !interrupted) return call.done;
+  lock.unlock();
+  Cancel(call);
+  lock.lock();
+  return Await(lock, is_done);
+}
+
+void Session::WhenDone(Call& call, std::function<void()> notify) {
+  if (CheckProcess().ok()) {
+    const Lock lock(mutex_);
+    if (!call.done) return call.on_done.push_back(std::move(notify));
+  }
+  notify();
 }
 
 void Session::Cancel(const Call& call) {
@@ -369,6 +388,20 @@ bool Session::Await(Lock& lock, absl::FunctionRef<bool()> condition,
         lock, absl::ToChronoNanoseconds(std::min(left, absl::Hours(1))));
   }
   return condition();
+}
+
+bool Session::Await(Lock& lock, absl::FunctionRef<bool()> condition,
+                    absl::Duration most, bool& interrupted) {
+  if (!Interruption::IsPossible()) return Await(lock, condition, most);
+  for (; !Await(lock, condition, std::min(most, Interruption::kPeriod));
+       most -= Interruption::kPeriod) {
+    if (!error_.ok() || most <= Interruption::kPeriod) return false;
+    lock.unlock();
+    interrupted = Interruption::HasCome();
+    lock.lock();
+    if (interrupted) return false;
+  }
+  return true;
 }
 
 void Session::Drive(Lock& lock, absl::FunctionRef<bool()> condition,

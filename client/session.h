@@ -11,6 +11,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -60,6 +61,8 @@ class Session {
   // Returns whether the call is done.
   bool Wait(const Call& call, absl::Duration most);
   void Cancel(const Call& call);
+  // `notify` runs once the call is done, perhaps under the lock.
+  void WhenDone(Call& call, std::function<void()> notify);
 
   // As the methods of Group.
   absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype);
@@ -89,6 +92,9 @@ class Session {
   // Each of these needs the lock, and those that take it release it to wait.
   bool Await(Lock& lock, absl::FunctionRef<bool()> condition,
              absl::Duration most = absl::InfiniteDuration());
+  // The same, but an Interruption ends the wait too, and `interrupted` says so.
+  bool Await(Lock& lock, absl::FunctionRef<bool()> condition,
+             absl::Duration most, bool& interrupted);
   void Drive(Lock& lock, absl::FunctionRef<bool()> condition, absl::Time limit);
   void ReadReplies();
   absl::Status Join(Lock& lock, v1::Request& request);
@@ -153,6 +159,7 @@ class Session {
   Place place_;
   std::optional<absl::Status> join_result_;
   bool joining_ = false;
+  bool join_asked_ = false;  // It outlasts a wait that is interrupted.
 
   uint64_t ids_ = 0;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;

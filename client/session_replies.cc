@@ -199,6 +199,7 @@ void Session::Finish(Call& call, const absl::Status& status) {
   call.input_place.reset();
   call.output_place.reset();
   call.done = true;
+  for (const std::function<void()>& notify : call.on_done) notify();
 }
 
 void Session::LoseDaemon(absl::string_view how) {

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/fork_guard.h"
+#include "client/interruption.h"
 #include "client/session.h"
 #include "client/strategy/debrief.h"
 #include "cluster/device.h"
@@ -161,7 +162,8 @@ absl::Status Crew::Recover(const Failure& failure) {
     if (!debrief.obstacle.ok()) return;
     absl::StatusOr<Group> fresh = MakeWorkGroup(control[local]);
     debrief.obstacle = fresh.status();
-    if (fresh.ok()) replica.group_ = *std::move(fresh);
+    const Lock lock(mutex_);
+    if (fresh.ok()) std::swap(replica.group_, *fresh);
   });
   for (const Debrief& debrief : debriefs) broken_.Update(debrief.obstacle);
   return debriefs.front().cause;
@@ -173,8 +175,16 @@ void Crew::Dispatch(absl::FunctionRef<void(ReplicaContext&)> task) {
   for (Member& member : members_) member.next = &round;
   for (;;) {
     changed_.notify_all();
-    changed_.wait(
-        lock, [&] { return round.finished + round.merging == local_size(); });
+    const auto all_wait = [&] {
+      return round.finished + round.merging == local_size();
+    };
+    while (!changed_.wait_for(
+        lock, absl::ToChronoNanoseconds(Interruption::kPeriod), all_wait)) {
+      lock.unlock();
+      const bool interrupted = Interruption::HasCome();
+      lock.lock();
+      if (interrupted) AbortAll();
+    }
     if (round.merging == 0) return;
     std::vector<Merger*> mergers;
     for (Member& member : members_) {
@@ -186,6 +196,14 @@ void Crew::Dispatch(absl::FunctionRef<void(ReplicaContext&)> task) {
     const absl::Status verdict = RunMerge(mergers);
     lock.lock();
     for (Merger* merger : mergers) merger->verdict = verdict;
+  }
+}
+
+// The control groups too, so that no debrief waits for other processes.
+void Crew::AbortAll() {
+  for (int local = 0; local < local_size(); ++local) {
+    members_[local].context->group().Abort("it was interrupted");
+    attachment_->control[local].Abort("it was interrupted");
   }
 }
 

@@ -102,6 +102,8 @@ class Crew {
   absl::Status Recover(const Failure& failure);
   // Has every member do `task`, and meanwhile runs their merge functions.
   void Dispatch(absl::FunctionRef<void(ReplicaContext&)> task);
+  // It needs the lock, under which a member's group is replaced.
+  void AbortAll();
   absl::Status RunMerge(const std::vector<Merger*>& mergers) const;
   // Does the member's tasks until `done`. One that waits in a merge call does
   // those of nested Runs.

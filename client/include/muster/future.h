@@ -25,6 +25,9 @@ namespace client {
 struct Call;
 class Session;
 }  // namespace client
+namespace python {
+class Call;
+}  // namespace python
 
 // What all futures can do, whatever they yield.
 class AnyFuture {
@@ -56,6 +59,7 @@ class AnyFuture {
 
  private:
   friend class Group;
+  friend class python::Call;
 
   std::shared_ptr<client::Session> session_;
   std::shared_ptr<client::Call> call_;
@@ -76,6 +80,7 @@ class [[nodiscard]] Future : public AnyFuture {
 
  private:
   friend class Group;
+  friend class python::Call;
 
   Future(AnyFuture future, T blank)
       : AnyFuture(std::move(future)), blank_(std::move(blank)) {}

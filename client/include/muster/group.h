@@ -268,6 +268,7 @@ class Group {
 
  private:
   friend class client::Crew;
+  friend class python::Call;
 
   // The values are those of muster.v1.Collective.
   enum class Kind : uint8_t {

@@ -68,6 +68,9 @@ class TensorView {
   TensorView(const std::vector<T>& values)  // NOLINT(*-explicit-constructor)
       : TensorView(values.data(), {static_cast<int64_t>(values.size())}) {}
 
+  // A view with this error, in place of a tensor that could not be had.
+  static TensorView Invalid(absl::Status status);
+
   const absl::Status& status() const { return status_; }
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
@@ -107,8 +110,6 @@ class TensorView {
              std::shared_ptr<const void>&& owner = nullptr);
 
  private:
-  static TensorView Invalid(absl::Status status);
-
   // Checks the constructor's arguments and derives the other members.
   absl::Status Initialize();
   void CheckValuesAre(DType dtype) const;
