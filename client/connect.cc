@@ -12,6 +12,7 @@
 #include "client/daemon_address.h"
 #include "client/environment.h"
 #include "client/host_daemon.h"
+#include "client/interruption.h"
 #include "client/timeout.h"
 #include "client/worker_status.h"
 #include "cluster/credentials.h"
@@ -82,6 +83,7 @@ class Connector {
       if (waited() + kRetryPeriod >= std::min(patience, *options_.timeout)) {
         return connection;
       }
+      if (Interruption::HasCome()) return Interrupted();
       absl::SleepFor(kRetryPeriod);
     }
   }
@@ -174,6 +176,7 @@ absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
         cluster::MonotonicNow() + kRetryPeriod >= deadline) {
       return status;
     }
+    if (Interruption::HasCome()) return Interrupted();
     absl::SleepFor(kRetryPeriod);
   }
 }

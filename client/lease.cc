@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/fork_guard.h"
+#include "client/interruption.h"
 #include "cluster/stall_clock.h"
 #include "collectives/fault.h"
 #include "collectives/inquest.h"
@@ -111,6 +112,7 @@ class Lessee {
       const absl::Status status = lease_ ? Listen() : Apply();
       if (!status.ok()) return status;
       if (socket_) return *socket_;
+      if (Interruption::HasCome()) return Interrupted();
       const absl::Duration waited = cluster::MonotonicNow() - began;
       if (waited >= terms_.timeout) {
         return absl::DeadlineExceededError(absl::StrCat(

@@ -1,6 +1,7 @@
 #include "client/strategy/attachment.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <future>
 #include <numeric>
@@ -14,6 +15,7 @@
 #include "client/connect.h"
 #include "client/environment.h"
 #include "client/host_daemon.h"
+#include "client/interruption.h"
 #include "client/timeout.h"
 #include "cluster/device.h"
 #include "collectives/gpu/cuda_library.h"
@@ -32,11 +34,19 @@ template <typename Make>
 absl::Status MakeGroups(size_t count, std::vector<Group>& groups, Make make) {
   std::vector<std::future<absl::StatusOr<Group>>> futures;
   futures.reserve(count);
+  std::atomic<bool> interrupted = false;
   for (size_t i = 0; i < count; ++i) {
-    futures.push_back(std::async(std::launch::async, make, i));
+    futures.push_back(std::async(std::launch::async, [&, i] {
+      const Interruption interruption([&] { return interrupted.load(); });
+      return make(i);
+    }));
   }
   absl::Status status;
   for (auto& future : futures) {
+    while (future.wait_for(absl::ToChronoNanoseconds(Interruption::kPeriod)) ==
+           std::future_status::timeout) {
+      interrupted = Interruption::HasCome();
+    }
     absl::StatusOr<Group> group = future.get();
     status.Update(group.status());
     if (group.ok()) groups.push_back(*std::move(group));
