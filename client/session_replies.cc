@@ -71,6 +71,7 @@ void Session::Handle(v1::Reply& reply) {
       return;
     case v1::Reply::kPulse: {
       silence_limit_ = absl::Seconds(reply.pulse().timeout_seconds());
+      ReleaseUnusedBuffers();  // Calls may never cease to be in flight.
       v1::Request answer;
       answer.mutable_pulse();
       return Send(answer);

@@ -119,7 +119,8 @@ void GpuCall::Describe(GpuLink& link, const Piece& piece,
                          ? link.Share(*piece.exported, cluster::MonotonicNow())
                      : piece.loan ? *piece.loan
                                   : kit_.staging->id);
-  message.set_offset(piece.offset);
+  message.set_offset(piece.offset +
+                     (piece.staged() ? kit_.staging->offset : 0));
   message.set_size(piece.view.num_bytes());
 }
 

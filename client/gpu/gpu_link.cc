@@ -1,6 +1,8 @@
 #include "client/gpu/gpu_link.h"
 
 #include <algorithm>
+#include <bit>
+#include <thread>
 
 #include "muster/v1/worker.pb.h"
 
@@ -8,7 +10,32 @@ namespace muster::client {
 
 using collectives::Address;
 
+namespace {
+
+template <typename Loans>
+std::future<void> DropElsewhere(Loans loans) {
+  std::promise<void> dropped;
+  std::future<void> future = dropped.get_future();
+  if (loans.empty()) {
+    dropped.set_value();
+    return future;
+  }
+  std::thread([loans = std::move(loans),
+               dropped = std::move(dropped)]() mutable {
+    loans.clear();
+    dropped.set_value();
+  }).detach();
+  return future;
+}
+
+}  // namespace
+
 GpuLink::~GpuLink() {
+  for (Kit& kit : returned_) {
+    if (kit.staging != nullptr)
+      idle_staging_.emplace(0, std::move(kit.staging));
+  }
+  DropElsewhere(std::move(idle_staging_)).wait_for(kUnmapPatience);
   for (collectives::Cuda::Event event : all_events_)
     cuda_.DestroyEvent(gpu_, event);
 }
@@ -124,11 +151,23 @@ std::shared_ptr<const GpuLink::Loan> GpuLink::TakeStaging(int64_t bytes) {
   return std::move(idle_staging_.extract(fitting).mapped());
 }
 
-std::vector<std::shared_ptr<const GpuLink::Loan>> GpuLink::TakeAllStaging() {
-  std::vector<std::shared_ptr<const Loan>> all;
-  while (std::shared_ptr<const Loan> staging = TakeStaging(0))
-    all.push_back(std::move(staging));
-  return all;
+void GpuLink::AddStaging(const std::shared_ptr<const Loan>& loan,
+                         int64_t bytes) {
+  constexpr int64_t kLeastSlotBytes = 16384;
+  const int64_t size = std::min<int64_t>(
+      loan->size, std::bit_ceil<uint64_t>(std::max(bytes, kLeastSlotBytes)));
+  for (int64_t offset = 0; offset + size <= loan->size; offset += size) {
+    const auto slot =
+        std::make_shared<std::pair<Loan, std::shared_ptr<const Loan>>>(
+            Loan{loan->id, loan->base + offset, size, offset}, loan);
+    idle_staging_.emplace(size,
+                          std::shared_ptr<const Loan>(slot, &slot->first));
+  }
+}
+
+std::future<void> GpuLink::DropIdleStaging() {
+  Reclaim();
+  return DropElsewhere(std::exchange(idle_staging_, {}));
 }
 
 absl::StatusOr<GpuLink::Event> GpuLink::TakeEvent() {

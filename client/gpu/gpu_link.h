@@ -8,8 +8,10 @@
 #define MUSTER_CLIENT_GPU_GPU_LINK_H_
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <optional>
@@ -29,12 +31,16 @@ namespace muster::client {
 
 class GpuLink {
  public:
+  // How long to wait for DropIdleStaging.
+  static constexpr std::chrono::milliseconds kUnmapPatience{250};
+
   // The daemon's memory, mapped here. Dropping the last holder waits for the
   // GPU, so do that without the lock.
   struct Loan {
     uint64_t id = 0;
     collectives::Address base = 0;
     int64_t size = 0;
+    int64_t offset = 0;  // Of a slot, within what the daemon lent.
   };
   struct Event {
     uint64_t id = 0;
@@ -84,7 +90,11 @@ class GpuLink {
 
   // Idle staging memory of at least `bytes`, or null.
   std::shared_ptr<const Loan> TakeStaging(int64_t bytes);
-  std::vector<std::shared_ptr<const Loan>> TakeAllStaging();
+  // Makes idle staging memory of a loan, in slots that fit `bytes`.
+  void AddStaging(const std::shared_ptr<const Loan>& loan, int64_t bytes);
+  // Drops all that is idle on another thread, which may wait for the GPU for
+  // good.
+  std::future<void> DropIdleStaging();
   absl::StatusOr<Event> TakeEvent();
   // It is used again once its events have fired.
   void Return(Kit kit) { returned_.push_back(std::move(kit)); }

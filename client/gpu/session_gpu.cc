@@ -99,7 +99,7 @@ bool Session::SharesGpu(Lock& lock) {
   absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> trial =
       Borrow(lock, kLeastStagingBytes);
   if (trial.ok()) {
-    gpu_link_->Return({*std::move(trial)});
+    gpu_link_->AddStaging(*trial, kLeastStagingBytes / 16);
     shares_gpu_ = true;
   } else if (absl::IsInternal(trial.status()) && !shares_gpu_) {
     WarnOfHostPath(device_, trial.status());
@@ -171,14 +171,19 @@ absl::Status Session::Stage(Call& call) {
   Lock lock(mutex_);
   const int64_t bytes = call.gpu->Survey(
       *gpu_link_, call.inputs.views(), call.overwritten, call.outputs.views());
-  absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> staging =
-      bytes == 0 ? nullptr : gpu_link_->TakeStaging(bytes);
-  if (bytes > 0 && *staging == nullptr) {
-    DropIdleStaging(lock);  // All of it is too small.
-    staging = Borrow(lock, StagingSizeFor(bytes));
-    if (!staging.ok()) return staging.status();
+  std::shared_ptr<const GpuLink::Loan> staging;
+  if (bytes > 0) staging = gpu_link_->TakeStaging(bytes);
+  if (bytes > 0 && staging == nullptr) {
+    auto loan = Borrow(lock, StagingSizeFor(bytes));
+    if (absl::IsResourceExhausted(loan.status())) {
+      DropIdleStaging(lock);  // All of it is too small.
+      loan = Borrow(lock, StagingSizeFor(bytes));
+    }
+    if (!loan.ok()) return loan.status();
+    gpu_link_->AddStaging(*loan, bytes);
+    staging = gpu_link_->TakeStaging(bytes);
   }
-  absl::Status status = call.gpu->Equip(*gpu_link_, *std::move(staging));
+  absl::Status status = call.gpu->Equip(*gpu_link_, std::move(staging));
   if (status.ok()) {
     lock.unlock();
     status = call.gpu->Stage();
@@ -189,10 +194,9 @@ absl::Status Session::Stage(Call& call) {
 }
 
 void Session::DropIdleStaging(Lock& lock) {
-  std::vector<std::shared_ptr<const GpuLink::Loan>> idle =
-      gpu_link_->TakeAllStaging();
+  const std::future<void> dropped = gpu_link_->DropIdleStaging();
   lock.unlock();
-  idle.clear();
+  dropped.wait_for(GpuLink::kUnmapPatience);
   lock.lock();
   ReleaseUnusedBuffers();
 }

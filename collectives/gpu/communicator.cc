@@ -35,18 +35,19 @@ absl::Status Communicator::Launch(std::unique_ptr<LaunchQueue::Turn> turn,
                                   const Plan& plan, ReduceOp op,
                                   std::vector<Part> parts, absl::Time now) {
   Flight& flight = flights_.emplace_back(Flight{std::move(turn)});
+  gpus_.NoteLaunch();
   std::vector<Nccl::Work> work;
   for (Part& part : parts) {
     const Nccl::Endpoint& endpoint =
         endpoints_[part.rank - endpoints_.front().rank];
-    ++gpus_.at(endpoint.gpu.index).launches;
+
     flight.legs.push_back({&endpoint, std::move(part.tensors)});
     absl::StatusOr<std::vector<NcclOp>> ops =
         Prepare(plan, op, flight.legs.back(), now);
     if (!ops.ok()) return ops.status();
     work.push_back({&endpoint, *std::move(ops)});
   }
-  return nccl_.Launch(work);
+  return nccl_.Launch(gpus_.cuda(), work);
 }
 
 // The first program only tells how much scratch memory the second needs.
@@ -81,7 +82,7 @@ absl::StatusOr<std::vector<int64_t>> Communicator::Poll() {
       continue;
     }
     stamps.push_back(flight->turn->stamp());
-    Release(*flight);
+    gpus_.NoteLanding();
     flight = flights_.erase(flight);
   }
   return stamps;
@@ -112,11 +113,6 @@ absl::StatusOr<bool> Communicator::HasLanded(Flight& flight) {
   return false;
 }
 
-void Communicator::Release(const Flight& flight) {
-  for (const Flight::Leg& leg : flight.legs)
-    --gpus_.at(leg.endpoint->gpu.index).launches;
-}
-
 // A thread each, since one rank's abort may wait for another's kernel.
 void Communicator::Abort() {
   for (const Nccl::Endpoint& endpoint : endpoints_) {
@@ -140,7 +136,7 @@ bool Communicator::WindDown() {
     const bool over =
         (flight.enqueued || aborts_.empty()) &&
         std::all_of(flight.legs.begin(), flight.legs.end(), has_stopped);
-    if (over) Release(flight);
+    if (over) gpus_.NoteLanding();
     return over;
   });
   return aborts_.empty() && flights_.empty();

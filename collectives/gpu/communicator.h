@@ -71,7 +71,6 @@ class Communicator {
   absl::StatusOr<std::vector<NcclOp>> Prepare(const Plan& plan, ReduceOp op,
                                               Flight::Leg& leg, absl::Time now);
   absl::StatusOr<bool> HasLanded(Flight& flight);
-  void Release(const Flight& flight);
 
   Gpus& gpus_;
   const Nccl& nccl_;

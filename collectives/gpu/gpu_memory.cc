@@ -49,7 +49,6 @@ absl::StatusOr<GpuMemory::Block> GpuMemory::Scratch(int64_t bytes,
   scratch_used_ = now;
   if (scratch_ != nullptr && scratch_->size >= bytes) return scratch_;
   scratch_.reset();
-  Sweep();
   constexpr int64_t kGrain = int64_t{2} << 20;
   absl::StatusOr<Block> larger =
       Allocate((bytes + kGrain - 1) / kGrain * kGrain);

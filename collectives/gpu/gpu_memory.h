@@ -34,8 +34,7 @@ class GpuMemory {
 
   absl::StatusOr<Block> Allocate(int64_t bytes);
   absl::StatusOr<Block> Open(absl::string_view handle);
-  // For the launch that is about to start, and so with no NCCL work on the GPU.
-  // It is kept for the next.
+  // For one launch at a time. It is kept for the next.
   absl::StatusOr<Block> Scratch(int64_t bytes, absl::Time now);
   // Ordinary memory, if no more can be pinned.
   Buffer Pinned(int64_t bytes);
@@ -47,7 +46,7 @@ class GpuMemory {
 
   // Lets go of what has been idle, or whose heir is gone.
   void Tick(absl::Time now);
-  // Only while no NCCL work is on the GPU.
+  // Only while no NCCL work is on any GPU.
   void Sweep();
 
  private:

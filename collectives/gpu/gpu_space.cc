@@ -5,9 +5,10 @@
 
 namespace muster::collectives {
 
-void GpuSpace::Append(Address address, int64_t size) {
+void GpuSpace::Append(Address address, int64_t size, Address allocation) {
   if (size == 0) return;
-  if (limits_.empty() || limits_.back() != address) {
+  if (std::exchange(last_allocation_, allocation) != allocation ||
+      limits_.back() != address) {
     ends_.push_back(this->size());
     limits_.push_back(address);
   }

@@ -16,7 +16,8 @@ namespace muster::collectives {
 
 class GpuSpace {
  public:
-  void Append(Address address, int64_t size);
+  // No copy may span two allocations, even if they touch.
+  void Append(Address address, int64_t size, Address allocation);
   int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 
   // These take layouts that fit the space.
@@ -38,6 +39,7 @@ class GpuSpace {
   // Where each piece ends, in the space and in memory.
   std::vector<int64_t> ends_;
   std::vector<Address> limits_;
+  Address last_allocation_ = 0;
 };
 
 // One replica's tensors in one call.

@@ -65,7 +65,8 @@ absl::StatusOr<std::unique_ptr<Gpus>> Gpus::Open(absl::Span<const int> indices,
       return absl::FailedPreconditionError(
           absl::StrCat("Cannot use gpu:", index, ": ", status.message(), "."));
     }
-    HeldGpu& gpu = gpus->held_.try_emplace(index, cuda, index).first->second;
+    HeldGpu& gpu =
+        gpus->held_.try_emplace(index, *gpus, cuda, index).first->second;
     gpu.bus_id = *bus_id;
     gpu.identity =
         IdentityOf(*bus_id, gpus->nccl_.ok() ? (*gpus->nccl_)->version() : 0);
@@ -83,17 +84,16 @@ void Gpus::Retire(std::unique_ptr<Communicator> communicator) {
 void Gpus::Advance() {
   retired_.remove_if(
       [](const auto& communicator) { return communicator->WindDown(); });
-  for (auto& [index, gpu] : held_) gpu.Sweep();
+  Sweep();
+}
+
+void Gpus::Sweep() {
+  if (working()) return;
+  for (auto& [index, gpu] : held_) gpu.memory.Sweep();
 }
 
 void Gpus::Tick(absl::Time now) {
   for (auto& [index, gpu] : held_) gpu.memory.Tick(now);
-}
-
-bool Gpus::working() const {
-  return std::any_of(held_.begin(), held_.end(), [](const auto& entry) {
-    return entry.second.launches > 0;
-  });
 }
 
 }  // namespace muster::collectives

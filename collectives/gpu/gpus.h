@@ -23,16 +23,13 @@
 namespace muster::collectives {
 
 class Communicator;
+class Gpus;
 
 struct HeldGpu {
-  HeldGpu(const Cuda& library, int index)
-      : cuda(library), memory(library, index) {}
+  HeldGpu(Gpus& owner, const Cuda& library, int index)
+      : all(owner), cuda(library), memory(library, index) {}
 
-  // Frees what can be freed without waiting for NCCL.
-  void Sweep() {
-    if (launches == 0) memory.Sweep();
-  }
-
+  Gpus& all;
   const Cuda& cuda;
   std::string bus_id;
   // Equal for two that NCCL would take for one GPU.
@@ -40,7 +37,6 @@ struct HeldGpu {
   Gpu nccl_stream;
   Gpu copy_stream;
   GpuMemory memory;
-  int launches = 0;  // Those that may have work on the stream.
 };
 
 class Gpus {
@@ -60,12 +56,19 @@ class Gpus {
   // stopped.
   void Retire(std::unique_ptr<Communicator> communicator);
 
+  // Between these two, a launch may have work on its streams.
+  void NoteLaunch() { ++launches_; }
+  void NoteLanding() { --launches_; }
+  // Frees what has been dropped, unless NCCL has work on any of the GPUs: with
+  // peer access between them, freeing on one can wait for all.
+  void Sweep();
+
   // Call the first at every turn, and the second about every 50 ms.
   void Advance();
   void Tick(absl::Time now);
 
   // Whether work is under way whose end will wake nobody.
-  bool working() const;
+  bool working() const { return launches_ > 0; }
   bool aborting() const { return !retired_.empty(); }
 
  private:
@@ -74,6 +77,7 @@ class Gpus {
   const Cuda& cuda_;
   const absl::StatusOr<const Nccl*> nccl_;
   LaunchQueue queue_;
+  int launches_ = 0;
   std::map<int, HeldGpu> held_;
   std::list<std::unique_ptr<Communicator>> retired_;
 };

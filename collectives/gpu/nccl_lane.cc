@@ -78,6 +78,7 @@ bool NcclLane::Advance(absl::Time now) {
   for (const int64_t stamp : *landed)
     Vote(*launched_.extract(stamp).mapped(), NcclVote::kFinished);
   bool progressed = !landed->empty();
+  gpus_.Sweep();  // While calls are queued, there is no other moment.
   progressed |=
       unready_.remove_if([this](Job* job) { return Propose(*job); }) > 0;
   while (error_.ok() && LaunchNext(now)) progressed = true;
@@ -179,6 +180,9 @@ bool NcclLane::LaunchNext(absl::Time now) {
     const auto first = settled_.find(gpus_.queue().First(gpu).value_or(0));
     if (first == settled_.end() || !first->second->turn->IsNext()) continue;
     Job& job = *first->second;
+    // An abort frees memory. Between the kernels of one launch, that would wait
+    // for the first and hold up the rest.
+    if (job.parts.size() > 1 && gpus_.aborting()) continue;
     launched_.insert(settled_.extract(first));
     // A daemon that froze after its vote may have lost its replicas since.
     for (const Communicator::Part& part : job.parts) {

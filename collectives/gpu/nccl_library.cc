@@ -10,7 +10,7 @@ namespace muster::collectives {
 namespace {
 
 // Before it, a thread could have only one non-blocking group under way.
-constexpr int kLeastNcclVersion = NCCL_VERSION(2, 22, 0);
+constexpr int kLeastNcclVersion = NCCL_VERSION(2, 27, 3);
 
 struct NcclSymbols {
   SharedLibrary library{"libnccl.so.2"};
@@ -86,7 +86,7 @@ class NcclRuntime final : public Nccl, private NcclSymbols {
     }
     return absl::FailedPreconditionError(
         absl::StrCat("libnccl.so.2 has the version code ", version_,
-                     ", and 2.22 is needed"));
+                     ", and 2.27.3 is needed"));
   }
 
   int version() const override { return version_; }
@@ -120,13 +120,18 @@ class NcclRuntime final : public Nccl, private NcclSymbols {
     return status;
   }
 
-  absl::Status Launch(absl::Span<const Work> work) const override {
-    absl::Status status = Check("ncclGroupStart", ncclGroupStart());
-    for (const auto& [endpoint, ops] : work) {
-      for (const NcclOp& op : ops) status.Update(Issue(*endpoint, op));
-    }
-    status.Update(Check("ncclGroupEnd", ncclGroupEnd()));
-    return status;
+  // NCCL makes some calls on the current device, such as a lone rank's.
+  absl::Status Launch(const Cuda& cuda,
+                      absl::Span<const Work> work) const override {
+    return cuda.With(work.front().endpoint->gpu.index, [&] {
+      absl::Status status = Check("ncclGroupStart", ncclGroupStart());
+      for (const Work& each : work) {
+        status.Update(
+            cuda.With(each.endpoint->gpu.index, [&] { return Issue(each); }));
+      }
+      status.Update(Check("ncclGroupEnd", ncclGroupEnd()));
+      return status;
+    });
   }
 
   absl::StatusOr<bool> IsReady(const Endpoint& endpoint) const override {
@@ -148,6 +153,12 @@ class NcclRuntime final : public Nccl, private NcclSymbols {
       return absl::OkStatus();
     return absl::InternalError(
         absl::StrCat(name, " failed: ", ncclGetErrorString(result)));
+  }
+
+  absl::Status Issue(const Work& work) const {
+    absl::Status status;
+    for (const NcclOp& op : work.ops) status.Update(Issue(*work.endpoint, op));
+    return status;
   }
 
   absl::Status Issue(const Endpoint& endpoint, const NcclOp& op) const {

@@ -68,7 +68,8 @@ class Nccl {
                                int size,
                                absl::Span<Endpoint> endpoints) const = 0;
   // Issues all the work as one group. It is on the streams once IsReady.
-  virtual absl::Status Launch(absl::Span<const Work> work) const = 0;
+  virtual absl::Status Launch(const Cuda& cuda,
+                              absl::Span<const Work> work) const = 0;
   // The error is one that has happened since, at any time.
   virtual absl::StatusOr<bool> IsReady(const Endpoint& endpoint) const = 0;
   // Stops its work and frees it. This one blocks.

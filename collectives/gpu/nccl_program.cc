@@ -9,9 +9,11 @@ namespace {
 
 class ProgramWriter {
  public:
+  // One rank has nothing to reduce, and before 2.29.7 NCCL's average of one can
+  // leave elements unwritten.
   ProgramWriter(ReduceOp op, int rank, int size, const GpuTensors& tensors,
                 Address scratch)
-      : op_(op),
+      : op_(size == 1 ? ReduceOp::kSum : op),
         rank_(rank),
         size_(size),
         tensors_(tensors),

@@ -119,10 +119,11 @@ bool GpuPort::Settle(absl::Time now, bool /*hurry*/) {
   return true;
 }
 
-// The replica may free its memory once it has heard, so that is unmapped first.
+// The replica may free its memory once it has heard, so that is unmapped first
+// if NCCL allows.
 void GpuPort::Tell() {
   tensors_.reset();
-  gpu_.Sweep();
+  gpu_.all.Sweep();
   error_.ok() ? SendDone(nullptr, {}) : SendError(error_);
 }
 

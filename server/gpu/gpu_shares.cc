@@ -11,28 +11,52 @@ namespace muster::server {
 // Freeing memory that another process has mapped is undefined.
 GpuShares::~GpuShares() {
   for (auto& [id, memory] : memory_) {
-    if (memory.lent) gpu_.memory.Bequeath(*std::move(memory.block), pid_);
+    if (memory.handle.empty())
+      gpu_.memory.Bequeath(std::move(memory.block), pid_);
   }
 }
 
 void GpuShares::Share(const v1::ShareGpu& share) {
-  if (share.has_memory_handle()) {
-    // The replica may have freed an earlier allocation at the same address.
-    gpu_.Sweep();
-    memory_[share.id()] = {gpu_.memory.Open(share.memory_handle())};
-    return;
+  constexpr size_t kMostHandleBytes = 256;
+  if (share.ByteSizeLong() > kMostHandleBytes) return;
+  if (share.memory_handle().empty()) {
+    events_[share.id()] = {share.event_handle()};
+  } else {
+    memory_[share.id()] = {share.memory_handle()};
   }
-  const collectives::Cuda& cuda = gpu_.cuda;
+}
+
+absl::StatusOr<collectives::GpuMemory::Block> GpuShares::FindMemory(
+    uint64_t id) {
+  const auto found = memory_.find(id);
+  if (found == memory_.end())
+    return collectives::Invalid(
+        "a tensor is in no buffer that the replica has shared");
+  Memory& memory = found->second;
+  if (memory.block != nullptr) return memory.block;
+  // The replica may have freed an earlier allocation at the same address.
+  gpu_.all.Sweep();
+  const auto block = gpu_.memory.Open(memory.handle);
+  if (block.ok()) return memory.block = *block;
+  return collectives::Invalid("the daemon cannot map a tensor's memory: ",
+                              block.status().message());
+}
+
+absl::StatusOr<std::shared_ptr<CUevent_st>> GpuShares::FindEvent(uint64_t id) {
+  const auto found = events_.find(id);
+  if (found == events_.end())
+    return collectives::Invalid("the replica has not shared its event");
+  Event& event = found->second;
+  if (event.opened != nullptr) return event.opened;
   const int index = gpu_.copy_stream.index;
-  const absl::StatusOr<collectives::Cuda::Event> event =
-      cuda.OpenEvent(index, share.event_handle());
-  if (!event.ok()) {
-    events_[share.id()] = event.status();
-    return;
-  }
-  events_[share.id()] = std::shared_ptr<CUevent_st>(
-      *event,
-      [&cuda, index](CUevent_st* opened) { cuda.DestroyEvent(index, opened); });
+  const auto opened = gpu_.cuda.OpenEvent(index, event.handle);
+  if (!opened.ok())
+    return collectives::Invalid("the daemon cannot open the replica's event: ",
+                                opened.status().message());
+  event.opened.reset(*opened, [&cuda = gpu_.cuda, index](CUevent_st* dropped) {
+    cuda.DestroyEvent(index, dropped);
+  });
+  return event.opened;
 }
 
 absl::StatusOr<std::string> GpuShares::Allocate(const v1::Allocate& allocate) {
@@ -41,7 +65,7 @@ absl::StatusOr<std::string> GpuShares::Allocate(const v1::Allocate& allocate) {
     return collectives::Invalid("Cannot allocate ", allocate.bytes(),
                                 " bytes.");
   }
-  gpu_.Sweep();
+  gpu_.all.Sweep();
   const absl::StatusOr<collectives::GpuMemory::Block> block =
       gpu_.memory.Allocate(allocate.bytes());
   if (!block.ok()) return block.status();
@@ -52,7 +76,7 @@ absl::StatusOr<std::string> GpuShares::Allocate(const v1::Allocate& allocate) {
   if (!status.ok()) return status;
   absl::StatusOr<std::string> handle =
       gpu_.cuda.ExportMemory(gpu_.copy_stream.index, base);
-  if (handle.ok()) memory_[allocate.buffer()] = {block, /*lent=*/true};
+  if (handle.ok()) memory_[allocate.buffer()] = {.block = *block};
   return handle;
 }
 
@@ -64,30 +88,23 @@ void GpuShares::Unshare(uint64_t id) {
 template <typename Pieces>
 absl::Status GpuShares::AddPieces(const Pieces& pieces,
                                   collectives::GpuSpace& space,
-                                  collectives::GpuTensors& tensors) const {
+                                  collectives::GpuTensors& tensors) {
   for (const v1::GpuPiece& piece : pieces) {
-    const auto found = memory_.find(piece.buffer());
-    if (found == memory_.end())
-      return collectives::Invalid(
-          "a tensor is in no buffer that the replica has shared");
-    const auto& block = found->second.block;
-    if (!block.ok()) {
-      return collectives::Invalid("the daemon cannot map a tensor's memory: ",
-                                  block.status().message());
-    }
+    const auto block = FindMemory(piece.buffer());
+    if (!block.ok()) return block.status();
     if (!collectives::Region{piece.offset(), piece.size()}.FitsIn(
             (*block)->size) ||
         space.size() > collectives::kMaxCallBytes) {
       return collectives::Invalid("a tensor reaches past its buffer");
     }
-    space.Append((*block)->base + piece.offset(), piece.size());
+    space.Append((*block)->base + piece.offset(), piece.size(), (*block)->base);
     tensors.owners.push_back(*block);
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<GpuPort::Brought> GpuShares::Locate(
-    const v1::Call& call, const collectives::Descriptor& descriptor) const {
+    const v1::Call& call, const collectives::Descriptor& descriptor) {
   GpuPort::Brought brought;
   collectives::GpuTensors& tensors = brought.tensors;
   absl::Status status = AddPieces(call.gpu_input(), tensors.input, tensors);
@@ -99,21 +116,15 @@ absl::StatusOr<GpuPort::Brought> GpuShares::Locate(
         "the pieces of GPU memory do not add up to the tensors");
   }
   for (const uint64_t id : call.gpu_events()) {
-    const auto found = events_.find(id);
-    if (found == events_.end())
-      return collectives::Invalid("the replica has not shared its event");
-    if (!found->second.ok()) {
-      return collectives::Invalid(
-          "the daemon cannot open the replica's event: ",
-          found->second.status().message());
-    }
-    brought.events.push_back(*found->second);
+    const auto event = FindEvent(id);
+    if (!event.ok()) return event.status();
+    brought.events.push_back(*event);
   }
   return brought;
 }
 
 absl::StatusOr<collectives::GpuTensors> GpuShares::Locate(
-    const v1::Destination& destination) const {
+    const v1::Destination& destination) {
   collectives::GpuTensors tensors;
   if (absl::Status status =
           AddPieces(destination.gpu_output(), tensors.output, tensors);

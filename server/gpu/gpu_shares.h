@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
@@ -42,25 +43,31 @@ class GpuShares {
 
   // The descriptor is valid.
   absl::StatusOr<GpuPort::Brought> Locate(
-      const v1::Call& call, const collectives::Descriptor& descriptor) const;
+      const v1::Call& call, const collectives::Descriptor& descriptor);
   absl::StatusOr<collectives::GpuTensors> Locate(
-      const v1::Destination& destination) const;
+      const v1::Destination& destination);
 
  private:
+  // A handle is opened by the first call that can.
   struct Memory {
-    absl::StatusOr<collectives::GpuMemory::Block> block;
-    bool lent = false;  // Whether it is the daemon's.
+    std::string handle;  // None for the daemon's own.
+    collectives::GpuMemory::Block block;
+  };
+  struct Event {
+    std::string handle;
+    std::shared_ptr<CUevent_st> opened;
   };
 
+  absl::StatusOr<collectives::GpuMemory::Block> FindMemory(uint64_t id);
+  absl::StatusOr<std::shared_ptr<CUevent_st>> FindEvent(uint64_t id);
   template <typename Pieces>
   absl::Status AddPieces(const Pieces& pieces, collectives::GpuSpace& space,
-                         collectives::GpuTensors& tensors) const;
+                         collectives::GpuTensors& tensors);
 
   collectives::HeldGpu& gpu_;
   const int pid_;
   absl::flat_hash_map<uint64_t, Memory> memory_;
-  absl::flat_hash_map<uint64_t, absl::StatusOr<std::shared_ptr<CUevent_st>>>
-      events_;
+  absl::flat_hash_map<uint64_t, Event> events_;
 };
 
 }  // namespace muster::server

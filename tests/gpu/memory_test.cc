@@ -1,6 +1,7 @@
 // How tensors on a GPU reach the daemon: streams, handles and staging.
 
 #include <algorithm>
+#include <deque>
 #include <vector>
 
 #include "collectives/gpu/tensor_copy.h"
@@ -88,6 +89,18 @@ TEST(GpuStreams, ATimeoutNamesTheReplicaWhoseStreamIsStuck) {
   });
 }
 
+TEST(GpuStreams, AStuckStreamHoldsUpNeitherLargerCallsNorClosing) {
+  const Testbed testbed(WithGpus({1}));
+  Groups groups = testbed.Connect();
+  const Tensor large = Pooled(1 << 20, *groups[0].gpu());
+  ExpectWorking(groups);
+  const Gate gate(groups[0].gpu()->index);
+  const Future<Tensor> stuck =
+      groups[0].AllReduceAsync(large.On(gate.gpu()), {.out = large});
+  groups.clear();
+  EXPECT_FALSE(stuck.Wait().ok());
+}
+
 // The first call's input is copied to staging memory only after it has failed.
 TEST(GpuStreams, AFailedCallKeepsItsStagingUntilItsStreamHasPassed) {
   const Testbed testbed(WithGpus({1, 1}));
@@ -127,6 +140,26 @@ TEST(GpuMemory, AnInputMayLieInItsOutput) {
       EXPECT_TRUE(Equals(whole, Ramp(2 * kMapped, 0)));
     });
   }
+}
+
+// Mappings of whole pages tend to touch.
+TEST(GpuMemory, ARaggedListMaySpanAllocationsThatTouch) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  constexpr int64_t kCount = 1 << 19;
+  OnEach(groups, [](Group& group) {
+    TensorList list(6);
+    for (size_t i = 0; i < list.size(); ++i)
+      list[i] = Upload(Ramp(kCount * group.rank(), i), group);
+    for (const Hint hint : {Hint::kAuto, Hint::kRing}) {
+      // The daemon maps them in the order in which they first come.
+      const std::vector<Tensor> all =
+          group.AllGather(list, {.hint = hint}).value();
+      EXPECT_TRUE(Equals(all[2], Ramp(kCount, hint == Hint::kAuto ? 2 : 3)));
+      std::reverse(list.begin(), list.end());
+    }
+    EXPECT_OK(group.AllGather(list, {.hint = Hint::kRing}).status());
+  });
 }
 
 TEST(GpuMemory, ATensorThatIsNotWhereItSaysIsABadArgument) {
@@ -194,11 +227,14 @@ TEST(DoublesMemory, HandlesAreKeptWhileInUseAndThenClosed) {
   CountEngines(testbed);
   const int descriptors = CountDescriptors(testbed.pid(0));
   {
-    const Switch no_more_handles("no-ipc", testbed.pid(0));
+    std::optional<Switch> no_more_handles(std::in_place, "no-ipc",
+                                          testbed.pid(0));
     call_with_kept(17);
     const Tensor unseen = Upload(Ramp(kMapped, 0), group);
     EXPECT_TRUE(Failed(group.AllReduce(unseen).status(), Code::kInvalidArgument,
                        {0}, {"cannot map"}));
+    no_more_handles.reset();
+    EXPECT_OK(group.AllReduce(unseen).status());
   }
   // These reuse each other's addresses.
   for (int i = 0; i < 40; ++i) {
@@ -208,6 +244,24 @@ TEST(DoublesMemory, HandlesAreKeptWhileInUseAndThenClosed) {
   }
   EXPECT_TRUE(Eventually(
       [&] { return CountDescriptors(testbed.pid(0)) < descriptors; }));
+}
+
+TEST(DoublesMemory, SmallCallsShareStagingAndQueuedOnesLeaveNothingMapped) {
+  const Testbed testbed(WithGpus({1}));
+  Groups groups = testbed.Connect();
+  const Tensor x = Upload(Ramp(4, 0), groups[0]);
+  EXPECT_OK(groups[0].AllReduce(x).status());
+  const int descriptors = CountDescriptors(testbed.pid(0));
+  constexpr int kWindow = 40;
+  std::deque<Future<Tensor>> window;
+  for (int i = 0; i < 10 * kWindow; ++i) {
+    window.push_back(groups[0].AllReduceAsync(x));
+    if (window.size() < kWindow) continue;
+    EXPECT_TRUE(Equals(window.front().Get().value(), Ramp(4, 0)));
+    window.pop_front();
+    // An event and a result for each.
+    ASSERT_LT(CountDescriptors(testbed.pid(0)), descriptors + 2 * kWindow + 10);
+  }
 }
 
 TEST(DoublesMemory, WithoutIpcTensorsGoThroughTheHost) {

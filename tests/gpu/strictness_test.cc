@@ -38,6 +38,7 @@ class DoublesDeathTest : public testing::Test {
 
   void Launch(int rank, NcclOp::Kind kind, int64_t count) {
     EXPECT_OK(nccl_.Launch(
+        cuda_,
         {{&ends_[rank], {{kind, buffers_[rank], buffers_[rank], count}}}}));
     AwaitReady(ends_[rank]);
   }

@@ -74,7 +74,7 @@ std::optional<Allocation> FindAllocation(const void* address) {
 
 // It needs the lock.
 void* MapAllocation(Allocation::Kind kind, std::shared_ptr<SharedFile> file) {
-  void* base = mmap(nullptr, file->size(), PROT_NONE,
+  void* base = mmap(nullptr, file->size() - kHeaderBytes, PROT_NONE,
                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   TheHeap().allocations[base] = {kind, std::move(file),
                                  static_cast<char*>(base)};
@@ -103,7 +103,7 @@ cudaError_t Unmap(const char* caller, void* base, bool opened) {
   const std::lock_guard lock(TheHeap().mutex);
   if (--TheHeap().allocations.at(base).opens > 0) return cudaSuccess;
   TheHeap().allocations.erase(base);
-  munmap(base, allocation->file->size());
+  munmap(base, allocation->size());
   return cudaSuccess;
 }
 

@@ -102,6 +102,10 @@ ncclResult_t Issue(ncclComm_t comm, cudaStream_t stream,
     Violation("a communicator was used before it was ready");
   if (GpuOf(stream) != comm->gpu)
     Violation("a communicator was given another GPU's stream");
+  if (CurrentGpu() != comm->gpu)
+    Violation("a communicator was used from another current device");
+  if (comm->size == 1 && operation.signature.op == ncclAvg)
+    Violation("an average of one rank may skip elements");
   if (operation.signature.count == 0) return ncclSuccess;
   ncclGroupStart();
   OpenGroup::Launch& launch = open_group.launches[comm];

@@ -9,6 +9,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -91,11 +92,12 @@ CUstream_st& Resolve(cudaStream_t stream) {
   return *usual;
 }
 
-std::vector<cudaStream_t> StreamsOf(int gpu) {
+std::vector<cudaStream_t> StreamsOf(std::optional<int> gpu) {
   const std::lock_guard lock(TheStreams().mutex);
   std::vector<cudaStream_t> streams = TheStreams().all;
-  std::erase_if(streams,
-                [gpu](cudaStream_t stream) { return stream->gpu != gpu; });
+  std::erase_if(streams, [gpu](cudaStream_t stream) {
+    return gpu && stream->gpu != gpu;
+  });
   return streams;
 }
 
@@ -112,10 +114,11 @@ void Enqueue(cudaStream_t stream, std::function<void()> work) {
 int GpuOf(cudaStream_t stream) { return Resolve(stream).gpu; }
 
 void SynchronizeGpu(const char* caller, int gpu) {
-  for (cudaStream_t stream : StreamsOf(gpu)) {
+  // With peer access, it waits for the process's other GPUs too.
+  for (cudaStream_t stream : StreamsOf(std::nullopt)) {
     if (stream->kernels > 0)
       Violation(std::string(caller) + " would wait for an NCCL kernel");
-    stream->Await();
+    if (stream->gpu == gpu) stream->Await();
   }
 }
 
