@@ -12,12 +12,12 @@ ARG CUDA
 ARG NCCL=2.30.*
 COPY deploy/docker/fetch-nvidia /
 RUN mkdir -p /nvidia/runtime && if [ -n "$CUDA" ]; then bash /fetch-nvidia "$CUDA" "$NCCL"; fi
-# A package that `./dev package` has built on the base image's release, such as
-# build/dist/muster_0.1.0_amd64.deb. Without one, this stage compiles muster.
+# A package that `./dev package deb` has built on the base image's release, such
+# as build/dist/muster_0.1.0_amd64.deb. Without one, this stage compiles muster.
 ARG PACKAGE
 COPY . /source
 RUN cd /source \
-    && if [ -z "$PACKAGE" ]; then rm -rf build && CUDAToolkit_ROOT=/nvidia ./dev package; fi \
+    && if [ -z "$PACKAGE" ]; then rm -rf build && CUDAToolkit_ROOT=/nvidia ./dev package deb; fi \
     && cp ${PACKAGE:-build/dist/muster_*.deb} /muster.deb
 RUN [ -z "$CUDA" ] || dpkg-deb --fsys-tarfile /muster.deb | grep -ac libnccl.so.2 >/dev/null \
     || { echo "This package was built without CUDA or NCCL. Leave out PACKAGE." >&2; exit 1; }

@@ -94,6 +94,20 @@ class ArgumentsTest(CommandTest):
                 self.assertIn("forged", command.out + command.err)
                 assert_plain(self, command.out + command.err)
 
+    def test_names_in_the_reports_of_commands(self):
+        self.write_cluster_file(1, name=NamesTest.cluster_name)
+        (self.folder / "cluster.json").rename(self.folder / NAME)
+        for words in (
+            ["resolve", "--cluster", NAME],
+            ["resolve", "--cluster", NAME, "--json"],
+            ["doctor", "--cluster", NAME],
+            ["certs", f"certs {NAME}"],
+        ):
+            with self.subTest(words=words):
+                said = self.muster(*words).out
+                self.assertIn("forged", said)
+                assert_plain(self, said)
+
     def test_a_path_in_the_log(self):
         self.write_cluster_file(1)
         daemon = self.start("musterd", "--cluster=cluster.json", "--socket", NAME)
