@@ -229,6 +229,8 @@ TEST(Reform, AWorkerThatThawsCannotFormAnEpochOfItsOwn) {
   ExpectWorking(job.groups);
 
   Thaw(job.testbed.pid(0));
+  // Until then it could rightly finish the sum whose inputs the others sent it.
+  job.testbed.AwaitBreak(0);
   Thaw(job.replica->pid());
   job.replica->Tell("sum", kSmall);
   EXPECT_EQ(job.replica->Answer().status().code(), Code::kUnavailable);

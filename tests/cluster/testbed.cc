@@ -133,6 +133,14 @@ void Testbed::AwaitJoining(int worker, int count) const {
   Require(Eventually(waiting), absl::StrCat("joiners on worker ", worker));
 }
 
+void Testbed::AwaitBreak(int worker) const {
+  const auto knows = [&] {
+    const v1::WorkerStatus status = StatusOf(worker);
+    return status.groups().empty() || status.groups(0).has_error();
+  };
+  Require(Eventually(knows), absl::StrCat("a break on worker ", worker));
+}
+
 std::vector<int64_t> Testbed::TensorBytesSentBy(
     absl::FunctionRef<void()> work) const {
   const std::vector<cluster::WorkerSpec>& workers = daemons_->spec().workers;

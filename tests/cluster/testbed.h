@@ -92,6 +92,8 @@ class Testbed {
   void AwaitCall(int rank) const { AwaitCall(rank, daemons_->WorkerOf(rank)); }
   // Waits until `count` replicas of `worker` wait in Connect or Reform.
   void AwaitJoining(int worker, int count) const;
+  // Until the worker knows that its group is broken, or that it has none.
+  void AwaitBreak(int worker) const;
   v1::WorkerStatus StatusOf(int worker) const;
 
   // From each worker to the others, while `work` runs.
