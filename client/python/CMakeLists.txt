@@ -1,0 +1,33 @@
+# pyproject.toml builds this, and installs the component `python` into a wheel.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+                                  OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind 3 CONFIG REQUIRED)
+
+# nanobind's own library is made in this folder too, and is not held to our warnings.
+get_directory_property(warnings COMPILE_OPTIONS)
+set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN muster
+  native/arguments.cc
+  native/call.cc
+  native/gil.cc
+  native/groups.cc
+  native/module.cc
+  native/status.cc
+  native/strategies.cc
+  native/tensors.cc
+  native/tree.cc)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(_native PRIVATE ${warnings})
+target_compile_definitions(_native PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_native PRIVATE
+  muster muster_client_messages muster_cluster muster_collectives absl::cleanup)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+install(TARGETS _native musterd muster_command DESTINATION muster COMPONENT python EXCLUDE_FROM_ALL)
+install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
+  \"${Python_EXECUTABLE}\" \"${CMAKE_CURRENT_SOURCE_DIR}/bundle.py\" \"\${CMAKE_INSTALL_PREFIX}/muster\"
+  \"$<TARGET_FILE:_native>\" \"$<TARGET_FILE:musterd>\" \"$<TARGET_FILE:muster_command>\")"
+  COMPONENT python EXCLUDE_FROM_ALL)

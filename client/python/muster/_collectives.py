@@ -1,0 +1,415 @@
+"""The collectives of a Group."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from muster import _native
+from muster._handle import Handle
+from muster._nest import Refusal, flatten
+
+Seconds: TypeAlias = float | timedelta | None
+Options: TypeAlias = dict[str, object]
+# Makes what a call returns from the call and its tensors.
+Shaper: TypeAlias = Callable[[_native.Call, Any], Any]
+
+_ANY_RANK = -1
+_ANY_TENSOR = np.empty(0, np.float32)
+
+
+def _with_sizes(call: _native.Call, result: Any) -> Any:
+    return result, call.sizes
+
+
+def _with_source(call: _native.Call, result: Any) -> Any:
+    return result, call.source
+
+
+def _or_like(x: Any, out: Any, is_read: bool = False) -> Any:
+    """For a call in which the input says only what kind the result is."""
+    if x is not None or is_read:
+        return x
+    return _ANY_TENSOR if out is None else out
+
+
+class Collectives:
+    """Each takes a tensor or a nest of them, and returns the same kind.
+
+    `out` takes the results instead, and may be the input. `name` must be the same
+    on every replica. Calls with a `key` match by it, in any order. With
+    `async_op`, a call returns a Handle at once.
+    """
+
+    def __init__(self, group: _native.Group) -> None:
+        self._group = group
+
+    def _call(
+        self,
+        collective: str,
+        x: Any,
+        out: Any,
+        options: Options,
+        async_op: bool,
+        shaper: Shaper | None = None,
+        receives: bool = True,
+    ) -> Any:
+        tree, rebuild = flatten(x)
+        out_tree = (
+            None
+            if out is None or not receives
+            else tree
+            if out is x
+            else flatten(out)[0]
+        )
+        call = self._group.start(collective, tree, out_tree, options, not async_op)
+
+        def finish(ended: _native.Call) -> Any:
+            result = (
+                None
+                if not receives
+                else rebuild(ended.result())
+                if out is None
+                else out
+            )
+            return result if shaper is None else shaper(ended, result)
+
+        if async_op:
+            return Handle(call, finish)
+        call.check()
+        return finish(call)
+
+    def _is_rank(self, rank: object) -> bool:
+        """It never raises, as a bad root must reach the roll call."""
+        try:
+            return bool(rank == self._group.rank)
+        except Exception:
+            return False
+
+    def all_reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        axis: int | None = None,
+        compression: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combines the replicas' tensors by sum, mean, prod, min, max, and, or or xor.
+
+        With `axis`, a sum or a mean runs along that too. `compression` is
+        "float16" or "bfloat16".
+        """
+        options: Options = {
+            "op": op,
+            "axis": axis,
+            "compression": compression,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call("all_reduce", x, out, options, async_op)
+
+    def reduce(
+        self,
+        x: Any,
+        root: int = 0,
+        op: str = "sum",
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        axis: int | None = None,
+        compression: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """As all_reduce, for `root` alone. The others get None."""
+        options: Options = {
+            "root": root,
+            "op": op,
+            "axis": axis,
+            "compression": compression,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call(
+            "reduce", x, out, options, async_op, receives=self._is_rank(root)
+        )
+
+    def all_gather(
+        self,
+        x: Any,
+        axis: int = 0,
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        padded: bool = False,
+        strict: bool = False,
+        return_sizes: bool = False,
+        async_op: bool = False,
+    ) -> Any:
+        """Joins the replicas' tensors along `axis`, on which their lengths may differ.
+
+        `return_sizes` adds each rank's length, for one tensor after another.
+        `strict` insists on equal shapes.
+        """
+        options: Options = {
+            "axis": axis,
+            "padded": padded,
+            "strict": strict,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call(
+            "all_gather",
+            x,
+            out,
+            options,
+            async_op,
+            _with_sizes if return_sizes else None,
+        )
+
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        axis: int = 0,
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        padded: bool = False,
+        strict: bool = False,
+        return_sizes: bool = False,
+        async_op: bool = False,
+    ) -> Any:
+        """As all_gather, for `root` alone. The others get None."""
+        options: Options = {
+            "root": root,
+            "axis": axis,
+            "padded": padded,
+            "strict": strict,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call(
+            "gather",
+            x,
+            out,
+            options,
+            async_op,
+            _with_sizes if return_sizes else None,
+            self._is_rank(root),
+        )
+
+    def broadcast(
+        self,
+        x: Any,
+        root: int = 0,
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Gives all the root's tensors. The others' say only what they expect."""
+        options: Options = {
+            "root": root,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call("broadcast", x, out, options, async_op)
+
+    def scatter(
+        self,
+        x: Any,
+        root: int = 0,
+        axis: int = 0,
+        splits: Sequence[int] | None = None,
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Cuts the root's tensors along `axis`, and gives each rank its part.
+
+        `splits` are the parts' lengths, by default as even as can be. The others
+        may pass None, or a nest of the kind that they expect.
+        """
+        options: Options = {
+            "root": root,
+            "axis": axis,
+            "splits": splits,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call(
+            "scatter", _or_like(x, out, self._is_rank(root)), out, options, async_op
+        )
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str = "sum",
+        axis: int = 0,
+        splits: Sequence[int] | None = None,
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        compression: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Reduces, and gives each rank its part of the result."""
+        options: Options = {
+            "op": op,
+            "axis": axis,
+            "splits": splits,
+            "compression": compression,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call("reduce_scatter", x, out, options, async_op)
+
+    def all_to_all(
+        self,
+        x: Any,
+        axis: int = 0,
+        splits: Sequence[int] | None = None,
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        hint: str = "auto",
+        return_sizes: bool = False,
+        async_op: bool = False,
+    ) -> Any:
+        """Sends each rank its part of `x`, and joins the parts that they send.
+
+        Each replica has `splits` of its own, and needs to know no other's.
+        """
+        options: Options = {
+            "axis": axis,
+            "splits": splits,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._call(
+            "all_to_all",
+            x,
+            out,
+            options,
+            async_op,
+            _with_sizes if return_sizes else None,
+        )
+
+    def send(
+        self,
+        x: Any,
+        to: int,
+        tag: int = 0,
+        name: str | None = None,
+        timeout: Seconds = None,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Ends when the recv has taken it. Sends match in order for each tag."""
+        options: Options = {
+            "to": "None" if to is None else to,
+            "tag": tag,
+            "name": name,
+            "timeout": timeout,
+        }
+        return self._call("send", x, None, options, async_op, receives=False)
+
+    def recv(
+        self,
+        source: int | None = None,
+        tag: int = 0,
+        out: Any = None,
+        name: str | None = None,
+        timeout: Seconds = None,
+        *,
+        like: Any = None,
+        return_source: bool = False,
+        async_op: bool = False,
+    ) -> Any:
+        """Takes a tensor of any dtype and shape from a rank, or with None, from any.
+
+        It is a NumPy array, unless `like` or `out` is another kind or a nest.
+        """
+        options: Options = {
+            "source": _ANY_RANK if source is None else source,
+            "tag": tag,
+            "name": name,
+            "timeout": timeout,
+        }
+        return self._call(
+            "recv",
+            _or_like(like, out),
+            out,
+            options,
+            async_op,
+            _with_source if return_source else None,
+        )
+
+    def barrier(
+        self,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Waits until every replica has called it."""
+        options: Options = {"name": name, "key": key, "timeout": timeout}
+        return self._call("barrier", (), None, options, async_op, receives=False)
+
+    def refuse(
+        self,
+        reason: str,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+    ) -> None:
+        """Takes the turn of a call that this replica cannot make.
+
+        It raises Mismatch here and on every other, and the group stays in step.
+        """
+        self.broadcast(Refusal(reason), name=name, key=key, timeout=timeout)

@@ -1,0 +1,150 @@
+"""A replica's place in a group. _collectives.py has its calls."""
+
+import atexit
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, SupportsIndex
+
+from muster import _native, _tensors
+from muster._collectives import Collectives, Seconds
+from muster._errors import text_of
+
+
+class Group(Collectives):
+    """What `connect` returns. It is thread-safe, and closes as a context manager."""
+
+    _parent: "Group | None" = None
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def size(self) -> int:
+        return self._group.size
+
+    @property
+    def epoch(self) -> int:
+        return self._group.epoch
+
+    @property
+    def committed(self) -> int:
+        """The number of steps that the group has committed."""
+        return self._group.committed
+
+    @property
+    def device(self) -> str:
+        """Its full name, as in "/job:worker/replica:0/task:1/device:CPU:0"."""
+        return self._group.device
+
+    @property
+    def gpu(self) -> int | None:
+        """The device's number in this process, if it is a GPU."""
+        return self._group.gpu
+
+    def empty(
+        self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = "float32"
+    ) -> Any:
+        """Zeros in memory that the daemon works on in place.
+
+        It is a torch tensor for a torch dtype. Otherwise it is a NumPy array, or
+        on a GPU, a DLPack producer. It stays valid after the group closes.
+        """
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        tensor = self._group.empty(
+            [operator.index(size) for size in sizes], _tensors.code_of(dtype)
+        )
+        return (_tensors.to_torch if _tensors.is_torch(dtype) else _tensors.to_any)(
+            tensor
+        )
+
+    def subgroup(
+        self, ranks: Iterable[int], name: str = "", timeout: Seconds = None
+    ) -> "Group":
+        """A group of these ranks, in rising order. They call this, and no other."""
+        members: Sequence[int] = [operator.index(rank) for rank in ranks]
+        return self._adopt(self._group.subgroup(members, name, timeout))
+
+    def assemble(
+        self, group_key: int, group_size: int, timeout: Seconds = None
+    ) -> "Group":
+        """A subgroup of whichever `group_size` replicas call this with the key."""
+        return self._adopt(self._group.assemble(group_key, group_size, timeout))
+
+    def _adopt(self, native: _native.Group) -> "Group":
+        subgroup = Group(native)
+        subgroup._parent = self  # Dropping that would end it.
+        return subgroup
+
+    def commit(
+        self, ok: object = True, name: str | None = None, timeout: Seconds = None
+    ) -> bool:
+        """Votes on a step, and returns whether every replica said `ok`.
+
+        On a group that is already broken it returns False. If it raises, `reform`
+        tells whether the step was committed.
+        """
+        return self._group.commit({"ok": ok, "name": name, "timeout": timeout})
+
+    def reform(self, min_size: int | None = None, timeout: Seconds = None) -> int:
+        """Moves the group to its next epoch, and returns `committed`.
+
+        It waits for every configured replica, or given `min_size`, for the live
+        ones. Ranks are renumbered, and subgroups end.
+        """
+        return self._group.reform(min_size, timeout)
+
+    def count_joiners(self) -> int:
+        """How many replicas wait to join at the next `reform`."""
+        return self._group.count_joiners()
+
+    def abort(self, reason: str = "no reason given") -> None:
+        """Breaks the group: every replica's calls raise Aborted."""
+        self._group.abort(text_of(reason))
+
+    def close(self) -> None:
+        """Leaves the group. That fails only this replica's unfinished calls."""
+        self._group.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<muster.Group: rank {self.rank} of {self.size}, epoch {self.epoch}>"
+
+
+_connected: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for group in list(_connected):
+        group.close()
+
+
+def connect(
+    address: str | None = None,
+    device: str | int | None = None,
+    timeout: Seconds = None,
+    *,
+    shared_memory: bool = True,
+    token: str | None = None,
+    tls_dir: str | None = None,
+) -> Group:
+    """Takes a device, and waits until every replica has.
+
+    The defaults come from the environment. With nothing there, it starts a
+    daemon of its own, for a group of one. `timeout` is also every call's default.
+    """
+    name = "" if device is None else str(device)
+    group = Group(
+        _native.connect(
+            address or "", name, timeout, shared_memory, token or "", str(tls_dir or "")
+        )
+    )
+    _connected.add(group)
+    return group

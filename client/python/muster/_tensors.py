@@ -1,0 +1,149 @@
+"""Arrays of any library as the SDK's tensors, and results as the same kind.
+
+No library is imported here but NumPy. One whose array turns up has been already.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from muster._native import DTYPES, Tensor
+
+# Makes a result into what the caller passed.
+Kind: TypeAlias = Callable[[Tensor], Any]
+
+NUMBERS = (bool, int, float, complex)
+_BFLOAT16 = DTYPES["bfloat16"]
+_CUDA_DEVICES = (2, 13)  # As DLPack numbers them.
+_DEFAULT_STREAM = 1
+
+
+@functools.cache
+def code_of(dtype: Any) -> int:
+    """Of a dtype of NumPy or PyTorch, or anything that np.dtype takes."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES and not is_torch(dtype):
+        name = np.dtype(dtype).name
+    if name not in DTYPES:
+        raise TypeError(f"muster has no dtype for {dtype}")
+    return DTYPES[name]
+
+
+def is_torch(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, (torch.Tensor, torch.dtype))
+
+
+def to_numpy(tensor: Tensor) -> npt.NDArray[Any]:
+    if tensor.dtype != _BFLOAT16:
+        return tensor.to_numpy()
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError("NumPy needs the package ml_dtypes for bfloat16") from None
+    array: npt.NDArray[Any] = tensor.to_numpy().view(ml_dtypes.bfloat16)
+    return array
+
+
+def to_torch(tensor: Tensor) -> Any:
+    return sys.modules["torch"].from_dlpack(tensor.to_dlpack())
+
+
+def to_any(tensor: Tensor) -> Any:
+    """A NumPy array, or on a GPU, what any library's from_dlpack takes."""
+    return tensor.to_dlpack() if tensor.on_gpu else to_numpy(tensor)
+
+
+def _to_numpy_scalar(tensor: Tensor) -> Any:
+    return to_numpy(tensor)[()]
+
+
+def _to_python(tensor: Tensor) -> Any:
+    return to_numpy(tensor).tolist()
+
+
+def _from_numpy(array: npt.NDArray[Any], is_own: bool = True) -> Tensor:
+    dtype = array.dtype
+    if not dtype.isnative:
+        return _from_numpy(array.astype(dtype.newbyteorder("=")), is_own=False)
+    return Tensor.from_buffer(array, code_of(dtype), is_own)
+
+
+def _from_torch(tensor: Any) -> Tensor:
+    # These two flags change what the memory means.
+    is_own = not (tensor.is_conj() or tensor.is_neg())
+    if not is_own:
+        tensor = tensor.resolve_conj().resolve_neg()
+    gpu, stream = None, 0
+    if tensor.is_cuda:
+        gpu = tensor.device.index
+        stream = sys.modules["torch"].cuda.current_stream(gpu).cuda_stream
+    elif not tensor.is_cpu:
+        raise TypeError(f"the tensor is on {tensor.device}, not on the CPU or CUDA")
+    # The storage, as the tensor may be given another before the call ends.
+    return Tensor.from_address(
+        tensor.untyped_storage(),
+        tensor.data_ptr(),
+        code_of(tensor.dtype),
+        tensor.shape,
+        tensor.stride(),
+        gpu,
+        stream,
+        is_own,
+    )
+
+
+def _kind_of_producer(array: Any) -> Kind:
+    root = type(array).__module__.partition(".")[0]
+    if root == "tensorflow":
+        from_capsule = importlib.import_module(root).experimental.dlpack.from_dlpack
+        return lambda tensor: from_capsule(tensor.to_dlpack().__dlpack__())
+    has_namespace = hasattr(array, "__array_namespace__")
+    library = array.__array_namespace__() if has_namespace else sys.modules.get(root)
+    from_dlpack = getattr(library, "from_dlpack", None)
+    if from_dlpack is None:
+        return to_any
+    return lambda tensor: from_dlpack(tensor.to_dlpack())
+
+
+def _from_producer(array: Any) -> Tensor:
+    on_gpu = array.__dlpack_device__()[0] in _CUDA_DEVICES
+    capsule = array.__dlpack__(stream=_DEFAULT_STREAM) if on_gpu else array.__dlpack__()
+    # The arrays of JAX and TensorFlow must never change.
+    return Tensor.from_dlpack(
+        capsule, hasattr(array, "__setitem__") and not hasattr(array, "at")
+    )
+
+
+def from_numbers(numbers: object) -> tuple[Tensor, Kind]:
+    """Of a Python number, or of lists of them that make a rectangle."""
+    array = np.asarray(numbers)
+    if array.dtype == object:
+        raise OverflowError("an integer has more than 64 bits")
+    return _from_numpy(array, is_own=False), _to_python
+
+
+def from_array(x: Any) -> tuple[Tensor, Kind]:
+    """Shares the memory of `x` wherever that holds its values as they are."""
+    if type(x) is np.ndarray:
+        return _from_numpy(x), to_numpy
+    if is_torch(x):
+        return _from_torch(x), to_torch
+    if isinstance(x, np.generic):
+        return _from_numpy(np.asarray(x), is_own=False), _to_numpy_scalar
+    if isinstance(x, NUMBERS):
+        return from_numbers(x)
+    if isinstance(x, np.ndarray):
+        if hasattr(x, "mask"):
+            raise TypeError("a masked array would lose its mask; fill it first")
+        return _from_numpy(x), to_numpy
+    if hasattr(x, "__dlpack__"):
+        return _from_producer(x), _kind_of_producer(x)
+    if hasattr(x, "__array__"):
+        return _from_numpy(np.asarray(x), is_own=False), to_numpy
+    raise TypeError(f"a {type(x).__name__} is no tensor, number, list, tuple or dict")

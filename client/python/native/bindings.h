@@ -1,0 +1,27 @@
+// The parts of muster._native beside tensors and calls. _native.pyi has their
+// Python signatures.
+
+#ifndef MUSTER_CLIENT_PYTHON_NATIVE_BINDINGS_H_
+#define MUSTER_CLIENT_PYTHON_NATIVE_BINDINGS_H_
+
+#include <memory>
+
+#include "client/python/native/gil.h"
+#include "muster/group.h"
+
+namespace muster::python {
+
+// muster._native.Group. Whoever waits on the group holds a copy of the pointer.
+struct GroupHandle {
+  // It throws once a replica's group has been taken back.
+  std::shared_ptr<Group> Get() const;
+
+  std::shared_ptr<Group> group;
+};
+
+void BindGroups(nb::module_& module);
+void BindStrategies(nb::module_& module);
+
+}  // namespace muster::python
+
+#endif  // MUSTER_CLIENT_PYTHON_NATIVE_BINDINGS_H_

@@ -1,0 +1,154 @@
+#include "client/python/native/call.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+#include <pthread.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "client/python/native/status.h"
+#include "client/session.h"
+
+namespace muster::python {
+namespace {
+
+// The tokens of calls that have ended, for threads that run their callbacks.
+class Completions {
+ public:
+  // Never destroyed, as those threads wait in it for good.
+  static Completions& Get() {
+    static Completions* instance = [] {
+      pthread_atfork(nullptr, nullptr, [] { new (&Get()) Completions(); });
+      return new Completions();
+    }();
+    return *instance;
+  }
+
+  void Push(int64_t token) {
+    const std::lock_guard lock(mutex_);
+    tokens_.push_back(token);
+    pushed_.notify_one();
+  }
+
+  int64_t Pop() {
+    std::unique_lock lock(mutex_);
+    pushed_.wait(lock, [this] { return !tokens_.empty(); });
+    const int64_t token = tokens_.front();
+    tokens_.pop_front();
+    return token;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable pushed_;
+  std::deque<int64_t> tokens_;
+};
+
+}  // namespace
+
+Call::Call(Group& group, const std::string& collective,
+           const Arguments& arguments, bool waits) {
+  std::erase_if(Orphans(), [](const auto& orphan) {
+    return orphan->future->call_->done.load();
+  });
+  Release([&] {
+    state_->future = Start(group, collective, arguments, waits, *state_);
+    if (waits) state_->future->WaitFor(absl::InfiniteDuration());
+  });
+}
+
+Call::~Call() {
+  if (state_ != nullptr && !state_->future->call_->done)
+    Orphans().push_back(std::move(state_));
+  state_.reset();
+  DropReleased();
+}
+
+std::vector<std::unique_ptr<Call::State>>& Call::Orphans() {
+  static auto* const orphans = new std::vector<std::unique_ptr<State>>();
+  return *orphans;
+}
+
+Future<Tree> Call::Start(Group& group, const std::string& collective,
+                         const Arguments& arguments, bool waits, State& state) {
+  using Kind = Group::Kind;
+  const auto start = [&](Kind kind, const auto& options) {
+    return group.Call(arguments.input, {kind, waits, arguments.root}, options);
+  };
+  if (collective == "all_reduce")
+    return start(Kind::kAllReduce, arguments.ForReduce());
+  if (collective == "reduce")
+    return start(Kind::kReduce, arguments.ForReduce());
+  if (collective == "all_gather")
+    return start(Kind::kAllGather, arguments.ForGather(&state.sizes));
+  if (collective == "gather")
+    return start(Kind::kGather, arguments.ForGather(&state.sizes));
+  if (collective == "scatter")
+    return start(Kind::kScatter, arguments.ForScatter(nullptr));
+  if (collective == "reduce_scatter")
+    return start(Kind::kReduceScatter, arguments.ForScatter(nullptr));
+  if (collective == "all_to_all")
+    return start(Kind::kAllToAll, arguments.ForScatter(&state.sizes));
+  const auto [name, key, timeout] = arguments.ForCall();
+  if (collective == "send")
+    return start(Kind::kSend, SendOptions{arguments.tag, name, timeout});
+  if (collective == "recv") {
+    return start(Kind::kRecv, RecvOptions{arguments.tag, arguments.outputs,
+                                          name, timeout, &state.source});
+  }
+  if (collective == "barrier" && arguments.problem.ok()) {
+    return {group.BarrierAsync(arguments.ForCall()), Tree{Tree::List()}};
+  }
+  // A barrier with a bad argument takes its turn as this, which is refused too.
+  return start(Kind::kBroadcast, BroadcastOptions{arguments.outputs, name, key,
+                                                  timeout, arguments.hint});
+}
+
+bool Call::Wait(std::optional<double> seconds) const {
+  const Future<Tree>& future = *state_->future;
+  return future.call_->done || WithoutGil([&] {
+           return future.WaitFor(seconds ? absl::Seconds(*seconds)
+                                         : absl::InfiniteDuration());
+         });
+}
+
+void Call::Notify(int64_t token) const {
+  const Future<Tree>& future = *state_->future;
+  Completions& completions = Completions::Get();
+  Release([&] {
+    future.session_->WhenDone(
+        *future.call_, [&completions, token] { completions.Push(token); });
+  });
+}
+
+void Call::Bind(nb::module_& module) {
+  nb::class_<Call>(module, "Call")
+      .def("wait", &Call::Wait, nb::arg().none())
+      .def("cancel",
+           [](const Call& call) {
+             Release([&] { call.state_->future->Cancel(); });
+           })
+      .def("notify", &Call::Notify)
+      .def("check",
+           [](const Call& call) {
+             call.Wait(std::nullopt);
+             Check(call.state_->future->Wait());
+           })
+      // These three need a call that has passed that.
+      .def("result",
+           [](const Call& call) {
+             return ToPython(ValueOf(call.state_->future->Get()));
+           })
+      .def_prop_ro("sizes", [](const Call& call) { return call.state_->sizes; })
+      .def_prop_ro("source",
+                   [](const Call& call) { return call.state_->source; });
+  module.def("next_done", [] {
+    Completions& completions = Completions::Get();
+    return WithoutGil([&] { return completions.Pop(); });
+  });
+}
+
+}  // namespace muster::python

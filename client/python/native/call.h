@@ -1,0 +1,49 @@
+// muster._native.Call: one collective call, under way or ended. Unlike a
+// Future, it may be dropped at any time without a wait. It needs the GIL.
+
+#ifndef MUSTER_CLIENT_PYTHON_NATIVE_CALL_H_
+#define MUSTER_CLIENT_PYTHON_NATIVE_CALL_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/python/native/arguments.h"
+#include "muster/group.h"
+
+namespace muster::python {
+
+class Call {
+ public:
+  static void Bind(nb::module_& module);
+
+  // `collective` is the name of a method of muster.Group.
+  Call(Group& group, const std::string& collective, const Arguments& arguments,
+       bool waits);
+  Call(Call&&) = default;
+  ~Call();
+
+ private:
+  // What the SDK writes to until the call ends.
+  struct State {
+    std::vector<int64_t> sizes;
+    int source = 0;
+    std::optional<Future<Tree>> future;
+  };
+
+  static Future<Tree> Start(Group& group, const std::string& collective,
+                            const Arguments& arguments, bool waits,
+                            State& state);
+  // Those that were dropped before they ended.
+  static std::vector<std::unique_ptr<State>>& Orphans();
+
+  bool Wait(std::optional<double> seconds) const;
+  void Notify(int64_t token) const;
+
+  std::unique_ptr<State> state_ = std::make_unique<State>();
+};
+
+}  // namespace muster::python
+
+#endif  // MUSTER_CLIENT_PYTHON_NATIVE_CALL_H_

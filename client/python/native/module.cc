@@ -1,0 +1,15 @@
+// muster._native: the C++ SDK, as the Python package needs it.
+
+#include "client/python/native/bindings.h"
+#include "client/python/native/call.h"
+#include "client/python/native/tensors.h"
+
+NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
+  // Threads that sleep through the interpreter's exit still hold objects.
+  nanobind::set_leak_warnings(false);
+  module.attr("VERSION") = MUSTER_VERSION;
+  muster::python::BindTensors(module);
+  muster::python::Call::Bind(module);
+  muster::python::BindGroups(module);
+  muster::python::BindStrategies(module);
+}

@@ -1,0 +1,167 @@
+#include "client/python/native/tensors.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/python/native/status.h"
+
+namespace muster::python {
+namespace {
+
+using DlpackCode = nb::dlpack::dtype_code;
+
+// Indexed by DType, from 1.
+constexpr std::array kDlpackCodes = {
+    DlpackCode::Bool,  DlpackCode::Int,     DlpackCode::Int,
+    DlpackCode::Int,   DlpackCode::Int,     DlpackCode::UInt,
+    DlpackCode::UInt,  DlpackCode::UInt,    DlpackCode::UInt,
+    DlpackCode::Float, DlpackCode::Bfloat,  DlpackCode::Float,
+    DlpackCode::Float, DlpackCode::Complex, DlpackCode::Complex};
+
+nb::dlpack::dtype DlpackTypeOf(DType dtype) {
+  return {static_cast<uint8_t>(kDlpackCodes.at(static_cast<size_t>(dtype) - 1)),
+          static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
+}
+
+Array FromBuffer(nb::handle array, int dtype, bool is_own) {
+  // Without its format, which NumPy has none of for bfloat16.
+  Py_buffer buffer = {};
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0)
+    throw nb::python_error();
+  const absl::Cleanup release = [&buffer] { PyBuffer_Release(&buffer); };
+  return {{buffer.buf, static_cast<DType>(dtype),
+           Shape(buffer.shape, buffer.shape + buffer.ndim),
+           Strides(buffer.strides, buffer.strides + buffer.ndim), Keep(array)},
+          is_own && buffer.readonly == 0};
+}
+
+// The strides count elements.
+Array FromAddress(nb::handle owner, uintptr_t address, int dtype,
+                  const std::vector<int64_t>& shape,
+                  const std::vector<int64_t>& strides, std::optional<int> gpu,
+                  uintptr_t stream, bool is_own) {
+  Strides in_bytes(strides.begin(), strides.end());
+  for (int64_t& stride : in_bytes) stride *= SizeOf(static_cast<DType>(dtype));
+  TensorView view(reinterpret_cast<void*>(address), static_cast<DType>(dtype),
+                  Shape(shape.begin(), shape.end()), std::move(in_bytes),
+                  Keep(owner));
+  if (gpu) view = view.On(Gpu{*gpu, reinterpret_cast<CUstream_st*>(stream)});
+  return {std::move(view), is_own};
+}
+
+// A producer on a GPU has made the default stream wait for its own.
+Array FromDlpack(nb::handle capsule, bool is_own) {
+  const auto array = nb::cast<nb::ndarray<nb::ro>>(capsule, /*convert=*/false);
+  const int device = array.device_type();
+  const bool on_gpu = device == nb::device::cuda::value ||
+                      device == nb::device::cuda_managed::value;
+  if (!on_gpu && device != nb::device::cpu::value &&
+      device != nb::device::cuda_host::value) {
+    throw nb::type_error(
+        "the tensor is neither on the host nor on a CUDA device");
+  }
+  const nb::capsule owner(new auto(array), [](void* held) noexcept {
+    delete static_cast<nb::ndarray<nb::ro>*>(held);
+  });
+  for (int dtype = 1; dtype <= std::ssize(kDlpackCodes); ++dtype) {
+    if (DlpackTypeOf(static_cast<DType>(dtype)) != array.dtype()) continue;
+    return FromAddress(owner, reinterpret_cast<uintptr_t>(array.data()), dtype,
+                       {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                       {array.stride_ptr(), array.stride_ptr() + array.ndim()},
+                       on_gpu ? std::optional(array.device_id()) : std::nullopt,
+                       0, is_own);
+  }
+  throw nb::type_error("muster has no such dtype");
+}
+
+// Each framework counts strides in elements, which not every view can.
+template <typename... Traits>
+nb::object Export(const Array& array, DType as) {
+  const int64_t width = SizeOf(as);
+  TensorView view = array.view;
+  if (view.data() == nullptr ||
+      std::any_of(view.strides().begin(), view.strides().end(),
+                  [width](int64_t stride) { return stride % width != 0; })) {
+    view = ValueOf(Tensor::CopyOf(view, view.gpu()));
+  }
+  const absl::InlinedVector<size_t, 4> shape(view.shape().begin(),
+                                             view.shape().end());
+  Strides strides = view.strides();
+  for (int64_t& stride : strides) stride /= width;
+  const nb::capsule owner(new TensorView(view), [](void* held) noexcept {
+    delete static_cast<TensorView*>(held);
+  });
+  return nb::cast(
+      nb::ndarray<Traits...>(
+          const_cast<std::byte*>(view.data()), shape.size(), shape.data(),
+          owner, strides.data(), DlpackTypeOf(as),
+          view.gpu() ? nb::device::cuda::value : nb::device::cpu::value,
+          view.gpu() ? view.gpu()->index : 0),
+      nb::rv_policy::reference);
+}
+
+nb::object ToNumpy(const Array& array) {
+  const DType dtype = array.view.dtype() == DType::kBFloat16
+                          ? DType::kUInt16
+                          : array.view.dtype();
+  return array.writable ? Export<nb::numpy>(array, dtype)
+                        : Export<nb::numpy, nb::ro>(array, dtype);
+}
+
+// Few consumers can take a view that is read-only.
+nb::object ToDlpack(const Array& array) {
+  const TensorView& view = array.view;
+  if (array.writable) return Export<nb::array_api>(array, view.dtype());
+  return Export<nb::array_api>(
+      {ValueOf(WithoutGil([&] { return Tensor::CopyOf(view, view.gpu()); }))},
+      view.dtype());
+}
+
+}  // namespace
+
+absl::StatusOr<Tensor> Array::AsOutput() const {
+  if (!view.status().ok()) return view.status();
+  if (!writable)
+    return absl::InvalidArgumentError("out cannot be written in place");
+  return Tensor(const_cast<std::byte*>(view.data()), view.dtype(), view.shape(),
+                view.strides(), std::make_shared<TensorView>(view))
+      .On(view.gpu());
+}
+
+void BindTensors(nb::module_& module) {
+  nb::dict codes;
+  for (int dtype = 1; dtype <= std::ssize(kDlpackCodes); ++dtype) {
+    codes[std::string(NameOf(static_cast<DType>(dtype))).c_str()] = dtype;
+  }
+  module.attr("DTYPES") = codes;
+
+  nb::class_<Array>(module, "Tensor")
+      .def_static("from_buffer", FromBuffer)
+      .def_static("from_address", FromAddress, nb::arg(), nb::arg(), nb::arg(),
+                  nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def_static("from_dlpack", FromDlpack)
+      .def_static("refusing",
+                  [](const std::string& reason) {
+                    return Array{TensorView::Invalid(
+                        absl::InvalidArgumentError(reason))};
+                  })
+      .def_prop_ro("dtype",
+                   [](const Array& array) {
+                     return static_cast<int>(array.view.dtype());
+                   })
+      .def_prop_ro(
+          "on_gpu",
+          [](const Array& array) { return array.view.gpu().has_value(); })
+      .def("to_numpy", ToNumpy)
+      .def("to_dlpack", ToDlpack);
+}
+
+}  // namespace muster::python

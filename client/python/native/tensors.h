@@ -1,0 +1,24 @@
+// muster._native.Tensor: a view of an array's memory, or a result that is yet
+// to become an array. It needs the GIL.
+
+#ifndef MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
+#define MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
+
+#include "client/python/native/gil.h"
+#include "muster/tensor.h"
+
+namespace muster::python {
+
+struct Array {
+  // An error unless it is writable.
+  absl::StatusOr<Tensor> AsOutput() const;
+
+  TensorView view;
+  bool writable = true;
+};
+
+void BindTensors(nb::module_& module);
+
+}  // namespace muster::python
+
+#endif  // MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
