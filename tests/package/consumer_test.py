@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 
@@ -37,8 +38,8 @@ class ConsumerTest(CommandTest):
             self.do("dpkg-deb", "--extract", package(name), "root")
         return self.folder / "root/usr"
 
-    def build_consumer(self, *options):
-        self.do("cmake", "-GNinja", "-S", HERE / "consumer", "-B", "out", *options)
+    def build_consumer(self, *options, project=HERE / "consumer"):
+        self.do("cmake", "-GNinja", "-S", project, "-B", "out", *options)
         self.do("cmake", "--build", "out")
         return self.folder / "out/consumer"
 
@@ -56,6 +57,19 @@ class ConsumerTest(CommandTest):
         self.assertEqual(self.finish(alone).out, "7;\n")
         lost = self.start(consumer, env={"PATH": str(self.folder)})
         self.assertIn("MUSTER_DAEMON", self.finish(lost, 1).err)
+
+    def test_the_readmes_program_runs(self):
+        readme = (SOURCE / "README.md").read_text()
+        (program,) = re.findall(r"```cpp\n(.*?)```", readme, re.DOTALL)
+        project = shutil.copytree(HERE / "consumer", self.folder / "project")
+        (project / "main.cc").write_text(program)
+        prefix = self.unpack("muster", "libmuster-dev")
+        built = self.build_consumer(f"-DCMAKE_PREFIX_PATH={prefix}", project=project)
+        run = prefix / "bin/muster", "run", "--workers=2", "--devices=2"
+        self.assertCountEqual(
+            self.finish(self.start(*run, "--", built)).lines(),
+            [f"[{rank}] 10 times 2" for rank in range(4)],
+        )
 
     def test_fetch_content_from_a_git_url(self):
         # The working tree as it stands, committed or not.

@@ -1,0 +1,185 @@
+"""What the backend does and Gloo does not, for three ranks.
+
+    torch_extras.py FOLDER
+
+Each check asserts for itself. The last one breaks the group.
+"""
+
+import os
+import sys
+
+import muster.torch
+import pytest
+import torch
+import torch.distributed as dist
+from replicas import fails
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch_uses import SIZE, own, run
+
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def of_rank(rank, *shape):
+    return own(*shape) + 10 * (rank - dist.get_rank())
+
+
+@check
+def uneven_lists(rank):
+    parts = [torch.zeros(other, 2) for other in range(SIZE)]
+    dist.all_gather(parts, own(rank, 2))
+    assert_close(parts, [of_rank(other, other, 2) for other in range(SIZE)])
+
+    share = torch.zeros(rank, 2)
+    dist.reduce_scatter(share, parts)
+    assert_close(share, SIZE * parts[rank])
+
+    received = [torch.zeros(rank, 2) for _ in range(SIZE)]
+    dist.all_to_all(received, [part + rank for part in parts])
+    assert_close(received, [parts[rank] + other for other in range(SIZE)])
+
+
+@check
+def strided_views(rank):
+    matrix = own(3, 4)
+    dist.all_reduce(matrix[:, 1])
+    expected = own(3, 4)
+    expected[:, 1] = sum(of_rank(other, 3, 4)[:, 1] for other in range(SIZE))
+    assert_close(matrix, expected)
+
+    whole = torch.zeros(3, 2 * SIZE)
+    dist.all_gather_into_tensor(whole.T, own(3, 2).T)
+    assert_close(whole, torch.cat([of_rank(other, 3, 2) for other in range(SIZE)], 1))
+
+    mean = own(4)[::2]
+    dist.all_reduce(mean, dist.ReduceOp.AVG)
+    assert_close(mean, of_rank(1, 4)[::2])
+
+
+@check
+def torch_tensors_in_a_group(rank):
+    group = muster.torch.group_of()
+    total = group.all_reduce(
+        {
+            "x": own(2, dtype=torch.bfloat16),
+            "z": own(1, dtype=torch.complex64).mul(1j).conj(),
+        }
+    )
+    assert_close(
+        total,
+        {"x": torch.tensor([33, 36], dtype=torch.bfloat16), "z": torch.tensor([-33j])},
+    )
+    shared = group.empty((2, 2), torch.float16).add_(rank)
+    assert_close(group.all_reduce(shared, out=shared), torch.full((2, 2), 3.0).half())
+    sparse = group.all_reduce(torch.eye(SIZE)[rank].diag().to_sparse())
+    assert_close(sparse.to_dense(), torch.eye(SIZE))
+
+
+@check
+def gradients_are_those_of_one_process(rank):
+    splits = [[1, 0, 3], [2, 2, 0], [0, 1, 3]]
+    cases = [
+        (
+            lambda x: muster.torch.all_gather(x[:, :rank], axis=-1),
+            lambda xs, _: torch.cat([x[:, :i] for i, x in enumerate(xs)], -1),
+        ),
+        (muster.torch.all_reduce, lambda xs, _: sum(xs)),
+        (lambda x: muster.torch.all_reduce(x, "mean"), lambda xs, _: sum(xs) / SIZE),
+        (
+            lambda x: muster.torch.reduce_scatter(x, "mean", 1, splits[0]),
+            lambda xs, r: (sum(xs) / SIZE).split(splits[0], 1)[r],
+        ),
+        (
+            lambda x: muster.torch.all_to_all(x, 1, splits[rank]),
+            lambda xs, r: torch.cat(
+                [x.split(s, 1)[r] for x, s in zip(xs, splits, strict=True)], 1
+            ),
+        ),
+    ]
+
+    def loss(y, of):
+        return (y * (of + 1)).sin().sum()
+
+    for spread, alone in cases:
+        x = own(2, 4).double().requires_grad_()
+        xs = [of_rank(other, 2, 4).double().requires_grad_() for other in range(SIZE)]
+        y = spread(x)
+        loss(y, rank).backward()
+        sum(loss(alone(xs, other), other) for other in range(SIZE)).backward()
+        assert_close(y, alone(xs, rank))
+        assert_close(x.grad, xs[rank].grad)
+
+
+@check
+def mismatches_name_the_rank(rank):
+    odd = rank == 1
+    for call, text in [
+        (
+            lambda: dist.all_reduce(torch.ones((3, 2) if odd else (2, 3))),
+            "Shape mismatch",
+        ),
+        (
+            lambda: dist.all_reduce(
+                torch.ones(2), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM
+            ),
+            "mismatch",
+        ),
+        (
+            lambda: dist.all_gather([torch.ones(2)] * (SIZE - odd), torch.ones(2)),
+            "2 tensors for a group of 3",
+        ),
+        (
+            lambda: dist.all_gather(
+                [torch.ones(n + odd) for n in range(SIZE)], torch.ones(rank + odd)
+            ),
+            "mismatch",
+        ),
+        (
+            lambda: dist.all_gather_into_tensor(torch.ones(6 + odd), torch.ones(2)),
+            "has 7 elements",
+        ),
+        (
+            lambda: dist.barrier() if odd else dist.broadcast(torch.ones(1), 0),
+            "mismatch",
+        ),
+    ]:
+        with fails(muster.Mismatch, [1], text):
+            call()
+
+
+@check
+def a_mismatch_surfaces_in_the_backward_pass(rank):
+    model = DistributedDataParallel(nn.Linear(2, 2))
+    loss = model(torch.ones(1, 2)).sum()
+    with pytest.raises(RuntimeError, match=r"(?s)Shape mismatch.*rank 1 \("):
+        dist.all_reduce(torch.ones(1)) if rank == 1 else loss.backward()
+
+
+@check
+def data_loader_children_harm_nothing(rank):
+    loader = torch.utils.data.DataLoader(
+        range(4), 2, num_workers=2, multiprocessing_context="fork"
+    )
+    for index, batch in enumerate(loader):
+        dist.all_reduce(batch)
+        assert batch.tolist() == [6 * index, 6 * index + 3]
+
+
+@check
+def a_lost_rank_surfaces_in_the_backward_pass(rank):
+    model = DistributedDataParallel(nn.Linear(2, 2))
+    loss = model(torch.ones(1, 2)).sum()
+    if rank == 2:
+        os.execvp("true", ["true"])  # Without a word, and without failing the job.
+    with pytest.raises(RuntimeError, match=r"Peer lost.* rank 2 \(.* died"):
+        loss.backward()
+
+
+if __name__ == "__main__":
+    run(CHECKS, sys.argv[1], "muster")
