@@ -97,7 +97,7 @@ class Strategy {
  public:
   // Takes the devices, and waits for the other processes if there are any.
   // Returns the errors of Group::Connect, INVALID_ARGUMENT for options that do
-  // not fit the arrangement, and UNIMPLEMENTED for any device but a CPU.
+  // not fit the arrangement, and UNIMPLEMENTED for a TPU.
   static absl::StatusOr<Strategy> Create(const StrategyOptions& options = {});
 
   Strategy(Strategy&&) noexcept = default;
