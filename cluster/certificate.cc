@@ -1,6 +1,7 @@
 #include "cluster/certificate.h"
 
 #include <openssl/err.h>
+#include <openssl/x509v3.h>
 
 #include <ctime>
 #include <string>
@@ -80,15 +81,20 @@ absl::Status VerifyCertificate(absl::string_view chain,
   }
   const Owned<X509_STORE_CTX> check(X509_STORE_CTX_new());
   // The purpose brings the rules of a TLS handshake: usages and trust.
-  const bool valid =
+  bool valid =
       X509_STORE_CTX_init(check.get(), trusted.get(), presented[0].get(),
                           untrusted.get()) == 1 &&
       X509_STORE_CTX_set_default(check.get(), role == TlsRole::kServer
                                                   ? "ssl_server"
                                                   : "ssl_client") == 1 &&
       X509_VERIFY_PARAM_set1_host(X509_STORE_CTX_get0_param(check.get()),
-                                  kCertifiedName, 0) == 1 &&
-      X509_verify_cert(check.get()) == 1;
+                                  kCertifiedName, 0) == 1;
+  if (valid) {
+    // Or a certificate with no DNS name could pass by its common name.
+    X509_VERIFY_PARAM_set_hostflags(X509_STORE_CTX_get0_param(check.get()),
+                                    X509_CHECK_FLAG_NEVER_CHECK_SUBJECT);
+    valid = X509_verify_cert(check.get()) == 1;
+  }
   ERR_clear_error();
   if (valid) return absl::OkStatus();
   return absl::UnauthenticatedError(DescribeFault(*check, role));

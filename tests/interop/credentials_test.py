@@ -117,6 +117,13 @@ class CredentialsTest(CommandTest):
             self.assertEqual(code, grpc.StatusCode.UNAVAILABLE)
         self.assert_all_admit(self.secure("ours/cluster"))
 
+    def test_a_common_name_is_no_dns_name(self):
+        self.muster("certs", "ours")
+        usage = "extendedKeyUsage=clientAuth"
+        certificates.issue(self.folder / "ours/ca", self.folder / "muster", 9, usage)
+        self.start_daemon("--tls-dir=ours/cluster")
+        self.assert_all_refuse(self.secure("muster"), 'lacks the DNS name "muster"')
+
     def test_a_member_cannot_sign_for_a_stranger(self):
         self.muster("certs", "ours")
         member = self.folder / "ours/cluster"
