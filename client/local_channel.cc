@@ -151,9 +151,11 @@ class LocalChannel final : public Channel {
 std::unique_ptr<Channel> Channel::OpenLocal(const std::string& socket,
                                             uint64_t incarnation) {
   auto channel = std::make_unique<LocalChannel>(socket);
-  if (!channel->Open(incarnation, /*any_user=*/!socket.starts_with('@'))) {
-    return nullptr;
-  }
+  // The user vouches for a path that they name. One that comes with an
+  // incarnation is from a daemon's status, and so perhaps of another host: here
+  // anyone may be listening at it.
+  const bool any_user = incarnation == 0 && !socket.starts_with('@');
+  if (!channel->Open(incarnation, any_user)) return nullptr;
   return channel;
 }
 
