@@ -1,29 +1,47 @@
 #include "server/leases.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <filesystem>
+#include <system_error>
 
+#include "absl/strings/numbers.h"
 #include "proto/local_channel.h"
 
 namespace muster::server {
 
 namespace {
 
-// A launcher may bind each process to a core, and the daemon starts with its
-// parent's. It serves them all, so it may run wherever any of them does.
-void ShareProcessorsOf(int lease) {
+// 0 if it is not known.
+pid_t HolderOf(const proto::UniqueFd& lease) {
   ucred holder = {};
   socklen_t size = sizeof(holder);
+  getsockopt(lease.get(), SOL_SOCKET, SO_PEERCRED, &holder, &size);
+  return holder.pid;
+}
+
+// A launcher may bind each process to a core, and the daemon starts with its
+// parent's. It serves them all, so it may run wherever any of them does.
+void ShareProcessorsOf(pid_t holder) {
   cpu_set_t ours;
   cpu_set_t theirs;
-  if (getsockopt(lease, SOL_SOCKET, SO_PEERCRED, &holder, &size) == 0 &&
-      sched_getaffinity(holder.pid, sizeof(theirs), &theirs) == 0 &&
-      sched_getaffinity(0, sizeof(ours), &ours) == 0) {
-    CPU_OR(&ours, &ours, &theirs);
-    sched_setaffinity(0, sizeof(ours), &ours);
+  if (sched_getaffinity(holder, sizeof(theirs), &theirs) != 0 ||
+      sched_getaffinity(0, sizeof(ours), &ours) != 0) {
+    return;
+  }
+  CPU_OR(&ours, &ours, &theirs);
+  // Each thread has a set of its own, and gRPC's have started by now.
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/task", error), end;
+       entry != end; entry.increment(error)) {
+    if (pid_t thread = 0;
+        absl::SimpleAtoi(entry->path().filename().string(), &thread)) {
+      sched_setaffinity(thread, sizeof(ours), &ours);
+    }
   }
 }
 
@@ -51,7 +69,22 @@ bool Leases::Renew() {
   for (size_t i = watched.size(); i-- > 0;) {
     if (watched[i].revents != 0) leases_.erase(leases_.begin() + i);
   }
+  if (ended > 0) LeaveStarter();
   return true;
+}
+
+// The starter's stderr may be a pipe. Its script cannot go on until that is
+// closed, while another's next program may wait for it, with a lease.
+void Leases::LeaveStarter() {
+  const auto is_starters = [this](const proto::UniqueFd& lease) {
+    return HolderOf(lease) == starter_;
+  };
+  if (starter_ == 0 ||
+      std::any_of(leases_.begin(), leases_.end(), is_starters)) {
+    return;
+  }
+  const proto::UniqueFd nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
+  if (dup2(nowhere.get(), STDERR_FILENO) >= 0) starter_ = 0;
 }
 
 void Leases::Accept() {
@@ -60,7 +93,7 @@ void Leases::Accept() {
                                   SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!lease.valid()) return;
     if (!proto::PeerIsTrusted(lease.get())) continue;
-    ShareProcessorsOf(lease.get());
+    ShareProcessorsOf(HolderOf(lease));
     Tell(lease);
     leases_.push_back(std::move(lease));
   }

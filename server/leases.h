@@ -5,6 +5,9 @@
 #ifndef MUSTER_SERVER_LEASES_H_
 #define MUSTER_SERVER_LEASES_H_
 
+#include <sys/types.h>
+#include <unistd.h>
+
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,15 +28,19 @@ class Leases {
 
   // Takes in new leases and drops those that have ended. Returns false, for
   // good, once none is left. Whoever comes after that waits for this daemon to
-  // exit, and then starts another.
+  // exit, and then starts another. If others outlast the process that started
+  // the daemon, it lets go of that one's stderr.
   bool Renew();
 
  private:
   void Accept();
+  void LeaveStarter();
   void Tell(const proto::UniqueFd& lease) const;
 
   const proto::UniqueFd listener_;
   std::vector<proto::UniqueFd> leases_;
+  // The process whose stderr the daemon has, or 0 once it has let go of that.
+  pid_t starter_ = getppid();
   std::string news_;
   bool expired_ = false;
 };
