@@ -15,6 +15,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "cluster/stall_clock.h"
 #include "collectives/gpu/gpus.h"
 #include "server/enrollment.h"
 #include "server/local_session.h"
@@ -33,6 +34,10 @@ namespace {
 // After work, the loop looks for more for this long before it sleeps. It yields
 // between looks, so it takes no core from anyone who has a use for it.
 constexpr absl::Duration kSpin = absl::Microseconds(500);
+// When a launcher restarts a job, the last daemon has the port until it has
+// said its farewells.
+constexpr absl::Duration kPortPatience = absl::Seconds(8);
+static_assert(kPortPatience > kFarewellTimeout);
 // Sessions that have yet to take a device count too.
 constexpr size_t kMostSessions = size_t{4} * cluster::kMaxDevicesPerWorker;
 
@@ -53,6 +58,7 @@ class Daemon {
  private:
   EventLoop& loop() { return server_->loop(); }
   absl::Status OpenGpus();
+  absl::Status Listen();
   RpcServer::Handlers MakeHandlers();
   void Enroll();
   void OnListed(const std::vector<cluster::Address>& addresses, int self);
@@ -102,13 +108,30 @@ absl::Status Daemon::OpenGpus() {
   return absl::OkStatus();
 }
 
+absl::Status Daemon::Listen() {
+  const absl::Time deadline = cluster::MonotonicNow() + kPortPatience;
+  for (;;) {
+    absl::StatusOr<std::unique_ptr<RpcServer>> server =
+        RpcServer::Start(config_.listen, config_.credentials, MakeHandlers());
+    if (server.ok()) {
+      server_ = *std::move(server);
+      return absl::OkStatus();
+    }
+    if (!absl::IsAlreadyExists(server.status()) || !ties_.leased() ||
+        cluster::MonotonicNow() >= deadline || !ties_.Hold()) {
+      return server.status();
+    }
+    ties_.OnWaiting(absl::StrCat("this host's daemon waits for ",
+                                 config_.listen.ToString(),
+                                 ", which is in use"));
+    absl::SleepFor(kTick);
+  }
+}
+
 absl::Status Daemon::Start() {
   const int signals = ties_.CatchSignals();
   if (absl::Status status = OpenGpus(); !status.ok()) return status;
-  absl::StatusOr<std::unique_ptr<RpcServer>> server =
-      RpcServer::Start(config_.listen, config_.credentials, MakeHandlers());
-  if (!server.ok()) return server.status();
-  server_ = *std::move(server);
+  if (absl::Status status = Listen(); !status.ok()) return status;
   loop().Watch(signals, [this] { stopping_ |= !ties_.Hold(); });
   loop().SetTick(kTick, [this] { Tick(); });
   if (config_.launch) {

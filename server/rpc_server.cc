@@ -61,8 +61,9 @@ absl::Status CheckPort(const cluster::Address& address) {
   if (bind(fd.get(), found->ai_addr, found->ai_addrlen) == 0) {
     return absl::OkStatus();
   }
-  return failure(errno == EADDRINUSE ? "the port is already in use"
-                                     : std::strerror(errno));
+  if (errno != EADDRINUSE) return failure(std::strerror(errno));
+  return absl::AlreadyExistsError(
+      failure("the port is already in use").message());
 }
 
 class Server final
@@ -152,6 +153,11 @@ class Server final
   grpc::Status GetStatus(grpc::ServerContext* context,
                          const v1::StatusRequest* request,
                          v1::WorkerStatus* response) override {
+    // The gate has ended such a call, but gRPC runs its handler all the same.
+    if (const absl::Status verdict = gate_.Check(*context); !verdict.ok()) {
+      return {grpc::StatusCode::UNAUTHENTICATED,
+              std::string(verdict.message())};
+    }
     auto promise =
         std::make_shared<std::promise<absl::StatusOr<v1::WorkerStatus>>>();
     auto answer = promise->get_future();

@@ -33,8 +33,9 @@ class RpcServer {
         status;
   };
 
-  // Listens on `address`, whose host is an IP address, unless the port is
-  // taken. No handler sees a call over TCP that lacks the credentials.
+  // Listens on `address`, whose host is an IP address, or is ALREADY_EXISTS if
+  // the port is taken. No handler sees a call over TCP that lacks the
+  // credentials.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
       const cluster::Address& address, const cluster::Credentials& credentials,
       Handlers handlers);

@@ -33,6 +33,8 @@ class Ties {
   int CatchSignals();
   // Whether the daemon is to go on. Call it about every 50 ms.
   bool Hold();
+  // Whether it runs for the processes of a job.
+  bool leased() const { return leases_.has_value(); }
   // Whether the processes that it ran for have all gone, or are going.
   bool outlived() const { return outlived_; }
 
