@@ -1,7 +1,6 @@
 #include "client/connect.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <optional>
 #include <string>
 #include <utility>
@@ -109,7 +108,8 @@ class Connector {
       answered_ = !absl::IsUnavailable(status.status());
       return status.status();
     }
-    if (options_.shared_memory && !status->socket().empty()) {
+    if (options_.shared_memory && !status->socket().empty() &&
+        status->incarnation() != 0) {
       Connection connection =
           Try(Channel::OpenLocal(status->socket(), status->incarnation()));
       if (answered_) return connection;
@@ -149,26 +149,18 @@ class Connector {
   bool answered_ = false;  // Whether the last try would fare no better again.
 };
 
-// Ranks go by host, which is not how every launcher deals them out.
-void WarnIfRenumbered(int launched_as, int rank) {
-  if (launched_as == rank) return;
-  std::fprintf(stderr,
-               "muster: The launcher's rank %d is rank %d of the group, whose "
-               "ranks go host by host. Use the group's.\n",
-               launched_as, rank);
-}
-
 }  // namespace
 
-absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
-                                            absl::Duration timeout) {
+absl::StatusOr<v1::WorkerStatus> FindWorker(
+    const std::string& address, absl::Duration timeout,
+    const cluster::Environment& environment) {
   const absl::Time deadline =
       cluster::MonotonicNow() + std::min(kDaemonPatience, timeout);
   for (;;) {
     const absl::Duration left = deadline - cluster::MonotonicNow();
     const std::string way = NearestWayTo(address);
     const absl::StatusOr<cluster::Credentials> credentials =
-        CredentialsFor(way, cluster::Environment::OfThisProcess());
+        CredentialsFor(way, environment);
     if (!credentials.ok()) return credentials.status();
     absl::StatusOr<v1::WorkerStatus> status =
         AskWorker(way, *credentials, left);
@@ -201,16 +193,16 @@ Connection Connect(const ConnectOptions& given) {
   if (options.address.empty()) host = JoinHostDaemon(environment, *timeout);
   if (!host.ok()) return host.status();
   const absl::Duration spent = cluster::MonotonicNow() - start;
-  std::optional<int> launched_as;
+  const bool chose_device = !options.device.empty();
   std::shared_ptr<LocalCluster> own_cluster;
   if (const std::optional<HostDaemon>& daemon = *host) {
     options.address = daemon->address;
-    if (options.device.empty()) {
-      options.device = daemon->device;
-      launched_as = daemon->rank;
-    }
+    if (!chose_device) options.device = daemon->device;
   } else if (options.address.empty()) {
-    absl::StatusOr<LocalCluster> started = LocalCluster::Start();
+    const absl::StatusOr<std::string> device = LoneDevice(environment);
+    if (!device.ok()) return device.status();
+    absl::StatusOr<LocalCluster> started =
+        LocalCluster::Start({.named_devices = {*device}});
     if (!started.ok()) return started.status();
     own_cluster = std::make_shared<LocalCluster>(*std::move(started));
     options.address = NearestWayTo(own_cluster->OptionsFor(0).address);
@@ -222,7 +214,13 @@ Connection Connect(const ConnectOptions& given) {
           .Connect();
   if (!connection.ok()) return connection;
   (*connection)->Own(std::move(own_cluster));
-  if (launched_as) WarnIfRenumbered(*launched_as, (*connection)->place().rank);
+  if (const std::optional<HostDaemon>& daemon = *host) {
+    const Session::Place place = (*connection)->place();
+    if (absl::Status status = daemon->CheckSize(place.size); !status.ok()) {
+      return status;
+    }
+    if (!chose_device) daemon->WarnIfRenumbered(place.rank, place.size);
+  }
   return connection;
 }
 

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/session.h"
+#include "cluster/environment.h"
 #include "muster/options.h"
 #include "muster/v1/status.pb.h"
 
@@ -23,8 +24,10 @@ inline constexpr absl::Duration kRetryPeriod = absl::Milliseconds(50);
 absl::StatusOr<std::shared_ptr<Session>> Connect(const ConnectOptions& given);
 
 // What the worker at `address` knows. It has as long to start as with Connect.
-absl::StatusOr<v1::WorkerStatus> FindWorker(const std::string& address,
-                                            absl::Duration timeout);
+absl::StatusOr<v1::WorkerStatus> FindWorker(
+    const std::string& address, absl::Duration timeout,
+    const cluster::Environment& environment =
+        cluster::Environment::OfThisProcess());
 
 }  // namespace muster::client
 

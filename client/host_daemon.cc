@@ -1,29 +1,47 @@
 #include "client/host_daemon.h"
 
+#include <netdb.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/connect.h"
 #include "client/daemons.h"
 #include "client/lease.h"
+#include "client/worker_status.h"
 #include "cluster/credentials.h"
+#include "cluster/diagnostic.h"
 #include "cluster/discovery.h"
+#include "cluster/launchers.h"
 #include "cluster/stable_hash.h"
 #include "proto/local_channel.h"
 
 namespace muster::client {
 namespace {
 
-// Launchers that muster does not know set these too, perhaps within srun.
+// Launchers that muster does not know set these too, perhaps within one that it
+// knows.
 absl::Status CheckNoOtherJob(const cluster::Environment& environment,
                              const cluster::Discovery& found) {
   const bool is_default = found.source == cluster::kDefaultSource;
-  if (!is_default && found.source != "Slurm") return absl::OkStatus();
+  if (!is_default && !found.launch) return absl::OkStatus();
+  // Each of srun's tasks may run a torchrun or an mpirun of its own. srun sets
+  // PMI_SIZE too.
+  const bool is_inner = !is_default && found.source != "Slurm";
   for (const char* name : {"WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    if (is_inner && absl::string_view(name) != "WORLD_SIZE" &&
+        environment.Get(name) == environment.Get("SLURM_STEP_NUM_TASKS")) {
+      continue;
+    }
     int size = 0;
     if (absl::SimpleAtoi(environment.Get(name), &size) &&
         size > (is_default ? 1 : found.launch->size)) {
@@ -68,6 +86,59 @@ absl::StatusOr<cluster::Devices> FirstDevices(cluster::Devices devices,
   return devices;
 }
 
+// Whether something on this host listens where the daemon of `address` would.
+bool IsPortTaken(const cluster::Address& address) {
+  const char* host = !address.IsLoopback()         ? "0.0.0.0"
+                     : address.host == "localhost" ? "127.0.0.1"
+                                                   : address.host.c_str();
+  const addrinfo hints = {.ai_flags = AI_NUMERICHOST,
+                          .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host, absl::StrCat(address.port).c_str(), &hints, &found) !=
+      0) {
+    return false;
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found,
+                                                             freeaddrinfo);
+  const proto::UniqueFd fd(
+      socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  return bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 &&
+         errno == EADDRINUSE;
+}
+
+// Which worker of which cluster a daemon is.
+struct Role {
+  std::string ToString() const {
+    return absl::StrCat(task, " of the cluster ", cluster::Quoted(name), " (",
+                        absl::StrJoin(workers, ", "), ")");
+  }
+  bool operator==(const Role&) const = default;
+
+  std::string name;
+  std::string task;
+  std::vector<std::string> workers;
+};
+
+Role RoleOf(const cluster::ClusterSpec& spec, int self) {
+  Role role = {spec.name, spec.workers[self].task.ToString()};
+  for (const cluster::WorkerSpec& worker : spec.workers) {
+    role.workers.push_back(absl::StrCat(worker.task.ToString(), " at ",
+                                        worker.address.ToString()));
+  }
+  return role;
+}
+
+Role RoleOf(const v1::WorkerStatus& status) {
+  Role role = {status.cluster(), status.task()};
+  for (const v1::WorkerStatus::Peer& worker : status.workers()) {
+    role.workers.push_back(
+        absl::StrCat(worker.task(), " at ", worker.address()));
+  }
+  return role;
+}
+
 class Joiner {
  public:
   Joiner(const cluster::Environment& environment, cluster::Discovery found)
@@ -86,7 +157,15 @@ class Joiner {
     if (!socket.ok()) return socket.status();
     // Anyone can take an abstract name, so another's daemon must show who it
     // is.
-    daemon_.address = *socket == terms_.alternative ? key_ : "unix:" + *socket;
+    daemon_.address = socket->empty() ? key_ : "unix:" + *socket;
+    if (!found_.launch) {
+      const absl::StatusOr<std::vector<std::string>> devices =
+          socket->empty() ? AdoptDaemon() : ListedDevices();
+      if (!devices.ok()) return devices.status();
+      if (absl::Status status = FollowLauncher(*devices); !status.ok()) {
+        return status;
+      }
+    }
     return std::move(daemon_);
   }
 
@@ -95,9 +174,86 @@ class Joiner {
   absl::Status ForTask() {
     const absl::StatusOr<int> self = found_.FindSelf(environment_);
     if (!self.ok()) return self.status();
-    key_ = found_.spec.workers[*self].address.ToString();
-    terms_.alternative = proto::DefaultSocketName(key_);
+    self_ = *self;
+    key_ = own_address().ToString();
+    terms_.is_forestalled = [this] {
+      return proto::ConnectTo(proto::DefaultSocketName(key_)).valid() ||
+             IsPortTaken(own_address());
+    };
     return absl::OkStatus();
+  }
+
+  const cluster::Address& own_address() const {
+    return found_.spec.workers[self_].address;
+  }
+
+  std::vector<std::string> ListedDevices() const {
+    std::vector<std::string> names(found_.spec.devices.size());
+    for (int slot = 0; slot < std::ssize(names); ++slot) {
+      names[slot] = found_.spec.devices.NameOf(slot);
+    }
+    return names;
+  }
+
+  // Returns the devices of the daemon that somebody else started, if it is this
+  // task's.
+  absl::StatusOr<std::vector<std::string>> AdoptDaemon() const {
+    const absl::StatusOr<v1::WorkerStatus> status = AskDaemon();
+    if (!status.ok()) return status.status();
+    const Role wanted = RoleOf(found_.spec, self_);
+    if (const Role actual = RoleOf(*status); actual != wanted) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "The daemon at ", key_, " is ", actual.ToString(), ", but ",
+          found_.source, " makes this process ", wanted.ToString(),
+          ". Stop that daemon, or choose another port."));
+    }
+    std::vector<std::string> names;
+    for (const v1::DeviceStatus& device : status->devices()) {
+      names.push_back(device.name());
+    }
+    return names;
+  }
+
+  absl::StatusOr<v1::WorkerStatus> AskDaemon() const {
+    // Root's daemon may admit this user there, with no credentials.
+    const std::string socket = proto::DefaultSocketName(key_);
+    if (proto::PeerIsTrusted(proto::ConnectTo(socket).get())) {
+      absl::StatusOr<v1::WorkerStatus> status = GetWorkerStatus(
+          {"unix:" + socket}, std::min(kDaemonPatience, terms_.timeout))[0];
+      if (status.ok()) return status;
+    }
+    absl::StatusOr<v1::WorkerStatus> status =
+        FindWorker(key_, terms_.timeout, environment_);
+    if (!absl::IsUnavailable(status.status())) return status;
+    return absl::UnavailableError(
+        absl::StrCat("Cannot start a daemon, since its port or its socket is "
+                     "already in use. ",
+                     status.status().message()));
+  }
+
+  // The list says where the workers are, but a launcher may still have numbered
+  // their processes. `devices` are this worker's.
+  absl::Status FollowLauncher(const std::vector<std::string>& devices) {
+    const std::optional<cluster::Launch> launch =
+        cluster::FindLaunch(environment_);
+    if (!launch) return absl::OkStatus();
+    daemon_.rank = launch->rank;
+    daemon_.job_size = launch->size;
+    const std::vector<cluster::WorkerSpec>& workers = found_.spec.workers;
+    const auto workers_here = std::count_if(
+        workers.begin(), workers.end(), [&](const cluster::WorkerSpec& worker) {
+          return launch->on_one_host() ||
+                 worker.address.host == own_address().host;
+        });
+    // Otherwise a process may be meant to hold several devices, and a local
+    // rank does not say which.
+    const int count = static_cast<int>(devices.size());
+    if (workers_here == 1 && count == launch->local_size) {
+      daemon_.device = devices[launch->local_rank];
+    }
+    // Other workers may have other devices, so only the group can tell its
+    // size.
+    return workers.size() == 1 ? daemon_.CheckSize(count) : absl::OkStatus();
   }
 
   absl::Status ForLauncher() {
@@ -109,6 +265,7 @@ class Joiner {
     variables_["MUSTER_TASK"] = "";
     daemon_.device = devices->NameOf(launch.local_rank);
     daemon_.rank = launch.rank;
+    daemon_.job_size = launch.size;
     key_ =
         absl::StrCat(launch.size, " ", launch.local_size, " ", launch.host_key);
     terms_.may_start = !launch.enrolls || launch.enrollment.has_value();
@@ -160,6 +317,7 @@ class Joiner {
   const cluster::Environment& environment_;
   const cluster::Discovery found_;
 
+  int self_ = 0;  // Its place among the workers, if they are listed.
   // Tells this worker from others of its cluster on this host.
   std::string key_;
   LeaseTerms terms_;
@@ -172,6 +330,25 @@ class Joiner {
 
 }  // namespace
 
+absl::Status HostDaemon::CheckSize(int size) const {
+  if (size >= job_size) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("The launcher started ", job_size,
+                   " processes, but the cluster has devices for ", size,
+                   ". List more workers or devices, or list no workers and "
+                   "leave them to the launcher. If the group is meant to be "
+                   "smaller, start musterd and set MUSTER_ADDRESS."));
+}
+
+// Ranks go by host, which is not how every launcher deals them out.
+void HostDaemon::WarnIfRenumbered(int group_rank, int size) const {
+  if (!rank || *rank == group_rank || size != job_size) return;
+  std::fprintf(stderr,
+               "muster: The launcher's rank %d is rank %d of the group, whose "
+               "ranks go host by host. Use the group's.\n",
+               *rank, group_rank);
+}
+
 absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
     const cluster::Environment& environment, absl::Duration timeout) {
   absl::StatusOr<std::optional<cluster::Discovery>> job = FindJob(environment);
@@ -181,6 +358,14 @@ absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
       Joiner(environment, **std::move(job)).Join(timeout);
   if (!daemon.ok()) return daemon.status();
   return *std::move(daemon);
+}
+
+absl::StatusOr<std::string> LoneDevice(
+    const cluster::Environment& environment) {
+  const absl::StatusOr<cluster::Discovery> found =
+      cluster::Discover(environment);
+  if (!found.ok()) return found.status();
+  return found->spec.devices.NameOf(0);
 }
 
 bool IsPartOfJob() {

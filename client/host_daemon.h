@@ -19,11 +19,19 @@
 namespace muster::client {
 
 struct HostDaemon {
+  // FAILED_PRECONDITION if a group of `size` has no room for all of the job.
+  absl::Status CheckSize(int size) const;
+  // Says on stderr if the group has a rank for each of the job's processes, and
+  // this one's is not the launcher's.
+  void WarnIfRenumbered(int group_rank, int size) const;
+
   // As in ConnectOptions.
   std::string address;
   // The device and the rank that a launcher meant for this process, if one did.
   std::string device;
   std::optional<int> rank;
+  // The number of processes that the launcher started.
+  int job_size = 1;
 };
 
 // Returns nothing if the process is on its own. It is an error if the
@@ -31,6 +39,10 @@ struct HostDaemon {
 // processes would quietly get a group of one.
 absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
     const cluster::Environment& environment, absl::Duration timeout);
+
+// The device of a process that is on its own: the first of MUSTER_DEVICES, or
+// else a CPU.
+absl::StatusOr<std::string> LoneDevice(const cluster::Environment& environment);
 
 // Whether Connect would do anything but start a group of one.
 bool IsPartOfJob();

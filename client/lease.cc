@@ -138,8 +138,8 @@ class Lessee {
     }
     started_ = terms_.may_start &&
                bind(listener->fd(), address_.get(), address_.size) == 0;
-    if (started_ && proto::ConnectTo(terms_.alternative).valid()) {
-      socket_ = terms_.alternative;
+    if (started_ && terms_.is_forestalled && terms_.is_forestalled()) {
+      socket_ = "";
       return absl::OkStatus();
     }
     if (started_) listen(listener->fd(), SOMAXCONN);

@@ -4,6 +4,7 @@
 #ifndef MUSTER_CLIENT_LEASE_H_
 #define MUSTER_CLIENT_LEASE_H_
 
+#include <functional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -18,13 +19,15 @@ struct LeaseTerms {
   std::string name;
   // Whether this process knows enough to start the daemon.
   bool may_start = true;
-  // If not empty, the socket at which somebody else's daemon would do instead.
-  std::string alternative;
+  // If set, it says whether somebody else's daemon is in the place of this one.
+  // It is asked only while no daemon has `name`.
+  std::function<bool()> is_forestalled;
   absl::Duration timeout;
 };
 
-// Returns the name of the daemon's Unix socket once it takes replicas, or
-// `alternative`. `start` hands the daemon the socket that it is given.
+// Returns the name of the daemon's Unix socket once it takes replicas, or an
+// empty one if it is forestalled. `start` hands the daemon the socket that it
+// is given.
 absl::StatusOr<std::string> TakeLease(
     const LeaseTerms& terms,
     absl::FunctionRef<absl::StatusOr<Process>(int listener)> start);

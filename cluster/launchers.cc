@@ -112,6 +112,16 @@ Launch ReadRanks(Reader& reader, const char* rank, const char* size,
   return launch;
 }
 
+Launch ReadTorchrunRanks(Reader& reader) {
+  return ReadRanks(reader, "RANK", "WORLD_SIZE", "LOCAL_RANK",
+                   "LOCAL_WORLD_SIZE");
+}
+
+Launch ReadOpenMpiRanks(Reader& reader) {
+  return ReadRanks(reader, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                   "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
+}
+
 // `job` is the same on every host.
 Address ReadFirstWorker(Reader& reader, absl::string_view job) {
   const Environment& environment = reader.environment();
@@ -187,8 +197,7 @@ bool IsTorchrun(const Environment& environment) {
 
 absl::StatusOr<Discovery> ReadTorchrun(const Environment& environment) {
   Reader reader(environment);
-  Launch launch =
-      ReadRanks(reader, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
+  Launch launch = ReadTorchrunRanks(reader);
   const int first_rank = launch.rank - launch.local_rank;
   reader.Require(first_rank + launch.local_size <= launch.size, "RANK ",
                  launch.rank, " cannot be LOCAL_RANK ", launch.local_rank,
@@ -219,9 +228,7 @@ bool IsOpenMpi(const Environment& environment) {
 
 absl::StatusOr<Discovery> ReadOpenMpi(const Environment& environment) {
   Reader reader(environment);
-  Launch launch =
-      ReadRanks(reader, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
+  Launch launch = ReadOpenMpiRanks(reader);
   // Where Open MPI's own daemon for this host listens, in versions 4 and 5.
   launch.host_key = reader.Joined({"PMIX_SERVER_URI2", "PMIX_SERVER_URI4"});
   // Ranks may be dealt out to the hosts in turn, so most cannot tell which is
@@ -280,6 +287,18 @@ absl::StatusOr<Discovery> ReadSlurm(const Environment& environment) {
   launch.host_key = absl::StrCat(node);
   found.spec.task = {"worker", node};
   return reader.Finish(std::move(found));
+}
+
+std::optional<Launch> FindLaunch(const Environment& environment) {
+  if (IsTorchrun(environment) || IsOpenMpi(environment)) {
+    Reader reader(environment);
+    Launch launch = IsTorchrun(environment) ? ReadTorchrunRanks(reader)
+                                            : ReadOpenMpiRanks(reader);
+    if (!reader.status().ok()) return std::nullopt;
+    return launch;
+  }
+  if (!IsSlurm(environment)) return std::nullopt;
+  return ReadSlurm(environment).value_or(Discovery()).launch;
 }
 
 bool IsKubernetes(const Environment& environment) {

@@ -4,6 +4,8 @@
 #ifndef MUSTER_CLUSTER_LAUNCHERS_H_
 #define MUSTER_CLUSTER_LAUNCHERS_H_
 
+#include <optional>
+
 #include "absl/status/statusor.h"
 #include "cluster/discovery.h"
 #include "cluster/environment.h"
@@ -18,6 +20,10 @@ absl::StatusOr<Discovery> ReadOpenMpi(const Environment& environment);
 
 bool IsSlurm(const Environment& environment);
 absl::StatusOr<Discovery> ReadSlurm(const Environment& environment);
+
+// The ranks and sizes alone, from the innermost of those three, for when
+// another source lists the workers. Nothing if they cannot be made out.
+std::optional<Launch> FindLaunch(const Environment& environment);
 
 bool IsKubernetes(const Environment& environment);
 absl::StatusOr<Discovery> ReadKubernetes(const Environment& environment);

@@ -135,9 +135,10 @@ class Attacher {
   }
 
   absl::StatusOr<Attachment> Attach() && {
-    for (const auto step : {&Attacher::FillInOptions, &Attacher::StartDaemon,
-                            &Attacher::Survey, &Attacher::Connect,
-                            &Attacher::FormGroups, &Attacher::CountPipelines}) {
+    for (const auto step :
+         {&Attacher::FillInOptions, &Attacher::StartDaemon, &Attacher::Survey,
+          &Attacher::Connect, &Attacher::CompareWithLauncher,
+          &Attacher::FormGroups, &Attacher::CountPipelines}) {
       if (absl::Status status = (this->*step)(); !status.ok()) return status;
     }
     return std::move(attachment_);
@@ -175,11 +176,17 @@ class Attacher {
       if (!host.ok()) return host.status();
       if (const std::optional<HostDaemon>& daemon = *host) {
         options_.address = daemon->address;
-        if (options_.devices.empty() && !daemon->device.empty()) {
+        host_ = daemon;
+        chose_devices_ = !options_.devices.empty();
+        if (!chose_devices_ && !daemon->device.empty()) {
           options_.devices = {daemon->device};
         }
         return absl::OkStatus();
       }
+      const absl::StatusOr<std::string> device =
+          LoneDevice(cluster::Environment::OfThisProcess());
+      if (!device.ok()) return device.status();
+      if (options_.devices.empty()) options_.devices = {*device};
     }
     if (options_.devices.empty()) options_.devices = {"cpu:0"};
     const absl::StatusOr<cluster::Devices> devices =
@@ -273,6 +280,13 @@ class Attacher {
     });
   }
 
+  absl::Status CompareWithLauncher() {
+    if (!host_) return absl::OkStatus();
+    const Group& first = attachment_.connections.front();
+    if (!chose_devices_) host_->WarnIfRenumbered(first.rank(), first.size());
+    return host_->CheckSize(first.size());
+  }
+
   absl::Status FormGroups() {
     std::vector<Group>& connections = attachment_.connections;
     std::vector<Group>& control = attachment_.control;
@@ -313,6 +327,8 @@ class Attacher {
   }
 
   StrategyOptions options_;
+  std::optional<HostDaemon> host_;
+  bool chose_devices_ = false;
   // Slots, in rising order.
   std::vector<int> used_;
   std::vector<int> taken_;
