@@ -119,6 +119,7 @@ TEST(GpuResults, ListsOfSeveralDtypesAreReducedAndScattered) {
     for (const DType dtype :
          {DType::kInt8, DType::kFloat64, DType::kBFloat16, DType::kFloat64}) {
       std::vector<Array> parts;
+      parts.reserve(inputs.size());
       for (std::vector<Array>& list : inputs) {
         parts.push_back(list.emplace_back(
             RandomArray(dtype, {3, length}, /*exact=*/true, random)));

@@ -50,7 +50,8 @@ def main() -> None:
 
     digits = load_digits()
     images, labels = digits.data / 16, digits.target
-    step, weights = 0, np.zeros((64, 10))
+    step = 0
+    weights: Array = np.zeros((64, 10))
     with muster.connect() as group:
         doomed = group.epoch == 1 and group.rank == group.size - 1
         in_step = False

@@ -50,8 +50,9 @@ namespace {
 absl::Status AddOutputs(nb::handle object, std::vector<Tensor>& outputs) {
   if (nb::isinstance<Array>(object)) {
     absl::StatusOr<Tensor> output = nb::cast<const Array&>(object).AsOutput();
-    if (output.ok()) outputs.push_back(*std::move(output));
-    return output.status();
+    if (!output.ok()) return output.status();
+    outputs.push_back(*std::move(output));
+    return absl::OkStatus();
   }
   if (nb::isinstance<nb::tuple>(object))
     return absl::InvalidArgumentError("out cannot be sparse");

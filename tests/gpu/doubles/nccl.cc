@@ -82,8 +82,9 @@ void StartLaunch(ncclComm_t comm, OpenGroup::Launch launch) {
   comm->state = ncclInProgress;
   comm->seen_ready = false;
   comm->busy += 2;
+  auto kernel = PendKernel(launch.stream);
   std::thread([comm, launch = std::move(launch),
-               pending = PendKernel(launch.stream)]() mutable {
+               pending = std::move(kernel)]() mutable {
     Pause();
     Enqueue(launch.stream, [comm, operations = std::move(launch.operations),
                             pending = std::move(pending)] {
