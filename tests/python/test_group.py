@@ -292,3 +292,18 @@ def test_an_empty_array_is_used_in_place_and_outlasts_its_group():
     del group
     gc.collect()
     assert array.sum() == 700_000
+
+
+def test_a_root_of_none_is_refused(trio):
+    @trio.each
+    def _(group):
+        with fails(muster.Mismatch, [1], "root"):
+            group.reduce(1.0, None if group.rank == 1 else 0)
+
+
+def test_large_integers_are_never_rounded(trio):
+    @trio.each
+    def _(group):
+        assert group.broadcast([2**63 + 1, 1]) == [2**63 + 1, 1]
+        with pytest.raises(muster.Mismatch):
+            group.broadcast([2**63 + 1, -1])

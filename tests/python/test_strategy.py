@@ -1,5 +1,6 @@
 """Strategies, variables and input."""
 
+import ml_dtypes
 import muster
 import numpy as np
 import pytest
@@ -104,3 +105,10 @@ def test_processes_with_unequal_input_take_equal_steps_and_share_errors():
         "1 Error Rank 0 failed: it raised ZeroDivisionError: division by zero",
         "1 [2, 2]",
     ]
+
+
+def test_a_number_updates_a_bfloat16_variable():
+    with muster.Strategy() as strategy:
+        variable = muster.Variable(strategy, np.array(1, ml_dtypes.bfloat16))
+        variable.assign_add(0.3)
+        assert variable.read() == ml_dtypes.bfloat16(1) + ml_dtypes.bfloat16(0.3)

@@ -108,7 +108,7 @@ rank = int(child == 0)
 store = dist.TCPStore("127.0.0.1", {free_port()}, 2, rank == 0)
 for backend in ("muster", "muster", "gloo"):
     dist.init_process_group(backend, store=store, rank=rank, world_size=2)
-    group = dist.new_group(backend="muster")
+    unused, group = dist.new_group(backend="muster"), dist.new_group(backend="muster")
     total = muster.torch.all_reduce(torch.tensor(rank + 1), group=group)
     dist.destroy_process_group()
     if rank == 0:

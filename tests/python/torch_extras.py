@@ -7,11 +7,13 @@ Each check asserts for itself. The last one breaks the group.
 
 import os
 import sys
+import time
 
 import muster.torch
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from replicas import fails
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -151,6 +153,60 @@ def mismatches_name_the_rank(rank):
     ]:
         with fails(muster.Mismatch, [1], text):
             call()
+
+
+@check
+def tensors_without_memory_of_their_own(rank):
+    part = functional.all_reduce(torch.ones(4), "sum", dist.group.WORLD)[2:]
+    dist.all_reduce(part)
+    assert part.tolist() == [9, 9]
+
+    whole = torch.ones(4)
+    part = whole[2:]
+    if rank == 1:
+        whole.untyped_storage().resize_(0)
+    with fails(muster.Mismatch, [1], "storage has been freed"):
+        dist.all_reduce(part)
+
+
+@check
+def calls_that_nobody_waits_for_are_finished(rank):
+    parts = [torch.zeros(2) for _ in range(SIZE)]
+    dist.all_gather(parts, own(2), async_op=True)
+    dist.monitored_barrier()
+    assert_close(parts, [of_rank(other, 2) for other in range(SIZE)])
+
+    group, x = dist.new_group(), torch.ones(1)
+    time.sleep(0.2 * rank)
+    dist.all_reduce(x, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert x.item() == SIZE
+
+
+@check
+def outputs_are_not_reshaped(rank):
+    parts = [torch.zeros((3, 2) if rank == 1 else (2, 3)) for _ in range(SIZE)]
+    for call in (dist.all_gather, lambda out, x: dist.all_to_all(out, [x] * SIZE)):
+        with fails(muster.Mismatch, [1], "has the shape"):
+            call(parts, own(2, 3))
+
+
+@check
+def a_process_groups_own_methods(rank):
+    world, x = dist.group.WORLD, torch.tensor([rank])
+    world.allreduce(x, op=dist.ReduceOp.MAX).wait()
+    world.reduce(x, 1).wait()
+    world.broadcast(x, root=1).wait()
+    assert x.item() == 2 * SIZE
+
+
+@check
+def autograd_hears_of_a_write(rank):
+    weight, x = torch.ones(1, requires_grad=True), torch.ones(1)
+    loss = (weight * x).sum()
+    muster.torch.group_of().all_reduce([x], out=[x])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @check

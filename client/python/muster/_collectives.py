@@ -8,7 +8,7 @@ import numpy as np
 
 from muster import _native
 from muster._handle import Handle
-from muster._nest import Refusal, flatten
+from muster._nest import Refusal, flatten, mark_written
 
 Seconds: TypeAlias = float | timedelta | None
 Options: TypeAlias = dict[str, object]
@@ -34,6 +34,11 @@ def _or_like(x: Any, out: Any, is_read: bool = False) -> Any:
     return _ANY_TENSOR if out is None else out
 
 
+def _required(value: object) -> object:
+    """None would stand for the option's default, so it goes as a bad value."""
+    return "None" if value is None else value
+
+
 class Collectives:
     """Each takes a tensor or a nest of them, and returns the same kind.
 
@@ -42,8 +47,9 @@ class Collectives:
     `async_op`, a call returns a Handle at once.
     """
 
-    def __init__(self, group: _native.Group) -> None:
+    def __init__(self, group: _native.Group, *, tells_autograd: bool = True) -> None:
         self._group = group
+        self._tells_autograd = tells_autograd
 
     def _call(
         self,
@@ -56,23 +62,17 @@ class Collectives:
         receives: bool = True,
     ) -> Any:
         tree, rebuild = flatten(x)
-        out_tree = (
-            None
-            if out is None or not receives
-            else tree
-            if out is x
-            else flatten(out)[0]
-        )
+        out_tree = None
+        if receives and out is not None:
+            out_tree = tree if out is x else flatten(out)[0]
+            if self._tells_autograd and type(out) is not np.ndarray:
+                mark_written(out)
         call = self._group.start(collective, tree, out_tree, options, not async_op)
 
         def finish(ended: _native.Call) -> Any:
-            result = (
-                None
-                if not receives
-                else rebuild(ended.result())
-                if out is None
-                else out
-            )
+            result = None
+            if receives:
+                result = rebuild(ended.result()) if out is None else out
             return result if shaper is None else shaper(ended, result)
 
         if async_op:
@@ -134,7 +134,7 @@ class Collectives:
     ) -> Any:
         """As all_reduce, for `root` alone. The others get None."""
         options: Options = {
-            "root": root,
+            "root": _required(root),
             "op": op,
             "axis": axis,
             "compression": compression,
@@ -203,7 +203,7 @@ class Collectives:
     ) -> Any:
         """As all_gather, for `root` alone. The others get None."""
         options: Options = {
-            "root": root,
+            "root": _required(root),
             "axis": axis,
             "padded": padded,
             "strict": strict,
@@ -236,7 +236,7 @@ class Collectives:
     ) -> Any:
         """Gives all the root's tensors. The others' say only what they expect."""
         options: Options = {
-            "root": root,
+            "root": _required(root),
             "name": name,
             "key": key,
             "timeout": timeout,
@@ -264,7 +264,7 @@ class Collectives:
         may pass None, or a nest of the kind that they expect.
         """
         options: Options = {
-            "root": root,
+            "root": _required(root),
             "axis": axis,
             "splits": splits,
             "name": name,
@@ -351,7 +351,7 @@ class Collectives:
     ) -> Any:
         """Ends when the recv has taken it. Sends match in order for each tag."""
         options: Options = {
-            "to": "None" if to is None else to,
+            "to": _required(to),
             "tag": tag,
             "name": name,
             "timeout": timeout,

@@ -1,5 +1,6 @@
 """Calls that are under way, and the threads that run their callbacks."""
 
+import atexit
 import contextlib
 import itertools
 import os
@@ -17,7 +18,9 @@ class _Callbacks:
     """A callback may wait for another's, so a thread is always kept free."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._running = 0
+        self._stopped = False
         self._tokens = itertools.count()
         self._waiting: dict[int, Callable[[], object]] = {}
         self._idle_threads = 0
@@ -42,7 +45,10 @@ class _Callbacks:
 
     def _run(self, token: int) -> None:
         with self._lock:
+            if self._stopped:
+                return
             callback = self._waiting.pop(token)
+            self._running += 1
             self._idle_threads -= 1
             self._keep_one_idle()
         try:
@@ -51,6 +57,14 @@ class _Callbacks:
             sys.excepthook(*sys.exc_info())
         with self._lock:
             self._idle_threads += 1
+            self._running -= 1
+            self._lock.notify_all()
+
+    def stop(self) -> None:
+        """Python may end a thread by unwinding it, which PyTorch's C++ cannot bear."""
+        with self._lock:
+            self._stopped = True
+            self._lock.wait_for(lambda: self._running == 0, timeout=1)
 
 
 _callbacks = _Callbacks()
@@ -62,6 +76,7 @@ def _forget_callbacks() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_callbacks)
+atexit.register(lambda: _callbacks.stop())
 
 
 class Handle(Generic[T]):

@@ -136,6 +136,19 @@ def _flatten_coo(x: Any) -> tuple[Any, Rebuild]:
     return tree, rebuild_coo
 
 
+def mark_written(out: Any) -> None:
+    """Lets autograd refuse a backward pass that needs what `out` held before."""
+    torch = sys.modules.get("torch")
+    pending, seen = [out], set()
+    while torch is not None and pending:
+        item = pending.pop()
+        if isinstance(item, torch.Tensor):
+            torch.autograd.graph.increment_version(item)
+        elif isinstance(item, (list, tuple, dict)) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item.values() if isinstance(item, dict) else item
+
+
 def leaves_of(tree: Any) -> list[Any]:
     """In the order of a call's tensors, in which a dict's keys are sorted."""
     if isinstance(tree, dict):

@@ -156,7 +156,8 @@ class Strategy:
     def deal(self, replica_batches: Iterable[Any]) -> Iterator[PerReplica[Any]]:
         """Gives each replica one of this process's own batches at each step.
 
-        Those that have run out get batches without rows, until all have.
+        Those that have run out get batches without rows, until all have. All of
+        a step's batches are fetched first, so they must not share one buffer.
         """
         return distribute_batches(self._strategy, replica_batches, sharded=False)
 

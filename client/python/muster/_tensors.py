@@ -74,7 +74,26 @@ def _from_numpy(array: npt.NDArray[Any], is_own: bool = True) -> Tensor:
     return Tensor.from_buffer(array, code_of(dtype), is_own)
 
 
+def _unwrapped(tensor: Any) -> Any:
+    """A subclass that takes over dispatch need have no memory of its own."""
+    plain = sys.modules["torch"].Tensor
+    if type(tensor).__torch_dispatch__ is plain.__torch_dispatch__:
+        return tensor
+    if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
+        return _unwrapped(tensor.trigger_wait())
+    raise TypeError(f"a {type(tensor).__name__} is no plain tensor; pass its local one")
+
+
+def _check_storage(tensor: Any, storage: Any) -> None:
+    """A storage can shrink under its tensors, as FSDP's do."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum([(size - 1) * step for size, step in steps])
+    if (last + 1) * tensor.element_size() > storage.nbytes() and tensor.numel() > 0:
+        raise ValueError("the tensor's storage has been freed, or is too small for it")
+
+
 def _from_torch(tensor: Any) -> Tensor:
+    tensor = _unwrapped(tensor)
     # These two flags change what the memory means.
     is_own = not (tensor.is_conj() or tensor.is_neg())
     if not is_own:
@@ -86,8 +105,10 @@ def _from_torch(tensor: Any) -> Tensor:
     elif not tensor.is_cpu:
         raise TypeError(f"the tensor is on {tensor.device}, not on the CPU or CUDA")
     # The storage, as the tensor may be given another before the call ends.
+    storage = tensor.untyped_storage()
+    _check_storage(tensor, storage)
     return Tensor.from_address(
-        tensor.untyped_storage(),
+        storage,
         tensor.data_ptr(),
         code_of(tensor.dtype),
         tensor.shape,
@@ -125,7 +146,19 @@ def from_numbers(numbers: object) -> tuple[Tensor, Kind]:
     array = np.asarray(numbers)
     if array.dtype == object:
         raise OverflowError("an integer has more than 64 bits")
+    first = numbers
+    while isinstance(first, list):
+        first = first[0]
+    if isinstance(first, int) and array.dtype.kind == "f":
+        array = np.asarray(numbers, np.uint64 if array.min() >= 0 else np.int64)
     return _from_numpy(array, is_own=False), _to_python
+
+
+def bfloat16_of(number: float) -> Tensor:
+    """By way of float32, to the nearest and then the even one."""
+    bits = int(np.float32(number).view(np.uint32))
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return Tensor.from_buffer(np.array(rounded, np.uint16), _BFLOAT16, False)
 
 
 def from_array(x: Any) -> tuple[Tensor, Kind]:

@@ -77,7 +77,10 @@ class Variable:
 
     def _operand(self, value: Any) -> _native.Tensor:
         """A Python number takes the variable's dtype, as it would in NumPy."""
-        if type(value) in _tensors.NUMBERS and self.dtype != "bfloat16":
+        if self.dtype == "bfloat16":
+            if type(value) in (bool, int, float):
+                return _tensors.bfloat16_of(value)
+        elif type(value) in _tensors.NUMBERS:
             own = np.dtype(self.dtype)
             with contextlib.suppress(OverflowError):
                 if np.result_type(own, value) == own:

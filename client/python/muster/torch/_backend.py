@@ -6,17 +6,20 @@ with one rank's arguments takes that rank's turn, so that all hear of it.
 
 import functools
 import hashlib
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 
+from muster._collectives import Collectives
 from muster._errors import Error, Mismatch, text_of
 from muster._group import Group
 from muster._nest import Refusal
-from muster.torch._work import Work
+from muster.torch._work import Backlog, Work, wait_for_all
 
 BACKEND = "muster"
 
@@ -39,10 +42,11 @@ def _takes_its_turn(method: Callable[..., Work]) -> Callable[..., Work]:
     @functools.wraps(method)
     def call(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Work:
         try:
-            return method(self, *args, **kwargs)
+            work = method(self, *args, **kwargs)
         except Exception as error:
             refusal = Refusal(f"{method.__name__}: {text_of(error)}")
-            return Work(self.group.broadcast(refusal, async_op=True), [])
+            work = Work(self._calls.broadcast(refusal, async_op=True), [])
+        return self._backlog.add(work)
 
     return call
 
@@ -83,6 +87,14 @@ def _check_count(what: str, tensor: Any, count: int) -> None:
         raise ValueError(f"{what} has {tensor.numel()} elements, and needs {count}")
 
 
+def _check_shape(what: str, tensor: Any, like: Any) -> None:
+    """Dimensions of 1 do not count."""
+    if tensor.squeeze().shape != like.squeeze().shape:
+        raise ValueError(
+            f"{what} has the shape {list(tensor.shape)}, and needs {list(like.shape)}"
+        )
+
+
 def _joined(parts: Tensors) -> Any:
     return torch.cat([part.detach().reshape(-1) for part in parts])
 
@@ -99,6 +111,9 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: Group, timeout: timedelta) -> None:
         super().__init__(group.rank, group.size)
         self.group = group
+        # torch.distributed writes to tensors behind autograd's back.
+        self._calls = Collectives(group._group, tells_autograd=False)
+        self._backlog = Backlog()
         self._timeout = timeout
         self._name = ""
         self._description = ""
@@ -109,37 +124,43 @@ class ProcessGroup(dist.ProcessGroup):
         return {"timeout": timeout if is_set else self._timeout, "async_op": True}
 
     @_takes_its_turn
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         tensors = _listed(tensors)
-        terms, op = _reduction(tensors, opts)
+        terms, op = _reduction(tensors, opts if op is None else op)
         if not any(tensor.is_sparse for tensor in tensors):
             return Work(
-                self.group.all_reduce(terms, op, tensors, **self._options(opts)),
+                self._calls.all_reduce(terms, op, tensors, **self._options(opts)),
                 tensors,
             )
 
         def finish(sums: Tensors) -> None:
-            with torch.no_grad():
-                for tensor, total in zip(tensors, sums, strict=True):
+            for tensor, total in zip(tensors, sums, strict=True):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.copy_(total)
 
         return Work(
-            self.group.all_reduce(terms, op, **self._options(opts)), tensors, finish
+            self._calls.all_reduce(terms, op, **self._options(opts)), tensors, finish
         )
 
     @_takes_its_turn
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        terms, op = _reduction(tensors, opts)
+    def reduce(
+        self, tensors: Any, opts: Any = None, op: Any = None, root: int | None = None
+    ) -> Work:
+        """`opts` may be the root alone."""
+        tensors, opts = _listed(tensors), opts if root is None else root
+        terms, op = _reduction(tensors, getattr(opts, "reduceOp", op))
         return Work(
-            self.group.reduce(terms, _root(opts), op, tensors, **self._options(opts)),
+            self._calls.reduce(terms, _root(opts), op, tensors, **self._options(opts)),
             tensors,
         )
 
     @_takes_its_turn
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        tensors = _listed(tensors)
+    def broadcast(
+        self, tensors: Any, opts: Any = None, root: int | None = None
+    ) -> Work:
+        tensors, opts = _listed(tensors), opts if root is None else root
         return Work(
-            self.group.broadcast(tensors, _root(opts), tensors, **self._options(opts)),
+            self._calls.broadcast(tensors, _root(opts), tensors, **self._options(opts)),
             tensors,
         )
 
@@ -149,11 +170,11 @@ class ProcessGroup(dist.ProcessGroup):
             outputs, inputs = [outputs], [inputs]
         (parts,), (own,) = outputs, inputs
         _check_parts(parts, own, self.size())
-        _check_count("the input", own, parts[self.rank()].numel())
+        _check_shape("the input", own, parts[self.rank()])
         if all(part.shape == parts[0].shape for part in parts):
-            handle = self.group.all_gather(own.unsqueeze(0), **self._options(opts))
+            handle = self._calls.all_gather(own.unsqueeze(0), **self._options(opts))
             return Work(handle, parts, lambda whole: _copy(parts, whole))
-        handle = self.group.all_gather(
+        handle = self._calls.all_gather(
             own.reshape(-1), name=_title_of(parts), **self._options(opts)
         )
         counts = [part.numel() for part in parts]
@@ -167,12 +188,14 @@ class ProcessGroup(dist.ProcessGroup):
         columns = [list(column) for column in zip(*outputs, strict=True)]
         for column, own in zip(columns, inputs, strict=True):
             _check_parts(column, own, self.size())
+            for part in column:
+                _check_shape("an output", part, own)
 
         def finish(wholes: Tensors) -> None:
             for column, whole in zip(columns, wholes, strict=True):
                 _copy(column, whole)
 
-        handle = self.group.all_gather(
+        handle = self._calls.all_gather(
             [own.unsqueeze(0) for own in inputs], **self._options(opts)
         )
         return Work(handle, [tensor for column in columns for tensor in column], finish)
@@ -195,9 +218,9 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         options = self._options(opts)
         gather = (
-            self.group.all_gather
+            self._calls.all_gather
             if root is None
-            else functools.partial(self.group.gather, root=root)
+            else functools.partial(self._calls.gather, root=root)
         )
         rows = [own.unsqueeze(0) for own in inputs]
         if root not in (None, self.rank()):
@@ -222,8 +245,10 @@ class ProcessGroup(dist.ProcessGroup):
         if _root(opts) == self.rank():
             _check_parts(parts, own, self.size())
         for part in parts:
-            _check_count("an output", part, own.numel())
-        handle = self.group.gather(own.unsqueeze(0), _root(opts), **self._options(opts))
+            _check_shape("an output", part, own)
+        handle = self._calls.gather(
+            own.unsqueeze(0), _root(opts), **self._options(opts)
+        )
         return Work(handle, parts, lambda whole: _copy(parts, whole if parts else []))
 
     @_takes_its_turn
@@ -234,7 +259,7 @@ class ProcessGroup(dist.ProcessGroup):
             _check_parts(inputs[0], own, self.size())
             whole = torch.stack([part.detach() for part in inputs[0]])
         return Work(
-            self.group.scatter(
+            self._calls.scatter(
                 whole, _root(opts), out=own.unsqueeze(0), **self._options(opts)
             ),
             outputs,
@@ -246,10 +271,10 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         (own,), (parts,) = outputs, inputs
         _check_parts(parts, own, self.size())
-        _check_count("the output", own, parts[self.rank()].numel())
+        _check_shape("the output", own, parts[self.rank()])
         (whole,), op = _reduction([_joined(parts)], opts)
         splits = [part.numel() for part in parts]
-        handle = self.group.reduce_scatter(
+        handle = self._calls.reduce_scatter(
             whole,
             op,
             0,
@@ -271,7 +296,7 @@ class ProcessGroup(dist.ProcessGroup):
             stacks.append(whole.reshape(self.size(), *own.shape))
         rows = [own.unsqueeze(0) for own in outputs]
         return Work(
-            self.group.reduce_scatter(stacks, op, out=rows, **self._options(opts)),
+            self._calls.reduce_scatter(stacks, op, out=rows, **self._options(opts)),
             outputs,
         )
 
@@ -282,13 +307,14 @@ class ProcessGroup(dist.ProcessGroup):
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         _check_parts(inputs, inputs[0], self.size())
         _check_parts(outputs, inputs[0], self.size())
+        _check_shape("its own output", outputs[self.rank()], inputs[self.rank()])
         counts = [part.numel() for part in outputs]
 
         def finish(received: tuple[Any, list[int]]) -> None:
             self._check_received(received[1], counts)
             _copy(outputs, received[0].split(counts))
 
-        handle = self.group.all_to_all(
+        handle = self._calls.all_to_all(
             _joined(inputs),
             0,
             [part.numel() for part in inputs],
@@ -313,7 +339,7 @@ class ProcessGroup(dist.ProcessGroup):
                     f"{len(tensor)} rows do not split evenly among {self.size()} ranks"
                 )
         expected = list(output_splits) or [len(output) // self.size()] * self.size()
-        handle = self.group.all_to_all(
+        handle = self._calls.all_to_all(
             whole, 0, input_splits, output, return_sizes=True, **self._options(opts)
         )
         return Work(
@@ -333,11 +359,11 @@ class ProcessGroup(dist.ProcessGroup):
             raise Mismatch(message, "INVALID_ARGUMENT", [self.rank()])
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        return Work(self.group.send(tensors, to, tag, **self._options()), tensors)
+        return Work(self._calls.send(tensors, to, tag, **self._options()), tensors)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
         return Work(
-            self.group.recv(
+            self._calls.recv(
                 source, tag, tensors, return_source=True, **self._options()
             ),
             tensors,
@@ -347,7 +373,15 @@ class ProcessGroup(dist.ProcessGroup):
         return self.recv(tensors, None, tag)
 
     def barrier(self, opts: Any = None) -> Work:
-        return Work(self.group.barrier(**self._options(opts)), [])
+        earlier = self._backlog.so_far()
+        handle = self._calls.barrier(**self._options(opts))
+        return Work(handle, [], lambda _: wait_for_all(earlier))
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Any barrier names all the ranks that it lacks."""
+        self.barrier(SimpleNamespace(timeout=timeout)).wait()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
@@ -356,7 +390,15 @@ class ProcessGroup(dist.ProcessGroup):
         self.group.abort("its process group was aborted")
 
     def shutdown(self) -> None:
-        self.group.close()
+        try:
+            wait_for_all(self._backlog.so_far())
+        except RuntimeError as error:
+            # Raising would leave torch.distributed half destroyed.
+            warnings.warn(
+                f"A call that nobody waited for has failed. {error}", stacklevel=3
+            )
+        finally:
+            self.group.close()
 
     # The same calls, by the names of other callers and of other releases.
     allreduce_coalesced = allreduce

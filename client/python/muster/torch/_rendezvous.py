@@ -28,7 +28,11 @@ def create_process_group(options: Any, _backend_options: object = None) -> Proce
     world = dist.group.WORLD if ranks else None
     if not isinstance(world, ProcessGroup):
         group = _join(
-            options.store, options.group_rank, options.group_size, options.timeout
+            options.store,
+            options.group_id,
+            options.group_rank,
+            options.group_size,
+            options.timeout,
         )
     elif ranks == sorted(ranks):
         group = world.group.subgroup(
@@ -39,7 +43,7 @@ def create_process_group(options: Any, _backend_options: object = None) -> Proce
     return ProcessGroup(group, options.timeout)
 
 
-def _join(store: Any, rank: int, size: int, timeout: timedelta) -> Group:
+def _join(store: Any, name: str, rank: int, size: int, timeout: timedelta) -> Group:
     store = _fresh(store, rank, size)
     store.set(str(rank), json.dumps({"place": _place(), "pid": os.getpid()}))
     records = [json.loads(store.get(str(other))) for other in range(size)]
@@ -51,12 +55,13 @@ def _join(store: Any, rank: int, size: int, timeout: timedelta) -> Group:
     node = next(index for index, run in enumerate(runs) if rank in run)
     local_rank = rank - runs[node][0]
 
-    # A daemon that the launcher has started has a device for every process.
+    # A daemon that the launcher has started has one device for each process, which
+    # is the world's.
     address = os.environ.get("MUSTER_ADDRESS", "")
-    if address and (not dist.is_initialized() or size == dist.get_world_size()):
+    if address and not dist.is_initialized():
         device = os.environ.get("MUSTER_DEVICE", "") or str(local_rank)
     else:
-        job = hashlib.sha256(json.dumps(records).encode()).hexdigest()[:16]
+        job = hashlib.sha256(json.dumps([name, records]).encode()).hexdigest()[:16]
         variables = {
             "RANK": rank,
             "WORLD_SIZE": size,
@@ -71,7 +76,7 @@ def _join(store: Any, rank: int, size: int, timeout: timedelta) -> Group:
             **_terms(store, rank),
         }
         address, device = _native.join_daemon(
-            {name: str(value) for name, value in variables.items()}, timeout
+            {key: str(value) for key, value in variables.items()}, timeout
         )
 
     group = connect(address, device or local_rank, timeout)

@@ -26,11 +26,21 @@ class Work(dist.Work):
         self._finish = finish
         self._lock = threading.Lock()
         self._future: Any = None
+        self.backlog: Backlog | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         # PyTorch passes zero for no limit.
         seconds = timeout.total_seconds() if timeout else 0
-        result = self._handle.result(seconds if seconds > 0 else None)
+        try:
+            self._take(self._handle.result(seconds if seconds > 0 else None))
+        except TimeoutError as error:
+            raise RuntimeError(*error.args) from None  # As Gloo's is.
+        finally:
+            if self.backlog is not None and self._handle.done():
+                self.backlog.discard(self)
+        return True
+
+    def _take(self, result: Any) -> None:
         with self._lock:
             if self._finish is not None:
                 self._finish(result)
@@ -40,7 +50,6 @@ class Work(dist.Work):
                     tensor.device for tensor in self._tensors if tensor.is_cuda
                 }:
                     torch.cuda.current_stream(device).synchronize()
-        return True
 
     def result(self) -> list[Any]:
         self.wait()
@@ -84,3 +93,46 @@ class Work(dist.Work):
         return source
 
     source_rank = _source_rank
+
+
+class Backlog:
+    """Collectives that nobody has waited for, oldest first.
+
+    Programs count on a later barrier, or on the group's end, to finish them.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._works: dict[Work, None] = {}
+
+    def add(self, work: Work) -> Work:
+        while (oldest := self._oldest()) is not None and oldest.is_completed():
+            self.discard(oldest)
+        with self._lock:
+            self._works[work] = None
+        work.backlog = self
+        return work
+
+    def _oldest(self) -> Work | None:
+        with self._lock:
+            return next(iter(self._works), None)
+
+    def discard(self, work: Work) -> None:
+        with self._lock:
+            self._works.pop(work, None)
+
+    def so_far(self) -> list[Work]:
+        with self._lock:
+            return list(self._works)
+
+
+def wait_for_all(works: list[Work]) -> None:
+    """Raises the first error, once all have ended."""
+    errors = []
+    for work in works:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
