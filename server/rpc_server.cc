@@ -37,6 +37,7 @@ using std::chrono_literals::operator""ms;
 constexpr int kKeepaliveMs = 30'000;
 // For status, health and reflection, which take a thread per call.
 constexpr int kMostThreads = 64;
+constexpr char kStatusMethod[] = "/muster.v1.Worker/GetStatus";
 
 // gRPC would not say why it cannot listen, and is content with half of a
 // dual-stack wildcard.
@@ -84,9 +85,10 @@ class Server final
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
-    // Serve checks these.
+    // Serve and GetStatus check these.
     gate_.Guard(builder, address,
-                {kSessionMethod, kLinkMethod, kRegisterMethod, kEnrollMethod});
+                {kSessionMethod, kLinkMethod, kRegisterMethod, kEnrollMethod,
+                 kStatusMethod});
     builder.RegisterService(this);
     builder.RegisterService(&peer_);
     builder.RegisterService(&resolver_);
@@ -153,7 +155,7 @@ class Server final
   grpc::Status GetStatus(grpc::ServerContext* context,
                          const v1::StatusRequest* request,
                          v1::WorkerStatus* response) override {
-    // The gate has ended such a call, but gRPC runs its handler all the same.
+    // gRPC would run this even for a call that the gate had ended.
     if (const absl::Status verdict = gate_.Check(*context); !verdict.ok()) {
       return {grpc::StatusCode::UNAUTHENTICATED,
               std::string(verdict.message())};

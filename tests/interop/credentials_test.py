@@ -70,6 +70,7 @@ class CredentialsTest(CommandTest):
                 self.assertEqual(code, grpc.StatusCode.UNAUTHENTICATED)
                 self.assertIn(reason, text)
         self.assertIn(reason, self.daemon.err)
+        self.assertNotIn("Refused a call from :", self.daemon.err)
 
     def assert_all_admit(self, channel, token=None):
         for method in METHODS:
