@@ -1,0 +1,150 @@
+"""muster and its peers behind one interface. Each is imported only where it runs."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+
+class Library:
+    """Tensors are made from NumPy arrays and read as such, outside the timed calls."""
+
+    rank: int
+    size: int
+    version: str
+
+    def tensor(self, array: Any, memory: str = "plain") -> Any:
+        return array.copy()
+
+    def refill(self, tensor: Any, array: Any) -> Any:
+        tensor[...] = array
+        return tensor
+
+    def sum(self, tensor: Any) -> Any:
+        """In place, where the library can."""
+        raise NotImplementedError
+
+    def gather(self, tensor: Any, axis: int) -> Any:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Muster(Library):
+    def __init__(self) -> None:
+        import muster
+
+        self._group = muster.connect()
+        self.rank, self.size = self._group.rank, self._group.size
+        self.version = f"muster {muster.__version__}"
+
+    def tensor(self, array: Any, memory: str = "plain") -> Any:
+        if memory == "plain":
+            return array.copy()
+        return self.refill(self._group.empty(array.shape, array.dtype), array)
+
+    def sum(self, tensor: Any) -> Any:
+        return self._group.all_reduce(tensor, out=tensor)
+
+    def gather(self, tensor: Any, axis: int) -> Any:
+        return self._group.all_gather(tensor, axis)
+
+
+class Torch(Library):
+    def __init__(self, backend: str) -> None:
+        import torch
+
+        if backend == "muster":
+            import muster.torch  # noqa: F401
+        self._torch, self._dist = torch, torch.distributed
+        self._dist.init_process_group(backend)
+        self.rank, self.size = self._dist.get_rank(), self._dist.get_world_size()
+        self.version = f"PyTorch {torch.__version__}"
+
+    def tensor(self, array: Any, memory: str = "plain") -> Any:
+        return self._torch.from_numpy(array.copy())
+
+    def refill(self, tensor: Any, array: Any) -> Any:
+        tensor.numpy()[...] = array
+        return tensor
+
+    def sum(self, tensor: Any) -> Any:
+        self._dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, tensor: Any, axis: int) -> Any:
+        """The usual way: gather the lengths, pad to the longest, gather, and trim."""
+        own = self._torch.tensor([tensor.shape[axis]])
+        lengths = [int(length) for length in self._gather_equal(own)]
+        shape = list(tensor.shape)
+        shape[axis] = max(lengths)
+        padded = tensor.new_empty(shape)
+        padded.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
+        parts = zip(self._gather_equal(padded), lengths, strict=True)
+        return self._torch.cat([part.narrow(axis, 0, n) for part, n in parts], axis)
+
+    def _gather_equal(self, tensor: Any) -> list[Any]:
+        parts = [self._torch.empty_like(tensor) for _ in range(self.size)]
+        self._dist.all_gather(parts, tensor)
+        return parts
+
+    def close(self) -> None:
+        self._dist.destroy_process_group()
+
+
+class Mpi(Library):
+    def __init__(self) -> None:
+        from mpi4py import MPI
+
+        self._world, self._in_place = MPI.COMM_WORLD, MPI.IN_PLACE
+        self.rank, self.size = self._world.rank, self._world.size
+        self.version = MPI.Get_library_version().partition(",")[0]
+
+    def sum(self, tensor: Any) -> Any:
+        self._world.Allreduce(self._in_place, tensor)
+        return tensor
+
+
+class TensorFlow(Library):
+    """Its calls are traced functions, which is its fast way. None works in place."""
+
+    def __init__(self) -> None:
+        import tensorflow as tf
+
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        self.rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+        self.size = strategy.num_replicas_in_sync
+        self.version = f"TensorFlow {tf.__version__}"
+        own = tf.distribute.get_replica_context
+        place = tf.identity  # It gives an argument a device, without a copy.
+        self._constant = tf.constant
+        self._sum = tf.function(
+            lambda x: strategy.run(lambda: own().all_reduce("sum", place(x)))
+        )
+        self._gather = tf.function(
+            lambda x, axis: strategy.run(lambda: own().all_gather(place(x), axis))
+        )
+
+    def tensor(self, array: Any, memory: str = "plain") -> Any:
+        return self._constant(array)
+
+    def refill(self, tensor: Any, array: Any) -> Any:
+        return self._constant(array)
+
+    def sum(self, tensor: Any) -> Any:
+        return self._sum(tensor)
+
+    def gather(self, tensor: Any, axis: int) -> Any:
+        return self._gather(tensor, axis)
+
+
+LIBRARIES: dict[str, Callable[[], Library]] = {
+    "muster": Muster,
+    "muster.torch": functools.partial(Torch, "muster"),
+    "Gloo": functools.partial(Torch, "gloo"),
+    "MPI, shared memory": Mpi,
+    "MPI, TCP": Mpi,
+    "TensorFlow": TensorFlow,
+}

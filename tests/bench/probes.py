@@ -1,0 +1,147 @@
+"""Figures of muster alone: on slow links, with TLS, at rest and at its start."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import links
+
+MUSTER = str(Path(sys.executable).with_name("muster"))
+PATIENCE = 120
+GIGABIT = 10**9
+LINK_BYTES = 128 * 2**20
+
+
+class Probe(NamedTuple):
+    row: str
+    measure: Callable[[], float]
+    unit: str
+    target: str = ""
+    needs_root: bool = False
+
+
+def _link_rate(limit: int | None, round_trip: float, tls: bool) -> float:
+    """Of a sum on two workers, each of which sends as many bytes as it has."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        cluster = {"cluster": {"worker": [f"{host}:7070" for host in links.ADDRESSES]}}
+        (folder / "cluster.json").write_text(json.dumps(cluster))
+        subprocess.run(
+            [MUSTER, "certs", folder / "tls"], check=True, capture_output=True
+        )
+        protection = f"--tls-dir={folder}/tls/cluster" if tls else "--insecure"
+        bench = MUSTER, "bench", f"--sizes={LINK_BYTES}", "--iterations=3", "--json"
+        workers = []
+        for index, name in enumerate(
+            stack.enter_context(links.link(limit, round_trip))
+        ):
+            run = (
+                MUSTER,
+                "run",
+                "--cluster=cluster.json",
+                f"--task=worker:{index}",
+                protection,
+            )
+            command = "ip", "netns", "exec", name, *run, "--", *bench
+            workers.append(
+                subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
+            )
+            stack.callback(workers[-1].wait)
+            stack.callback(workers[-1].terminate)
+        output, _ = (worker.communicate(timeout=PATIENCE)[0] for worker in workers)
+    (result,) = json.loads(output[output.index("{") :])["results"]
+    return float(8 * LINK_BYTES / result["median_seconds"])
+
+
+def _on_a_gigabit(round_trip: float) -> float:
+    return 100 * _link_rate(GIGABIT, round_trip, tls=False) / GIGABIT
+
+
+def _without_a_limit(tls: bool) -> float:
+    return _link_rate(None, 0, tls) / GIGABIT
+
+
+def _idle_load() -> float:
+    """Of the busier of two daemons, whose replicas are connected and make no call."""
+    import muster
+
+    def seconds_used() -> dict[str, float]:
+        children = Path("/proc/self/task").glob("*/children")
+        return {
+            pid: sum(
+                int(task.read_text().split()[0])
+                for task in Path(f"/proc/{pid}/task").glob("*/schedstat")
+            )
+            / 1e9
+            for pid in " ".join(file.read_text() for file in children).split()
+        }
+
+    def rest(group: muster.Group) -> float:
+        group.barrier()
+        before, start = seconds_used(), time.monotonic()
+        time.sleep(3)
+        used = max(seconds - before[pid] for pid, seconds in seconds_used().items())
+        load = 100 * used / (time.monotonic() - start)
+        group.barrier()
+        return load
+
+    with muster.LocalCluster([1, 1]) as cluster:
+        return cluster.run(rest)[0]
+
+
+def _first_result() -> float:
+    """The replicas are Python programs, whose start counts too."""
+    program = "import muster; print(muster.connect().all_reduce(1), flush=True)"
+    command = MUSTER, "run", "--workers=2", "--", sys.executable, "-c", program
+    start = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
+        line = job.stdout.readline()
+        seconds = time.monotonic() - start
+        job.communicate(timeout=PATIENCE)
+    if not line.endswith(b" 2\n"):
+        sys.exit(f"The first result is wrong: {line!r}")
+    return 1000 * seconds
+
+
+_SHARE = "% of the link", "90 or more", True
+PROBES = (
+    Probe("128 MiB on a 1 Gbit/s link", partial(_on_a_gigabit, 0), *_SHARE),
+    Probe(
+        "128 MiB on that link, with a round trip of 2 ms",
+        partial(_on_a_gigabit, 0.002),
+        *_SHARE,
+    ),
+    Probe(
+        "128 MiB on that link, with a round trip of 20 ms",
+        partial(_on_a_gigabit, 0.02),
+        *_SHARE,
+    ),
+    Probe(
+        "128 MiB on a link with no limit",
+        partial(_without_a_limit, False),
+        "Gbit/s",
+        needs_root=True,
+    ),
+    Probe(
+        "128 MiB on a link with no limit, with TLS",
+        partial(_without_a_limit, True),
+        "Gbit/s",
+        needs_root=True,
+    ),
+    Probe("an idle daemon", _idle_load, "% of a core", "under 1"),
+    Probe(
+        "from muster run to a first result in Python", _first_result, "ms", "under 500"
+    ),
+)
+
+
+def possible_probes() -> list[Probe]:
+    return [probe for probe in PROBES if os.geteuid() == 0 or not probe.needs_root]

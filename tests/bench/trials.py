@@ -1,0 +1,106 @@
+"""The calls that are timed, each with its input and the check of its result."""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from libraries import Library
+from targets import Case
+
+
+class Trial(NamedTuple):
+    """Only `call` is timed. It takes what `prepare` returns."""
+
+    prepare: Callable[[], Any]
+    call: Callable[[Any], Any]
+    is_right: Callable[[Any], bool]
+
+
+def _terms(library: Library, case: Case) -> tuple[Any, Any]:
+    """This rank's input and the sum of all, which no dtype rounds."""
+    dtype = np.dtype(ml_dtypes.bfloat16 if case.dtype == "bfloat16" else case.dtype)
+    pattern, count = np.arange(1, 24), case.size // dtype.itemsize
+    factors = library.rank + 1, sum(range(library.size + 1))
+    own, total = (
+        np.resize((pattern * factor).astype(dtype), count) for factor in factors
+    )
+    return own, total
+
+
+def _same_bits(result: Any, expected: Any) -> bool:
+    return np.array_equal(np.asarray(result).view(np.uint32), expected.view(np.uint32))
+
+
+def _sum(library: Library, case: Case) -> Trial:
+    own, total = _terms(library, case)
+    tensor = library.tensor(own, case.memory)
+    return Trial(
+        lambda: library.refill(tensor, own),
+        library.sum,
+        lambda result: _same_bits(result, total),
+    )
+
+
+def _list(library: Library, case: Case) -> Trial:
+    own, total = _terms(library, case)
+    parts = np.array_split(own, 1000)
+    return Trial(
+        lambda: [library.tensor(part) for part in parts],
+        library.sum,
+        lambda result: _same_bits(np.concatenate(result), total),
+    )
+
+
+def _gather(library: Library, case: Case) -> Trial:
+    """Rank r has r + 1 times the case's size."""
+    width = math.isqrt(case.size // 4)
+    parts = []
+    for rank in range(library.size):
+        shape = [width, width]
+        shape[case.axis] *= rank + 1
+        parts.append(np.random.default_rng(rank).random(shape, np.float32))
+    tensor, whole = (
+        library.tensor(parts[library.rank]),
+        np.concatenate(parts, case.axis),
+    )
+    return Trial(
+        lambda: tensor,
+        lambda x: library.gather(x, case.axis),
+        lambda result: _same_bits(result, whole),
+    )
+
+
+def _step(library: Library, _: Case, alone: bool = False) -> Trial:
+    """Forward and backward through 25 million parameters, with a batch of 4."""
+    import torch
+
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6)))
+    batches = torch.randn(library.size, 4, 2048)
+    reference = copy.deepcopy(network)
+    reference(batches[library.rank] if alone else batches).sum(-1).mean().backward()
+    model = torch.nn.parallel.DistributedDataParallel(network)
+
+    def step(_: None) -> None:
+        with model.no_sync() if alone else contextlib.nullcontext():
+            model(batches[library.rank]).sum(-1).mean().backward()
+
+    def is_right(_: None) -> bool:
+        pairs = zip(network.parameters(), reference.parameters(), strict=True)
+        return all((a.grad - b.grad).abs_().max() < 1e-4 for a, b in pairs)
+
+    return Trial(model.zero_grad, step, is_right)
+
+
+TRIALS: dict[str, Callable[[Library, Case], Trial]] = {
+    "sum": _sum,
+    "list": _list,
+    "gather": _gather,
+    "step": _step,
+    "lone step": functools.partial(_step, alone=True),
+}
