@@ -95,7 +95,8 @@ def tables(results: Results) -> str:
     ):
         grids.setdefault(table, {}).setdefault(row, {})[column] = text
     lines = [
-        ", ".join(sorted(results.versions)) + ".",
+        "\n".join(f"- {version}" for version in sorted(results.versions)),
+        "",
         "A ratio is the peer's time over muster's.",
         "Its target is in brackets, and a miss is bold.",
     ]

@@ -41,10 +41,10 @@ class FilesTest(CommandTest):
             np.load(self.folder / name), expected, strict=True
         )
 
-    def check(self, words, parts, expected):
+    def check(self, words, parts, expected, notice=""):
         self.save(parts)
         job = self.call(words, len(parts))
-        self.assertEqual((job.out, job.err), ("", ""))
+        self.assertEqual((job.out, job.err), ("", notice))
         for rank in range(len(parts)):
             self.assert_holds(f"out{rank}.npy", expected)
 
@@ -52,10 +52,15 @@ class FilesTest(CommandTest):
 class ResultTest(FilesTest):
     def test_a_ragged_gather_by_every_plan(self):
         parts = [values(r, (3, n, 50)) for r, n in enumerate((2000, 0, 7))]
-        plans = ["--axis -2 --padded", "--axis=1 --hint ring", "--axis 1 --hint nccl"]
-        for flags in ["--axis 1", *plans]:
+        whole = np.concatenate(parts, 1)
+        for flags in ["--axis 1", "--axis -2 --padded", "--axis=1 --hint ring"]:
             with self.subTest(flags):
-                self.check(f"all-gather {flags}", parts, np.concatenate(parts, 1))
+                self.check(f"all-gather {flags}", parts, whole)
+        notice = (
+            '[0] muster: all_gather #1 (axis 1) of group "world" has the hint "nccl", '
+            "but takes the CPU engine: rank 0 is on a CPU.\n"
+        )
+        self.check("all-gather --axis 1 --hint nccl", parts, whole, notice)
 
     def test_every_reduction(self):
         parts = [values(rank, (5, 7), "i4") for rank in range(3)]
