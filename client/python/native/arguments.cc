@@ -81,7 +81,7 @@ Arguments::Arguments(nb::handle tensors, nb::handle out,
     if (brought.ok()) outputs = *std::move(brought);
     // The SDK sees only a list of outputs, and could not tell.
     const bool is_plain = std::holds_alternative<TensorView>(input.node);
-    if ((!is_plain || outputs.size() != 1) &&
+    if (!out.is(tensors) && (!is_plain || outputs.size() != 1) &&
         internal::Flattened(input).leaves.structure !=
             internal::Flattened(TreeFrom(out)).leaves.structure) {
       problem.Update(
