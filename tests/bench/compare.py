@@ -1,49 +1,88 @@
 """Times muster beside Gloo, Open MPI and TensorFlow, in alternating rounds."""
 
 import argparse
+import contextlib
+import statistics
 import sys
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
-import jobs
+import growth
 import report
+from jobs import RunningJob, crowd
 from limits import LIMITS
-from probes import possible_probes
+from probes import Probe, possible_probes
 from targets import COMPARISONS, SIZES, Case, Comparison, Job
 
-
-def plan_of(comparisons: list[Comparison]) -> dict[Job, list[Case]]:
-    """Each job's cases, each once."""
-    plan: dict[Job, list[Case]] = {}
-    for comparison in comparisons:
-        for side in (comparison.ours, comparison.theirs):
-            cases = plan.setdefault(side.job, [])
-            cases += [c for c in (side.case, side.less) if c and c not in cases]
-    return plan
+T = TypeVar("T")
+# Of the figures that have no peer to take turns with.
+MOST_LONE_ROUNDS = 3
 
 
-def run_round(results: report.Results, backwards: bool, seconds: float) -> None:
-    plan = list(plan_of(results.comparisons).items())
-    for job, cases in reversed(plan) if backwards else plan:
-        print(f"  {job.library}, {job.workers} x {job.devices}", file=sys.stderr)
-        version, medians = jobs.measure(job, cases, seconds)
-        results.versions.add(version)
-        for case, median in zip(cases, medians, strict=True):
-            results.times.setdefault((job, case), []).append(median)
-    for probe, rounds in results.probes.items():
-        print(f"  {probe.row}", file=sys.stderr)
-        rounds.append(probe.measure())
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def turns_of(comparisons: list[Comparison]) -> list[tuple[Job, Case]]:
+    """What must be timed for them, each once."""
+    sides = [side for c in comparisons for side in (c.ours, c.theirs)]
+    turns = [(s.job, case) for s in sides for case in (s.case, s.less) if case]
+    return list(dict.fromkeys(turns))
+
+
+def run_bout(
+    results: report.Results, bout: list[Comparison], rounds: int, seconds: float
+) -> None:
+    """Times one layout of muster's and its peers, which are all up at once.
+
+    A shared machine changes its speed from one second to the next. So they take
+    short turns at one size, before any goes on to the next.
+    """
+    layout = bout[0].ours.job
+    print(f"{layout.runs}, {layout.workers} x {layout.devices}", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        jobs = dict.fromkeys(job for job, _ in turns_of(bout))
+        running = {job: stack.enter_context(RunningJob(job)) for job in jobs}
+        results.versions |= {job.version for job in running.values()}
+        for heat in grouped(bout, lambda c: c.ours.case._replace(memory="")):
+            turns = turns_of(heat)
+            times: report.Times = {turn: [] for turn in turns}
+            with crowd() if heat[0].ours.case.crowded else contextlib.nullcontext():
+                for _ in range(rounds):
+                    for job, case in turns:
+                        calls = running[job].time(case, seconds)
+                        times[job, case].append(average(calls, case))
+                    turns.reverse()
+            results.times |= dict.fromkeys(heat, times)
+            for job in running.values():
+                job.forget()
+
+
+def average(calls: list[float], case: Case) -> float:
+    """A median would hide the calls that wait out a neighbour's time slice."""
+    return statistics.mean(calls) if case.crowded else statistics.median(calls)
+
+
+def run_alone(results: report.Results, probes: list[Probe], rounds: int) -> None:
+    for probe in probes:
+        print(probe.row, file=sys.stderr)
+        results.probes[probe] = [probe.measure() for _ in range(rounds)]
     for name, measure in LIMITS.items():
         for size in SIZES:
-            results.limits.setdefault((name, size), []).append(measure(size))
+            results.limits[name, size] = [measure(size) for _ in range(rounds)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=15, help="default: %(default)s")
     parser.add_argument(
         "--seconds",
         type=float,
-        default=0.5,
+        default=0.05,
         help="for each case in each round; default: %(default)s",
     )
     parser.add_argument(
@@ -67,15 +106,17 @@ def main() -> None:
         for p in possible_probes()
         if flags.only.lower() in f"muster alone, {p.row}".lower()
     ]
-    if not chosen and not probes:
+    steps = growth.STEPS if flags.only.lower() in growth.GROWTH.lower() else ()
+    if not (chosen or probes or steps):
         parser.error(f"no table or row has the text {flags.only!r}")
     if flags.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    results = report.Results(chosen, {probe: [] for probe in probes})
-    for number in range(flags.rounds):
-        print(f"round {number + 1} of {flags.rounds}", file=sys.stderr)
-        run_round(results, number % 2 == 1, flags.seconds)
+    results = report.Results(chosen)
+    for bout in grouped(chosen, lambda c: c.ours.job):
+        run_bout(results, bout, flags.rounds, flags.seconds)
+    run_alone(results, probes, min(flags.rounds, MOST_LONE_ROUNDS))
+    results.costs = {step: growth.cost_of(*step) for step in steps}
     print(report.tables(results))
     report.write(results, flags.out)
     print(f"The results are in {flags.out}.", file=sys.stderr)

@@ -1,15 +1,17 @@
-"""Starts a job's processes on loopback, each library in its own way."""
+"""Starts a job's processes on loopback, and has them time calls on demand."""
 
 import contextlib
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any, NoReturn, Self
 
 from targets import Case, Job
 
@@ -26,10 +28,10 @@ def _free_ports(count: int) -> list[int]:
 
 def _launches(job: Job, replica: list[str]) -> list[Launch]:
     size = job.workers * job.devices
-    if job.library == "muster":
+    if job.runs == "muster":
         layout = [f"--workers={job.workers}", f"--devices={job.devices}"]
         return [([sys.executable, "-m", "muster", "run", *layout, "--", *replica], {})]
-    if job.library.startswith("MPI"):
+    if job.runs.startswith("MPI"):
         mpirun = [
             f"{sys.base_prefix}/bin/mpirun",
             "-n",
@@ -37,11 +39,11 @@ def _launches(job: Job, replica: list[str]) -> list[Launch]:
             "--allow-run-as-root",
             "--use-hwthread-cpus",
         ]
-        transport = "self,tcp" if job.library.endswith("TCP") else "self,sm"
+        transport = "self,tcp" if job.runs.endswith("TCP") else "self,sm"
         settings = {"pml": "ob1", "btl": transport, "btl_tcp_if_include": "lo"}
         return [(mpirun + replica, {f"OMPI_MCA_{k}": v for k, v in settings.items()})]
     ports = _free_ports(size)
-    if job.library == "TensorFlow":
+    if job.runs == "TensorFlow":
         cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
         configs = [
             {"cluster": cluster, "task": {"type": "worker", "index": rank}}
@@ -59,52 +61,108 @@ def _launches(job: Job, replica: list[str]) -> list[Launch]:
     return [(replica, variables | {"RANK": str(rank)}) for rank in range(size)]
 
 
-def _run(launches: list[Launch], log: Path) -> bool:
-    """Whether all succeed. The first failure ends the rest, as peers would hang."""
-    inherited = os.environ | {"no_grpc_proxy": "127.0.0.1"}
-    with log.open("w") as output:
+def _start(
+    stack: contextlib.ExitStack, command: list[str], **options: Any
+) -> subprocess.Popen[bytes]:
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
+    stack.callback(process.wait)
+    stack.callback(process.terminate)
+    return process
+
+
+@contextlib.contextmanager
+def crowd() -> Iterator[list[int]]:
+    """A busy process for each core, which ends with this one. Gives their ids."""
+    program = f"import os\nprint(flush=True)\nwhile os.getppid() == {os.getpid()}: pass"
+    with contextlib.ExitStack() as stack:
         processes = [
-            subprocess.Popen(
-                command,
-                env=inherited | added,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-            for command, added in launches
+            _start(stack, [sys.executable, "-Sc", program], stdout=subprocess.PIPE)
+            for _ in os.sched_getaffinity(0)
         ]
-    deadline = time.monotonic() + PATIENCE
-    try:
-        while time.monotonic() < deadline:
-            statuses = [process.poll() for process in processes]
-            if any(statuses) or None not in statuses:
-                return not any(statuses)
-            time.sleep(0.25)
-        return False
-    finally:
         for process in processes:
-            process.terminate()
-            process.wait()
+            stack.enter_context(process.stdout).readline()
+        yield [process.pid for process in processes]
 
 
-def measure(job: Job, cases: list[Case], seconds: float) -> tuple[str, list[float]]:
-    """The library's version, and each case's median of the slowest rank's times."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        plan = {"library": job.library, "cases": cases, "seconds": seconds}
-        (folder / "job.json").write_text(json.dumps(plan))
-        replica = [
-            sys.executable,
-            "-B",
-            str(Path(__file__).with_name("replica.py")),
-            name,
-        ]
-        if not _run(_launches(job, replica), folder / "log"):
-            sys.exit(
-                f"{job} failed or ran out of time:\n{(folder / 'log').read_text()}"
-            )
-        ranks = range(job.workers * job.devices)
-        reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in ranks]
-    by_case = zip(*(report["times"] for report in reports), strict=True)
-    medians = [statistics.median(map(max, *by_rank)) for by_rank in by_case]
-    return reports[0]["version"], medians
+class RunningJob:
+    """Its ranks sleep between turns, so that several jobs can be up at once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._stack = contextlib.ExitStack()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._ranks: list[Connection] = []
+        self.version = ""
+
+    def __enter__(self) -> Self:
+        with self._stack:
+            folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+            self._log = folder / "log"
+            self._launch(str(folder / "socket"))
+            self.version = self._hear()[0]
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def time(self, case: Case, seconds: float) -> list[float]:
+        """The slowest rank's time in each call. The case stays ready for more."""
+        self._say((case, seconds))
+        return [max(times) for times in zip(*self._hear(), strict=True)]
+
+    def forget(self) -> None:
+        """Frees the tensors of all cases so far."""
+        self._say(None)
+        self._hear()
+
+    def _launch(self, address: str) -> None:
+        script = str(Path(__file__).with_name("replica.py"))
+        replica = [sys.executable, "-B", script, self._job.runs, address]
+        inherited = os.environ | {"no_grpc_proxy": "127.0.0.1"}
+        deadline = time.monotonic() + PATIENCE
+        with (
+            socket.create_server(address, family=socket.AF_UNIX) as server,
+            self._log.open("w") as log,
+        ):
+            self._processes = [
+                _start(
+                    self._stack, command, env=inherited | added, stdout=log, stderr=log
+                )
+                for command, added in _launches(self._job, replica)
+            ]
+            while len(self._ranks) < self._job.workers * self._job.devices:
+                self._await([server], deadline)
+                rank = Connection(server.accept()[0].detach())
+                self._ranks.append(self._stack.enter_context(rank))
+
+    def _say(self, order: object) -> None:
+        for rank in self._ranks:
+            rank.send(order)
+
+    def _hear(self) -> list[Any]:
+        """An answer from each rank, in the order in which they come."""
+        answers, silent = [], list(self._ranks)
+        deadline = time.monotonic() + PATIENCE
+        while silent:
+            for rank in self._await(silent, deadline):
+                silent.remove(rank)
+                try:
+                    answers.append(rank.recv())
+                except (EOFError, ConnectionError):
+                    self._fail("failed")
+        return answers
+
+    def _await(self, files: list[Any], deadline: float) -> list[Any]:
+        """It watches the processes too, as peers hang when one of them has ended."""
+        while not (ready := wait(files, timeout=1)):
+            if any(process.poll() is not None for process in self._processes):
+                self._fail("failed")
+            if time.monotonic() > deadline:
+                self._fail("ran out of time")
+        return ready
+
+    def _fail(self, how: str) -> NoReturn:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._processes[0].wait(timeout=2)  # A launcher may have more to say.
+        sys.exit(f"{self._job} {how}:\n{self._log.read_text()}")

@@ -25,6 +25,9 @@ class Library:
         """In place, where the library can."""
         raise NotImplementedError
 
+    def new_sums(self, tensors: list[Any]) -> list[Any]:
+        raise NotImplementedError
+
     def gather(self, tensor: Any, axis: int) -> Any:
         raise NotImplementedError
 
@@ -47,6 +50,9 @@ class Muster(Library):
 
     def sum(self, tensor: Any) -> Any:
         return self._group.all_reduce(tensor, out=tensor)
+
+    def new_sums(self, tensors: list[Any]) -> list[Any]:
+        return self._group.all_reduce(tensors)
 
     def gather(self, tensor: Any, axis: int) -> Any:
         return self._group.all_gather(tensor, axis)

@@ -1,8 +1,9 @@
-"""Figures of muster alone: on slow links, with TLS, at rest and at its start."""
+"""Figures of muster alone: on slow links, at rest, beside others and at its start."""
 
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import links
+import muster
+from jobs import crowd
 
 MUSTER = str(Path(sys.executable).with_name("muster"))
 PATIENCE = 120
@@ -69,32 +72,48 @@ def _without_a_limit(tls: bool) -> float:
     return _link_rate(None, 0, tls) / GIGABIT
 
 
+def _children() -> list[int]:
+    lists = Path("/proc/self/task").glob("*/children")
+    return [int(pid) for file in lists for pid in file.read_text().split()]
+
+
+def _loads(pids: list[int], work: Callable[[], object]) -> list[float]:
+    """The percent of a core that each process uses during `work`."""
+
+    def nanoseconds_used(pid: int) -> int:
+        tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
+        return sum(int(task.read_text().split()[0]) for task in tasks)
+
+    before, start = list(map(nanoseconds_used, pids)), time.monotonic_ns()
+    work()
+    after, elapsed = list(map(nanoseconds_used, pids)), time.monotonic_ns() - start
+    return [100 * (b - a) / elapsed for a, b in zip(before, after, strict=True)]
+
+
 def _idle_load() -> float:
     """Of the busier of two daemons, whose replicas are connected and make no call."""
-    import muster
-
-    def seconds_used() -> dict[str, float]:
-        children = Path("/proc/self/task").glob("*/children")
-        return {
-            pid: sum(
-                int(task.read_text().split()[0])
-                for task in Path(f"/proc/{pid}/task").glob("*/schedstat")
-            )
-            / 1e9
-            for pid in " ".join(file.read_text() for file in children).split()
-        }
 
     def rest(group: muster.Group) -> float:
         group.barrier()
-        before, start = seconds_used(), time.monotonic()
-        time.sleep(3)
-        used = max(seconds - before[pid] for pid, seconds in seconds_used().items())
-        load = 100 * used / (time.monotonic() - start)
+        load = max(_loads(_children(), lambda: time.sleep(3)))
         group.barrier()
         return load
 
     with muster.LocalCluster([1, 1]) as cluster:
         return cluster.run(rest)[0]
+
+
+def _neighbours_share() -> float:
+    """Four daemons and three replicas wait, over and over, for one that is late."""
+
+    def wait(group: muster.Group) -> None:
+        for _ in range(300):
+            if group.rank == 0:
+                time.sleep(0.005)
+            group.barrier()
+
+    with muster.LocalCluster([1] * 4) as cluster, crowd() as busy:
+        return statistics.mean(_loads(busy, lambda: cluster.run(wait)))
 
 
 def _first_result() -> float:
@@ -137,6 +156,11 @@ PROBES = (
         needs_root=True,
     ),
     Probe("an idle daemon", _idle_load, "% of a core", "under 1"),
+    Probe(
+        "a busy process on each core, beside 4 workers that wait",
+        _neighbours_share,
+        "% of its core",
+    ),
     Probe(
         "from muster run to a first result in Python", _first_result, "ms", "under 500"
     ),

@@ -1,20 +1,19 @@
-"""Usage: replica.py FOLDER
+"""Usage: replica.py LIBRARY SOCKET
 
-One rank of a job. It times the cases in FOLDER/job.json, and writes FOLDER/RANK.json.
+One rank of a RunningJob. It does what that asks on the socket, until that closes.
 """
 
-import json
+import contextlib
 import sys
 import time
-from pathlib import Path
+from multiprocessing.connection import Client
 
 import numpy as np
 from libraries import LIBRARIES, Library
 from targets import Case
-from trials import TRIALS
+from trials import TRIALS, Trial
 
-WARM_UP_CALLS = 3
-MIN_CALLS, MAX_CALLS = 5, 1000
+MIN_CALLS, MAX_CALLS = 2, 1000
 
 
 def any_rank(library: Library, says_so: bool = False) -> bool:
@@ -23,40 +22,42 @@ def any_rank(library: Library, says_so: bool = False) -> bool:
     return bool(np.asarray(votes)[0] > 0)
 
 
-def times_of(library: Library, case: Case, budget: float) -> list[float]:
+def times_of(library: Library, trial: Trial, budget: float) -> list[float]:
     """Barriers keep one rank's preparing and checking out of another's time."""
-    trial = TRIALS[case.kind](library, case)
     times: list[float] = []
-    deadline = float("inf")
-    while len(times) < WARM_UP_CALLS + MAX_CALLS:
-        if len(times) == WARM_UP_CALLS:
-            deadline = time.monotonic() + budget
+    deadline = time.monotonic() + budget
+    is_enough = False
+    while not is_enough:
         argument = trial.prepare()
-        is_enough = (
-            len(times) >= WARM_UP_CALLS + MIN_CALLS and time.monotonic() > deadline
-        )
-        if any_rank(library, is_enough):
-            break
+        any_rank(library)
         start = time.perf_counter()
         result = trial.call(argument)
         times.append(time.perf_counter() - start)
-        any_rank(library)
+        is_late = len(times) >= MIN_CALLS and time.monotonic() > deadline
+        is_enough = any_rank(library, is_late or len(times) == MAX_CALLS)
         if not trial.is_right(result):
-            sys.exit(
-                f"{library.version} gave rank {library.rank} a wrong result: {case}"
-            )
+            sys.exit(f"{library.version} gave rank {library.rank} a wrong result")
         del result  # Or else the next call's time would include freeing it.
-    return times[WARM_UP_CALLS:]
+    return times
 
 
-def main(folder: Path) -> None:
-    job = json.loads((folder / "job.json").read_text())
-    library = LIBRARIES[job["library"]]()
-    times = [times_of(library, Case(*case), job["seconds"]) for case in job["cases"]]
-    report = {"version": library.version, "times": times}
-    (folder / f"{library.rank}.json").write_text(json.dumps(report))
+def main(name: str, address: str) -> None:
+    library = LIBRARIES[name]()
+    trials: dict[Case, Trial] = {}
+
+    def answer(case: Case, seconds: float) -> list[float]:
+        if case not in trials:
+            trials[case] = TRIALS[case.kind](library, case)
+            times_of(library, trials[case], 0)  # To warm it up.
+        return times_of(library, trials[case], seconds)
+
+    with Client(address) as driver, contextlib.suppress(EOFError):
+        driver.send(library.version)
+        while True:
+            order = driver.recv()
+            driver.send(answer(*order) if order else trials.clear())
     library.close()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*sys.argv[1:])

@@ -1,42 +1,52 @@
 """The results as Markdown tables, JSON and a plot."""
 
 import json
+import os
+import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from growth import GROWTH, Cost
 from probes import Probe
 from targets import SIZES, SUMS, Case, Comparison, Job, Side, name_of
 
 # A table's name, its row, its column, and the text there.
 Cell = tuple[str, str, str, str]
+Times = dict[tuple[Job, Case], list[float]]
 
 
 @dataclass
 class Results:
-    """Each list has a figure for each round. Times are medians, in seconds."""
+    """Each list has a figure for each round. Times are in seconds."""
 
     comparisons: list[Comparison]
-    probes: dict[Probe, list[float]]
     versions: set[str] = field(default_factory=set)
-    times: dict[tuple[Job, Case], list[float]] = field(default_factory=dict)
+    # Those that were taken in turns with a comparison's.
+    times: dict[Comparison, Times] = field(default_factory=dict)
+    probes: dict[Probe, list[float]] = field(default_factory=dict)
+    costs: dict[tuple[int, int], Cost] = field(default_factory=dict)
     limits: dict[tuple[str, int], list[float]] = field(default_factory=dict)
 
-    def rounds_of(self, side: Side) -> list[float]:
-        times = self.times[side.job, side.case]
+    def rounds_of(self, comparison: Comparison, side: Side) -> list[float]:
+        times = self.times[comparison]
+        whole = times[side.job, side.case]
         if side.less is None:
-            return times
-        return [
-            a - b for a, b in zip(times, self.times[side.job, side.less], strict=True)
-        ]
+            return whole
+        return [a - b for a, b in zip(whole, times[side.job, side.less], strict=True)]
 
     def ratio(self, comparison: Comparison) -> float:
         ours, theirs = (
-            statistics.median(self.rounds_of(side))
+            statistics.median(self.rounds_of(comparison, side))
             for side in (comparison.ours, comparison.theirs)
         )
         return theirs / ours
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores, {model[1] if model else 'unnamed'}"
 
 
 def _number(value: float) -> str:
@@ -62,19 +72,17 @@ def _ratio_cells(results: Results) -> Iterable[Cell]:
 
 
 def _time_cells(results: Results) -> Iterable[Cell]:
-    for (job, case), rounds in results.times.items():
-        if case == Case("sum", case.size, case.memory):
-            layout = (
-                f"{job.workers} x {job.devices}, {case.memory}"
-                if job.library == "muster"
-                else f"{job.workers} ranks"
-            )
-            yield (
-                "Time of a sum",
-                f"{job.library}, {layout}",
-                name_of(case.size),
-                _duration(rounds),
-            )
+    for comparison in results.comparisons:
+        if comparison.table != SUMS:
+            continue
+        ours, theirs = comparison.ours, comparison.theirs
+        layout = f"{ours.job.workers} x {ours.job.devices}"
+        for side, name in (
+            (ours, f"muster, {ours.case.memory}"),
+            (theirs, theirs.job.runs),
+        ):
+            time = _duration(results.rounds_of(comparison, side))
+            yield "Time of a sum", f"{layout}: {name}", comparison.column, time
     for (name, size), rounds in results.limits.items():
         yield "Time of a sum", name, name_of(size), _duration(rounds)
 
@@ -86,16 +94,28 @@ def _probe_cells(results: Results) -> Iterable[Cell]:
         yield "muster alone", probe.row, "Target", probe.target
 
 
+def _growth_cells(results: Results) -> Iterable[Cell]:
+    for (workers, size), cost in results.costs.items():
+        for column, text in (
+            ("Time", _duration([cost.seconds])),
+            ("A daemon's peak memory", f"{cost.peak_mebibytes:.0f} MiB"),
+            ("A worker sends", f"{_number(cost.sent_mebibytes)} MiB"),
+            ("Frames", f"{cost.sent_frames:.0f}"),
+        ):
+            yield GROWTH, f"{name_of(size)} on {workers} workers", column, text
+
+
 def tables(results: Results) -> str:
     grids: dict[str, dict[str, dict[str, str]]] = {}
     for table, row, column, text in (
         *_ratio_cells(results),
         *_probe_cells(results),
+        *_growth_cells(results),
         *_time_cells(results),
     ):
         grids.setdefault(table, {}).setdefault(row, {})[column] = text
     lines = [
-        "\n".join(f"- {version}" for version in sorted(results.versions)),
+        "\n".join(f"- {name}" for name in [*sorted(results.versions), _machine()]),
         "",
         "A ratio is the peer's time over muster's.",
         "Its target is in brackets, and a miss is bold.",
@@ -116,6 +136,7 @@ def _json(results: Results) -> str:
     return json.dumps(
         {
             "versions": sorted(results.versions),
+            "machine": _machine(),
             "ratios": [
                 {
                     "table": c.table,
@@ -123,16 +144,18 @@ def _json(results: Results) -> str:
                     "column": c.column,
                     "ratio": results.ratio(c),
                     "target": c.target,
+                    "our seconds": results.rounds_of(c, c.ours),
+                    "their seconds": results.rounds_of(c, c.theirs),
                 }
                 for c in results.comparisons
-            ],
-            "times": [
-                job._asdict() | case._asdict() | {"seconds": rounds}
-                for (job, case), rounds in results.times.items()
             ],
             "probes": [
                 {"row": probe.row, "unit": probe.unit, "rounds": rounds}
                 for probe, rounds in results.probes.items()
+            ],
+            "growth": [
+                {"workers": workers, "size": size} | cost._asdict()
+                for (workers, size), cost in results.costs.items()
             ],
             "limits": [
                 {"name": name, "size": size, "seconds": rounds}
@@ -144,14 +167,14 @@ def _json(results: Results) -> str:
 
 
 def _plot(results: Results, path: Path) -> None:
-    from matplotlib.figure import Figure
-
     rows: dict[str, list[float]] = {}
     for comparison in results.comparisons:
         if comparison.table == SUMS:
             rows.setdefault(comparison.row, []).append(results.ratio(comparison))
     if not rows:
         return
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 4), layout="constrained")
     axes = figure.subplots()
     for row, ratios in rows.items():

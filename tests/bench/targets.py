@@ -8,9 +8,9 @@ SIZES = (8, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
 
 
 class Job(NamedTuple):
-    """Processes that are started together. `library` is a key of LIBRARIES."""
+    """Processes that are started together. `runs` is a key of LIBRARIES."""
 
-    library: str
+    runs: str
     workers: int
     devices: int = 1
 
@@ -23,6 +23,8 @@ class Case(NamedTuple):
     memory: str = "plain"
     dtype: str = "float32"
     axis: int = 0
+    # Whether a busy process runs on each core meanwhile.
+    crowded: bool = False
 
 
 class Side(NamedTuple):
@@ -68,7 +70,7 @@ def _sums() -> Iterator[Comparison]:
         (TWO_WORKERS, "shared", MPI_TCP, (None, None, None, 1, 1.3)),
         (Job("muster", 2, 2), "plain", Job("Gloo", 4), (4, 4, 3, 2, 2)),
     ):
-        row = f"{ours.workers} x {ours.devices}, {memory}, against {theirs.library}"
+        row = f"{ours.workers} x {ours.devices}, {memory}, against {theirs.runs}"
         for size, target in zip(SIZES, targets, strict=True):
             sides = (
                 Side(ours, Case("sum", size, memory)),
@@ -93,6 +95,20 @@ def _gathers() -> Iterator[Comparison]:
                     )
 
 
+def _crowded() -> Iterator[Comparison]:
+    for ours in (ONE_WORKER, TWO_WORKERS):
+        for size in (8, MIB, 16 * MIB):
+            case = Case("sum", size, crowded=True)
+            yield Comparison(
+                "Sum, beside a busy process on each core",
+                f"{ours.workers} x {ours.devices}, plain, against Gloo",
+                name_of(size),
+                Side(ours, case),
+                Side(GLOO, case),
+                None,
+            )
+
+
 def _others() -> Iterator[Comparison]:
     def other(row: str, ours: Side, theirs: Side, target: float) -> Comparison:
         return Comparison("Other", row, "Ratio", ours, theirs, target)
@@ -104,6 +120,9 @@ def _others() -> Iterator[Comparison]:
     whole = Side(TWO_WORKERS, Case("sum", MIB))
     row = "1 MiB as 1,000 tensors, 2 x 1, against one tensor"
     yield other(row, Side(TWO_WORKERS, Case("list", MIB)), whole, 1 / 3)
+    row = "the same into new tensors"
+    parts, whole = (Side(TWO_WORKERS, Case(k, MIB)) for k in ("new sums", "new sum"))
+    yield other(row, parts, whole, 1 / 3)
 
     wide = Side(TWO_WORKERS, Case("sum", 16 * MIB))
     for dtype in ("float16", "bfloat16"):
@@ -111,4 +130,4 @@ def _others() -> Iterator[Comparison]:
         yield other(f"16 MiB of {dtype}, 2 x 1, against float32", narrow, wide, 0.7)
 
 
-COMPARISONS = (*_sums(), *_gathers(), *_others())
+COMPARISONS = (*_sums(), *_gathers(), *_crowded(), *_others())

@@ -56,6 +56,17 @@ def _list(library: Library, case: Case) -> Trial:
     )
 
 
+def _new_sums(library: Library, case: Case, count: int) -> Trial:
+    """Of a list, whose results the call allocates."""
+    own, total = _terms(library, case)
+    parts = [library.tensor(part) for part in np.array_split(own, count)]
+    return Trial(
+        lambda: parts,
+        library.new_sums,
+        lambda result: _same_bits(np.concatenate(result), total),
+    )
+
+
 def _gather(library: Library, case: Case) -> Trial:
     """Rank r has r + 1 times the case's size."""
     width = math.isqrt(case.size // 4)
@@ -100,6 +111,8 @@ def _step(library: Library, _: Case, alone: bool = False) -> Trial:
 TRIALS: dict[str, Callable[[Library, Case], Trial]] = {
     "sum": _sum,
     "list": _list,
+    "new sum": functools.partial(_new_sums, count=1),
+    "new sums": functools.partial(_new_sums, count=1000),
     "gather": _gather,
     "step": _step,
     "lone step": functools.partial(_step, alone=True),
