@@ -124,7 +124,7 @@ absl::Status ReadBytes(const Node* node, int64_t least, int64_t& bytes) {
   if (absl::EqualsIgnoreCase(unit, "MiB")) scale = kMiB;
   int32_t count = 0;
   if (scale == 0 || !absl::SimpleAtoi(number, &count) ||
-      count * scale < least || count * scale > kMiB) {
+      count * scale < least || count * scale > Tuning::kMaxBytes) {
     return node->where.Error(
         node->key, " must be from ", least,
         " to 1MiB, written as a whole number of bytes, KiB or MiB, not ",

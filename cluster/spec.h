@@ -45,10 +45,12 @@ struct WorkerSpec {
 
 // The resolver's values go into every view, so all workers cut tensors alike.
 struct Tuning {
-  // The most that one frame carries of a tensor: 16 B to 1 MiB.
-  int64_t segment_bytes = int64_t{1} << 20;
+  static constexpr int64_t kMaxBytes = int64_t{1} << 20;
+
+  // The most that one frame carries of a tensor: 16 B to kMaxBytes.
+  int64_t segment_bytes = int64_t{512} << 10;
   // Tensors ride in the roll call while their bytes times the number of workers
-  // stay within this: 0 to 1 MiB.
+  // stay within this: 0 to kMaxBytes.
   int64_t inline_bytes = int64_t{256} << 10;
 
   bool operator==(const Tuning&) const = default;

@@ -58,9 +58,9 @@ bool Assembly::complete() const {
 absl::Status Validate(const View& view, const ClusterSpec& spec) {
   bool sound = !view.members.empty() && view.epoch > 0 && IsCount(view.epoch) &&
                IsCount(view.committed) && view.tuning.segment_bytes > 0 &&
-               view.tuning.segment_bytes <= Tuning().segment_bytes &&
+               view.tuning.segment_bytes <= Tuning::kMaxBytes &&
                view.tuning.inline_bytes >= 0 &&
-               view.tuning.inline_bytes <= Tuning().segment_bytes;
+               view.tuning.inline_bytes <= Tuning::kMaxBytes;
   std::pair previous(0, -1);
   for (const Member& member : view.members) {
     sound &= PlaceOf(member) > previous && member.device >= 0 &&

@@ -26,6 +26,7 @@ muster_library(muster_collectives
   fault.cc
   fold.cc
   groups.cc
+  in_place.cc
   inline_call.cc
   inquest.cc
   lane.cc
@@ -37,9 +38,10 @@ muster_library(muster_collectives
   roll_call.cc
   roster.cc
   schedule.cc
-  step.cc)
+  step.cc
+  team.cc)
 target_link_libraries(muster_collectives
   PUBLIC muster_tensors absl::flat_hash_map absl::function_ref absl::time
-  PRIVATE absl::cord absl::str_format)
+  PRIVATE absl::cord absl::str_format Threads::Threads)
 
 add_subdirectory(gpu)

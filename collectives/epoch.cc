@@ -32,10 +32,12 @@ Roster WithNccl(Roster roster, const Gpus* gpus) {
 
 }  // namespace
 
-Epoch::Epoch(Roster roster, Outbox& outbox, Journal& journal, Gpus* gpus)
+Epoch::Epoch(Roster roster, Outbox& outbox, Journal& journal, Team& team,
+             Gpus* gpus)
     : roster_(WithNccl(std::move(roster), gpus)),
       outbox_(outbox),
       journal_(journal),
+      team_(team),
       gpus_(gpus),
       roll_call_(roster_),
       activity_(roster_.local().ranks),
@@ -157,7 +159,7 @@ void Epoch::Conclude(Call& call, absl::Time now) {
 }
 
 Lane& Epoch::LaneAt(int id) {
-  return lanes_.try_emplace(id, id, roster_, outbox_).first->second;
+  return lanes_.try_emplace(id, id, roster_, outbox_, team_).first->second;
 }
 
 Lane* Epoch::SharedLane(int id, int worker) {
@@ -192,7 +194,7 @@ void Epoch::LaunchKeyed() {
 bool Epoch::Advance(absl::Time now) {
   bool progressed = false;
   for (auto& [id, lane] : lanes_) {
-    progressed |= lane.Advance();
+    progressed |= lane.Advance(now);
     while (Call* call = lane.TakeFinished()) {
       End(*call, Code::kOk, now,
           [](int /*rank*/, Port& port) { port.Finish(); });

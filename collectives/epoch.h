@@ -47,7 +47,8 @@ inline constexpr absl::string_view kLeft = "left";
 class Epoch {
  public:
   // `gpus` is null on a worker without any.
-  Epoch(Roster roster, Outbox& outbox, Journal& journal, Gpus* gpus);
+  Epoch(Roster roster, Outbox& outbox, Journal& journal, Team& team,
+        Gpus* gpus);
   Epoch(const Epoch&) = delete;
   Epoch& operator=(const Epoch&) = delete;
   ~Epoch();
@@ -170,6 +171,7 @@ class Epoch {
   const Roster roster_;
   Outbox& outbox_;
   Journal& journal_;
+  Team& team_;
   Gpus* const gpus_;
   RollCall roll_call_;
   std::vector<Activity> activity_;  // By local replica.

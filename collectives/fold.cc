@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 namespace muster::collectives {
 namespace {
@@ -106,6 +107,18 @@ void FoldFinal(const Kernel& kernel, absl::Span<const Operand> operands,
     kernel.finish(folder.spare(), output + done * SizeOf(kernel.output), tile,
                   replicas);
   }
+}
+
+Bytes FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
+               int replicas, const Layout& to, std::byte* space) {
+  Buffer outputs = to.contiguous()
+                       ? Buffer{space + to.regions().front().offset, to.size()}
+                       : Buffer::Allocate(to.size());
+  FoldFinal(kernel, operands, to.size() / SizeOf(kernel.output), replicas,
+            outputs.data);
+  Bytes result = std::move(outputs).Seal();
+  to.Spread(result, space);
+  return result;
 }
 
 }  // namespace muster::collectives

@@ -11,6 +11,7 @@
 #include "absl/types/span.h"
 #include "collectives/bytes.h"
 #include "collectives/kernels.h"
+#include "collectives/layout.h"
 
 namespace muster::collectives {
 
@@ -31,6 +32,10 @@ void FoldPartial(const Kernel& kernel, absl::Span<const Operand> operands,
 // `output` may be an operand's own memory.
 void FoldFinal(const Kernel& kernel, absl::Span<const Operand> operands,
                int64_t count, int replicas, std::byte* output);
+
+// The same into the layout `to` of `space`. Returns the outputs in one piece.
+Bytes FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
+               int replicas, const Layout& to, std::byte* space);
 
 }  // namespace muster::collectives
 

@@ -55,11 +55,13 @@ int Groups::Subgroup::RankOf(int world_rank) const {
   return static_cast<int>(found - ranks.begin());
 }
 
-Groups::Groups(Roster world, Outbox& outbox, Journal& journal, Gpus* gpus)
+Groups::Groups(Roster world, Outbox& outbox, Journal& journal, Team& team,
+               Gpus* gpus)
     : outbox_(outbox),
       journal_(journal),
+      team_(team),
       gpus_(gpus),
-      world_(std::move(world), outbox, journal, gpus),
+      world_(std::move(world), outbox, journal, team, gpus),
       made_(world_.roster().local().ranks) {}
 
 absl::StatusOr<Groups::Family*> Groups::FindParent(
@@ -155,9 +157,10 @@ Groups::Subgroup& Groups::Create(uint64_t key, Family& parent,
   }
   roster.self = roster.FindWorker(world.local().id);
   const int present = roster.local().ranks;
-  Subgroup& subgroup = subgroups_[key] = {
-      std::make_unique<Epoch>(std::move(roster), outbox_, journal_, gpus_),
-      std::move(ranks), present, &parent};
+  Subgroup& subgroup =
+      subgroups_[key] = {std::make_unique<Epoch>(std::move(roster), outbox_,
+                                                 journal_, team_, gpus_),
+                         std::move(ranks), present, &parent};
   parent.children.insert(key);
 
   Epoch& epoch = *subgroup.epoch;

@@ -47,7 +47,8 @@ Submission CreationOf(const Opening& opening);
 class Groups {
  public:
   // As Epoch.
-  Groups(Roster world, Outbox& outbox, Journal& journal, Gpus* gpus);
+  Groups(Roster world, Outbox& outbox, Journal& journal, Team& team,
+         Gpus* gpus);
 
   // From local replicas. A `key` of 0 stands for the world.
   absl::StatusOr<Opening> Open(int rank, uint64_t parent,
@@ -116,6 +117,7 @@ class Groups {
 
   Outbox& outbox_;
   Journal& journal_;
+  Team& team_;
   Gpus* const gpus_;
   Epoch world_;
   Family family_;

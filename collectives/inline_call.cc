@@ -14,14 +14,7 @@ void Reduce(const Roster& roster, const Call& call, const Kernel& kernel,
     operands.push_back({.worker = roster.members[rank].worker,
                         .bytes = block.from.Extract(*call.inputs[rank])});
   }
-  if (block.to.contiguous()) {
-    FoldFinal(kernel, operands, block.length, roster.size(),
-              output + block.to.regions().front().offset);
-    return;
-  }
-  Buffer result = Buffer::Allocate(block.to.size());
-  FoldFinal(kernel, operands, block.length, roster.size(), result.data);
-  block.to.Spread(std::move(result).Seal(), output);
+  FoldInto(kernel, operands, roster.size(), block.to, output);
 }
 
 }  // namespace

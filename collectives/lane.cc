@@ -1,20 +1,29 @@
 #include "collectives/lane.h"
 
 #include <algorithm>
+#include <optional>
+
+#include "collectives/in_place.h"
 
 namespace muster::collectives {
 namespace {
 
-constexpr int64_t kOpenStripes = 4;
+// Few stripes stay in the cache, and they keep a busy processor fed. For each
+// kLull in which it has had nothing to do, a lane waits for a link or a replica
+// rather than for its processor, and opens one more.
+constexpr int64_t kLeastOpenStripes = 2;
+constexpr int64_t kMostOpenStripes = 8;
+constexpr absl::Duration kLull = absl::Microseconds(500);
 // How far a grant reaches past the stripes that its sender has opened.
-constexpr int64_t kGrantedStripes = 4;
+constexpr int64_t kGrantedStripes = 8;
 
 // Segments shrink as groups grow, so that a stripe stays near this size, until
 // they would no longer be worth a frame each.
-constexpr int64_t kStripeBytes = int64_t{4} << 20;
+constexpr int64_t kStripeBytes = int64_t{2} << 20;
 constexpr int64_t kLeastSegmentBytes = int64_t{32} << 10;
-// With no frames to fill, what counts is that segments stay in the cache.
-constexpr int64_t kLocalSegmentBytes = int64_t{256} << 10;
+// A worker's devices have a copy each, and all of those should stay in the
+// cache.
+constexpr int64_t kSharedSegmentBytes = int64_t{256} << 10;
 
 // After this much, Advance returns so that links and heartbeats get their turn.
 constexpr int64_t kBytesPerAdvance = int64_t{256} << 10;
@@ -29,7 +38,7 @@ int64_t SegmentLength(const Roster& roster, const Pass& pass) {
   const int64_t blocks = std::min(static_cast<int64_t>(pass.blocks.size()),
                                   roster.size() * devices);
   int64_t bytes = std::max(kStripeBytes / blocks / devices, kLeastSegmentBytes);
-  if (roster.num_workers() == 1) bytes = std::min(bytes, kLocalSegmentBytes);
+  if (devices > 1) bytes = std::min(bytes, kSharedSegmentBytes);
   bytes = std::min(bytes / 4096 * 4096, roster.segment_bytes);
   return std::max<int64_t>(bytes / pass.partial_unit(), 1);
 }
@@ -54,21 +63,24 @@ void SortAndDeduplicate(std::vector<int>& workers) {
 
 }  // namespace
 
-Lane::Lane(int id, const Roster& roster, Outbox& outbox)
+Lane::Lane(int id, const Roster& roster, Outbox& outbox, Team& team)
     : id_(id),
       roster_(roster),
       outbox_(outbox),
+      team_(team),
       early_bytes_(roster.num_workers()),
       granted_by_(roster.num_workers(), kGrantedStripes),
       granted_to_(roster.num_workers(), kGrantedStripes) {}
 
 void Lane::Add(Call& call, Plan plan) {
   for (Pass& pass : plan) {
+    const std::optional<int64_t> in_place = InPlaceLength(roster_, call, pass);
     Leg leg{
         .call = &call,
         .roles = RolesOf(ScheduleOf(roster_, pass),
                          static_cast<int>(pass.blocks.size()), roster_.self),
-        .segment_length = SegmentLength(roster_, pass),
+        .in_place = in_place.has_value(),
+        .segment_length = in_place.value_or(SegmentLength(roster_, pass)),
         .first_stripe = added_};
     for (const Role& role : leg.roles) {
       leg.senders.push_back(role.copy_from);
@@ -80,11 +92,10 @@ void Lane::Add(Call& call, Plan plan) {
     }
     SortAndDeduplicate(leg.senders);
     SortAndDeduplicate(leg.receivers);
-    int64_t longest = 0;
     for (const Block& block : pass.blocks) {
-      longest = std::max(longest, block.length);
+      leg.length = std::max(leg.length, block.length);
     }
-    added_ += (longest + leg.segment_length - 1) / leg.segment_length;
+    added_ += (leg.length + leg.segment_length - 1) / leg.segment_length;
     leg.end_stripe = added_;
     leg.pass = std::move(pass);
     legs_.push_back(std::move(leg));
@@ -116,10 +127,13 @@ int64_t Lane::GrantTo(int worker) {
   return granted_to_[worker] = next_stripe() + kGrantedStripes;
 }
 
-bool Lane::Advance() {
+bool Lane::Advance(absl::Time now) {
   if (legs_.empty()) return false;
+  const int64_t lulls = open_.empty() ? 0 : (now - last_progress_) / kLull;
+  const int64_t window = std::clamp(std::ssize(open_) + lulls,
+                                    kLeastOpenStripes, kMostOpenStripes);
   bool progressed = false;
-  while (TryOpen()) progressed = true;
+  while (TryOpen(window)) progressed = true;
 
   std::erase_if(fetching_, [this](const StepId& id) {
     const Step* step = Find(id);
@@ -139,6 +153,7 @@ bool Lane::Advance() {
     if (legs_.front().ends_call) finished_.push_back(legs_.front().call);
     legs_.pop_front();
   }
+  if (progressed) last_progress_ = now;
   return progressed;
 }
 
@@ -156,7 +171,7 @@ Step* Lane::Find(const StepId& id) const {
   return stripe.steps[id.block].get();
 }
 
-bool Lane::TryOpen() {
+bool Lane::TryOpen(int64_t window) {
   const int64_t next = next_stripe();
   if (next == added_) return false;
   const Leg& leg = *std::find_if(
@@ -168,7 +183,8 @@ bool Lane::TryOpen() {
   for (const int worker : leg.senders) {
     if (granted_to_[worker] < wanted) Send(worker, Grant{id_, GrantTo(worker)});
   }
-  if (open_.size() == kOpenStripes) return false;
+  // A stripe in place is as much work as one turn may have.
+  if (std::ssize(open_) >= (leg.in_place ? 1 : window)) return false;
   for (const int worker : leg.receivers) {
     if (granted_by_[worker] <= next) return false;
   }
@@ -184,6 +200,10 @@ void Lane::Open(const Leg& leg) {
   const int64_t begin = (number - leg.first_stripe) * leg.segment_length;
   const auto blocks = static_cast<int>(leg.pass.blocks.size());
   Stripe& stripe = open_.emplace_back();
+  if (leg.in_place) {
+    return RunInPlace(roster_, *leg.call, leg.pass, begin,
+                      std::min(begin + leg.segment_length, leg.length), team_);
+  }
   stripe.steps.resize(blocks);
   // Starting past this worker's place puts the blocks that peers wait for ahead
   // of its own, and keeps workers from all turning to the same peer first.

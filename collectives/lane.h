@@ -24,17 +24,19 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "collectives/frame.h"
 #include "collectives/plan.h"
 #include "collectives/roll_call.h"
 #include "collectives/roster.h"
 #include "collectives/step.h"
+#include "collectives/team.h"
 
 namespace muster::collectives {
 
 class Lane {
  public:
-  Lane(int id, const Roster& roster, Outbox& outbox);
+  Lane(int id, const Roster& roster, Outbox& outbox, Team& team);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
 
@@ -48,7 +50,7 @@ class Lane {
   int64_t GrantTo(int worker);
 
   // Does a bounded amount of work, and returns whether there was any.
-  bool Advance();
+  bool Advance(absl::Time now);
 
   // The next call that has nothing left to do on this worker, or null.
   Call* TakeFinished();
@@ -68,6 +70,9 @@ class Lane {
     std::vector<Role> roles;
     std::vector<int> senders;
     std::vector<int> receivers;
+    // Whether its stripes need no steps, and are over once they have opened.
+    bool in_place = false;
+    int64_t length = 0;  // Of the longest block.
     int64_t segment_length = 0;
     int64_t first_stripe = 0;
     int64_t end_stripe = 0;
@@ -89,7 +94,7 @@ class Lane {
     return retired_ + static_cast<int64_t>(open_.size());
   }
   Step* Find(const StepId& id) const;
-  bool TryOpen();
+  bool TryOpen(int64_t window);
   void Open(const Leg& leg);
   void Accept(int worker, Segment segment);
   int64_t Run(const StepId& id);
@@ -99,6 +104,7 @@ class Lane {
   const int id_;
   const Roster& roster_;
   Outbox& outbox_;
+  Team& team_;
 
   std::deque<Leg> legs_;
   int64_t added_ = 0;    // Stripes in all legs so far.
@@ -107,6 +113,7 @@ class Lane {
   std::deque<StepId> fetching_;  // Steps that wait for local replicas.
   std::deque<StepId> ready_;     // Steps that may be able to run.
   std::deque<Call*> finished_;
+  absl::Time last_progress_;
 
   // Segments of stripes that are granted but not yet open.
   std::multimap<int64_t, std::pair<int, Segment>> early_;

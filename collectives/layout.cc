@@ -60,6 +60,7 @@ void Layout::Collect(const std::byte* space, std::byte* stream) const {
 }
 
 void Layout::Spread(const Bytes& stream, std::byte* space) const {
+  if (contiguous() && stream.data() == space + regions_.front().offset) return;
   ByteReader reader(stream);
   for (const Region& region : regions_) {
     for (int64_t done = 0; done < region.count;) {

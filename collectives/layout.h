@@ -48,7 +48,7 @@ class Layout {
   // The layout of the stream's bytes [begin, end), cut short at size().
   Layout Slice(int64_t begin, int64_t end) const;
 
-  // Copies the stream out of `space`, or into it.
+  // Copies the stream out of `space`, or into it unless it lies there already.
   void Collect(const std::byte* space, std::byte* stream) const;
   void Spread(const Bytes& stream, std::byte* space) const;
   // The stream, copied only if it is not contiguous in `space`, which must be

@@ -37,6 +37,13 @@ class Port {
   // Memory that, once written, costs least to Deliver to `output`.
   virtual Buffer Reserve(const Layout& output) = 0;
   virtual void Deliver(const Layout& output, const Bytes& bytes) = 0;
+  // After Begin: the whole input and the whole output, where the daemon can use
+  // them in place. Ask again in each turn of the event loop.
+  struct Mapped {
+    Bytes::Piece input;
+    std::byte* output = nullptr;
+  };
+  virtual Mapped mapped() const { return {}; }
   // Of a call on a GPU, once its tensors may be used: where they are. Otherwise
   // null. The replica does not hear that the call has ended while this is held.
   virtual std::shared_ptr<const GpuTensors> OnGpu() { return nullptr; }

@@ -232,12 +232,13 @@ absl::Status Session::Locate(const v1::Place& place,
                              const collectives::Specs& specs,
                              SessionPort::Place& found) const {
   const auto buffer = buffers_.find(place.buffer());
+  const int64_t size = collectives::BytesOf(specs);
   if (buffer == buffers_.end() || specs.empty() || place.offset() < 0 ||
-      place.offset() > buffer->second->size() - collectives::BytesOf(specs)) {
+      place.offset() > buffer->second->size() - size) {
     return absl::InvalidArgumentError(
         "a tensor's place is not within a buffer that the replica has shared");
   }
-  found = {buffer->second, place.offset()};
+  found = {buffer->second, place.offset(), size};
   return absl::OkStatus();
 }
 

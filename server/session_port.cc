@@ -50,7 +50,7 @@ collectives::Port::Fetched SessionPort::Fetch(const Layout& input) {
   if (input_place_.buffer == nullptr) return courier().Pull(id(), input);
   if (input.contiguous()) return at_hand(Lend(input_place_, input).Seal());
   Buffer copy = Buffer::Allocate(input.size());
-  input.Collect(input_place_.buffer->data() + input_place_.offset, copy.data);
+  input.Collect(input_place_.data(), copy.data);
   return at_hand(std::move(copy).Seal());
 }
 
@@ -65,11 +65,13 @@ void SessionPort::Deliver(const Layout& output, const Bytes& bytes) {
   if (outcome_) return output.Spread(bytes, CollectedOutput());
   if (output_place_.buffer == nullptr)
     return courier().Push(id(), output, bytes);
-  std::byte* space = output_place_.buffer->data() + output_place_.offset;
-  if (!output.contiguous() ||
-      bytes.data() != space + output.regions().front().offset) {
-    output.Spread(bytes, space);
-  }
+  output.Spread(bytes, output_place_.data());
+}
+
+collectives::Port::Mapped SessionPort::mapped() const {
+  const Bytes::Piece shared(input_place_.data(), input_place_.size);
+  return {input_ ? Bytes::Piece(input_->data(), input_->size()) : shared,
+          output_place_.data()};
 }
 
 void SessionPort::Finish() {

@@ -24,8 +24,13 @@ class SessionPort final : public ClientPort {
  public:
   // A tensor in a shared buffer, or none. It lies within the buffer.
   struct Place {
+    std::byte* data() const {
+      return buffer ? buffer->data() + offset : nullptr;
+    }
+
     std::shared_ptr<SharedBuffer> buffer;
     int64_t offset = 0;
+    int64_t size = 0;
   };
 
   SessionPort(uint64_t id, Courier& courier, std::vector<uint64_t>& ended,
@@ -40,6 +45,7 @@ class SessionPort final : public ClientPort {
   collectives::Buffer Reserve(const collectives::Layout& output) override;
   void Deliver(const collectives::Layout& output,
                const collectives::Bytes& bytes) override;
+  Mapped mapped() const override;
   bool Backlogged() const override { return courier().Backlogged(); }
   bool Stalled(absl::Time now) const override { return courier().Stalled(now); }
   void Finish() override;

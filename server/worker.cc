@@ -183,7 +183,7 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   peers_.OnView(*view);
   int64_t inline_bytes = 0;
   if (peers_.IsInView(self_.index, self_.incarnation)) {
-    groups_.emplace(RosterOf(*view), network_, journal_, self_.gpus);
+    groups_.emplace(RosterOf(*view), network_, journal_, team_, self_.gpus);
     desk_.emplace(*groups_, membership_);
     inline_bytes = world().roster().InlineLimit(world().roster().self);
     network_.Log(absl::StrCat("Epoch ", view->epoch, " of group \"", kWorld,

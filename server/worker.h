@@ -122,6 +122,7 @@ class Worker {
   Membership membership_;
   PeerWatch peers_;
   collectives::Journal journal_;
+  collectives::Team team_;
   // Both or neither.
   std::optional<collectives::Groups> groups_;
   std::optional<SubgroupDesk> desk_;

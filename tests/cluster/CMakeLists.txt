@@ -32,6 +32,7 @@ muster_test(cluster_test SUITE cluster
     conformance_test.cc
     failure_test.cc
     gradients_test.cc
+    in_place_test.cc
     input_test.cc
     mismatch_test.cc
     nest_test.cc
@@ -46,5 +47,5 @@ muster_test(cluster_test SUITE cluster
   LIBRARIES testbed)
 # Most of the compiler's time goes into GoogleTest's headers, and most of the
 # tests' into their daemons.
-set_target_properties(cluster_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
+set_target_properties(cluster_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_compile_options(cluster_test PRIVATE -Og)

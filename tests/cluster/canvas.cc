@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <numeric>
 #include <string>
 
@@ -86,6 +87,29 @@ testing::AssertionResult AddsUpTo(const IndexedSlices& actual,
   const Array dense = Densify(ArrayOf(actual.values), ArrayOf(actual.indices),
                               expected.shape[0]);
   return Equals(ViewOf(dense), expected);
+}
+
+std::vector<Tensor> Share(Group& group, const std::vector<Array>& arrays) {
+  int64_t bytes = 0;
+  for (const Array& array : arrays) bytes += std::ssize(array.bytes);
+  const auto buffer =
+      std::make_shared<Tensor>(group.Empty({bytes}, DType::kUInt8).value());
+  std::vector<Tensor> tensors;
+  std::byte* next = buffer->mutable_data();
+  for (const Array& array : arrays) {
+    tensors.emplace_back(next, array.dtype, ViewOf(array).shape(), Strides(),
+                         buffer);
+    std::memcpy(next, array.bytes.data(), array.bytes.size());
+    next += array.bytes.size();
+  }
+  return tensors;
+}
+
+std::vector<Tensor> ShareBlank(Group& group, std::vector<Array> arrays) {
+  for (Array& array : arrays) {
+    for (char& byte : array.bytes) byte = static_cast<char>(~byte);
+  }
+  return Share(group, arrays);
 }
 
 Canvas::Canvas(Group& group, const Array& like, std::mt19937_64& random)

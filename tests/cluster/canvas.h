@@ -28,6 +28,11 @@ Array ArrayOf(const TensorView& view);
 testing::AssertionResult AddsUpTo(const IndexedSlices& actual,
                                   const Array& expected);
 
+// Copies of `arrays`, one after another in a buffer from Group::Empty.
+std::vector<Tensor> Share(Group& group, const std::vector<Array>& arrays);
+// The same with every bit flipped, for results to replace.
+std::vector<Tensor> ShareBlank(Group& group, std::vector<Array> arrays);
+
 // A tensor at a random place in a larger buffer whose other bytes are marked.
 // The buffer is plain or shared memory on the replica's device. The tensor is
 // contiguous, or has gaps and axes that are swapped or reversed.

@@ -86,6 +86,22 @@ class Exchange {
     }
   }
 
+  // The same, with each list whole in shared memory.
+  void RunShared(Group& group) const {
+    SCOPED_TRACE(absl::StrCat("kind ", kind_, ", seed ", seed_));
+    const Side& mine = ranks_[group.rank()];
+    const std::vector<Tensor> inputs = Share(group, mine.inputs);
+    const std::vector<Tensor> outputs = ShareBlank(group, mine.expected);
+    Lengths sizes;
+    ASSERT_OK(
+        Call(group, {inputs.begin(), inputs.end()}, outputs, mine.splits, sizes)
+            .status());
+    for (size_t i = 0; i < inputs.size(); ++i)
+      EXPECT_TRUE(Equals(inputs[i], mine.inputs[i]));
+    for (size_t i = 0; i < outputs.size(); ++i)
+      EXPECT_TRUE(Equals(outputs[i], mine.expected[i]));
+  }
+
  private:
   // By tensor.
   struct Side {

@@ -1,8 +1,10 @@
 // The gRPC-free core on real threads, for ThreadSanitizer: the shared-memory
-// channel with its sleeps, and workers that hand each other borrowed memory.
+// channel with its sleeps, a team, and workers that hand each other borrowed
+// memory.
 
 #include <gtest/gtest.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -23,6 +25,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/resolver.h"
 #include "collectives/fault.h"
+#include "collectives/team.h"
 #include "muster/error.h"
 #include "proto/local_channel.h"
 #include "server/worker.h"
@@ -114,6 +117,30 @@ TEST(Threads, TheChannelLosesNoRecordAndNoWakeUp) {
     const proto::UniqueFd client_end(ends[1]);
     Converse(channel, client_end.get(), /*records=*/5000, in_flight);
   }
+}
+
+TEST(Threads, ATeamRunsEachIndexOnceAndIsDoneWhenItReturns) {
+  collectives::Team team;
+  for (int loop = 0; loop < 3000; ++loop) {
+    std::vector<int> runs(Mix(loop, 0) % 40);
+    team.ForEach(std::ssize(runs), 1 + loop % 4, [&](int64_t index) {
+      if (index % 8 == 0) std::this_thread::yield();
+      ++runs[index];
+    });
+    ASSERT_EQ(runs, std::vector(runs.size(), 1));
+  }
+}
+
+TEST(Threads, ATeamSharesTheWorkWhereThereIsASecondCore) {
+  cpu_set_t cores;
+  ASSERT_EQ(sched_getaffinity(0, sizeof(cores), &cores), 0);
+  if (CPU_COUNT(&cores) < 2) GTEST_SKIP();
+  std::promise<void> second_ran;
+  collectives::Team().ForEach(2, 2, [&](int64_t index) {
+    if (index == 1) return second_ran.set_value();
+    EXPECT_EQ(second_ran.get_future().wait_for(kLostWakeUp),
+              std::future_status::ready);
+  });
 }
 
 // A locked queue of work for one thread.

@@ -1,0 +1,69 @@
+// How much a lane has in flight when its peer does not answer.
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <variant>
+
+#include "collectives/epoch.h"
+#include "tests/sim/memory_port.h"
+
+namespace muster::sim {
+namespace {
+
+// The first of two workers in a long sum. Each stripe sends one segment.
+class UnansweredSum final : private collectives::Outbox {
+ public:
+  UnansweredSum() {
+    const Operation sum = {.collective = collectives::Collective::kAllReduce,
+                           .lengths = {10'000, 10'000}};
+    epoch_.Submit(0, MemoryPort::Submit(sum, 0, [](const auto&) {}), now_);
+    epoch_.Receive(
+        1,
+        collectives::Row{
+            .instance = {.number = 1},
+            .descriptors = {std::make_shared<collectives::Descriptor>(
+                sum.DescriptorOf(1))},
+            .grant = 1000},
+        now_);
+  }
+
+  int SegmentsAfter(absl::Duration lull) {
+    now_ += lull;
+    while (epoch_.Advance(now_)) {
+    }
+    return segments_;
+  }
+
+ private:
+  static collectives::Roster TwoWorkers() {
+    collectives::Roster roster{.segment_bytes = 64};
+    roster.Add(0, "worker:0", {});
+    roster.Add(1, "worker:1", {});
+    return roster;
+  }
+
+  void Send(int /*worker_id*/, collectives::Frame frame) override {
+    if (std::holds_alternative<collectives::Segment>(frame.body)) ++segments_;
+  }
+  void Log(absl::string_view message) override { ADD_FAILURE() << message; }
+
+  absl::Time now_ = absl::UnixEpoch() + absl::Hours(1);
+  int segments_ = 0;
+  collectives::Journal journal_;
+  collectives::Team team_;
+  collectives::Epoch epoch_{TwoWorkers(), *this, journal_, team_, nullptr};
+};
+
+TEST(Window, ItWidensWithEachLullUpToABound) {
+  UnansweredSum sum;
+  EXPECT_EQ(sum.SegmentsAfter(absl::ZeroDuration()), 2);
+  EXPECT_EQ(sum.SegmentsAfter(absl::Microseconds(400)), 2);
+  EXPECT_EQ(sum.SegmentsAfter(absl::Microseconds(200)), 3);
+  EXPECT_EQ(sum.SegmentsAfter(absl::Milliseconds(1)), 5);
+  EXPECT_EQ(sum.SegmentsAfter(absl::Seconds(1)), 8);
+  EXPECT_EQ(sum.SegmentsAfter(absl::Seconds(1)), 8);
+}
+
+}  // namespace
+}  // namespace muster::sim
