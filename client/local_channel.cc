@@ -12,17 +12,17 @@
 
 #include "client/channel.h"
 #include "client/fork_guard.h"
+#include "cluster/spin_guard.h"
 #include "cluster/stall_clock.h"
 #include "proto/ring.h"
 
 namespace muster::client {
 namespace {
 
-// A small call is over in less, and so costs no sleep and no wake-up. The
-// thread yields between looks, so it takes no core from anyone who has a use
-// for it.
+// A small call is over in less, and so costs no sleep and no wake-up.
 constexpr absl::Duration kSpin = absl::Microseconds(300);
-// A daemon's death wakes nobody, so its socket is looked at this often.
+// Only a thread that sleeps hears of its daemon's death. Others look this
+// often.
 constexpr absl::Duration kLivenessPeriod = absl::Milliseconds(20);
 
 class LocalChannel final : public Channel {
@@ -79,15 +79,19 @@ class LocalChannel final : public Channel {
   }
 
   void Wait(absl::Duration most) override {
+    if (const int core = sched_getcpu(); core != shared().client_core)
+      shared().client_core = core;
     const absl::Time start = cluster::MonotonicNow();
-    while (cluster::MonotonicNow() - start < std::min(kSpin, most)) {
+    absl::Time now = start;
+    for (; now - start < std::min(kSpin, most) && spin_guard_.MaySpin(now);
+         now = cluster::MonotonicNow()) {
       if (HasNews()) return;
-      sched_yield();
+      spin_guard_.Yield();
     }
+    const absl::Duration left = most - (now - start);
     shared().client_asleep.store(1);
-    if (!HasNews() && most > kSpin) {
-      proto::SleepWhileRaised(shared().client_asleep,
-                              absl::ToChronoNanoseconds(most - kSpin));
+    if (!HasNews() && left > absl::ZeroDuration()) {
+      closed_ |= !proto::SleepOn(socket_.fd(), absl::ToChronoNanoseconds(left));
     }
     shared().client_asleep.store(0);
   }
@@ -114,20 +118,15 @@ class LocalChannel final : public Channel {
             requests.written - requests.read < proto::kRingBytes);
   }
 
-  // If the socket is full, the daemon has wake-ups enough.
   void WakeDaemon() {
-    std::atomic<uint32_t>& asleep = shared().daemon_asleep;
-    if (asleep.load() != 0 && asleep.exchange(0) != 0) {
-      proto::SendNote(socket_.fd(), {proto::Note::Kind::kWake});
-    }
+    proto::LowerAndWake(shared().daemon_asleep, socket_.fd());
   }
 
-  // The daemon never writes to the socket, so any event is its closing.
   bool IsClosed() {
     const absl::Time now = cluster::MonotonicNow();
     if (!closed_ && now >= next_liveness_check_) {
       next_liveness_check_ = now + kLivenessPeriod;
-      pollfd watched = {.fd = socket_.fd(), .events = POLLIN};
+      pollfd watched = {.fd = socket_.fd(), .events = POLLRDHUP};
       closed_ = poll(&watched, 1, 0) > 0;
     }
     return closed_;
@@ -137,6 +136,9 @@ class LocalChannel final : public Channel {
   std::optional<proto::Mapping> mapping_;
   std::optional<proto::RingWriter> requests_;
   std::optional<proto::RingReader> replies_;
+
+  // The driving thread's.
+  cluster::SpinGuard spin_guard_;
   absl::Time next_liveness_check_ = absl::InfinitePast();
   bool closed_ = false;
 

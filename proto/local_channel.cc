@@ -1,17 +1,15 @@
 #include "proto/local_channel.h"
 
 #include <fcntl.h>
-#include <linux/futex.h>
 #include <linux/magic.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <cstring>
 #include <ctime>
 
@@ -156,17 +154,21 @@ bool Mapping::Detach(int64_t offset, int64_t size) const {
   return false;
 }
 
-// std::atomic::wait will not do: it uses futexes private to one process.
-void SleepWhileRaised(std::atomic<uint32_t>& flag,
-                      std::chrono::nanoseconds most) {
-  const timespec timeout = {.tv_sec = most.count() / std::nano::den,
-                            .tv_nsec = most.count() % std::nano::den};
-  syscall(SYS_futex, &flag, FUTEX_WAIT, 1, &timeout, nullptr, 0);
+void LowerAndWake(std::atomic<uint32_t>& asleep, int socket) {
+  // If the socket is full, the other side has wake-ups enough.
+  if (asleep.load() != 0 && asleep.exchange(0) != 0) {
+    SendNote(socket, {Note::Kind::kWake});
+  }
 }
 
-void LowerAndWake(std::atomic<uint32_t>& flag) {
-  if (flag.load() == 0 || flag.exchange(0) == 0) return;
-  syscall(SYS_futex, &flag, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+bool SleepOn(int socket, std::chrono::nanoseconds most) {
+  const timespec timeout = {.tv_sec = most.count() / std::nano::den,
+                            .tv_nsec = most.count() % std::nano::den};
+  pollfd watched = {.fd = socket, .events = POLLIN};
+  if (ppoll(&watched, 1, &timeout, nullptr) <= 0) return true;
+  std::array<Note, 16> notes;
+  const ssize_t size = recv(socket, notes.data(), sizeof(notes), MSG_DONTWAIT);
+  return size > 0 || (size < 0 && errno != ECONNRESET);
 }
 
 }  // namespace muster::proto

@@ -5,7 +5,7 @@
 // memfd that holds a Channel followed by the staging area. From then on the
 // Requests and Replies of worker.proto pass through the Channel's rings, and
 // the socket is left with three jobs: it carries the memfds of shared buffers,
-// it wakes a sleeping daemon, and its closing tells each side of the other's
+// it wakes a side that sleeps, and its closing tells each side of the other's
 // death.
 //
 // The functions here fail by returning an invalid result with errno set.
@@ -36,10 +36,12 @@ struct Channel {
   Ring requests;
   Ring replies;
   // Each side raises its flag, looks at the rings once more, and sleeps.
-  // Whoever lowers the other's flag wakes it: the daemon by a Note, the client
-  // by futex.
+  // Whoever lowers the other's flag wakes it with a Note. Unlike a futex, that
+  // makes Linux prefer the waker's core if none is idle.
   alignas(64) std::atomic<uint32_t> daemon_asleep;
   alignas(64) std::atomic<uint32_t> client_asleep;
+  // The core on which the client last waited. Only a hint.
+  alignas(64) std::atomic<int32_t> client_core;
   // Raised by a client that has given its daemon up. If that was only frozen,
   // it must keep off the client's GPU memory when it wakes.
   alignas(64) std::atomic<uint32_t> abandoned;
@@ -120,10 +122,11 @@ class Mapping {
   int64_t size_;
 };
 
-// The client's side of `client_asleep`: sleeps while it is raised.
-void SleepWhileRaised(std::atomic<uint32_t>& flag,
-                      std::chrono::nanoseconds most);
-void LowerAndWake(std::atomic<uint32_t>& flag);
+// Wakes the other side if it has raised its flag.
+void LowerAndWake(std::atomic<uint32_t>& asleep, int socket);
+// The client's sleep, until it is woken or `most` has passed. Returns false if
+// the daemon has closed the socket.
+bool SleepOn(int socket, std::chrono::nanoseconds most);
 
 }  // namespace muster::proto
 

@@ -35,6 +35,7 @@ add_executable(musterd
   gate.cc
   guest_list.cc
   health.cc
+  idler.cc
   leases.cc
   link.cc
   local_session.cc

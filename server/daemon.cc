@@ -1,6 +1,5 @@
 #include "server/daemon.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,6 +17,7 @@
 #include "cluster/stall_clock.h"
 #include "collectives/gpu/gpus.h"
 #include "server/enrollment.h"
+#include "server/idler.h"
 #include "server/local_session.h"
 #include "server/log.h"
 #include "server/mesh.h"
@@ -31,9 +31,6 @@
 namespace muster::server {
 namespace {
 
-// After work, the loop looks for more for this long before it sleeps. It yields
-// between looks, so it takes no core from anyone who has a use for it.
-constexpr absl::Duration kSpin = absl::Microseconds(500);
 // When a launcher restarts a job, the last daemon has the port until it has
 // said its farewells.
 constexpr absl::Duration kPortPatience = absl::Seconds(8);
@@ -87,7 +84,7 @@ class Daemon {
   std::optional<Mesh> mesh_;
   std::unique_ptr<Metrics> metrics_;  // Null unless they are asked for.
   std::vector<std::unique_ptr<Session>> sessions_;
-  absl::Time last_work_ = absl::InfinitePast();
+  Idler idler_;
   bool stopping_ = false;
   absl::Status failure_;
 };
@@ -326,9 +323,10 @@ void Daemon::Turn() {
     settling |= session->settling();
   }
   std::erase_if(sessions_, [](const auto& session) { return session->gone(); });
-  if (worked || (gpus_ && gpus_->working())) last_work_ = loop().now();
+  const bool busy = worked || (gpus_ && gpus_->working());
+  if (busy) idler_.NoteWork(loop().now());
 
-  const bool spins = worked || loop().now() - last_work_ < kSpin;
+  const bool spins = busy || idler_.Spins(loop().now());
   const bool sleeps = !spins && std::all_of(sessions_.begin(), sessions_.end(),
                                             [](const auto& session) {
                                               return session->Doze();
@@ -341,8 +339,8 @@ void Daemon::Turn() {
     for (const auto& session : sessions_) session->WakeUp();
   }
   // Heartbeats alone are no reason to spin.
-  if (happened && in_call) last_work_ = loop().now();
-  if (spins && !worked && !happened) sched_yield();
+  if (happened && in_call) idler_.NoteWork(loop().now());
+  if (spins && !worked && !happened) idler_.Yield(loop().now(), sessions_);
 }
 
 absl::Status Daemon::Run() {

@@ -53,7 +53,7 @@ bool LocalSession::ReadRequests(size_t most) {
                          : collectives::Bytes::Adopt(std::move(record_.data)));
   }
   if (requests_.writer_blocked()) {
-    proto::LowerAndWake(channel_.client_asleep);
+    proto::LowerAndWake(channel_.client_asleep, socket_.get());
     return true;
   }
   return lively;
@@ -87,7 +87,8 @@ void LocalSession::Send(const v1::Reply& reply,
 }
 
 void LocalSession::Flush() {
-  if (replies_.Flush()) proto::LowerAndWake(channel_.client_asleep);
+  if (replies_.Flush())
+    proto::LowerAndWake(channel_.client_asleep, socket_.get());
 }
 
 bool LocalSession::Doze() {

@@ -25,6 +25,10 @@ class LocalSession final : public Session {
   void Flush() override;
   bool Doze() override;
   void WakeUp() override { channel_.daemon_asleep.store(0); }
+  std::optional<int> waiting_core() const override {
+    return in_call() ? std::optional(channel_.client_core.load())
+                     : std::nullopt;
+  }
 
  private:
   void Send(const v1::Reply& reply, const collectives::Bytes& data) override;

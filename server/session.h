@@ -52,6 +52,8 @@ class Session : protected Carrier, private Listener {
   virtual bool Doze() { return true; }
   virtual void WakeUp() {}
   virtual void Tick();
+  // The core on which a client on this host waits for a call, if one does.
+  virtual std::optional<int> waiting_core() const { return std::nullopt; }
 
   // Leaves the group. `how` completes "rank 2 ...", and the client gets
   // `status`.
@@ -81,6 +83,7 @@ class Session : protected Carrier, private Listener {
 
   static absl::Status MalformedRequest();
 
+  bool in_call() const { return !calls_.empty(); }
   EventLoop& loop() const { return loop_; }
   // Whether the client promised to answer pulses, and has stopped.
   bool IsSilent() const;

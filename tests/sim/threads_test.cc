@@ -55,7 +55,7 @@ void Echo(proto::Channel& channel, int socket) {
                     std::as_bytes(std::span(record.data)));
     }
     if (replies.Flush() || requests.writer_blocked()) {
-      proto::LowerAndWake(channel.client_asleep);
+      proto::LowerAndWake(channel.client_asleep, socket);
     }
     channel.daemon_asleep.store(1);
     if (!requests.CanRead() && !replies.CanFlush()) {
@@ -82,9 +82,8 @@ void Converse(proto::Channel& channel, int socket, int records, int in_flight) {
     const bool flushed = requests.Flush();
     const bool read =
         replies.Read(record) == proto::RingReader::Result::kRecord;
-    if ((flushed || replies.writer_blocked()) &&
-        channel.daemon_asleep.exchange(0) != 0) {
-      proto::SendNote(socket, {proto::Note::Kind::kWake});
+    if (flushed || replies.writer_blocked()) {
+      proto::LowerAndWake(channel.daemon_asleep, socket);
     }
     if (read) {
       ASSERT_EQ(record.message, absl::StrCat(received));
@@ -95,7 +94,7 @@ void Converse(proto::Channel& channel, int socket, int records, int in_flight) {
     channel.client_asleep.store(1);
     if (!replies.CanRead() && !requests.CanFlush()) {
       const auto start = std::chrono::steady_clock::now();
-      proto::SleepWhileRaised(channel.client_asleep, kLostWakeUp);
+      ASSERT_TRUE(proto::SleepOn(socket, kLostWakeUp));
       ASSERT_TRUE(std::chrono::steady_clock::now() - start < kLostWakeUp);
     }
     channel.client_asleep.store(0);

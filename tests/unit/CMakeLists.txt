@@ -10,6 +10,7 @@ set(sources
   ring_test.cc
   schedule_checker.cc
   schedule_test.cc
+  spin_guard_test.cc
   tensor_test.cc)
 add_library(unit_test_settings INTERFACE)
 target_link_libraries(unit_test_settings INTERFACE

@@ -1,0 +1,50 @@
+#include "server/idler.h"
+
+#include <sched.h>
+
+#include <optional>
+
+namespace muster::server {
+namespace {
+
+constexpr absl::Duration kSpin = absl::Microseconds(500);
+// A yield that takes this long has let another thread work.
+constexpr absl::Duration kOthersWork = absl::Microseconds(5);
+constexpr absl::Duration kMovePeriod = absl::Milliseconds(1);
+
+// If the thread may run there. It stays free to run wherever it could before.
+void MoveToCore(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core >= CPU_SETSIZE ||
+      sched_getaffinity(0, sizeof(allowed), &allowed) != 0 ||
+      !CPU_ISSET(core, &allowed)) {
+    return;
+  }
+  cpu_set_t only;
+  CPU_ZERO(&only);
+  CPU_SET(core, &only);
+  sched_setaffinity(0, sizeof(only), &only);
+  sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
+}  // namespace
+
+bool Idler::Spins(absl::Time now) const {
+  return now - last_work_ < kSpin && guard_.MaySpin(now);
+}
+
+void Idler::Yield(absl::Time now,
+                  absl::Span<const std::unique_ptr<Session>> sessions) {
+  if (guard_.Yield() < kOthersWork || now < next_move_) return;
+  const int own = sched_getcpu();
+  std::optional<int> theirs;
+  for (const std::unique_ptr<Session>& session : sessions) {
+    if (const std::optional<int> core = session->waiting_core()) theirs = core;
+    if (theirs == own) return;
+  }
+  if (!theirs) return;
+  next_move_ = now + kMovePeriod;
+  MoveToCore(*theirs);
+}
+
+}  // namespace muster::server

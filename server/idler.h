@@ -1,0 +1,37 @@
+// What the event loop's thread does between one piece of work and the next:
+// whether it spins or sleeps, and on which core. Only that thread may call it.
+
+#ifndef MUSTER_SERVER_IDLER_H_
+#define MUSTER_SERVER_IDLER_H_
+
+#include <memory>
+
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "cluster/spin_guard.h"
+#include "server/session.h"
+
+namespace muster::server {
+
+class Idler {
+ public:
+  void NoteWork(absl::Time now) { last_work_ = now; }
+  // Whether to look for more work rather than sleep.
+  bool Spins(absl::Time now) const;
+
+  // Between two looks. The scheduler leaves a spinning thread where it is, even
+  // behind another daemon while its own replicas wait on an idle core. So one
+  // that finds its core in use moves to theirs, which also has their tensors in
+  // its cache.
+  void Yield(absl::Time now,
+             absl::Span<const std::unique_ptr<Session>> sessions);
+
+ private:
+  cluster::SpinGuard guard_;
+  absl::Time last_work_ = absl::InfinitePast();
+  absl::Time next_move_ = absl::InfinitePast();
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_IDLER_H_
