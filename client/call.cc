@@ -19,8 +19,19 @@ using Regions = google::protobuf::RepeatedPtrField<v1::Region>;
 template <typename View>
 void Describe(absl::Span<const View> views,
               google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+  specs.Reserve(static_cast<int>(views.size()));
   for (const View& view : views)
     client::Describe(view.dtype(), view.shape(), specs);
+}
+
+bool AreAlike(absl::Span<const TensorView> inputs,
+              absl::Span<const Tensor> outputs) {
+  return std::equal(inputs.begin(), inputs.end(), outputs.begin(),
+                    outputs.end(),
+                    [](const TensorView& input, const Tensor& output) {
+                      return input.dtype() == output.dtype() &&
+                             input.shape() == output.shape();
+                    });
 }
 
 // Whether each element of the result comes from the same element of the inputs.
@@ -101,9 +112,13 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
         overwritten);
   }
   if (refusal.ok()) {
-    if (descriptor.inputs().empty())
+    if (descriptor.inputs().empty()) {
       Describe(spec.inputs, *descriptor.mutable_inputs());
-    Describe(outputs.views(), *descriptor.mutable_outputs());
+      descriptor.set_outputs_as_inputs(!spec.outputs.empty() &&
+                                       AreAlike(spec.inputs, spec.outputs));
+    }
+    if (!descriptor.outputs_as_inputs())
+      Describe(outputs.views(), *descriptor.mutable_outputs());
 
     // With room for the rest of the request.
     if (descriptor.ByteSizeLong() < proto::kMaxRequestBytes - 1024) return;
@@ -121,6 +136,7 @@ void Call::Refuse(const absl::Status& reason, v1::Call& request) {
   outputs = {};
   descriptor.clear_inputs();
   descriptor.clear_outputs();
+  descriptor.clear_outputs_as_inputs();
   descriptor.clear_splits();
   descriptor.clear_structure();
   descriptor.clear_dense_rows();
@@ -143,12 +159,13 @@ absl::Status Call::Adopt(const v1::Outcome& outcome) {
   }
   if (!outputs.views().empty()) return absl::OkStatus();
   if (gpu != nullptr) return gpu->AddOutputs(outcome, outputs);
+  outputs.Reserve(outcome.outputs_size());
   for (const v1::TensorSpec& spec : outcome.outputs()) {
     absl::StatusOr<Tensor> output =
         Tensor::Empty(Shape(spec.shape().begin(), spec.shape().end()),
                       static_cast<DType>(spec.dtype()));
     if (!output.ok()) return output.status();
-    outputs.Add(*std::move(output));
+    outputs.Add(*output);
   }
   return absl::OkStatus();
 }

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "client/daemon_address.h"
 #include "muster/v1/worker.pb.h"
 
@@ -32,8 +33,8 @@ class Channel {
 
   virtual ~Channel() = default;
 
-  // Takes the request's contents.
-  virtual void Send(v1::Request& request) = 0;
+  // Takes the request's contents. Any `data` is copied, in place of its own.
+  virtual void Send(v1::Request& request, absl::Span<const std::byte> data) = 0;
   // Returns whether there was a reply, or else why there will be no more, in
   // words that complete "The daemon ...".
   virtual absl::StatusOr<bool> Receive(v1::Reply& reply) = 0;

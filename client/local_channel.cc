@@ -50,12 +50,13 @@ class LocalChannel final : public Channel {
         socket_.fd(), {proto::Note::Kind::kOpen, incarnation}, memory.get());
   }
 
-  void Send(v1::Request& request) override {
-    data_.clear();
-    if (!request.data().empty()) data_.swap(*request.mutable_data());
+  void Send(v1::Request& request, absl::Span<const std::byte> data) override {
+    std::string own;
+    if (!request.data().empty()) own.swap(*request.mutable_data());
     std::ignore = request.SerializeToString(&message_);
     requests_->Write(std::as_bytes(std::span(message_)),
-                     std::as_bytes(std::span(data_)));
+                     data.empty() ? std::as_bytes(std::span(own))
+                                  : std::span(data.data(), data.size()));
     if (requests_->Flush()) WakeDaemon();
   }
 
@@ -144,7 +145,6 @@ class LocalChannel final : public Channel {
 
   // Kept from one message to the next for their capacity.
   std::string message_;
-  std::string data_;
   proto::Record record_;
 };
 

@@ -37,8 +37,9 @@ class RemoteChannel final : public Channel {
     }
   }
 
-  void Send(v1::Request& request) override {
+  void Send(v1::Request& request, absl::Span<const std::byte> data) override {
     outgoing_.push_back(std::move(request));
+    if (!data.empty()) outgoing_.back().set_data(data.data(), data.size());
     WriteNext();
   }
 

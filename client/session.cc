@@ -12,6 +12,7 @@
 #include <csignal>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "client/fork_guard.h"
@@ -20,6 +21,7 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
+#include "proto/scratch.h"
 
 namespace muster::client {
 namespace {
@@ -148,8 +150,8 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
     return call;
   }
   const bool awaited = spec.awaited;
-  v1::Request request;
-  v1::Call& message = *request.mutable_call();
+  proto::Scratch<v1::Request> request;
+  v1::Call& message = *request->mutable_call();
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
   if (spec.adapter != nullptr) {
     spec.inputs = spec.adapter->inputs();
@@ -173,26 +175,35 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   }
   call->id = ++ids_;
   message.set_id(call->id);
-  call->gpu != nullptr ? call->gpu->Describe(*gpu_link_, message)
-                       : AddHostTensors(*call, request);
   calls_[call->id] = call;
-  Send(request);
+  if (call->gpu != nullptr) {
+    call->gpu->Describe(*gpu_link_, message);
+    Send(*request);
+  } else {
+    SendOnHost(*call, *request);
+  }
   if (!awaited && !driving_) background_wake_.notify_one();
   return call;
 }
 
-void Session::AddHostTensors(Call& call, v1::Request& request) {
+void Session::SendOnHost(Call& call, v1::Request& request) {
   const int64_t bytes = call.inputs.size();
   const int64_t inline_bytes =
       call.subgroup ? call.subgroup->inline_bytes : joined_.inline_bytes();
+  const std::byte* const contiguous = call.inputs.contiguous_data();
+  std::vector<std::byte> packed;
+  absl::Span<const std::byte> data;
   if (bytes <= inline_bytes && eager_bytes_ < kMostEagerBytes) {
     call.eager_bytes = bytes;
     eager_bytes_ += bytes;
-    std::string& data = *request.mutable_data();
-    data.resize(bytes);
-    call.inputs.Read({.run = bytes}, reinterpret_cast<std::byte*>(data.data()));
+    if (contiguous == nullptr) {
+      packed.resize(bytes);
+      call.inputs.Read({.run = bytes}, packed.data());
+    }
+    data = {contiguous ? contiguous : packed.data(),
+            static_cast<size_t>(bytes)};
   } else {
-    call.input_place = buffers_.Find(call.inputs.contiguous_data(), bytes);
+    call.input_place = buffers_.Find(contiguous, bytes);
   }
   call.output_place =
       buffers_.Find(call.outputs.contiguous_data(), call.outputs.size());
@@ -201,6 +212,7 @@ void Session::AddHostTensors(Call& call, v1::Request& request) {
     Describe(*call.input_place, *message.mutable_input_place());
   if (call.output_place)
     Describe(*call.output_place, *message.mutable_output_place());
+  Send(request, data);
 }
 
 bool Session::Wait(const Call& call, absl::Duration most) {
@@ -367,8 +379,8 @@ void Session::Close() {
   lock.unlock();
 }
 
-void Session::Send(v1::Request& request) {
-  if (channel_ != nullptr) channel_->Send(request);
+void Session::Send(v1::Request& request, absl::Span<const std::byte> data) {
+  if (channel_ != nullptr) channel_->Send(request, data);
 }
 
 // Returns whether the condition holds. It waits no longer than the session

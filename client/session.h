@@ -100,8 +100,8 @@ class Session {
   absl::Status Join(Lock& lock, v1::Request& request);
   // Waits for the Shared that answers a request, and returns its handle.
   absl::StatusOr<std::string> AwaitShared(Lock& lock, uint64_t id);
-  void AddHostTensors(Call& call, v1::Request& request);
-  void Send(v1::Request& request);
+  void SendOnHost(Call& call, v1::Request& request);
+  void Send(v1::Request& request, absl::Span<const std::byte> data = {});
   void SendAbort(const Subgroup* subgroup, absl::string_view reason);
   // Why the group can take no more calls, if it cannot.
   absl::Status ErrorOf(const Subgroup* subgroup) const;

@@ -14,6 +14,7 @@ using collectives::Region;
 class Footprints {
  public:
   explicit Footprints(absl::Span<const Tensor> outputs) {
+    ranges_.reserve(outputs.size());
     for (const Tensor& output : outputs) {
       if (output.num_elements() == 0) continue;
       const auto [begin, end] = collectives::AddressRange(output);
@@ -168,6 +169,8 @@ absl::Status Arrange(absl::Span<const TensorView> inputs,
                      TensorSpace<TensorView>& input_space,
                      TensorSpace<Tensor>& output_space,
                      std::vector<size_t>& overwritten) {
+  input_space.Reserve(inputs.size());
+  output_space.Reserve(outputs.size());
   for (const Tensor& output : outputs) {
     if (!output.status().ok()) return output.status();
     if (collectives::MayOverlapItself(output)) {
@@ -192,7 +195,7 @@ absl::Status Arrange(absl::Span<const TensorView> inputs,
     }
     absl::StatusOr<Tensor> copy = Tensor::CopyOf(inputs[i]);
     if (!copy.ok()) return copy.status();
-    input_space.Add(*std::move(copy));
+    input_space.Add(*copy);
   }
   return absl::OkStatus();
 }

@@ -7,7 +7,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -22,11 +21,15 @@ namespace muster::client {
 template <typename View>
 class TensorSpace {
  public:
+  void Reserve(size_t count) {
+    views_.reserve(count);
+    ends_.reserve(count);
+  }
   // The view must be valid.
-  void Add(View view) {
+  void Add(const View& view) {
     size_ += view.num_bytes();
     ends_.push_back(size_);
-    views_.push_back(std::move(view));
+    views_.push_back(view);
   }
 
   absl::Span<const View> views() const { return views_; }

@@ -17,8 +17,6 @@ constexpr std::array<absl::string_view, 15> kDTypeNames = {
     "bool",     "int8",    "int16",   "int32",     "int64",
     "uint8",    "uint16",  "uint32",  "uint64",    "float16",
     "bfloat16", "float32", "float64", "complex64", "complex128"};
-constexpr std::array<int64_t, 15> kDTypeSizes = {1, 1, 2, 4, 8, 1, 2, 4,
-                                                 8, 2, 2, 4, 8, 8, 16};
 
 constexpr std::array<absl::string_view, 8> kOpNames = {
     "sum", "mean", "prod", "min", "max", "and", "or", "xor"};
@@ -39,11 +37,6 @@ absl::StatusOr<Enum> Parse(absl::string_view what, absl::string_view name,
 }
 
 }  // namespace
-
-int64_t SizeOf(DType dtype) {
-  const size_t index = static_cast<size_t>(dtype) - 1;
-  return index < kDTypeSizes.size() ? kDTypeSizes[index] : 0;
-}
 
 absl::string_view NameOf(DType dtype) {
   const size_t index = static_cast<size_t>(dtype) - 1;

@@ -22,25 +22,31 @@ collectives::Specs DecodeSpecs(
   for (const v1::TensorSpec& message : messages) {
     collectives::TensorSpec& spec = specs.emplace_back();
     spec.dtype = Narrow<DType>(message.dtype());
-    spec.shape.assign(message.shape().begin(), message.shape().end());
+    for (const int64_t size : message.shape()) spec.shape.push_back(size);
   }
   return specs;
 }
 
 }  // namespace
 
-void Encode(const collectives::TensorSpec& spec, v1::TensorSpec& message) {
-  message.set_dtype(static_cast<v1::DType>(spec.dtype));
-  message.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
+void Encode(const collectives::Specs& specs,
+            google::protobuf::RepeatedPtrField<v1::TensorSpec>& messages) {
+  messages.Reserve(static_cast<int>(specs.size()));
+  for (const collectives::TensorSpec& spec : specs) {
+    v1::TensorSpec& message = *messages.Add();
+    message.set_dtype(static_cast<v1::DType>(spec.dtype));
+    message.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
+  }
 }
 
 void Encode(const collectives::Descriptor& descriptor,
             v1::Descriptor& message) {
   message.set_collective(static_cast<v1::Collective>(descriptor.collective));
-  for (const auto& spec : descriptor.inputs)
-    Encode(spec, *message.add_inputs());
-  for (const auto& spec : descriptor.outputs) {
-    Encode(spec, *message.add_outputs());
+  Encode(descriptor.inputs, *message.mutable_inputs());
+  if (!descriptor.outputs.empty() && descriptor.outputs == descriptor.inputs) {
+    message.set_outputs_as_inputs(true);
+  } else {
+    Encode(descriptor.outputs, *message.mutable_outputs());
   }
   message.set_axis(descriptor.axis);
   message.set_op(static_cast<v1::ReduceOp>(descriptor.op));
@@ -72,7 +78,8 @@ collectives::Descriptor Decode(const v1::Descriptor& message) {
   return {
       .collective = Narrow<collectives::Collective>(message.collective()),
       .inputs = DecodeSpecs(message.inputs()),
-      .outputs = DecodeSpecs(message.outputs()),
+      .outputs = DecodeSpecs(message.outputs_as_inputs() ? message.inputs()
+                                                         : message.outputs()),
       .axis = message.axis(),
       .op = Narrow<ReduceOp>(message.op()),
       .hint = Narrow<Hint>(message.hint()),

@@ -10,7 +10,8 @@
 
 namespace muster::server {
 
-void Encode(const collectives::TensorSpec& spec, v1::TensorSpec& message);
+void Encode(const collectives::Specs& specs,
+            google::protobuf::RepeatedPtrField<v1::TensorSpec>& messages);
 
 void Encode(const collectives::Descriptor& descriptor, v1::Descriptor& message);
 collectives::Descriptor Decode(const v1::Descriptor& message);

@@ -3,13 +3,15 @@
 #include <string>
 
 #include "muster/v1/worker.pb.h"
+#include "proto/scratch.h"
 #include "server/call_codec.h"
 
 namespace muster::server {
 namespace {
 
-void EncodeOutcome(const collectives::Outcome& outcome, v1::Outcome& message) {
-  for (const auto& spec : outcome.outputs) Encode(spec, *message.add_outputs());
+void EncodeOutcome(const collectives::Outcome& outcome, bool with_outputs,
+                   v1::Outcome& message) {
+  if (with_outputs) Encode(outcome.outputs, *message.mutable_outputs());
   message.mutable_lengths()->Add(outcome.lengths.begin(),
                                  outcome.lengths.end());
   message.set_verdict(outcome.verdict);
@@ -34,20 +36,22 @@ void ClientPort::Warn(absl::string_view message) {
 }
 
 void ClientPort::SendPlanned(const collectives::Outcome& outcome) {
-  v1::Reply reply;
-  reply.mutable_planned()->set_call(id_);
-  EncodeOutcome(outcome, *reply.mutable_planned()->mutable_outcome());
-  courier_.Send(reply);
+  proto::Scratch<v1::Reply> reply;
+  v1::Planned& planned = *reply->mutable_planned();
+  planned.set_call(id_);
+  EncodeOutcome(outcome, lists_outputs_, *planned.mutable_outcome());
+  courier_.Send(*reply);
 }
 
 void ClientPort::SendDone(const collectives::Outcome* outcome,
                           const collectives::Bytes& output) {
   told_ = true;
-  v1::Reply reply;
-  reply.mutable_done()->set_call(id_);
+  proto::Scratch<v1::Reply> reply;
+  v1::Done& done = *reply->mutable_done();
+  done.set_call(id_);
   if (outcome != nullptr)
-    EncodeOutcome(*outcome, *reply.mutable_done()->mutable_outcome());
-  courier_.Send(reply, output);
+    EncodeOutcome(*outcome, lists_outputs_, *done.mutable_outcome());
+  courier_.Send(*reply, output);
 }
 
 void ClientPort::SendError(const absl::Status& error) {

@@ -20,6 +20,9 @@ class ClientPort : public collectives::Port {
               const collectives::Bytes& output) final;
   void Warn(absl::string_view message) final;
 
+  // For a client that has said what they are.
+  void LeaveOutputsUnlisted() { lists_outputs_ = false; }
+
   // For a call that has ended: tells the client once nothing uses its memory,
   // and returns whether it has been told. In a `hurry`, the session has ended.
   virtual bool Settle(absl::Time now, bool hurry) = 0;
@@ -43,6 +46,7 @@ class ClientPort : public collectives::Port {
   const uint64_t id_;
   Courier& courier_;
   std::vector<uint64_t>& ended_;
+  bool lists_outputs_ = true;
   bool told_ = false;
 };
 

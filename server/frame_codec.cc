@@ -8,6 +8,7 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "muster/v1/peer.pb.h"
+#include "proto/scratch.h"
 #include "server/call_codec.h"
 
 namespace muster::server {
@@ -223,21 +224,21 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
 }  // namespace
 
 Envelope EncodeFrame(const c::Frame& frame) {
-  v1::Frame message;
-  message.set_group_key(frame.group_key);
-  message.set_epoch(frame.epoch);
-  BodyEncoder encoder{message};
+  proto::Scratch<v1::Frame> message;
+  message->set_group_key(frame.group_key);
+  message->set_epoch(frame.epoch);
+  BodyEncoder encoder{*message};
   std::visit(encoder, frame.body);
-  return Seal(message, std::move(encoder.data));
+  return Seal(*message, std::move(encoder.data));
 }
 
 std::optional<c::Frame> DecodeFrame(const c::Bytes& wire) {
-  v1::Frame message;
-  std::optional<c::Bytes> data = Unseal(wire, wire.size(), message);
+  proto::Scratch<v1::Frame> message;
+  std::optional<c::Bytes> data = Unseal(wire, wire.size(), *message);
   if (!data) return std::nullopt;
-  std::optional<c::Frame::Body> body = DecodeBody(message, *std::move(data));
+  std::optional<c::Frame::Body> body = DecodeBody(*message, *std::move(data));
   if (!body) return std::nullopt;
-  return c::Frame{message.group_key(), message.epoch(), *std::move(body)};
+  return c::Frame{message->group_key(), message->epoch(), *std::move(body)};
 }
 
 }  // namespace muster::server

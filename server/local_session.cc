@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "proto/scratch.h"
 #include "server/call_codec.h"
 #include "server/staging.h"
 
@@ -41,14 +42,15 @@ bool LocalSession::ReadRequests(size_t most) {
   for (size_t count = 0; count < most && !ended(); ++count) {
     const proto::RingReader::Result result = requests_.Read(record_);
     if (result == proto::RingReader::Result::kEmpty) break;
+    proto::Scratch<v1::Request> request;
     if (result == proto::RingReader::Result::kCorrupt ||
         record_.message.size() > proto::kMaxRequestBytes ||
-        !request_.ParseFromString(record_.message)) {
+        !request->ParseFromString(record_.message)) {
       Dismiss(MalformedRequest());
       break;
     }
-    lively |= !request_.has_pulse();
-    Handle(request_, record_.data.empty()
+    lively |= !request->has_pulse();
+    Handle(*request, record_.data.empty()
                          ? collectives::Bytes()
                          : collectives::Bytes::Adopt(std::move(record_.data)));
   }

@@ -49,7 +49,6 @@ class LocalSession final : public Session {
 
   // Kept from one message to the next for their capacity.
   proto::Record record_;
-  v1::Request request_;
   std::string reply_;
 };
 

@@ -193,6 +193,8 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
     port = std::make_shared<SessionPort>(call.id(), courier_, ended_calls_,
                                          submission.input, std::move(input),
                                          std::move(output));
+  if (call.call().outputs_as_inputs() && !descriptor.outputs.empty())
+    port->LeaveOutputsUnlisted();
   submission.port = port;
   worker_.Submit(*device_, std::move(submission), loop_.now());
   return absl::OkStatus();

@@ -1,5 +1,5 @@
 # pyproject.toml builds this, and installs the component `python` into a wheel.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy
                                   OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -15,6 +15,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN 
   native/gil.cc
   native/groups.cc
   native/module.cc
+  native/ndarrays.cc
   native/status.cc
   native/strategies.cc
   native/tensors.cc
@@ -24,6 +25,8 @@ target_compile_options(_native PRIVATE ${warnings})
 target_compile_definitions(_native PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE
   muster muster_client_messages muster_cluster muster_collectives absl::cleanup)
+# Its headers alone. Python::NumPy would bring in the whole of Python's ABI.
+target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
 install(TARGETS _native musterd muster_command DESTINATION muster COMPONENT python EXCLUDE_FROM_ALL)

@@ -41,6 +41,24 @@ class StubClientTest(DaemonTest):
             "Unix socket": [f"unix:{path}" for path in self.sockets],
         }
 
+    def test_outputs_may_be_described_as_the_inputs(self):
+        def run(session, rank):
+            session.attach()
+            dones = []
+            for collective in calls.ALL_REDUCE, calls.ALL_GATHER:
+                x = np.int32([rank + 1, 5])
+                call = describe(collective, x, outputs_as_inputs=rank == 1)
+                session.send(call={"id": collective, "call": call}, data=x.tobytes())
+                dones.append(session.receive())
+            return dones
+
+        sessions = [self.session(address) for address in self.addresses]
+        for rank, (total, joined) in enumerate(together(sessions, run)):
+            self.assertEqual(total.data, np.int32([3, 10]).tobytes())
+            self.assertEqual(len(total.done.outcome.outputs), 1 - rank)
+            self.assertEqual(joined.done.error.ranks, [1])
+            self.assertIn("the result is int32[4]", joined.done.error.message)
+
     def test_small_calls_need_no_dialogue(self):
         ragged = [self.random.integers(-99, 99, (2, n, 3), np.int16) for n in (1, 4)]
         terms = [self.random.random(5, np.float32) for _ in range(2)]

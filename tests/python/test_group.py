@@ -7,6 +7,7 @@ import pickle
 import weakref
 from datetime import timedelta
 
+import ml_dtypes
 import muster
 import numpy as np
 import pytest
@@ -65,6 +66,51 @@ def test_arrays_of_odd_forms(trio):
         assert_same(
             group.all_reduce(np.array([1, 256], ">i4")), np.array([3, 768], np.int32)
         )
+
+
+def test_a_list_of_arrays_matches_other_forms_of_itself(trio):
+    matrix = np.arange(12, dtype=np.float32).reshape(3, 4)
+    arrays = [matrix.T[::-1], np.array(True), np.empty((0, 2), np.int8), matrix[1] * 1j]
+
+    @trio.each
+    def _(group):
+        swapped = [*arrays[:-1], arrays[-1].astype(">c8")]
+        sums = group.all_reduce([arrays, tuple(arrays), swapped][group.rank])
+        for total, array in zip(sums, arrays, strict=True):
+            assert_same(total, np.asarray(array + array + array))
+            assert total.flags.writeable
+            total.flags.writeable = False
+            total.flags.writeable = True
+
+
+def test_a_list_may_change_while_its_arrays_are_in_a_call(trio):
+    @trio.each
+    def _(group):
+        arrays = [np.full(100_000, group.rank + i) for i in range(3)]
+        last = arrays[-1]
+        handle = group.all_reduce(arrays, out=arrays, async_op=True)
+        arrays.clear()
+        handle.result()
+        assert_same(last, np.full(100_000, 9))
+
+
+def test_one_read_only_array_in_a_list_of_outputs_fails_the_call(trio):
+    @trio.each
+    def _(group):
+        arrays = [np.ones(2), np.ones(2)]
+        arrays[1].flags.writeable = group.rank != 2
+        with fails(muster.Mismatch, [2], "out cannot be written"):
+            group.all_reduce(arrays, out=arrays)
+        assert_same(arrays[0], np.ones(2))
+
+
+def test_a_list_takes_the_dtype_that_the_root_scatters(trio):
+    whole = np.arange(3).astype(ml_dtypes.bfloat16)
+
+    @trio.each
+    def _(group):
+        (part,) = group.scatter([whole if group.rank == 0 else np.empty(0)])
+        assert_same(part, whole[group.rank :][:1])
 
 
 class Producer:

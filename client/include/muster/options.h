@@ -8,12 +8,12 @@
 #define MUSTER_OPTIONS_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "muster/dtype.h"
@@ -46,15 +46,20 @@ class Outputs {
  public:
   // NOLINTBEGIN(*-explicit-constructor)
   Outputs() = default;
-  Outputs(Tensor tensor) { tensors_.push_back(std::move(tensor)); }
-  Outputs(const std::vector<Tensor>& tensors)
-      : tensors_(tensors.begin(), tensors.end()) {}
+  Outputs(Tensor tensor) : one_(std::move(tensor)) {}
+  Outputs(std::vector<Tensor> tensors)
+      : list_(std::make_shared<const std::vector<Tensor>>(std::move(tensors))) {
+  }
   // NOLINTEND(*-explicit-constructor)
 
-  absl::Span<const Tensor> tensors() const { return tensors_; }
+  absl::Span<const Tensor> tensors() const {
+    if (list_ != nullptr) return *list_;
+    return {one_ ? &*one_ : nullptr, one_ ? size_t{1} : 0};
+  }
 
  private:
-  absl::InlinedVector<Tensor, 1> tensors_;
+  std::optional<Tensor> one_;
+  std::shared_ptr<const std::vector<Tensor>> list_;  // Options get copied.
 };
 
 // Every call takes these three.

@@ -8,7 +8,7 @@ import numpy as np
 
 from muster import _native
 from muster._handle import Handle
-from muster._nest import Refusal, flatten, mark_written
+from muster._nest import Refusal, flatten_whole, mark_written
 
 Seconds: TypeAlias = float | timedelta | None
 Options: TypeAlias = dict[str, object]
@@ -61,11 +61,15 @@ class Collectives:
         shaper: Shaper | None = None,
         receives: bool = True,
     ) -> Any:
-        tree, rebuild = flatten(x)
+        tree, rebuild = flatten_whole(x)
         out_tree = None
         if receives and out is not None:
-            out_tree = tree if out is x else flatten(out)[0]
-            if self._tells_autograd and type(out) is not np.ndarray:
+            out_tree = tree if out is x else flatten_whole(out)[0]
+            if (
+                self._tells_autograd
+                and type(out) is not np.ndarray
+                and type(out_tree) is not _native.Tensors
+            ):
                 mark_written(out)
         call = self._group.start(collective, tree, out_tree, options, not async_op)
 

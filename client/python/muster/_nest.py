@@ -10,7 +10,7 @@ import numpy as np
 
 from muster import _tensors
 from muster._errors import text_of
-from muster._native import Tensor
+from muster._native import Tensor, from_plain_numpy
 
 # Makes the SDK's tree of results into a nest like the one that was flattened.
 Rebuild: TypeAlias = Callable[[Any], Any]
@@ -41,6 +41,18 @@ def flatten(x: Any) -> tuple[Any, Rebuild]:
         return _flatten(x)
     except Exception as error:
         return Tensor.refusing(text_of(error)), _tensors.to_any
+
+
+def flatten_whole(x: Any) -> tuple[Any, Rebuild]:
+    """The same, and quicker, for a tree that goes to a call just as it is."""
+    tree = from_plain_numpy(x)
+    if tree is None:
+        return flatten(x)
+    return tree, _tensors.to_numpy if type(tree) is Tensor else _rebuild_plain_list
+
+
+def _rebuild_plain_list(items: list[Any]) -> list[Any]:
+    return [_tensors.to_numpy(item) if type(item) is Tensor else item for item in items]
 
 
 def flatten_tensor(x: Any) -> tuple[Tensor, Rebuild]:

@@ -71,7 +71,7 @@ def _from_numpy(array: npt.NDArray[Any], is_own: bool = True) -> Tensor:
     dtype = array.dtype
     if not dtype.isnative:
         return _from_numpy(array.astype(dtype.newbyteorder("=")), is_own=False)
-    return Tensor.from_buffer(array, code_of(dtype), is_own)
+    return Tensor.from_numpy(array, code_of(dtype), is_own)
 
 
 def _unwrapped(tensor: Any) -> Any:
@@ -158,7 +158,7 @@ def bfloat16_of(number: float) -> Tensor:
     """By way of float32, to the nearest and then the even one."""
     bits = int(np.float32(number).view(np.uint32))
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return Tensor.from_buffer(np.array(rounded, np.uint16), _BFLOAT16, False)
+    return Tensor.from_numpy(np.array(rounded, np.uint16), _BFLOAT16, False)
 
 
 def from_array(x: Any) -> tuple[Tensor, Kind]:

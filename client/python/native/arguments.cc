@@ -76,12 +76,12 @@ Arguments::Arguments(nb::handle tensors, nb::handle out,
       problem.Update(Read(nb::borrow<nb::str>(option).c_str(), value));
   }
   if (!out.is_none()) {
-    absl::StatusOr<std::vector<Tensor>> brought = OutputsFrom(out);
+    absl::StatusOr<Outputs> brought = OutputsFrom(out);
     problem.Update(brought.status());
     if (brought.ok()) outputs = *std::move(brought);
     // The SDK sees only a list of outputs, and could not tell.
     const bool is_plain = std::holds_alternative<TensorView>(input.node);
-    if (!out.is(tensors) && (!is_plain || outputs.size() != 1) &&
+    if (!out.is(tensors) && (!is_plain || outputs.tensors().size() != 1) &&
         internal::Flattened(input).leaves.structure !=
             internal::Flattened(TreeFrom(out)).leaves.structure) {
       problem.Update(
@@ -91,7 +91,7 @@ Arguments::Arguments(nb::handle tensors, nb::handle out,
   const auto* tensor = std::get_if<TensorView>(&input.node);
   if (problem.ok() || (tensor != nullptr && !tensor->status().ok())) return;
   input = {TensorView::Invalid(problem)};
-  outputs.clear();
+  outputs = {};
 }
 
 absl::Status Arguments::Read(absl::string_view option, nb::handle value) {

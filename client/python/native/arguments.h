@@ -27,7 +27,7 @@ struct Arguments {
 
   absl::Status problem;
   Tree input;
-  std::vector<Tensor> outputs;
+  Outputs outputs;
   std::string name;
   std::optional<int64_t> key;
   std::optional<absl::Duration> timeout;

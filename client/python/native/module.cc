@@ -2,6 +2,7 @@
 
 #include "client/python/native/bindings.h"
 #include "client/python/native/call.h"
+#include "client/python/native/ndarrays.h"
 #include "client/python/native/tensors.h"
 
 NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
@@ -9,6 +10,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   nanobind::set_leak_warnings(false);
   module.attr("VERSION") = MUSTER_VERSION;
   muster::python::BindTensors(module);
+  muster::python::BindNdarrays(module);
   muster::python::Call::Bind(module);
   muster::python::BindGroups(module);
   muster::python::BindStrategies(module);

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
+#include "client/python/native/ndarrays.h"
 #include "client/python/native/status.h"
 
 namespace muster::python {
@@ -31,16 +31,10 @@ nb::dlpack::dtype DlpackTypeOf(DType dtype) {
           static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
 }
 
-Array FromBuffer(nb::handle array, int dtype, bool is_own) {
-  // Without its format, which NumPy has none of for bfloat16.
-  Py_buffer buffer = {};
-  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0)
-    throw nb::python_error();
-  const absl::Cleanup release = [&buffer] { PyBuffer_Release(&buffer); };
-  return {{buffer.buf, static_cast<DType>(dtype),
-           Shape(buffer.shape, buffer.shape + buffer.ndim),
-           Strides(buffer.strides, buffer.strides + buffer.ndim), Keep(array)},
-          is_own && buffer.readonly == 0};
+Array FromNumpy(nb::handle ndarray, int dtype, bool is_own) {
+  Array array = FromNdarray(ndarray, static_cast<DType>(dtype));
+  array.writable &= is_own;
+  return array;
 }
 
 // The strides count elements.
@@ -82,15 +76,16 @@ Array FromDlpack(nb::handle capsule, bool is_own) {
   throw nb::type_error("muster has no such dtype");
 }
 
-// Each framework counts strides in elements, which not every view can.
-template <typename... Traits>
-nb::object Export(const Array& array, DType as) {
-  const int64_t width = SizeOf(as);
+// Few consumers can take a view that is read-only. DLPack counts strides in
+// elements, which not every view can.
+nb::object ToDlpack(const Array& array) {
   TensorView view = array.view;
-  if (view.data() == nullptr ||
+  const int64_t width = SizeOf(view.dtype());
+  if (!array.writable || view.data() == nullptr ||
       std::any_of(view.strides().begin(), view.strides().end(),
                   [width](int64_t stride) { return stride % width != 0; })) {
-    view = ValueOf(Tensor::CopyOf(view, view.gpu()));
+    view =
+        ValueOf(WithoutGil([&] { return Tensor::CopyOf(view, view.gpu()); }));
   }
   const absl::InlinedVector<size_t, 4> shape(view.shape().begin(),
                                              view.shape().end());
@@ -100,37 +95,23 @@ nb::object Export(const Array& array, DType as) {
     delete static_cast<TensorView*>(held);
   });
   return nb::cast(
-      nb::ndarray<Traits...>(
+      nb::ndarray<nb::array_api>(
           const_cast<std::byte*>(view.data()), shape.size(), shape.data(),
-          owner, strides.data(), DlpackTypeOf(as),
+          owner, strides.data(), DlpackTypeOf(view.dtype()),
           view.gpu() ? nb::device::cuda::value : nb::device::cpu::value,
           view.gpu() ? view.gpu()->index : 0),
       nb::rv_policy::reference);
 }
 
-nb::object ToNumpy(const Array& array) {
-  const DType dtype = array.view.dtype() == DType::kBFloat16
-                          ? DType::kUInt16
-                          : array.view.dtype();
-  return array.writable ? Export<nb::numpy>(array, dtype)
-                        : Export<nb::numpy, nb::ro>(array, dtype);
-}
-
-// Few consumers can take a view that is read-only.
-nb::object ToDlpack(const Array& array) {
-  const TensorView& view = array.view;
-  if (array.writable) return Export<nb::array_api>(array, view.dtype());
-  return Export<nb::array_api>(
-      {ValueOf(WithoutGil([&] { return Tensor::CopyOf(view, view.gpu()); }))},
-      view.dtype());
-}
-
 }  // namespace
+
+absl::Status NotWritable() {
+  return absl::InvalidArgumentError("out cannot be written in place");
+}
 
 absl::StatusOr<Tensor> Array::AsOutput() const {
   if (!view.status().ok()) return view.status();
-  if (!writable)
-    return absl::InvalidArgumentError("out cannot be written in place");
+  if (!writable) return NotWritable();
   return Tensor(const_cast<std::byte*>(view.data()), view.dtype(), view.shape(),
                 view.strides(), std::make_shared<TensorView>(view))
       .On(view.gpu());
@@ -144,7 +125,7 @@ void BindTensors(nb::module_& module) {
   module.attr("DTYPES") = codes;
 
   nb::class_<Array>(module, "Tensor")
-      .def_static("from_buffer", FromBuffer)
+      .def_static("from_numpy", FromNumpy)
       .def_static("from_address", FromAddress, nb::arg(), nb::arg(), nb::arg(),
                   nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def_static("from_dlpack", FromDlpack)
@@ -160,7 +141,10 @@ void BindTensors(nb::module_& module) {
       .def_prop_ro(
           "on_gpu",
           [](const Array& array) { return array.view.gpu().has_value(); })
-      .def("to_numpy", ToNumpy)
+      .def("to_numpy",
+           [](const Array& array) {
+             return ToNdarray(array.view, array.writable);
+           })
       .def("to_dlpack", ToDlpack);
 }
 

@@ -4,6 +4,9 @@
 #ifndef MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
 #define MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
 
+#include <memory>
+#include <vector>
+
 #include "client/python/native/gil.h"
 #include "muster/tensor.h"
 
@@ -16,6 +19,14 @@ struct Array {
   TensorView view;
   bool writable = true;
 };
+
+// muster._native.Tensors: the same for a whole list of arrays on the host.
+struct Arrays {
+  std::shared_ptr<const std::vector<Tensor>> tensors;
+  bool writable = true;
+};
+
+absl::Status NotWritable();
 
 void BindTensors(nb::module_& module);
 

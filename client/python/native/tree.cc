@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "client/python/native/ndarrays.h"
 #include "client/python/native/tensors.h"
 
 namespace muster {
@@ -26,8 +27,14 @@ Tree internal::Nest<Tree>::Flatten(const Tree& tree, Leaves& leaves) {
     }
   }
   return std::visit(
-      [&](const auto& node) -> Tree {
-        return {Nest<std::decay_t<decltype(node)>>::Flatten(node, leaves)};
+      [&]<typename Node>(const Node& node) -> Tree {
+        if constexpr (std::is_same_v<Node, Tree::Flat>) {
+          leaves.dense.insert(leaves.dense.end(), node.tensors->begin(),
+                              node.tensors->end());
+          return {Tree::Flat{node.size}};
+        } else {
+          return {Nest<Node>::Flatten(node, leaves)};
+        }
       },
       tree.node);
 }
@@ -37,6 +44,10 @@ void internal::Nest<Tree>::Fill(Results& results, Tree& result) {
       [&]<typename Node>(Node& node) {
         if constexpr (std::is_same_v<Node, TensorView>) {
           node = results.NextDense();
+        } else if constexpr (std::is_same_v<Node, Tree::Flat>) {
+          const auto tensors = std::make_shared<std::vector<Tensor>>(node.size);
+          Nest<TensorList>::Fill(results, *tensors);
+          node.tensors = tensors;
         } else {
           Nest<Node>::Fill(results, node);
         }
@@ -75,6 +86,10 @@ absl::Status AddOutputs(nb::handle object, std::vector<Tensor>& outputs) {
 Tree TreeFrom(nb::handle object) {
   if (nb::isinstance<Array>(object))
     return {nb::cast<const Array&>(object).view};
+  if (nb::isinstance<Arrays>(object)) {
+    const auto& tensors = nb::cast<const Arrays&>(object).tensors;
+    return {Tree::Flat{tensors->size(), tensors}};
+  }
   if (nb::isinstance<nb::tuple>(object)) {
     const auto shape = nb::cast<std::vector<int64_t>>(object[2]);
     return {IndexedSlices{nb::cast<const Array&>(object[0]).view,
@@ -100,6 +115,16 @@ nb::object ToPython(const Tree& tree) {
         Array{slices->values}, Array{slices->indices},
         std::vector(slices->dense_shape.begin(), slices->dense_shape.end()));
   }
+  if (const auto* flat = std::get_if<Tree::Flat>(&tree.node)) {
+    nb::list list;
+    for (const Tensor& item : *flat->tensors) {
+      // The root of a scatter may send any dtype.
+      list.append(item.dtype() == DType::kBFloat16
+                      ? nb::cast(Array{item})
+                      : ToNdarray(item, /*writable=*/true));
+    }
+    return list;
+  }
   if (const auto* items = std::get_if<Tree::List>(&tree.node)) {
     nb::list list;
     for (const Tree& item : *items) list.append(ToPython(item));
@@ -111,11 +136,16 @@ nb::object ToPython(const Tree& tree) {
   return dict;
 }
 
-absl::StatusOr<std::vector<Tensor>> OutputsFrom(nb::handle object) {
+absl::StatusOr<Outputs> OutputsFrom(nb::handle object) {
+  if (nb::isinstance<Arrays>(object)) {
+    const auto& arrays = nb::cast<const Arrays&>(object);
+    if (!arrays.writable) return NotWritable();
+    return Outputs(*arrays.tensors);
+  }
   std::vector<Tensor> outputs;
   if (absl::Status status = AddOutputs(object, outputs); !status.ok())
     return status;
-  return outputs;
+  return Outputs(std::move(outputs));
 }
 
 }  // namespace python

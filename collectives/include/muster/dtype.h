@@ -3,7 +3,9 @@
 #ifndef MUSTER_DTYPE_H_
 #define MUSTER_DTYPE_H_
 
+#include <array>
 #include <complex>
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -44,7 +46,12 @@ enum class ReduceOp : uint8_t {
 };
 
 // Bytes per element, or 0 for a value that is no DType.
-int64_t SizeOf(DType dtype);
+constexpr int64_t SizeOf(DType dtype) {
+  constexpr std::array<int8_t, 16> kSizes = {0, 1, 1, 2, 4, 8, 1, 2,
+                                             4, 8, 2, 2, 4, 8, 8, 16};
+  const auto index = static_cast<size_t>(dtype);
+  return index < kSizes.size() ? kSizes[index] : 0;
+}
 
 // NumPy's name for the type ("float32"), and back.
 absl::string_view NameOf(DType dtype);

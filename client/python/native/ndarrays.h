@@ -1,0 +1,23 @@
+// NumPy's arrays as tensors and back, by its C interface, since a list may hold
+// thousands. All of it needs the GIL.
+
+#ifndef MUSTER_CLIENT_PYTHON_NATIVE_NDARRAYS_H_
+#define MUSTER_CLIENT_PYTHON_NATIVE_NDARRAYS_H_
+
+#include "client/python/native/gil.h"
+#include "client/python/native/tensors.h"
+
+namespace muster::python {
+
+// Before any of the others.
+void BindNdarrays(nb::module_& module);
+
+// Of any ndarray whose bytes are to be read as `dtype`.
+Array FromNdarray(nb::handle ndarray, DType dtype);
+
+// bfloat16 becomes uint16.
+nb::object ToNdarray(const TensorView& view, bool writable);
+
+}  // namespace muster::python
+
+#endif  // MUSTER_CLIENT_PYTHON_NATIVE_NDARRAYS_H_
