@@ -3,6 +3,7 @@ find_package(hwy CONFIG REQUIRED)
 # Tensors and the arithmetic on them.
 muster_library(muster_tensors
   dtype.cc
+  host_memory.cc
   kernels.cc
   shape.cc
   strided_copy.cc

@@ -1,14 +1,11 @@
 #include "muster/tensor.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
-#include <new>
 #include <string>
 #include <utility>
 
@@ -17,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "collectives/gpu/tensor_copy.h"
+#include "collectives/host_memory.h"
 #include "collectives/shape.h"
 #include "muster/dtype.h"
 
@@ -25,29 +23,6 @@ namespace {
 
 using collectives::CheckedBytes;
 using collectives::ToString;
-
-constexpr size_t kCacheLineBytes = 64;
-constexpr size_t kHugePageBytes = size_t{2} << 20;
-
-// Aligned, uninitialised memory, or null. It aligns by hand because glibc maps
-// a large aligned_alloc afresh each time, where malloc reuses warm pages.
-std::shared_ptr<void> Allocate(size_t bytes) {
-  const bool huge = bytes >= 2 * kHugePageBytes;
-  const size_t alignment = huge ? kHugePageBytes : kCacheLineBytes;
-  size_t space = bytes + alignment;
-  void* data = std::malloc(space);
-  if (data == nullptr) return nullptr;
-  std::shared_ptr<void> block;
-  try {
-    block.reset(data, std::free);
-  } catch (const std::bad_alloc&) {
-    return nullptr;
-  }
-  std::align(alignment, bytes, data, space);
-  // Only advice: a kernel without huge pages may refuse it.
-  if (huge) madvise(data, bytes, MADV_HUGEPAGE);
-  return {block, data};
-}
 
 // Whether every element of a non-empty view has an address, and no two are
 // further apart than int64_t can say. Offsets within such a view never
@@ -212,7 +187,8 @@ absl::StatusOr<Tensor> Tensor::Empty(Shape shape, DType dtype,
   if (!bytes.ok()) return bytes.status();
   if (gpu)
     return collectives::EmptyOnGpu(std::move(shape), dtype, *bytes, *gpu);
-  std::shared_ptr<void> memory = Allocate(static_cast<size_t>(*bytes));
+  std::shared_ptr<void> memory =
+      collectives::AllocateOnHost(static_cast<size_t>(*bytes));
   if (memory == nullptr) {
     return absl::ResourceExhaustedError(
         absl::StrCat("Out of memory: cannot allocate ", *bytes, " bytes for ",

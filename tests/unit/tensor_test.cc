@@ -148,6 +148,25 @@ TEST(TensorTest, EmptyIsAlignedAndWritable) {
       absl::IsInvalidArgument(Tensor::Empty({-1}, DType::kInt8).status()));
 }
 
+TEST(TensorTest, ALargeBlockIsUsedAgainOnlyOnceItIsDroppedAndIfItFits) {
+  constexpr int64_t kLarge = 40 << 20;
+  // A fresh block has zeros, or whatever a sanitizer fills it with.
+  const auto marked = [](int64_t size) {
+    const Tensor tensor = Tensor::Empty({size}, DType::kUInt8).value();
+    const absl::Span<uint8_t> bytes = tensor.mutable_values<uint8_t>();
+    bytes.back() = 1;
+    return std::pair(tensor, std::exchange(bytes[kLarge / 2], 77) == 77);
+  };
+  marked(kLarge);
+  {
+    const auto [first, reused] = marked(kLarge - 100);
+    EXPECT_TRUE(reused);
+    EXPECT_FALSE(marked(kLarge).second);
+  }
+  EXPECT_FALSE(marked(2 * kLarge).second);
+  EXPECT_FALSE(marked(kLarge).second);
+}
+
 TEST(TensorTest, EmptyReportsRefusedMemory) {
   // A kernel that overcommits refuses only once the addresses run out.
   std::vector<absl::StatusOr<Tensor>> held;
