@@ -84,10 +84,11 @@ class LocalChannel final : public Channel {
       shared().client_core = core;
     const absl::Time start = cluster::MonotonicNow();
     absl::Time now = start;
-    for (; now - start < std::min(kSpin, most) && spin_guard_.MaySpin(now);
-         now = cluster::MonotonicNow()) {
+    while (now - start < std::min(kSpin, most) && spin_guard_.MaySpin(now)) {
       if (HasNews()) return;
-      spin_guard_.Yield();
+      sched_yield();
+      const absl::Time before = std::exchange(now, cluster::MonotonicNow());
+      spin_guard_.Record(before, now);
     }
     const absl::Duration left = most - (now - start);
     shared().client_asleep.store(1);

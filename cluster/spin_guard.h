@@ -8,13 +8,10 @@
 #ifndef MUSTER_CLUSTER_SPIN_GUARD_H_
 #define MUSTER_CLUSTER_SPIN_GUARD_H_
 
-#include <sched.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "absl/time/time.h"
-#include "cluster/stall_clock.h"
 
 namespace muster::cluster {
 
@@ -22,15 +19,7 @@ class SpinGuard {
  public:
   bool MaySpin(absl::Time now) const { return now >= paused_until_; }
 
-  // Returns how long the thread was away.
-  absl::Duration Yield() {
-    const absl::Time start = MonotonicNow();
-    sched_yield();
-    const absl::Time end = MonotonicNow();
-    Record(start, end);
-    return end - start;
-  }
-
+  // Of a yield.
   void Record(absl::Time start, absl::Time end) {
     if (end - start < kTimeSlice) {
       if (short_yields_ < kProofOfCalm) ++short_yields_;

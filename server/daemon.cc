@@ -340,7 +340,7 @@ void Daemon::Turn() {
   }
   // Heartbeats alone are no reason to spin.
   if (happened && in_call) idler_.NoteWork(loop().now());
-  if (spins && !worked && !happened) idler_.Yield(loop().now(), sessions_);
+  if (spins && !worked && !happened) idler_.Yield(sessions_);
 }
 
 absl::Status Daemon::Run() {

@@ -2,7 +2,10 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <optional>
+
+#include "cluster/stall_clock.h"
 
 namespace muster::server {
 namespace {
@@ -33,9 +36,22 @@ bool Idler::Spins(absl::Time now) const {
   return now - last_work_ < kSpin && guard_.MaySpin(now);
 }
 
-void Idler::Yield(absl::Time now,
-                  absl::Span<const std::unique_ptr<Session>> sessions) {
-  if (guard_.Yield() < kOthersWork || now < next_move_) return;
+void Idler::Yield(Sessions sessions) {
+  const absl::Time start = cluster::MonotonicNow();
+  sched_yield();
+  const absl::Time end = cluster::MonotonicNow();
+  // A replica that computes on this core between its calls is no bad neighbour.
+  if (end - start < kSpin ||
+      std::any_of(sessions.begin(), sessions.end(), [](const auto& session) {
+        return session->may_be_asleep();
+      })) {
+    guard_.Record(start, end);
+  }
+  if (end - start >= kOthersWork && end >= next_move_)
+    JoinReplicas(end, sessions);
+}
+
+void Idler::JoinReplicas(absl::Time now, Sessions sessions) {
   const int own = sched_getcpu();
   std::optional<int> theirs;
   for (const std::unique_ptr<Session>& session : sessions) {

@@ -15,18 +15,21 @@ namespace muster::server {
 
 class Idler {
  public:
+  using Sessions = absl::Span<const std::unique_ptr<Session>>;
+
   void NoteWork(absl::Time now) { last_work_ = now; }
   // Whether to look for more work rather than sleep.
   bool Spins(absl::Time now) const;
 
-  // Between two looks. The scheduler leaves a spinning thread where it is, even
-  // behind another daemon while its own replicas wait on an idle core. So one
-  // that finds its core in use moves to theirs, which also has their tensors in
-  // its cache.
-  void Yield(absl::Time now,
-             absl::Span<const std::unique_ptr<Session>> sessions);
+  // Between two looks.
+  void Yield(Sessions sessions);
 
  private:
+  // The scheduler leaves a spinning thread where it is, even behind another
+  // daemon while its own replicas wait on an idle core. So one that finds its
+  // core in use moves to theirs, which also has their tensors in its cache.
+  void JoinReplicas(absl::Time now, Sessions sessions);
+
   cluster::SpinGuard guard_;
   absl::Time last_work_ = absl::InfinitePast();
   absl::Time next_move_ = absl::InfinitePast();

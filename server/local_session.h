@@ -29,6 +29,7 @@ class LocalSession final : public Session {
     return in_call() ? std::optional(channel_.client_core.load())
                      : std::nullopt;
   }
+  bool may_be_asleep() const override { return channel_.client_asleep != 0; }
 
  private:
   void Send(const v1::Reply& reply, const collectives::Bytes& data) override;

@@ -54,6 +54,8 @@ class Session : protected Carrier, private Listener {
   virtual void Tick();
   // The core on which a client on this host waits for a call, if one does.
   virtual std::optional<int> waiting_core() const { return std::nullopt; }
+  // Whether the client may have gone to sleep for want of a reply.
+  virtual bool may_be_asleep() const { return true; }
 
   // Leaves the group. `how` completes "rank 2 ...", and the client gets
   // `status`.
