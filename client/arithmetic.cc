@@ -50,7 +50,7 @@ absl::StatusOr<Tensor> Sum(TensorView left, const TensorView& right,
   absl::StatusOr<Tensor> sum = Widen(kernel, right);
   if (!sum.ok()) return sum;
   if (subtracts) Negate(*sum);
-  kernel.combine(left.data(), sum->data(), sum->mutable_data(),
+  kernel.combine(left.data(), sum->data(), sum->mutable_data(), nullptr,
                  sum->num_elements());
   return Narrow(kernel, *sum, 1);
 }

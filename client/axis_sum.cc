@@ -39,7 +39,7 @@ absl::StatusOr<Tensor> SumAlong(const Kernel& kernel, const TensorView& input,
   while (length > 1) {
     const int64_t half = length / 2;
     length -= half;
-    kernel.combine(first, first + length * bytes, first,
+    kernel.combine(first, first + length * bytes, first, nullptr,
                    half * sum->num_elements());
   }
   std::copy_n(first, bytes, sum->mutable_data());

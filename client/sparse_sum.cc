@@ -84,7 +84,7 @@ struct Part {
     const std::byte* row = rows->data();
     for (const int64_t index : slices.indices.values<int64_t>()) {
       std::byte* sum = dense->mutable_data() + index * bytes;
-      kernel->combine(sum, row, sum, width);
+      kernel->combine(sum, row, sum, nullptr, width);
       mask->mutable_data()[index] = std::byte(1);
       row += bytes;
     }

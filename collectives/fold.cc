@@ -21,21 +21,23 @@ class TileFolder {
 
   int64_t capacity() const { return kTileBytes / SizeOf(kernel_.accumulator); }
 
-  // Folds the next `count` elements into `result`, which is written last.
-  void Next(int64_t count, std::byte* result) {
+  // Folds the next `count` elements into `result` and any `mirror`, which are
+  // written last.
+  void Next(int64_t count, std::byte* result, std::byte* mirror) {
     count_ = count;
     next_ = 0;
+    result_ = result;
+    mirror_ = mirror;
     const bool one_worker = operands_.front().worker == operands_.back().worker;
-    const std::byte* total =
-        FoldWorker(total_.data(), one_worker ? result : total_.data());
+    const std::byte* total = FoldWorker(total_.data(), one_worker);
     while (next_ < operands_.size()) {
-      const std::byte* part = FoldWorker(part_.data(), part_.data());
-      std::byte* into = next_ == operands_.size() ? result : total_.data();
-      kernel_.combine(total, part, into, count);
-      total = into;
+      const std::byte* part = FoldWorker(part_.data(), /*is_all=*/false);
+      total = Combine(total, part, total_.data(), next_ == operands_.size());
     }
-    if (total != result) {
-      std::memcpy(result, total, count * SizeOf(kernel_.accumulator));
+    if (operands_.size() > 1) return;
+    for (std::byte* target : {result, mirror}) {
+      if (target != nullptr && target != total)
+        std::memcpy(target, total, count * SizeOf(kernel_.accumulator));
     }
   }
 
@@ -45,9 +47,9 @@ class TileFolder {
   static constexpr int64_t kTileBytes = 8192;
   using Tile = std::array<std::byte, kTileBytes>;
 
-  // Folds the next worker's operands by way of `tile`, the last time into
-  // `result`. A lone operand is returned where it lies.
-  const std::byte* FoldWorker(std::byte* tile, std::byte* result) {
+  // Folds the next worker's operands by way of `tile`. A lone operand is
+  // returned where it lies.
+  const std::byte* FoldWorker(std::byte* tile, bool is_all) {
     const int worker = operands_[next_].worker;
     const auto more = [&] {
       return next_ < operands_.size() && operands_[next_].worker == worker;
@@ -55,11 +57,16 @@ class TileFolder {
     const std::byte* sum = Load(tile);
     while (more()) {
       const std::byte* operand = Load(operand_.data());
-      std::byte* into = more() ? tile : result;
-      kernel_.combine(sum, operand, into, count_);
-      sum = into;
+      sum = Combine(sum, operand, tile, is_all && !more());
     }
     return sum;
+  }
+
+  const std::byte* Combine(const std::byte* left, const std::byte* right,
+                           std::byte* tile, bool is_last) {
+    std::byte* into = is_last ? result_ : tile;
+    kernel_.combine(left, right, into, is_last ? mirror_ : nullptr, count_);
+    return into;
   }
 
   // The next operand as accumulators, in `tile` unless it can be used in place.
@@ -77,6 +84,8 @@ class TileFolder {
   absl::InlinedVector<ByteReader, 8> readers_;
   size_t next_ = 0;
   int64_t count_ = 0;
+  std::byte* result_ = nullptr;
+  std::byte* mirror_ = nullptr;
   alignas(64) Tile total_;
   alignas(64) Tile part_;
   alignas(64) Tile operand_;
@@ -90,35 +99,45 @@ void FoldPartial(const Kernel& kernel, absl::Span<const Operand> operands,
   TileFolder folder(kernel, operands);
   for (int64_t done = 0; done < count; done += folder.capacity()) {
     folder.Next(std::min(folder.capacity(), count - done),
-                partial + done * SizeOf(kernel.accumulator));
+                partial + done * SizeOf(kernel.accumulator), nullptr);
   }
 }
 
 void FoldFinal(const Kernel& kernel, absl::Span<const Operand> operands,
-               int64_t count, int replicas, std::byte* output) {
-  if (kernel.finish == nullptr) {
-    FoldPartial(kernel, operands, count, output);
-    return;
-  }
+               int64_t count, int replicas, std::byte* output,
+               std::byte* mirror) {
   TileFolder folder(kernel, operands);
   for (int64_t done = 0; done < count; done += folder.capacity()) {
     const int64_t tile = std::min(folder.capacity(), count - done);
-    folder.Next(tile, folder.spare());
-    kernel.finish(folder.spare(), output + done * SizeOf(kernel.output), tile,
-                  replicas);
+    std::byte* const into = output + done * SizeOf(kernel.output);
+    std::byte* const copy =
+        mirror == nullptr ? nullptr : mirror + (into - output);
+    if (kernel.finish == nullptr) {
+      folder.Next(tile, into, copy);
+      continue;
+    }
+    folder.Next(tile, folder.spare(), nullptr);
+    kernel.finish(folder.spare(), into, tile, replicas);
+    if (copy != nullptr) std::memcpy(copy, into, tile * SizeOf(kernel.output));
   }
 }
 
-Bytes FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
-               int replicas, const Layout& to, std::byte* space) {
-  Buffer outputs = to.contiguous()
-                       ? Buffer{space + to.regions().front().offset, to.size()}
-                       : Buffer::Allocate(to.size());
+void FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
+              int replicas, const Layout& to,
+              absl::Span<std::byte* const> spaces) {
+  Buffer outputs = {.size = to.size()};
+  std::byte* mirror = nullptr;
+  if (to.contiguous()) {
+    outputs.data = spaces[0] + to.regions().front().offset;
+    if (spaces.size() > 1) mirror = spaces[1] + to.regions().front().offset;
+    spaces.remove_prefix(mirror == nullptr ? 1 : 2);
+  } else {
+    outputs = Buffer::Allocate(to.size());
+  }
   FoldFinal(kernel, operands, to.size() / SizeOf(kernel.output), replicas,
-            outputs.data);
-  Bytes result = std::move(outputs).Seal();
-  to.Spread(result, space);
-  return result;
+            outputs.data, mirror);
+  const Bytes result = std::move(outputs).Seal();
+  for (std::byte* space : spaces) to.Spread(result, space);
 }
 
 }  // namespace muster::collectives

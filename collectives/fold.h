@@ -29,13 +29,16 @@ void FoldPartial(const Kernel& kernel, absl::Span<const Operand> operands,
                  int64_t count, std::byte* partial);
 
 // Writes `count` outputs, for operands that cover all the group's `replicas`.
-// `output` may be an operand's own memory.
+// `mirror` gets them too, which costs less than a copy. Either may be an
+// operand's own memory.
 void FoldFinal(const Kernel& kernel, absl::Span<const Operand> operands,
-               int64_t count, int replicas, std::byte* output);
+               int64_t count, int replicas, std::byte* output,
+               std::byte* mirror = nullptr);
 
-// The same into the layout `to` of `space`. Returns the outputs in one piece.
-Bytes FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
-               int replicas, const Layout& to, std::byte* space);
+// The same into the layout `to` of each of `spaces`.
+void FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
+              int replicas, const Layout& to,
+              absl::Span<std::byte* const> spaces);
 
 }  // namespace muster::collectives
 

@@ -60,15 +60,15 @@ class Spaces {
     Operands operands;
     for (const Port::Mapped& source : Of(block.source))
       operands.push_back({.bytes = from.Extract({source.input, nullptr})});
-    absl::Span<const Port::Mapped> targets = Of(block.target);
-    Bytes result = operands.front().bytes;
-    if (pass.kernel != nullptr) {
-      result =
-          FoldInto(*pass.kernel, operands, static_cast<int>(mapped_.size()), to,
-                   targets.front().output);
-      targets.remove_prefix(1);
+    absl::InlinedVector<std::byte*, 8> outputs;
+    for (const Port::Mapped& target : Of(block.target))
+      outputs.push_back(target.output);
+    if (pass.kernel == nullptr) {
+      for (std::byte* output : outputs) to.Spread(operands[0].bytes, output);
+    } else {
+      FoldInto(*pass.kernel, operands, static_cast<int>(mapped_.size()), to,
+               outputs);
     }
-    for (const Port::Mapped& target : targets) to.Spread(result, target.output);
   }
 
  private:

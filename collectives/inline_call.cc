@@ -14,7 +14,7 @@ void Reduce(const Roster& roster, const Call& call, const Kernel& kernel,
     operands.push_back({.worker = roster.members[rank].worker,
                         .bytes = block.from.Extract(*call.inputs[rank])});
   }
-  FoldInto(kernel, operands, roster.size(), block.to, output);
+  FoldInto(kernel, operands, roster.size(), block.to, {output});
 }
 
 }  // namespace

@@ -33,10 +33,11 @@ struct Kernel {
   void (*widen)(const std::byte* inputs, std::byte* accumulators,
                 int64_t count);
 
-  // result[i] = left[i] op right[i], on accumulators. `result` may be either
-  // operand itself, but may not overlap one otherwise.
+  // result[i] = left[i] op right[i], on accumulators. So is `mirror`, unless it
+  // is null. Each may be either operand itself, but may not overlap one
+  // otherwise.
   void (*combine)(const std::byte* left, const std::byte* right,
-                  std::byte* result, int64_t count);
+                  std::byte* result, std::byte* mirror, int64_t count);
 
   // Divides a mean by `replicas`, and rounds to the output's type, to nearest
   // even. Null when there is neither to do. The buffers do not overlap.

@@ -13,7 +13,7 @@ namespace {
 // rather than for its processor, and opens one more.
 constexpr int64_t kLeastOpenStripes = 2;
 constexpr int64_t kMostOpenStripes = 8;
-constexpr absl::Duration kLull = absl::Microseconds(500);
+constexpr absl::Duration kLull = absl::Milliseconds(1);
 // How far a grant reaches past the stripes that its sender has opened.
 constexpr int64_t kGrantedStripes = 8;
 

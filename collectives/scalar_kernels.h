@@ -42,17 +42,18 @@ void WidenToDouble(const std::byte* inputs, std::byte* accumulators,
 
 template <typename Unsigned>
 void MultiplyIntegers(const std::byte* left, const std::byte* right,
-                      std::byte* result, int64_t count) {
+                      std::byte* result, std::byte* mirror, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     // Narrow operands would be promoted to int, which may not overflow.
     const uint64_t a = Load<Unsigned>(left, i);
     Store(static_cast<Unsigned>(a * Load<Unsigned>(right, i)), result, i);
   }
+  if (mirror != nullptr) std::memcpy(mirror, result, count * sizeof(Unsigned));
 }
 
 template <typename Part>
 void MultiplyComplex(const std::byte* left, const std::byte* right,
-                     std::byte* result, int64_t count) {
+                     std::byte* result, std::byte* mirror, int64_t count) {
   const auto canonical = [](Part value) {
     return std::isnan(value) ? std::numeric_limits<Part>::quiet_NaN() : value;
   };
@@ -64,6 +65,7 @@ void MultiplyComplex(const std::byte* left, const std::byte* right,
     Store(canonical(a * c - b * d), result, i);
     Store(canonical(a * d + b * c), result, i + 1);
   }
+  if (mirror != nullptr) std::memcpy(mirror, result, 2 * count * sizeof(Part));
 }
 
 }  // namespace muster::collectives::scalar

@@ -262,22 +262,25 @@ struct Float16 {
 
 // The loops. An element is kParts lanes: two for a complex number.
 
+template <class Op, class D>
+HWY_INLINE void CombineLanes(D d, const std::byte* left, const std::byte* right,
+                             std::byte* result, std::byte* mirror, int64_t i) {
+  const auto v = Op::Apply(d, LoadAt(d, left, i), LoadAt(d, right, i));
+  StoreAt(v, d, result, i);
+  if (mirror != nullptr) StoreAt(v, d, mirror, i);
+}
+
 template <typename T, class Op, int kParts = 1>
 void Combine(const std::byte* left, const std::byte* right, std::byte* result,
-             int64_t count) {
+             std::byte* mirror, int64_t count) {
   const hn::ScalableTag<T> d;
   const hn::CappedTag<T, 1> d1;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   const int64_t end = count * kParts;
   int64_t i = 0;
-  for (; i + lanes <= end; i += lanes) {
-    StoreAt(Op::Apply(d, LoadAt(d, left, i), LoadAt(d, right, i)), d, result,
-            i);
-  }
-  for (; i < end; ++i) {
-    StoreAt(Op::Apply(d1, LoadAt(d1, left, i), LoadAt(d1, right, i)), d1,
-            result, i);
-  }
+  for (; i + lanes <= end; i += lanes)
+    CombineLanes<Op>(d, left, right, result, mirror, i);
+  for (; i < end; ++i) CombineLanes<Op>(d1, left, right, result, mirror, i);
 }
 
 template <class Format>

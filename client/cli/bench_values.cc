@@ -87,7 +87,8 @@ BenchValues BenchValues::Reduced(DType dtype, ReduceOp op, int size) {
   };
   std::vector<std::byte> total = widened(0);
   for (int rank = 1; rank < size; ++rank) {
-    kernel.combine(total.data(), widened(rank).data(), total.data(), kPeriod);
+    kernel.combine(total.data(), widened(rank).data(), total.data(), nullptr,
+                   kPeriod);
   }
   if (kernel.finish == nullptr) return {kernel.output, std::move(total)};
   std::vector<std::byte> outputs(kPeriod * SizeOf(kernel.output));

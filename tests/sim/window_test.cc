@@ -58,9 +58,9 @@ class UnansweredSum final : private collectives::Outbox {
 TEST(Window, ItWidensWithEachLullUpToABound) {
   UnansweredSum sum;
   EXPECT_EQ(sum.SegmentsAfter(absl::ZeroDuration()), 2);
-  EXPECT_EQ(sum.SegmentsAfter(absl::Microseconds(400)), 2);
+  EXPECT_EQ(sum.SegmentsAfter(absl::Microseconds(900)), 2);
   EXPECT_EQ(sum.SegmentsAfter(absl::Microseconds(200)), 3);
-  EXPECT_EQ(sum.SegmentsAfter(absl::Milliseconds(1)), 5);
+  EXPECT_EQ(sum.SegmentsAfter(absl::Milliseconds(2)), 5);
   EXPECT_EQ(sum.SegmentsAfter(absl::Seconds(1)), 8);
   EXPECT_EQ(sum.SegmentsAfter(absl::Seconds(1)), 8);
 }

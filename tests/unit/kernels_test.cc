@@ -244,7 +244,7 @@ Buffer Accumulators(const Kernel& kernel, const Bytes& inputs, int64_t count,
 }
 
 // Reduces the first `count` elements. The alignment of each buffer, and which
-// operand takes the result, vary with `variant`.
+// operand takes the result or its mirror, vary with `variant`.
 bool ReducesTo(const Bytes& expected, const Kernel& kernel, const Bytes& a,
                const Bytes& b, int64_t count, int64_t variant) {
   const int64_t output_bytes = count * SizeOf(kernel.output);
@@ -253,7 +253,12 @@ bool ReducesTo(const Bytes& expected, const Kernel& kernel, const Bytes& a,
                       {count * SizeOf(kernel.accumulator), variant * 7},
                       {output_bytes, variant * 9}};
   std::byte* result = buffers[variant % 3].data();
-  kernel.combine(buffers[0].data(), buffers[1].data(), result, count);
+  std::byte* mirror =
+      variant % 2 == 0 ? nullptr : buffers[(variant + 1) % 3].data();
+  kernel.combine(buffers[0].data(), buffers[1].data(), result, mirror, count);
+  if (mirror != nullptr &&
+      std::memcmp(mirror, result, count * SizeOf(kernel.accumulator)) != 0)
+    return false;
   if (kernel.finish != nullptr) {
     kernel.finish(result, buffers[3].data(), count, kReplicas);
     result = buffers[3].data();
