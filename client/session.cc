@@ -2,6 +2,7 @@
 
 #include "client/session.h"
 
+#include <google/protobuf/arena.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -21,7 +22,6 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
-#include "proto/scratch.h"
 
 namespace muster::client {
 namespace {
@@ -150,8 +150,10 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
     return call;
   }
   const bool awaited = spec.awaited;
-  proto::Scratch<v1::Request> request;
-  v1::Call& message = *request->mutable_call();
+  // A list would otherwise cost two allocations for each tensor.
+  google::protobuf::Arena arena;
+  v1::Request& request = *v1::Request::default_instance().New(&arena);
+  v1::Call& message = *request.mutable_call();
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
   if (spec.adapter != nullptr) {
     spec.inputs = spec.adapter->inputs();
@@ -178,9 +180,9 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   calls_[call->id] = call;
   if (call->gpu != nullptr) {
     call->gpu->Describe(*gpu_link_, message);
-    Send(*request);
+    Send(request);
   } else {
-    SendOnHost(*call, *request);
+    SendOnHost(*call, request);
   }
   if (!awaited && !driving_) background_wake_.notify_one();
   return call;

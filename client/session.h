@@ -138,8 +138,7 @@ class Session {
   const std::string address_;
   const absl::Duration timeout_;
   // Constant once attached. The link is null unless the device is a GPU that
-  // this
-  // process can see.
+  // this process can see.
   std::string device_;
   std::unique_ptr<GpuLink> gpu_link_;
   std::atomic<int64_t> losses_ = 0;
@@ -150,8 +149,8 @@ class Session {
   // Null once the session has ended. Only the driving thread may end it.
   std::unique_ptr<Channel> channel_;
   absl::Status error_;
-  bool frozen_ =
-      false;  // Whether the daemon was given up while it may yet run.
+  // Whether the daemon was given up while it may yet run.
+  bool frozen_ = false;
   bool driving_ = false;
   std::optional<absl::Time> closing_by_;
 
@@ -166,8 +165,8 @@ class Session {
   int64_t eager_bytes_ = 0;
   SharedBuffers buffers_;
   absl::flat_hash_map<uint64_t, absl::StatusOr<std::string>> share_results_;
-  std::optional<bool>
-      shares_gpu_;  // Whether CUDA IPC works, once that is known.
+  // Whether CUDA IPC works, once that is known.
+  std::optional<bool> shares_gpu_;
   int64_t counts_asked_ = 0;
   int64_t counts_answered_ = 0;
   int joiners_ = 0;

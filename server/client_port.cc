@@ -3,8 +3,8 @@
 #include <string>
 
 #include "muster/v1/worker.pb.h"
-#include "proto/scratch.h"
 #include "server/call_codec.h"
+#include "server/scratch.h"
 
 namespace muster::server {
 namespace {
@@ -36,7 +36,7 @@ void ClientPort::Warn(absl::string_view message) {
 }
 
 void ClientPort::SendPlanned(const collectives::Outcome& outcome) {
-  proto::Scratch<v1::Reply> reply;
+  Scratch<v1::Reply> reply;
   v1::Planned& planned = *reply->mutable_planned();
   planned.set_call(id_);
   EncodeOutcome(outcome, lists_outputs_, *planned.mutable_outcome());
@@ -46,7 +46,7 @@ void ClientPort::SendPlanned(const collectives::Outcome& outcome) {
 void ClientPort::SendDone(const collectives::Outcome* outcome,
                           const collectives::Bytes& output) {
   told_ = true;
-  proto::Scratch<v1::Reply> reply;
+  Scratch<v1::Reply> reply;
   v1::Done& done = *reply->mutable_done();
   done.set_call(id_);
   if (outcome != nullptr)

@@ -8,8 +8,8 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "muster/v1/peer.pb.h"
-#include "proto/scratch.h"
 #include "server/call_codec.h"
+#include "server/scratch.h"
 
 namespace muster::server {
 namespace {
@@ -224,7 +224,7 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
 }  // namespace
 
 Envelope EncodeFrame(const c::Frame& frame) {
-  proto::Scratch<v1::Frame> message;
+  Scratch<v1::Frame> message;
   message->set_group_key(frame.group_key);
   message->set_epoch(frame.epoch);
   BodyEncoder encoder{*message};
@@ -233,7 +233,7 @@ Envelope EncodeFrame(const c::Frame& frame) {
 }
 
 std::optional<c::Frame> DecodeFrame(const c::Bytes& wire) {
-  proto::Scratch<v1::Frame> message;
+  Scratch<v1::Frame> message;
   std::optional<c::Bytes> data = Unseal(wire, wire.size(), *message);
   if (!data) return std::nullopt;
   std::optional<c::Frame::Body> body = DecodeBody(*message, *std::move(data));

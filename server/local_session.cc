@@ -5,8 +5,8 @@
 #include <tuple>
 #include <utility>
 
-#include "proto/scratch.h"
 #include "server/call_codec.h"
+#include "server/scratch.h"
 #include "server/staging.h"
 
 namespace muster::server {
@@ -42,7 +42,7 @@ bool LocalSession::ReadRequests(size_t most) {
   for (size_t count = 0; count < most && !ended(); ++count) {
     const proto::RingReader::Result result = requests_.Read(record_);
     if (result == proto::RingReader::Result::kEmpty) break;
-    proto::Scratch<v1::Request> request;
+    Scratch<v1::Request> request;
     if (result == proto::RingReader::Result::kCorrupt ||
         record_.message.size() > proto::kMaxRequestBytes ||
         !request->ParseFromString(record_.message)) {

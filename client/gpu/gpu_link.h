@@ -81,8 +81,7 @@ class GpuLink {
   std::optional<Export> TryExport(collectives::Address address,
                                   int64_t size) const;
   // The id under which the daemon has it. A request must use that before the
-  // lock
-  // is released.
+  // lock is released.
   uint64_t Share(const Export& memory, absl::Time now);
   void Unshare(const Export& memory);
   // Unshares loans that have been dropped and exports that have been idle.

@@ -25,7 +25,6 @@ target_compile_options(_native PRIVATE ${warnings})
 target_compile_definitions(_native PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE
   muster muster_client_messages muster_cluster muster_collectives absl::cleanup)
-# Its headers alone. Python::NumPy would bring in the whole of Python's ABI.
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 

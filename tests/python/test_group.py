@@ -75,7 +75,9 @@ def test_a_list_of_arrays_matches_other_forms_of_itself(trio):
     @trio.each
     def _(group):
         swapped = [*arrays[:-1], arrays[-1].astype(">c8")]
-        sums = group.all_reduce([arrays, tuple(arrays), swapped][group.rank])
+        mine = [arrays, tuple(arrays), swapped][group.rank]
+        sums = group.all_reduce(mine)
+        assert type(sums) is type(mine)
         for total, array in zip(sums, arrays, strict=True):
             assert_same(total, np.asarray(array + array + array))
             assert total.flags.writeable

@@ -295,8 +295,8 @@ class ThreadedReplica final : private server::Listener {
     Result future = result->get_future();
     Post([this, call = MemoryPort::Submit(operation, rank_, [result](auto end) {
                   // Ranks share one error, and ThreadSanitizer cannot see
-                  // Abseil count its
-                  // references. So each gets a copy of its own.
+                  // Abseil count its references. So each gets a copy of its
+                  // own.
                   if (!end.ok()) {
                     end = collectives::Fault(end.status().code(),
                                              end.status().message(),

@@ -48,11 +48,13 @@ def flatten_whole(x: Any) -> tuple[Any, Rebuild]:
     tree = from_plain_numpy(x)
     if tree is None:
         return flatten(x)
-    return tree, _tensors.to_numpy if type(tree) is Tensor else _rebuild_plain_list
-
-
-def _rebuild_plain_list(items: list[Any]) -> list[Any]:
-    return [_tensors.to_numpy(item) if type(item) is Tensor else item for item in items]
+    if type(tree) is Tensor:
+        return tree, _tensors.to_numpy
+    make = type(x)
+    # A result is an array already, unless NumPy needs help with its dtype.
+    return tree, lambda items: make(
+        [_tensors.to_numpy(item) if type(item) is Tensor else item for item in items]
+    )
 
 
 def flatten_tensor(x: Any) -> tuple[Tensor, Rebuild]:

@@ -86,9 +86,12 @@ def _unwrapped(tensor: Any) -> Any:
 
 def _check_storage(tensor: Any, storage: Any) -> None:
     """A storage can shrink under its tensors, as FSDP's do."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum([(size - 1) * step for size, step in steps])
-    if (last + 1) * tensor.element_size() > storage.nbytes() and tensor.numel() > 0:
+    count = reach = tensor.numel()
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        reach = 1 + sum([(size - 1) * step for size, step in steps])
+    end = (tensor.storage_offset() + reach) * tensor.element_size()
+    if end > storage.nbytes() and count > 0:
         raise ValueError("the tensor's storage has been freed, or is too small for it")
 
 

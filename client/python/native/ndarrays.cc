@@ -45,12 +45,13 @@ Tensor Wrap(PyArrayObject* array, DType dtype,
           std::move(owner)};
 }
 
-// An Array for a plain ndarray, Arrays for a list of them, and otherwise None.
+// An Array for a plain ndarray, Arrays for a list or a tuple of them, and
+// otherwise None.
 nb::object FromPlainNdarrays(nb::handle object) {
   if (const std::optional<DType> dtype = PlainTypeOf(object))
     return nb::cast(FromNdarray(object, *dtype));
-  if (!PyList_CheckExact(object.ptr()) || nb::len(object) == 0 ||
-      !PlainTypeOf(object[0])) {
+  if (!(PyList_CheckExact(object.ptr()) || PyTuple_CheckExact(object.ptr())) ||
+      nb::len(object) == 0 || !PlainTypeOf(object[0])) {
     return nb::none();
   }
   // The list may change before the call ends.
@@ -98,7 +99,7 @@ Array FromNdarray(nb::handle ndarray, DType dtype) {
     throw nb::type_error("this is no ndarray of that dtype");
   }
   return {Wrap(Unwrap(ndarray), dtype, Keep(ndarray)),
-          PyArray_ISWRITEABLE(Unwrap(ndarray))};
+          PyArray_ISWRITEABLE(Unwrap(ndarray)) != 0};
 }
 
 nb::object ToNdarray(const TensorView& view, bool writable) {

@@ -147,15 +147,13 @@ class Tensor : public TensorView {
       : TensorView(values) {}
 
   // Allocates a contiguous tensor whose elements are unspecified, on the host
-  // or
-  // on `gpu`. Returns INVALID_ARGUMENT for a bad shape, RESOURCE_EXHAUSTED
+  // or on `gpu`. Returns INVALID_ARGUMENT for a bad shape, RESOURCE_EXHAUSTED
   // without memory, and FAILED_PRECONDITION if the GPU cannot be used.
   static absl::StatusOr<Tensor> Empty(Shape shape, DType dtype,
                                       std::optional<Gpu> gpu = std::nullopt);
 
   // A contiguous copy of `source`, wherever that is, on the host or on `gpu`.
-  // It
-  // waits for the source's stream, and for the copy.
+  // It waits for the source's stream, and for the copy.
   static absl::StatusOr<Tensor> CopyOf(const TensorView& source,
                                        std::optional<Gpu> gpu = std::nullopt);
 

@@ -2,14 +2,14 @@
 // that starts on the stack, where a list of tensors would otherwise cost two
 // allocations for each. Moving from it copies. Thread-compatible.
 
-#ifndef MUSTER_PROTO_SCRATCH_H_
-#define MUSTER_PROTO_SCRATCH_H_
+#ifndef MUSTER_SERVER_SCRATCH_H_
+#define MUSTER_SERVER_SCRATCH_H_
 
 #include <google/protobuf/arena.h>
 
 #include <array>
 
-namespace muster::proto {
+namespace muster::server {
 
 template <typename Message>
 class Scratch {
@@ -23,6 +23,6 @@ class Scratch {
   Message* const message_ = Message::default_instance().New(&arena_);
 };
 
-}  // namespace muster::proto
+}  // namespace muster::server
 
-#endif  // MUSTER_PROTO_SCRATCH_H_
+#endif  // MUSTER_SERVER_SCRATCH_H_
