@@ -114,14 +114,23 @@ void Audit::OnJoined(int pid, absl::Time asked,
 }
 
 // An epoch's number is given twice only if the whole cluster has forgotten it.
+// The count then starts over, with an epoch of every configured replica.
 void Audit::CheckRivals(const Epoch& epoch) {
+  const int64_t number = epoch.view->epoch;
   for (const auto& [key, other] : epochs_) {
-    const Epoch& later = other.serial > epoch.serial ? other : epoch;
-    if (&other != &epoch && other.view->epoch == epoch.view->epoch &&
-        std::cmp_equal(other.joined, other.view->members.size()) &&
-        std::cmp_less(later.joined, scenario_.replicas())) {
-      Violate(absl::StrCat("Two epochs: both are number ", epoch.view->epoch));
+    if (&other == &epoch || other.view->epoch != number ||
+        std::cmp_less(other.joined, other.view->members.size())) {
+      continue;
     }
+    const std::pair serials = std::minmax(epoch.serial, other.serial);
+    const auto starts_over = [&](const auto& entry) {
+      const Epoch& start = entry.second;
+      return start.serial > serials.first && start.serial <= serials.second &&
+             start.view->epoch <= number &&
+             std::cmp_equal(start.view->members.size(), scenario_.replicas());
+    };
+    if (std::none_of(epochs_.begin(), epochs_.end(), starts_over))
+      Violate(absl::StrCat("Two epochs: both are number ", number));
   }
 }
 
