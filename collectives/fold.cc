@@ -104,39 +104,38 @@ void FoldPartial(const Kernel& kernel, absl::Span<const Operand> operands,
 }
 
 void FoldFinal(const Kernel& kernel, absl::Span<const Operand> operands,
-               int64_t count, int replicas, std::byte* output,
-               std::byte* mirror) {
+               int64_t count, int replicas,
+               absl::Span<std::byte* const> outputs) {
   TileFolder folder(kernel, operands);
+  const bool mirrors = kernel.finish == nullptr && outputs.size() > 1;
   for (int64_t done = 0; done < count; done += folder.capacity()) {
     const int64_t tile = std::min(folder.capacity(), count - done);
-    std::byte* const into = output + done * SizeOf(kernel.output);
-    std::byte* const copy =
-        mirror == nullptr ? nullptr : mirror + (into - output);
+    const int64_t offset = done * SizeOf(kernel.output);
+    std::byte* const first = outputs[0] + offset;
     if (kernel.finish == nullptr) {
-      folder.Next(tile, into, copy);
-      continue;
+      folder.Next(tile, first, mirrors ? outputs[1] + offset : nullptr);
+    } else {
+      folder.Next(tile, folder.spare(), nullptr);
+      kernel.finish(folder.spare(), first, tile, replicas);
     }
-    folder.Next(tile, folder.spare(), nullptr);
-    kernel.finish(folder.spare(), into, tile, replicas);
-    if (copy != nullptr) std::memcpy(copy, into, tile * SizeOf(kernel.output));
+    for (std::byte* other : outputs.subspan(mirrors ? 2 : 1))
+      std::memcpy(other + offset, first, tile * SizeOf(kernel.output));
   }
 }
 
 void FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
               int replicas, const Layout& to,
               absl::Span<std::byte* const> spaces) {
-  Buffer outputs = {.size = to.size()};
-  std::byte* mirror = nullptr;
+  const int64_t count = to.size() / SizeOf(kernel.output);
   if (to.contiguous()) {
-    outputs.data = spaces[0] + to.regions().front().offset;
-    if (spaces.size() > 1) mirror = spaces[1] + to.regions().front().offset;
-    spaces.remove_prefix(mirror == nullptr ? 1 : 2);
-  } else {
-    outputs = Buffer::Allocate(to.size());
+    absl::InlinedVector<std::byte*, 8> outputs;
+    for (std::byte* space : spaces)
+      outputs.push_back(space + to.regions().front().offset);
+    return FoldFinal(kernel, operands, count, replicas, outputs);
   }
-  FoldFinal(kernel, operands, to.size() / SizeOf(kernel.output), replicas,
-            outputs.data, mirror);
-  const Bytes result = std::move(outputs).Seal();
+  Buffer stream = Buffer::Allocate(to.size());
+  FoldFinal(kernel, operands, count, replicas, {stream.data});
+  const Bytes result = std::move(stream).Seal();
   for (std::byte* space : spaces) to.Spread(result, space);
 }
 

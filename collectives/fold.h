@@ -28,12 +28,12 @@ using Operands = absl::InlinedVector<Operand, 4>;
 void FoldPartial(const Kernel& kernel, absl::Span<const Operand> operands,
                  int64_t count, std::byte* partial);
 
-// Writes `count` outputs, for operands that cover all the group's `replicas`.
-// `mirror` gets them too, which costs less than a copy. Either may be an
-// operand's own memory.
+// Writes `count` results to each of `outputs`, which costs less than copies do.
+// The operands cover all the group's `replicas`. An output may be an operand's
+// own memory.
 void FoldFinal(const Kernel& kernel, absl::Span<const Operand> operands,
-               int64_t count, int replicas, std::byte* output,
-               std::byte* mirror = nullptr);
+               int64_t count, int replicas,
+               absl::Span<std::byte* const> outputs);
 
 // The same into the layout `to` of each of `spaces`.
 void FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,

@@ -36,6 +36,12 @@ class Port {
   virtual Fetched Fetch(const Layout& input) = 0;
   // Memory that, once written, costs least to Deliver to `output`.
   virtual Buffer Reserve(const Layout& output) = 0;
+  // The memory of bytes that Fetch gave, if a result of their size may be
+  // written over them, and Delivered from there with no copy. It is in the
+  // cache by then, which reserved memory is not.
+  virtual std::optional<Buffer> Reclaim(const Bytes& /*fetched*/) {
+    return std::nullopt;
+  }
   virtual void Deliver(const Layout& output, const Bytes& bytes) = 0;
   // After Begin: the whole input and the whole output, where the daemon can use
   // them in place. Ask again in each turn of the event loop.

@@ -83,7 +83,7 @@ int64_t Step::Run(Sender send) {
     units += length_;
   }
   if (must_relay_ && result_) {
-    Distribute(*result_, OutputLayout(), send);
+    Distribute(*result_, send);
     result_.reset();
     must_relay_ = false;
     units += length_;
@@ -128,7 +128,7 @@ void Step::Move(Sender send) {
     std::memset(padded.data + bytes.size(), 0, length_ - bytes.size());
     bytes = std::move(padded).Seal();
   }
-  Distribute(bytes, OutputLayout(), send);
+  Distribute(bytes, send);
 }
 
 void Step::Reduce(Sender send) {
@@ -141,15 +141,7 @@ void Step::Reduce(Sender send) {
   }
 
   if (role_.combine_to == kNobody) {
-    const Layout output = OutputLayout();
-    const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
-    Buffer result = targets.empty() || pass_.codec != nullptr
-                        ? Buffer::Allocate(output.size())
-                        : targets.front().port->Reserve(output);
-    FoldFinal(*pass_.kernel, operands, length_, roster_.size(), result.data);
-    // Local replicas get the compressed result too, so that all have the same
-    // bits.
-    Distribute(Compress(std::move(result).Seal()), output, send);
+    Conclude(operands, send);
   } else if (operands.size() == 1) {
     // Nothing has been added to it, so it travels unwidened and uncopied.
     send(role_.combine_to, Segment::Form::kInput,
@@ -162,12 +154,46 @@ void Step::Reduce(Sender send) {
   }
 }
 
-void Step::Distribute(const Bytes& result, const Layout& output, Sender send) {
+void Step::Conclude(const Operands& operands, Sender send) {
+  const Layout output = OutputLayout();
+  const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
+  if (targets.empty() || pass_.codec != nullptr) {
+    Buffer result = Buffer::Allocate(output.size());
+    FoldFinal(*pass_.kernel, operands, length_, roster_.size(), {result.data});
+    // Local replicas get the compressed result too, so that all have the same
+    // bits.
+    return Distribute(Compress(std::move(result).Seal()), send);
+  }
+
+  // The result takes the place of a target's input where it can. The first
+  // target always has a place, from which those that have none get a copy.
+  absl::InlinedVector<Bytes, 8> results;
+  absl::InlinedVector<std::byte*, 8> places;
+  for (const Call::Seat& seat : targets) {
+    const Bytes& input = **inputs_[&seat - call_.seats.data()];
+    std::optional<Buffer> place;
+    if (input.size() == output.size()) place = seat.port->Reclaim(input);
+    if (!place && places.empty()) place = seat.port->Reserve(output);
+    if (place) places.push_back(place->data);
+    results.push_back(place ? std::move(*place).Seal() : results.front());
+  }
+  FoldFinal(*pass_.kernel, operands, length_, roster_.size(), places);
+  for (size_t i = 0; i < targets.size(); ++i)
+    targets[i].port->Deliver(output, results[i]);
+  SendOn(results.front(), send);
+}
+
+void Step::Distribute(const Bytes& result, Sender send) {
+  const Layout output = OutputLayout();
   const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
   if (output.size() > 0 && !targets.empty()) {
     const Bytes trimmed = Expand(result).Slice(0, output.size());
     for (const Call::Seat& seat : targets) seat.port->Deliver(output, trimmed);
   }
+  SendOn(result, send);
+}
+
+void Step::SendOn(const Bytes& result, Sender send) const {
   for (const int worker : role_.copy_to) {
     send(worker, Segment::Form::kFinal, result);
   }

@@ -57,7 +57,10 @@ class Step {
   Bytes Expand(Bytes narrow) const;
   void Move(Sender send);
   void Reduce(Sender send);
-  void Distribute(const Bytes& result, const Layout& output, Sender send);
+  // Of operands that cover the whole group.
+  void Conclude(const Operands& operands, Sender send);
+  void Distribute(const Bytes& result, Sender send);
+  void SendOn(const Bytes& result, Sender send) const;
 
   const Roster& roster_;
   const Call& call_;

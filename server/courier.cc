@@ -72,6 +72,12 @@ Buffer Courier::Reserve(int64_t size) {
   return slot ? *std::move(slot) : Buffer::Allocate(size);
 }
 
+std::optional<Buffer> Courier::Reclaim(const Bytes& pulled) const {
+  if (staging_ == nullptr || !staging_->OffsetOf(pulled)) return std::nullopt;
+  return Buffer{const_cast<std::byte*>(pulled.data()), pulled.size(),
+                pulled.owner()};
+}
+
 void Courier::Push(uint64_t call, const collectives::Layout& output,
                    const Bytes& bytes) {
   if (!IsOwed()) answered_ = loop_.now();

@@ -53,6 +53,8 @@ class Courier {
   collectives::Port::Fetched Pull(uint64_t call,
                                   const collectives::Layout& input);
   collectives::Buffer Reserve(int64_t size);
+  std::optional<collectives::Buffer> Reclaim(
+      const collectives::Bytes& pulled) const;
   void Push(uint64_t call, const collectives::Layout& output,
             const collectives::Bytes& bytes);
   bool Backlogged() const;

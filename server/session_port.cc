@@ -61,6 +61,11 @@ Buffer SessionPort::Reserve(const Layout& output) {
   return courier().Reserve(output.size());
 }
 
+std::optional<Buffer> SessionPort::Reclaim(const Bytes& fetched) {
+  if (output_place_.buffer != nullptr) return std::nullopt;
+  return courier().Reclaim(fetched);
+}
+
 void SessionPort::Deliver(const Layout& output, const Bytes& bytes) {
   if (outcome_) return output.Spread(bytes, CollectedOutput());
   if (output_place_.buffer == nullptr)

@@ -43,6 +43,8 @@ class SessionPort final : public ClientPort {
   void Begin(const collectives::Outcome& outcome) override;
   Fetched Fetch(const collectives::Layout& input) override;
   collectives::Buffer Reserve(const collectives::Layout& output) override;
+  std::optional<collectives::Buffer> Reclaim(
+      const collectives::Bytes& fetched) override;
   void Deliver(const collectives::Layout& output,
                const collectives::Bytes& bytes) override;
   Mapped mapped() const override;

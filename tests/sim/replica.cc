@@ -58,19 +58,23 @@ class Replica::Port final : public collectives::Port {
   Fetched Fetch(const Layout& input) override {
     Enter(State::kMoving, State::kMoving);
     auto fetched = std::make_shared<std::optional<Bytes>>();
-    Action supply = [fetched, bytes = input.Extract(input_)] {
-      *fetched = bytes;
-    };
+    const Bytes bytes = input.Extract(input_);
     if (in_shared_memory()) {
-      supply();
+      *fetched = bytes;
     } else {
-      replica_.Owe(std::move(supply));
+      replica_.Owe([fetched, staged = bytes.Copy()] { *fetched = staged; });
     }
     return fetched;
   }
 
   Buffer Reserve(const Layout& output) override {
     return Buffer::Allocate(output.size());
+  }
+
+  std::optional<Buffer> Reclaim(const Bytes& fetched) override {
+    if (in_shared_memory()) return std::nullopt;
+    return Buffer{const_cast<std::byte*>(fetched.data()), fetched.size(),
+                  fetched.owner()};
   }
 
   void Deliver(const Layout& output, const Bytes& bytes) override {
