@@ -19,6 +19,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN 
   native/status.cc
   native/strategies.cc
   native/tensors.cc
+  native/torch_tensors.cc
   native/tree.cc)
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_native PRIVATE ${warnings})

@@ -1,6 +1,7 @@
 """muster and its peers behind one interface. Each is imported only where it runs."""
 
 import functools
+import importlib
 import json
 import os
 from collections.abc import Callable
@@ -46,6 +47,8 @@ class Muster(Library):
     def tensor(self, array: Any, memory: str = "plain") -> Any:
         if memory == "plain":
             return array.copy()
+        if memory == "torch":
+            return importlib.import_module("torch").from_numpy(array.copy())
         return self.refill(self._group.empty(array.shape, array.dtype), array)
 
     def sum(self, tensor: Any) -> Any:

@@ -69,6 +69,7 @@ def _sums() -> Iterator[Comparison]:
         (TWO_WORKERS, "shared", GLOO, (None, None, None, 1.5, 1.5)),
         (TWO_WORKERS, "shared", MPI_TCP, (None, None, None, 1, 1.3)),
         (Job("muster", 2, 2), "plain", Job("Gloo", 4), (4, 4, 3, 2, 2)),
+        (Job("muster", 4), "plain", Job("Gloo", 4), (None,) * 5),
     ):
         row = f"{ours.workers} x {ours.devices}, {memory}, against {theirs.runs}"
         for size, target in zip(SIZES, targets, strict=True):
@@ -118,9 +119,11 @@ def _others() -> Iterator[Comparison]:
     yield other(row, Side(Job("muster.torch", 1, 2), *steps), Side(GLOO, *steps), 2)
 
     whole = Side(TWO_WORKERS, Case("sum", MIB))
-    row = "1 MiB as 1,000 tensors, 2 x 1, against one tensor"
+    row = "1 MiB as 1,000 arrays, 2 x 1, against one array"
     yield other(row, Side(TWO_WORKERS, Case("list", MIB)), whole, 1 / 3)
-    row = "the same into new tensors"
+    row = "1 MiB as 1,000 PyTorch tensors, 2 x 1, against one array"
+    yield other(row, Side(TWO_WORKERS, Case("list", MIB, "torch")), whole, 1 / 3)
+    row = "1 MiB into 1,000 new arrays, 2 x 1, against one new array"
     parts, whole = (Side(TWO_WORKERS, Case(k, MIB)) for k in ("new sums", "new sum"))
     yield other(row, parts, whole, 1 / 3)
 

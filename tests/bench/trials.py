@@ -50,7 +50,7 @@ def _list(library: Library, case: Case) -> Trial:
     own, total = _terms(library, case)
     parts = np.array_split(own, 1000)
     return Trial(
-        lambda: [library.tensor(part) for part in parts],
+        lambda: [library.tensor(part, case.memory) for part in parts],
         library.sum,
         lambda result: _same_bits(np.concatenate(result), total),
     )

@@ -34,7 +34,7 @@ def test_a_wrong_result_ends_the_comparison(tmp_path):
         "    return result\n"
         "muster.Group.all_reduce = wrong\n"
     )
-    command = *COMPARE, "--only=1,000 tensors", "--out", tmp_path
+    command = *COMPARE, "--only=1,000 arrays", "--out", tmp_path
     with started(*command, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as process:
         tables, errors = process.communicate(timeout=60)
     assert (process.returncode, tables) == (1, "")

@@ -84,6 +84,65 @@ def torch_tensors_in_a_group(rank):
 
 
 @check
+def a_list_of_tensors_matches_other_forms_of_itself(rank):
+    group, matrix = muster.torch.group_of(), torch.arange(12.0).view(3, 4)
+    tensors = [
+        nn.Parameter(matrix),
+        matrix.T[1::2],
+        matrix[2].expand(2, 4),
+        torch.tensor(True),
+        torch.empty(0, 2, dtype=torch.int8),
+        matrix.bfloat16(),
+        matrix[1] * 1j,
+    ]
+    expected = [(x + x + x).detach() for x in tensors]
+    # Memory that is read as it lies would give the wrong sign.
+    conjugate, negative = (matrix[1] * -1j).conj(), (matrix * -1j).conj().imag
+    assert conjugate.is_conj() and negative.is_neg()
+    for other in ([*tensors[:-1], conjugate], [negative, *tensors[1:]]):
+        mine = [tensors, tuple(tensors), other][rank]
+        sums = group.all_reduce(mine)
+        assert type(sums) is type(mine)
+        assert_close(list(sums), expected, rtol=0, atol=0)
+
+
+@check
+def a_list_of_outputs_is_written_in_autograds_sight(rank):
+    factor = torch.ones(2)
+    loss = (torch.ones(2, requires_grad=True) * factor).sum()
+    tensors = [torch.ones(1), factor]
+    muster.torch.group_of().all_reduce(tensors, out=tensors)
+    assert factor.tolist() == [SIZE, SIZE]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@check
+def a_list_keeps_the_storage_that_its_call_began_with(rank):
+    x = torch.ones(10_000_000)
+    time.sleep(0.1 * rank)
+    handle = muster.torch.group_of().all_reduce([x], async_op=True)
+    x.data = torch.zeros(1)
+    assert handle.result()[0].eq(SIZE).all()
+
+
+@check
+def one_odd_tensor_in_a_list_fails_the_call(rank):
+    shrunk = torch.ones(2)
+    shrunk.untyped_storage().resize_(7)
+    for odd, text in [
+        (shrunk, "too small"),
+        (torch.ones(2, device="meta"), "is on meta"),
+        (torch.ones(2).to(torch.float8_e5m2), "no dtype"),
+        (torch.ones(2, dtype=torch.uint8).view(torch.uint4), "no dtype"),
+        (None, "is no tensor"),
+    ]:
+        tensors = [torch.ones(2), odd if rank == 1 else torch.ones(2)]
+        with fails(muster.Mismatch, [1], text):
+            muster.torch.group_of().all_reduce(tensors)
+
+
+@check
 def gradients_are_those_of_one_process(rank):
     splits = [[1, 0, 3], [2, 2, 0], [0, 1, 3]]
     cases = [

@@ -65,12 +65,8 @@ class Collectives:
         out_tree = None
         if receives and out is not None:
             out_tree = tree if out is x else flatten_whole(out)[0]
-            if (
-                self._tells_autograd
-                and type(out) is not np.ndarray
-                and type(out_tree) is not _native.Tensors
-            ):
-                mark_written(out)
+            if self._tells_autograd and type(out) is not np.ndarray:
+                mark_written(out, out_tree)
         call = self._group.start(collective, tree, out_tree, options, not async_op)
 
         def finish(ended: _native.Call) -> Any:

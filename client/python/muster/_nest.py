@@ -10,7 +10,7 @@ import numpy as np
 
 from muster import _tensors
 from muster._errors import text_of
-from muster._native import Tensor, from_plain_numpy
+from muster._native import Tensor, Tensors, from_plain_numpy
 
 # Makes the SDK's tree of results into a nest like the one that was flattened.
 Rebuild: TypeAlias = Callable[[Any], Any]
@@ -45,16 +45,15 @@ def flatten(x: Any) -> tuple[Any, Rebuild]:
 
 def flatten_whole(x: Any) -> tuple[Any, Rebuild]:
     """The same, and quicker, for a tree that goes to a call just as it is."""
-    tree = from_plain_numpy(x)
-    if tree is None:
-        return flatten(x)
+    tree, items = from_plain_numpy(x), _tensors.numpy_items
     if type(tree) is Tensor:
         return tree, _tensors.to_numpy
+    if tree is None:
+        tree, items = _tensors.from_plain_torch(x), _tensors.torch_items
+    if tree is None:
+        return flatten(x)
     make = type(x)
-    # A result is an array already, unless NumPy needs help with its dtype.
-    return tree, lambda items: make(
-        [_tensors.to_numpy(item) if type(item) is Tensor else item for item in items]
-    )
+    return tree, lambda results: make(items(results))
 
 
 def flatten_tensor(x: Any) -> tuple[Tensor, Rebuild]:
@@ -150,11 +149,17 @@ def _flatten_coo(x: Any) -> tuple[Any, Rebuild]:
     return tree, rebuild_coo
 
 
-def mark_written(out: Any) -> None:
+def mark_written(out: Any, tree: Any) -> None:
     """Lets autograd refuse a backward pass that needs what `out` held before."""
     torch = sys.modules.get("torch")
+    if torch is None:
+        return
+    if type(tree) is Tensors:  # Then all are of one kind.
+        if isinstance(out[0], torch.Tensor):
+            torch.autograd.graph.increment_version(out)
+        return
     pending, seen = [out], set()
-    while torch is not None and pending:
+    while pending:
         item = pending.pop()
         if isinstance(item, torch.Tensor):
             torch.autograd.graph.increment_version(item)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from muster._native import DTYPES, Tensor
+from muster._native import DTYPES, Tensor, Tensors, TorchReader
 
 # Makes a result into what the caller passed.
 Kind: TypeAlias = Callable[[Tensor], Any]
@@ -120,6 +120,28 @@ def _from_torch(tensor: Any) -> Tensor:
         stream,
         is_own,
     )
+
+
+@functools.cache
+def _torch_reader() -> TorchReader:
+    return TorchReader(sys.modules["torch"])
+
+
+def from_plain_torch(x: Any) -> Tensors | None:
+    """Of a list or a tuple of ordinary tensors on the host, all at once."""
+    if type(x) in (list, tuple) and x and is_torch(x[0]):
+        return _torch_reader().read_list(x)
+    return None
+
+
+def numpy_items(results: list[Any]) -> list[Any]:
+    """Those of Tensors are arrays already, unless NumPy lacks their dtype."""
+    return [to_numpy(item) if type(item) is Tensor else item for item in results]
+
+
+def torch_items(results: list[Any]) -> list[Any]:
+    wrap = sys.modules["torch"].from_numpy
+    return [to_torch(item) if type(item) is Tensor else wrap(item) for item in results]
 
 
 def _kind_of_producer(array: Any) -> Kind:

@@ -4,6 +4,7 @@
 #include "client/python/native/call.h"
 #include "client/python/native/ndarrays.h"
 #include "client/python/native/tensors.h"
+#include "client/python/native/torch_tensors.h"
 
 NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   // Threads that sleep through the interpreter's exit still hold objects.
@@ -11,6 +12,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   module.attr("VERSION") = MUSTER_VERSION;
   muster::python::BindTensors(module);
   muster::python::BindNdarrays(module);
+  muster::python::BindTorchTensors(module);
   muster::python::Call::Bind(module);
   muster::python::BindGroups(module);
   muster::python::BindStrategies(module);

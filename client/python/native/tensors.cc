@@ -1,6 +1,5 @@
 #include "client/python/native/tensors.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -57,23 +56,21 @@ Array FromDlpack(nb::handle capsule, bool is_own) {
   const int device = array.device_type();
   const bool on_gpu = device == nb::device::cuda::value ||
                       device == nb::device::cuda_managed::value;
-  if (!on_gpu && device != nb::device::cpu::value &&
-      device != nb::device::cuda_host::value) {
+  if (!on_gpu && !IsOnHost(device)) {
     throw nb::type_error(
         "the tensor is neither on the host nor on a CUDA device");
   }
+  const std::optional<DType> dtype = DTypeOf(array.dtype());
+  if (!dtype) throw nb::type_error("muster has no such dtype");
   const nb::capsule owner(new auto(array), [](void* held) noexcept {
     delete static_cast<nb::ndarray<nb::ro>*>(held);
   });
-  for (int dtype = 1; dtype <= std::ssize(kDlpackCodes); ++dtype) {
-    if (DlpackTypeOf(static_cast<DType>(dtype)) != array.dtype()) continue;
-    return FromAddress(owner, reinterpret_cast<uintptr_t>(array.data()), dtype,
-                       {array.shape_ptr(), array.shape_ptr() + array.ndim()},
-                       {array.stride_ptr(), array.stride_ptr() + array.ndim()},
-                       on_gpu ? std::optional(array.device_id()) : std::nullopt,
-                       0, is_own);
-  }
-  throw nb::type_error("muster has no such dtype");
+  return FromAddress(owner, reinterpret_cast<uintptr_t>(array.data()),
+                     static_cast<int>(*dtype),
+                     {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                     {array.stride_ptr(), array.stride_ptr() + array.ndim()},
+                     on_gpu ? std::optional(array.device_id()) : std::nullopt,
+                     0, is_own);
 }
 
 // Few consumers can take a view that is read-only. DLPack counts strides in
@@ -107,6 +104,19 @@ nb::object ToDlpack(const Array& array) {
 
 absl::Status NotWritable() {
   return absl::InvalidArgumentError("out cannot be written in place");
+}
+
+std::optional<DType> DTypeOf(nb::dlpack::dtype dtype) {
+  for (int code = 1; code <= std::ssize(kDlpackCodes); ++code) {
+    if (DlpackTypeOf(static_cast<DType>(code)) == dtype)
+      return static_cast<DType>(code);
+  }
+  return std::nullopt;
+}
+
+bool IsOnHost(int device_type) {
+  return device_type == nb::device::cpu::value ||
+         device_type == nb::device::cuda_host::value;
 }
 
 absl::StatusOr<Tensor> Array::AsOutput() const {

@@ -4,7 +4,10 @@
 #ifndef MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
 #define MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
 
+#include <nanobind/ndarray.h>
+
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "client/python/native/gil.h"
@@ -27,6 +30,10 @@ struct Arrays {
 };
 
 absl::Status NotWritable();
+
+// Of DLPack's codes.
+std::optional<DType> DTypeOf(nb::dlpack::dtype dtype);
+bool IsOnHost(int device_type);
 
 void BindTensors(nb::module_& module);
 

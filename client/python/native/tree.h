@@ -24,7 +24,7 @@ struct Tree {
   using List = std::vector<Tree>;
   using Map = std::map<std::string, Tree>;
 
-  // A whole nest that is a list of NumPy's arrays, and whose result is one.
+  // A whole nest that is Tensors. Its result is a list of NumPy's arrays.
   struct Flat {
     size_t size = 0;
     std::shared_ptr<const std::vector<Tensor>> tensors;  // Null in a blank.
