@@ -26,6 +26,8 @@ bool IsWorthKeeping(size_t bytes) {
   return bytes >= kLeastKeptBytes && bytes <= kMostKeptBytes;
 }
 
+void KeepBlock(void* block) { std::free(kept_block.exchange(block)); }
+
 void* TakeBlock(size_t bytes) {
   if (bytes >= kLeastKeptBytes) {
     void* const kept = kept_block.exchange(nullptr);
@@ -33,10 +35,10 @@ void* TakeBlock(size_t bytes) {
     if (room >= bytes && room - bytes <= bytes / 4) return kept;
     std::free(kept);
   }
+  if (void* const block = std::malloc(bytes)) return block;
+  KeepBlock(nullptr);  // That may be what is missing.
   return std::malloc(bytes);
 }
-
-void KeepBlock(void* block) { std::free(kept_block.exchange(block)); }
 
 }  // namespace
 
