@@ -93,6 +93,7 @@ def a_list_of_tensors_matches_other_forms_of_itself(rank):
         torch.tensor(True),
         torch.empty(0, 2, dtype=torch.int8),
         matrix.bfloat16(),
+        torch.ones([1] * 33),
         matrix[1] * 1j,
     ]
     expected = [(x + x + x).detach() for x in tensors]

@@ -135,7 +135,7 @@ def from_plain_torch(x: Any) -> Tensors | None:
 
 
 def numpy_items(results: list[Any]) -> list[Any]:
-    """Those of Tensors are arrays already, unless NumPy lacks their dtype."""
+    """Those of Tensors are arrays already, unless NumPy may not hold them."""
     return [to_numpy(item) if type(item) is Tensor else item for item in results]
 
 

@@ -79,32 +79,32 @@ class TorchReader {
     if (describe_(item.ptr(), &described) != 0) throw nb::python_error();
     const std::optional<DType> dtype = DTypeOf(described.dtype);
     if (!dtype || !IsOnHost(described.device.device_type)) return std::nullopt;
-    // PyTorch describes its narrower integers as bytes too.
-    if ((dtype == DType::kInt8 && !item.attr(dtype_).is(int8_)) ||
-        (dtype == DType::kUInt8 && !item.attr(dtype_).is(uint8_))) {
-      return std::nullopt;
-    }
-    // These two flags change what the memory means.
-    const bool is_complex =
-        dtype == DType::kComplex64 || dtype == DType::kComplex128;
-    if (nb::cast<bool>(item.attr(is_neg_)()) ||
-        (is_complex && nb::cast<bool>(item.attr(is_conj_)()))) {
-      return std::nullopt;
-    }
-
+    // It borrows these two only until PyTorch is called again.
     Strides strides(described.strides, described.strides + described.ndim);
     for (int64_t& stride : strides) stride *= SizeOf(*dtype);
     Tensor tensor(
         static_cast<std::byte*>(described.data) + described.byte_offset, *dtype,
         Shape(described.shape, described.shape + described.ndim),
         std::move(strides), owner);
-    if (!tensor.status().ok()) return std::nullopt;
+    if (!tensor.status().ok() || !IsAsDescribed(item, *dtype))
+      return std::nullopt;
     if (tensor.num_elements() > 0) {
       const auto [first, last] = collectives::AddressRange(tensor);
       if (first < begin || last > end) return std::nullopt;
     }
     storages.append(storage);
     return tensor;
+  }
+
+  // DLPack has no word for two of PyTorch's flags, and is told that its
+  // narrower integers are bytes.
+  bool IsAsDescribed(nb::handle item, DType dtype) const {
+    if (nb::cast<bool>(item.attr(is_neg_)())) return false;
+    if (dtype == DType::kComplex64 || dtype == DType::kComplex128)
+      return !nb::cast<bool>(item.attr(is_conj_)());
+    if (dtype == DType::kInt8) return item.attr(dtype_).is(int8_);
+    if (dtype == DType::kUInt8) return item.attr(dtype_).is(uint8_);
+    return true;
   }
 
   static nb::str Interned(const char* name) {

@@ -118,8 +118,8 @@ nb::object ToPython(const Tree& tree) {
   if (const auto* flat = std::get_if<Tree::Flat>(&tree.node)) {
     nb::list list;
     for (const Tensor& item : *flat->tensors) {
-      // The root of a scatter may send any dtype.
-      list.append(item.dtype() == DType::kBFloat16
+      // NumPy lacks bfloat16, and before 2.0 more than 32 dimensions.
+      list.append(item.dtype() == DType::kBFloat16 || item.shape().size() > 32
                       ? nb::cast(Array{item})
                       : ToNdarray(item, /*writable=*/true));
     }
