@@ -68,6 +68,9 @@ class AxisSum final : public Adapter {
   absl::Status Add(const TensorView& input, ReduceOp op, int axis,
                    std::string& structure) {
     if (!input.status().ok()) return input.status();
+    if (absl::Status status = collectives::CheckReduction(input.dtype(), op);
+        !status.ok())
+      return status;
     const auto dimensions = static_cast<int>(input.shape().size());
     if (axis < -dimensions || axis >= dimensions) {
       return absl::InvalidArgumentError(

@@ -32,7 +32,7 @@ absl::StatusOr<TensorView> ReadNpy(const std::string& path);
 
 // Writes `tensor` in row-major order, with the guarantees of WriteWholeFile.
 // CheckWritable finds a bad path ahead of time. Returns INVALID_ARGUMENT for
-// bfloat16, which the format lacks.
+// bfloat16 and float8, which the format lacks.
 absl::Status WriteNpy(const std::string& path, const TensorView& tensor);
 
 }  // namespace muster::client

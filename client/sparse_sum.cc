@@ -148,6 +148,10 @@ class SparseSum final : public Adapter {
 
   absl::Status Add(const IndexedSlices& slices) {
     if (absl::Status status = CheckShapes(slices); !status.ok()) return status;
+    if (absl::Status status =
+            collectives::CheckReduction(slices.values.dtype(), op_);
+        !status.ok())
+      return status;
     absl::StatusOr<Tensor> indices = CheckedIndices(slices);
     if (indices.ok() && slices.values.gpu())
       indices = collectives::CloneNow(*indices, slices.values.gpu());

@@ -67,11 +67,8 @@ absl::Status ValidateInput(const Descriptor& descriptor,
     return Invalid("axis ", descriptor.axis, " is out of range for ",
                    ToString(input));
   }
-  if (traits.reduces && FindKernel(input.dtype, descriptor.op) == nullptr) {
-    return Invalid("the reduction \"", NameOf(descriptor.op),
-                   "\" has no meaning for ", NameOf(input.dtype));
-  }
-  return absl::OkStatus();
+  return traits.reduces ? CheckReduction(input.dtype, descriptor.op)
+                        : absl::OkStatus();
 }
 
 absl::Status ValidateSparse(const Descriptor& descriptor) {

@@ -13,10 +13,26 @@ namespace muster {
 namespace {
 
 // Indexed by DType, less one.
-constexpr std::array<absl::string_view, 15> kDTypeNames = {
-    "bool",     "int8",    "int16",   "int32",     "int64",
-    "uint8",    "uint16",  "uint32",  "uint64",    "float16",
-    "bfloat16", "float32", "float64", "complex64", "complex128"};
+constexpr std::array<absl::string_view, 20> kDTypeNames = {"bool",
+                                                           "int8",
+                                                           "int16",
+                                                           "int32",
+                                                           "int64",
+                                                           "uint8",
+                                                           "uint16",
+                                                           "uint32",
+                                                           "uint64",
+                                                           "float16",
+                                                           "bfloat16",
+                                                           "float32",
+                                                           "float64",
+                                                           "complex64",
+                                                           "complex128",
+                                                           "float8_e4m3fn",
+                                                           "float8_e4m3fnuz",
+                                                           "float8_e5m2",
+                                                           "float8_e5m2fnuz",
+                                                           "float8_e8m0fnu"};
 
 constexpr std::array<absl::string_view, 8> kOpNames = {
     "sum", "mean", "prod", "min", "max", "and", "or", "xor"};

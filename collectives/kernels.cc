@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "collectives/fault.h"
 #include "collectives/scalar_kernels.h"
 #include "muster/dtype.h"
 
@@ -191,6 +192,17 @@ HWY_EXPORT(LookUpKernel);
 
 const Kernel* FindKernel(DType dtype, ReduceOp op) {
   return HWY_DYNAMIC_DISPATCH(LookUpKernel)(dtype, op);
+}
+
+absl::Status CheckReduction(DType dtype, ReduceOp op) {
+  if (FindKernel(dtype, op) != nullptr) return absl::OkStatus();
+  if (IsFloat8(dtype)) {
+    return Invalid(
+        NameOf(dtype),
+        " can only be moved; convert it to a wider float to reduce it");
+  }
+  return Invalid("the reduction \"", NameOf(op), "\" has no meaning for ",
+                 NameOf(dtype));
 }
 
 }  // namespace muster::collectives

@@ -17,6 +17,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "absl/status/status.h"
 #include "muster/dtype.h"
 
 namespace muster::collectives {
@@ -46,8 +47,12 @@ struct Kernel {
 };
 
 // The kernel for this processor, or null where `op` has no meaning for `dtype`:
-// and, or and xor of floats, and those, min and max of complex numbers.
+// and, or and xor of floats, those, min and max of complex numbers, and any of
+// float8.
 const Kernel* FindKernel(DType dtype, ReduceOp op);
+
+// INVALID_ARGUMENT where there is no kernel.
+absl::Status CheckReduction(DType dtype, ReduceOp op);
 
 }  // namespace muster::collectives
 

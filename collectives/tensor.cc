@@ -165,8 +165,9 @@ TensorView TensorView::On(std::optional<Gpu> gpu) const {
 }
 
 void TensorView::CheckValuesAre(DType dtype) const {
-  const bool raw_bits = dtype == DType::kUInt16 && (dtype_ == DType::kFloat16 ||
-                                                    dtype_ == DType::kBFloat16);
+  const bool is_half = dtype_ == DType::kFloat16 || dtype_ == DType::kBFloat16;
+  const bool raw_bits = (dtype == DType::kUInt16 && is_half) ||
+                        (dtype == DType::kUInt8 && IsFloat8(dtype_));
   if (status_.ok() && contiguous_ && !gpu_ && (dtype == dtype_ || raw_bits))
     return;
   const std::string cause =

@@ -200,8 +200,9 @@ class Variable::State {
       return Invalid("the value is ", ToString(value.dtype(), value.shape()),
                      ", but the variable is ", ToString(dtype, shape));
     }
-    if (method != Method::kAssign && dtype == DType::kBool) {
-      return Invalid("a variable of bool can only be assigned");
+    if (method != Method::kAssign &&
+        (dtype == DType::kBool || IsFloat8(dtype))) {
+      return Invalid("a variable of ", NameOf(dtype), " can only be assigned");
     }
     return absl::OkStatus();
   }

@@ -324,7 +324,8 @@ TEST_P(KernelsTest, EveryReductionMatchesTheReference) {
 
 TEST_P(KernelsTest, UnknownDTypesAndReductionsHaveNoKernel) {
   EXPECT_EQ(FindKernel(DType{0}, kSum), nullptr);
-  EXPECT_EQ(FindKernel(DType{16}, kSum), nullptr);
+  EXPECT_EQ(FindKernel(DType::kFloat8E5M2, kSum), nullptr);
+  EXPECT_EQ(FindKernel(DType{21}, kSum), nullptr);
   EXPECT_EQ(FindKernel(DType::kInt8, ReduceOp{8}), nullptr);
 }
 

@@ -232,7 +232,7 @@ TEST_F(NpyTest, EveryDTypeAndShapeComesBack) {
   std::vector<TensorView> views = {
       TensorView(values.data(), {1100, 1200}).Transpose()};
   for (uint8_t dtype = 1; SizeOf(DType{dtype}) > 0; ++dtype) {
-    if (DType{dtype} == DType::kBFloat16) continue;
+    if (DType{dtype} == DType::kBFloat16 || IsFloat8(DType{dtype})) continue;
     for (const Shape& shape :
          {Shape{}, Shape{5}, Shape{3, 0}, Shape{2, 3, 4}, Shape(64, 1)}) {
       views.emplace_back(values.data(), DType{dtype}, shape);

@@ -19,6 +19,10 @@ Kind: TypeAlias = Callable[[Tensor], Any]
 
 NUMBERS = (bool, int, float, complex)
 _BFLOAT16 = DTYPES["bfloat16"]
+# The dtypes that NumPy has only from the package ml_dtypes, by their codes.
+_ADDED_TO_NUMPY = {
+    code: name for name, code in DTYPES.items() if name.startswith(("bfloat", "float8"))
+}
 _CUDA_DEVICES = (2, 13)  # As DLPack numbers them.
 _DEFAULT_STREAM = 1
 
@@ -40,13 +44,14 @@ def is_torch(thing: object) -> bool:
 
 
 def to_numpy(tensor: Tensor) -> npt.NDArray[Any]:
-    if tensor.dtype != _BFLOAT16:
+    name = _ADDED_TO_NUMPY.get(tensor.dtype)
+    if name is None:
         return tensor.to_numpy()
     try:
         import ml_dtypes
     except ImportError:
-        raise TypeError("NumPy needs the package ml_dtypes for bfloat16") from None
-    array: npt.NDArray[Any] = tensor.to_numpy().view(ml_dtypes.bfloat16)
+        raise TypeError(f"NumPy needs the package ml_dtypes for {name}") from None
+    array: npt.NDArray[Any] = tensor.to_numpy().view(getattr(ml_dtypes, name))
     return array
 
 

@@ -17,7 +17,8 @@ namespace {
 constexpr std::array kNumpyTypes = {
     NPY_BOOL,   NPY_INT8,    NPY_INT16,   NPY_INT32,     NPY_INT64,
     NPY_UINT8,  NPY_UINT16,  NPY_UINT32,  NPY_UINT64,    NPY_FLOAT16,
-    NPY_UINT16, NPY_FLOAT32, NPY_FLOAT64, NPY_COMPLEX64, NPY_COMPLEX128};
+    NPY_UINT16, NPY_FLOAT32, NPY_FLOAT64, NPY_COMPLEX64, NPY_COMPLEX128,
+    NPY_UINT8,  NPY_UINT8,   NPY_UINT8,   NPY_UINT8,     NPY_UINT8};
 
 PyArrayObject* Unwrap(nb::handle ndarray) {
   return reinterpret_cast<PyArrayObject*>(ndarray.ptr());

@@ -15,7 +15,7 @@ void BindNdarrays(nb::module_& module);
 // Of any ndarray whose bytes are to be read as `dtype`.
 Array FromNdarray(nb::handle ndarray, DType dtype);
 
-// bfloat16 becomes uint16.
+// A dtype that NumPy lacks becomes the unsigned integer of its size.
 nb::object ToNdarray(const TensorView& view, bool writable);
 
 }  // namespace muster::python

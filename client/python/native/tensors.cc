@@ -18,12 +18,26 @@ namespace {
 using DlpackCode = nb::dlpack::dtype_code;
 
 // Indexed by DType, from 1.
-constexpr std::array kDlpackCodes = {
-    DlpackCode::Bool,  DlpackCode::Int,     DlpackCode::Int,
-    DlpackCode::Int,   DlpackCode::Int,     DlpackCode::UInt,
-    DlpackCode::UInt,  DlpackCode::UInt,    DlpackCode::UInt,
-    DlpackCode::Float, DlpackCode::Bfloat,  DlpackCode::Float,
-    DlpackCode::Float, DlpackCode::Complex, DlpackCode::Complex};
+constexpr std::array kDlpackCodes = {DlpackCode::Bool,
+                                     DlpackCode::Int,
+                                     DlpackCode::Int,
+                                     DlpackCode::Int,
+                                     DlpackCode::Int,
+                                     DlpackCode::UInt,
+                                     DlpackCode::UInt,
+                                     DlpackCode::UInt,
+                                     DlpackCode::UInt,
+                                     DlpackCode::Float,
+                                     DlpackCode::Bfloat,
+                                     DlpackCode::Float,
+                                     DlpackCode::Float,
+                                     DlpackCode::Complex,
+                                     DlpackCode::Complex,
+                                     DlpackCode::Float8_E4M3FN,
+                                     DlpackCode::Float8_E4M3FNUZ,
+                                     DlpackCode::Float8_E5M2,
+                                     DlpackCode::Float8_E5M2FNUZ,
+                                     DlpackCode::Float8_E8M0FNU};
 
 nb::dlpack::dtype DlpackTypeOf(DType dtype) {
   return {static_cast<uint8_t>(kDlpackCodes.at(static_cast<size_t>(dtype) - 1)),

@@ -118,8 +118,10 @@ nb::object ToPython(const Tree& tree) {
   if (const auto* flat = std::get_if<Tree::Flat>(&tree.node)) {
     nb::list list;
     for (const Tensor& item : *flat->tensors) {
-      // NumPy lacks bfloat16, and before 2.0 more than 32 dimensions.
-      list.append(item.dtype() == DType::kBFloat16 || item.shape().size() > 32
+      // NumPy lacks bfloat16 and float8, and before 2.0 more than 32
+      // dimensions.
+      list.append(item.dtype() == DType::kBFloat16 || IsFloat8(item.dtype()) ||
+                          item.shape().size() > 32
                       ? nb::cast(Array{item})
                       : ToNdarray(item, /*writable=*/true));
     }

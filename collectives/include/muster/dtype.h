@@ -31,6 +31,12 @@ enum class DType : uint8_t {
   kFloat64,
   kComplex64,
   kComplex128,
+  // These are only moved. No reduction takes them.
+  kFloat8E4M3FN,
+  kFloat8E4M3FNUZ,
+  kFloat8E5M2,
+  kFloat8E5M2FNUZ,
+  kFloat8E8M0FNU,
 };
 
 // The values are those of muster.v1.ReduceOp.
@@ -47,10 +53,14 @@ enum class ReduceOp : uint8_t {
 
 // Bytes per element, or 0 for a value that is no DType.
 constexpr int64_t SizeOf(DType dtype) {
-  constexpr std::array<int8_t, 16> kSizes = {0, 1, 1, 2, 4, 8, 1, 2,
-                                             4, 8, 2, 2, 4, 8, 8, 16};
+  constexpr std::array<int8_t, 21> kSizes = {0, 1, 1, 2, 4,  8, 1, 2, 4, 8, 2,
+                                             2, 4, 8, 8, 16, 1, 1, 1, 1, 1};
   const auto index = static_cast<size_t>(dtype);
   return index < kSizes.size() ? kSizes[index] : 0;
+}
+
+constexpr bool IsFloat8(DType dtype) {
+  return dtype >= DType::kFloat8E4M3FN && dtype <= DType::kFloat8E8M0FNU;
 }
 
 // NumPy's name for the type ("float32"), and back.
@@ -67,8 +77,8 @@ concept Element = std::is_integral_v<T> || std::is_same_v<T, float> ||
     std::is_same_v<T, double> || std::is_same_v<T, std::complex<float>> ||
     std::is_same_v<T, std::complex<double>>;
 
-// The DType of a C++ type. The 16-bit floats have no C++20 type: name their
-// DType when you wrap them.
+// The DType of a C++ type. Floats of 8 and 16 bits have no C++20 type: name
+// their DType when you wrap them.
 template <typename T>
 constexpr DType DTypeOf() {
   if constexpr (std::is_same_v<T, bool>) {

@@ -94,7 +94,8 @@ class TensorView {
   TensorView Transpose(int axis_a = 0, int axis_b = 1) const;
 
   // The elements. Ends the program unless the view is contiguous and on the
-  // host, and T is its dtype; uint16_t stands for the 16-bit floats.
+  // host, and T is its dtype. uint8_t and uint16_t stand for the floats of
+  // their size.
   template <typename T>
   absl::Span<const T> values() const {
     CheckValuesAre(DTypeOf<T>());
