@@ -21,6 +21,7 @@
 #include "cluster/credentials.h"
 #include "cluster/diagnostic.h"
 #include "cluster/discovery.h"
+#include "cluster/given_job.h"
 #include "cluster/launchers.h"
 #include "cluster/stable_hash.h"
 #include "proto/local_channel.h"
@@ -268,6 +269,8 @@ class Joiner {
     daemon_.job_size = launch.size;
     key_ =
         absl::StrCat(launch.size, " ", launch.local_size, " ", launch.host_key);
+    // Unrelated jobs of one process may well have the same variables.
+    if (launch.size == 1) absl::StrAppend(&key_, " ", getpid());
     terms_.may_start = !launch.enrolls || launch.enrollment.has_value();
     return launch.on_one_host() ? KeepToThisHost() : CheckProtection();
   }
@@ -358,6 +361,27 @@ absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
       Joiner(environment, **std::move(job)).Join(timeout);
   if (!daemon.ok()) return daemon.status();
   return *std::move(daemon);
+}
+
+absl::StatusOr<HostDaemon> JoinGivenJob(
+    const cluster::Environment::Variables& variables, absl::Duration timeout) {
+  cluster::Environment environment = cluster::Environment::OfThisProcess();
+  // It would make the variables pass for those of `muster run`.
+  environment.Set("MUSTER_DAEMON_PID", "");
+  std::string names = ",";
+  for (const auto& [name, value] : variables) {
+    environment.Set(name, value);
+    absl::StrAppend(&names, name, ",");
+  }
+  environment.Set(cluster::kGivenVariables, names);
+  absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
+  if (!found.ok()) return found.status();
+  if (found->source == cluster::kDefaultSource) {
+    return absl::InvalidArgumentError(
+        "The variables describe no job. It takes RANK, WORLD_SIZE, LOCAL_RANK "
+        "and LOCAL_WORLD_SIZE.");
+  }
+  return Joiner(environment, *std::move(found)).Join(timeout);
 }
 
 absl::StatusOr<std::string> LoneDevice(

@@ -1,10 +1,6 @@
 // The daemon of a process that was given no address, but is part of a job: one
 // for each host, which the first process to need it starts, and which exits
 // after the last. Thread-safe.
-//
-// All that it goes by is an Environment. A caller that learns of its job in
-// some other way, as from PyTorch's store, sets the variables that say the
-// same.
 
 #ifndef MUSTER_CLIENT_HOST_DAEMON_H_
 #define MUSTER_CLIENT_HOST_DAEMON_H_
@@ -39,6 +35,13 @@ struct HostDaemon {
 // processes would quietly get a group of one.
 absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
     const cluster::Environment& environment, absl::Duration timeout);
+
+// For a caller that has learnt of its job in another way, as from PyTorch's
+// store, and describes it with torchrun's `variables`. Of the process's own
+// variables only the MUSTER_* settings count, and `variables` may replace those
+// too. Even a job of one gets a daemon.
+absl::StatusOr<HostDaemon> JoinGivenJob(
+    const cluster::Environment::Variables& variables, absl::Duration timeout);
 
 // The device of a process that is on its own: the first of MUSTER_DEVICES, or
 // else a CPU.

@@ -1,5 +1,5 @@
 // Finds the cluster that a process belongs to. docs/discovery.md gives the
-// sources and their order. It reads a file at most, and looks up no name.
+// sources and their order. It reads local files at most, and looks up no name.
 
 #ifndef MUSTER_CLUSTER_DISCOVERY_H_
 #define MUSTER_CLUSTER_DISCOVERY_H_
@@ -19,7 +19,7 @@ inline constexpr int kDefaultPort = 7070;
 // The source when there is none: one worker, on loopback.
 inline constexpr char kDefaultSource[] = "default";
 
-// Where srun, mpirun or torchrun has put this process.
+// Where a launcher, such as srun, mpirun or torchrun, has put this process.
 struct Launch {
   bool on_one_host() const { return local_size == size; }
 
@@ -45,8 +45,8 @@ struct Discovery {
   // in the source, or else the only worker, or the only one on this host.
   absl::StatusOr<int> FindSelf(const Environment& environment) const;
 
-  // A cluster file's path, "TF_CONFIG", "torchrun", "Open MPI", "Slurm",
-  // "Kubernetes" or kDefaultSource.
+  // A cluster file's path, "TF_CONFIG", a launcher's name, "Kubernetes" or
+  // kDefaultSource.
   std::string source;
   // Sources that are there too, and come later in the order.
   std::vector<std::string> overruled;

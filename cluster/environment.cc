@@ -6,12 +6,26 @@
 #include <climits>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "cluster/diagnostic.h"
+#include "cluster/given_job.h"
 
 namespace muster::cluster {
+namespace {
+
+bool IsHidden(const std::string& name,
+              const Environment::Variables& variables) {
+  const auto given = variables.find(kGivenVariables);
+  return given != variables.end() && !given->second.empty() &&
+         !name.starts_with("MUSTER_") &&
+         !absl::StrContains(absl::StrCat(",", given->second, ","),
+                            absl::StrCat(",", name, ","));
+}
+
+}  // namespace
 
 Environment Environment::OfThisProcess() {
   Variables variables;
@@ -27,7 +41,7 @@ Environment Environment::OfThisProcess() {
 
 std::string Environment::Get(const std::string& name) const {
   const auto found = variables_.find(name);
-  if (found == variables_.end()) return "";
+  if (found == variables_.end() || IsHidden(name, variables_)) return "";
   // Kubernetes gives every pod such a one if a Service is called "muster".
   if (name == "MUSTER_PORT" && found->second.starts_with("tcp://")) return "";
   return std::string(absl::StripAsciiWhitespace(found->second));

@@ -39,14 +39,10 @@ GroupHandle Connect(const std::string& address, const std::string& device,
 // The address and the device, for a job that `variables` describe.
 std::pair<std::string, std::string> JoinDaemon(
     const std::map<std::string, std::string>& variables, nb::handle timeout) {
-  cluster::Environment environment = cluster::Environment::OfThisProcess();
-  for (const auto& [name, value] : variables) environment.Set(name, value);
   const absl::Duration patience =
       ValueOf(client::TimeoutOrDefault(ValueOf(TimeoutFrom(timeout))));
-  const client::HostDaemon daemon =
-      ValueOf(WithoutGil([&] {
-        return client::JoinHostDaemon(environment, patience);
-      })).value_or(client::HostDaemon());
+  const client::HostDaemon daemon = ValueOf(
+      WithoutGil([&] { return client::JoinGivenJob(variables, patience); }));
   return {daemon.address, daemon.device};
 }
 
