@@ -13,6 +13,7 @@ muster_library(muster_cluster
   document.cc
   environment.cc
   host_list.cc
+  interface.cc
   job_table.cc
   launchers.cc
   registry.cc

@@ -1,15 +1,24 @@
 // muster._native: the C++ SDK, as the Python package needs it.
 
+#include <nanobind/stl/string.h>
+
+#include <string>
+
 #include "client/python/native/bindings.h"
 #include "client/python/native/call.h"
 #include "client/python/native/ndarrays.h"
+#include "client/python/native/status.h"
 #include "client/python/native/tensors.h"
 #include "client/python/native/torch_tensors.h"
+#include "cluster/interface.h"
 
 NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   // Threads that sleep through the interpreter's exit still hold objects.
   nanobind::set_leak_warnings(false);
   module.attr("VERSION") = MUSTER_VERSION;
+  module.def("address_of_interface", [](const std::string& names) {
+    return muster::python::ValueOf(muster::cluster::AddressOfInterface(names));
+  });
   muster::python::BindTensors(module);
   muster::python::BindNdarrays(module);
   muster::python::BindTorchTensors(module);
