@@ -53,7 +53,7 @@ constexpr std::array<std::pair<DType, absl::string_view>, 14> kTypeCodes = {{
 }};
 
 // What an array holds, by how its type code starts.
-constexpr std::array<std::pair<absl::string_view, absl::string_view>, 10>
+constexpr std::array<std::pair<absl::string_view, absl::string_view>, 11>
     kRefusedCodes = {{
         {"O", "pickled Python objects"},
         {"S", "byte strings"},
@@ -64,7 +64,10 @@ constexpr std::array<std::pair<absl::string_view, absl::string_view>, 10>
         {"f16", "longdouble values"},
         {"c24", "complex longdouble values"},
         {"c32", "complex longdouble values"},
-        {"V", "void elements, as NumPy saves bfloat16 and other added types"},
+        {"f1", "float8 values, whose format .npy does not record"},
+        {"V",
+         "void elements, as NumPy saves bfloat16, float8 and other added "
+         "types"},
     }};
 
 template <typename... Pieces>

@@ -68,11 +68,13 @@ absl::StatusOr<Settings> ParseSettings(const BenchFlags& flags) {
   if (!op.ok()) return BadFlag("--op", op.status());
   const absl::StatusOr<Hint> hint = ParseHint(flags.hint);
   if (!hint.ok()) return BadFlag("--hint", hint.status());
-  if (collectives::FindKernel(*dtype, *op) == nullptr) {
+  const bool gather = flags.collective == "all-gather";
+  if (const absl::Status status = collectives::CheckReduction(*dtype, *op);
+      !gather && !status.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "--op: ", flags.op, " does not apply to ", flags.dtype, "."));
+        IsFloat8(*dtype) ? "--dtype: " : "--op: ", status.message(), "."));
   }
-  Settings settings = {.gather = flags.collective == "all-gather",
+  Settings settings = {.gather = gather,
                        .shared = flags.memory == "shared",
                        .dtype = *dtype,
                        .op = *op,

@@ -162,7 +162,7 @@ CLI::App* AddBench(CLI::App& app, BenchFlags& flags) {
   AddOption(*bench, "--sizes", "LIST", flags.sizes,
             "Of each input (default 8,64KiB,1MiB,16MiB,128MiB)");
   AddOption(*bench, "--dtype", "DTYPE", flags.dtype,
-            "A NumPy name or bfloat16 (default float32)");
+            "A name from NumPy or ml_dtypes (default float32)");
   AddOption(*bench, "--op", "OP", flags.op, "The reduction (default sum)");
   AddOption(*bench, "--hint", "HINT", flags.hint,
             "auto (default), ring or nccl");

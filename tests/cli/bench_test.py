@@ -40,6 +40,7 @@ class BenchTest(CommandTest):
             "--dtype int8 --op mean",
             "--dtype complex64 --op prod --hint ring",
             "--dtype bool --op xor",
+            "--dtype float8_e4m3fn --collective all-gather",
             "--dtype uint16 --collective all-gather --hint ring --memory shared",
         ):
             with self.subTest(flags):

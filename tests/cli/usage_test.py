@@ -59,6 +59,7 @@ class UsageTest(CommandTest):
             "bench --sizes 8,lots": "lots",
             "bench --sizes 99999999GiB": "limit",
             "bench --dtype float": "float32",
+            "bench --dtype float8_e5m2": "--dtype: float8_e5m2 can only be moved",
             "bench --op xor": "xor",
             "bench --collective scatter": "all-gather",
             "status --address nowhere": "--address",
