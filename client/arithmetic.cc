@@ -1,6 +1,7 @@
 #include "client/arithmetic.h"
 
 #include <algorithm>
+#include <complex>
 #include <cstddef>
 #include <utility>
 
@@ -39,6 +40,46 @@ void Negate(const Tensor& tensor) {
   }
 }
 
+// Whether it knows the input's dtype.
+template <typename To>
+bool CastInto(const TensorView& input, const Tensor& result) {
+  const auto cast = [&]<typename From>(absl::Span<const From> values) {
+    std::transform(values.begin(), values.end(),
+                   result.mutable_values<To>().begin(),
+                   [](From value) { return static_cast<To>(value); });
+    return true;
+  };
+  switch (input.dtype()) {
+    case DType::kBool:
+      return cast(input.values<bool>());
+    case DType::kInt64:
+      return cast(input.values<int64_t>());
+    case DType::kUInt64:
+      return cast(input.values<uint64_t>());
+    case DType::kFloat64:
+      return cast(input.values<double>());
+    default:
+      return false;
+  }
+}
+
+bool Cast(const TensorView& input, const Tensor& result) {
+  switch (result.dtype()) {
+    case DType::kInt64:
+      return CastInto<int64_t>(input, result);
+    case DType::kUInt64:
+      return CastInto<uint64_t>(input, result);
+    case DType::kFloat32:
+      return CastInto<float>(input, result);
+    case DType::kFloat64:
+      return CastInto<double>(input, result);
+    case DType::kComplex128:
+      return CastInto<std::complex<double>>(input, result);
+    default:
+      return false;
+  }
+}
+
 absl::StatusOr<Tensor> Sum(TensorView left, const TensorView& right,
                            bool subtracts) {
   const Kernel& kernel = *FindKernel(left.dtype(), ReduceOp::kSum);
@@ -67,6 +108,18 @@ absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype) {
     std::fill_n(tensor->mutable_data(), tensor->num_bytes(), std::byte());
   }
   return tensor;
+}
+
+absl::StatusOr<Tensor> Convert(const TensorView& input, const Shape& shape,
+                               DType dtype) {
+  absl::StatusOr<Tensor> result = Zeros(shape, dtype);
+  if (!result.ok()) return result;
+  if (input.contiguous() && !input.gpu() &&
+      ((input.shape() == shape && Cast(input, *result)) ||
+       std::all_of(input.data(), input.data() + input.num_bytes(),
+                   [](std::byte byte) { return byte == std::byte(); })))
+    return result;
+  return absl::InternalError("the daemon asked for a conversion that is none");
 }
 
 absl::StatusOr<Tensor> Add(const TensorView& left, const TensorView& right) {

@@ -20,6 +20,11 @@ bool IsFloating(DType dtype);
 
 absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype);
 
+// For a flexible input that the roll call has given this dtype and shape. It is
+// contiguous, and holds numbers that the dtype can take, or nothing but zeros.
+absl::StatusOr<Tensor> Convert(const TensorView& input, const Shape& shape,
+                               DType dtype);
+
 // Both must have one dtype and shape. `left` must be contiguous.
 absl::StatusOr<Tensor> Add(const TensorView& left, const TensorView& right);
 absl::StatusOr<Tensor> Subtract(const TensorView& left,

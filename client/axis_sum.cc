@@ -1,6 +1,7 @@
 #include "client/axis_sum.h"
 
 #include <algorithm>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -62,13 +63,12 @@ absl::Status CheckOutput(const Tensor& output, DType dtype,
 
 class AxisSum final : public Adapter {
  public:
-  explicit AxisSum(absl::Span<const Tensor> outputs)
-      : outputs_(outputs.begin(), outputs.end()) {}
+  AxisSum(absl::Span<const Tensor> outputs, ReduceOp op)
+      : outputs_(outputs.begin(), outputs.end()), op_(op) {}
 
-  absl::Status Add(const TensorView& input, ReduceOp op, int axis,
-                   std::string& structure) {
+  absl::Status Add(const TensorView& input, int axis, std::string& structure) {
     if (!input.status().ok()) return input.status();
-    if (absl::Status status = collectives::CheckReduction(input.dtype(), op);
+    if (absl::Status status = collectives::CheckReduction(input.dtype(), op_);
         !status.ok())
       return status;
     const auto dimensions = static_cast<int>(input.shape().size());
@@ -78,19 +78,21 @@ class AxisSum final : public Adapter {
                        ToString(input.dtype(), input.shape())));
     }
     if (axis < 0) axis += dimensions;
-    Term term = {collectives::FindKernel(input.dtype(), op), input.shape(),
-                 input.gpu()};
-    term.shape.erase(term.shape.begin() + axis);
+    const Term term = {collectives::FindKernel(input.dtype(), op_), axis,
+                       input.gpu()};
     if (!outputs_.empty()) {
       absl::Status status =
-          CheckOutput(outputs_[terms_.size()], term.kernel->output, term.shape);
+          CheckOutput(outputs_[terms_.size()], term.kernel->output,
+                      term.WithoutAxis(input.shape()));
       if (!status.ok()) return status;
     }
     absl::StatusOr<Tensor> sum = SumAlong(*term.kernel, input, axis);
     if (!sum.ok()) return sum.status();
-    absl::StrAppend(&structure, "(", NameOf(op), " of ", NameOf(input.dtype()),
-                    " along axis ", axis, ")");
-    terms_.push_back(std::move(term));
+    absl::StrAppend(&structure, "(", NameOf(op_));
+    if (input.dtype() != sum->dtype())
+      absl::StrAppend(&structure, " of ", NameOf(input.dtype()));
+    absl::StrAppend(&structure, " along axis ", axis, ")");
+    terms_.push_back(term);
     inputs_.push_back(*std::move(sum));
     lengths_.push_back(input.shape()[axis]);
     return absl::OkStatus();
@@ -105,11 +107,14 @@ class AxisSum final : public Adapter {
     if (outputs.empty()) return absl::OkStatus();  // Not the root.
     const absl::Span<const int64_t> lengths = outputs.back().values<int64_t>();
     for (size_t i = 0; i < terms_.size(); ++i) {
+      // A flexible input may have taken the others' dtype and shape.
+      if (outputs[i].dtype() != terms_[i].kernel->accumulator)
+        terms_[i].kernel = collectives::FindKernel(outputs[i].dtype(), op_);
       absl::StatusOr<Tensor> result =
           Narrow(*terms_[i].kernel, outputs[i], lengths[i]);
       if (!result.ok()) return result.status();
       const Tensor shaped(result->mutable_data(), result->dtype(),
-                          terms_[i].shape, Strides(),
+                          terms_[i].WithoutAxis(result->shape()), Strides(),
                           std::make_shared<Tensor>(*result));
       if (outputs_.empty()) {
         result = terms_[i].gpu ? collectives::CloneNow(shaped, terms_[i].gpu)
@@ -129,12 +134,18 @@ class AxisSum final : public Adapter {
 
  private:
   struct Term {
+    Shape WithoutAxis(Shape shape) const {
+      shape.erase(shape.begin() + axis);
+      return shape;
+    }
+
     const Kernel* kernel = nullptr;
-    Shape shape;  // Of the result.
+    int axis = 0;
     std::optional<Gpu> gpu;
   };
 
   const std::vector<Tensor> outputs_;
+  const ReduceOp op_;
   std::vector<Term> terms_;
   std::vector<int64_t> lengths_;
   std::vector<TensorView> inputs_;
@@ -145,7 +156,7 @@ class AxisSum final : public Adapter {
 
 absl::StatusOr<std::unique_ptr<Adapter>> AdaptAxis(
     absl::Span<const TensorView> inputs, absl::Span<const Tensor> outputs,
-    ReduceOp op, int axis, std::string& structure) {
+    ReduceOp op, int axis, v1::Descriptor& descriptor) {
   if (op != ReduceOp::kSum && op != ReduceOp::kMean) {
     return absl::UnimplementedError(
         "only sums and means can run along an axis");
@@ -155,11 +166,14 @@ absl::StatusOr<std::unique_ptr<Adapter>> AdaptAxis(
         absl::StrCat("it brought ", outputs.size(), " outputs for ",
                      inputs.size(), " results"));
   }
-  auto adapter = std::make_unique<AxisSum>(outputs);
-  for (const TensorView& input : inputs) {
-    if (absl::Status status = adapter->Add(input, op, axis, structure);
-        !status.ok())
-      return status;
+  auto adapter = std::make_unique<AxisSum>(outputs, op);
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    const absl::Status status =
+        adapter->Add(inputs[i], axis, *descriptor.mutable_structure());
+    if (status.ok()) continue;
+    if (i >= descriptor.paths_size()) return status;
+    return absl::Status(status.code(), absl::StrCat(descriptor.paths(i), ": ",
+                                                    status.message()));
   }
   adapter->AddLengths();
   return adapter;

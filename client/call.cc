@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/arithmetic.h"
 #include "client/gpu/gpu_call.h"
 #include "client/gpu/host_detour.h"
 #include "collectives/fault.h"
@@ -55,6 +56,28 @@ absl::StatusOr<int64_t> SizeOf(const Regions& regions, int64_t limit) {
     size += region.size();
   }
   return size;
+}
+
+// Makes the inputs what v1::Outcome::inputs says.
+absl::Status ConvertInputs(const v1::Outcome& outcome,
+                           TensorSpace<TensorView>& inputs) {
+  const TensorSpace<TensorView> given = std::exchange(inputs, {});
+  if (std::cmp_not_equal(outcome.inputs_size(), given.views().size()))
+    return absl::InternalError("the daemon miscounted the inputs");
+  for (int i = 0; i < outcome.inputs_size(); ++i) {
+    const TensorView& input = given.views()[i];
+    const v1::TensorSpec& spec = outcome.inputs(i);
+    const Shape shape(spec.shape().begin(), spec.shape().end());
+    const auto dtype = static_cast<DType>(spec.dtype());
+    if (input.dtype() == dtype && input.shape() == shape) {
+      inputs.Add(input);
+      continue;
+    }
+    const absl::StatusOr<Tensor> converted = Convert(input, shape, dtype);
+    if (!converted.ok()) return converted.status();
+    inputs.Add(*converted);
+  }
+  return absl::OkStatus();
 }
 
 // What the daemon cannot be left to check, as the request would not reach it.
@@ -123,7 +146,8 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
     // With room for the rest of the request.
     if (descriptor.ByteSizeLong() < proto::kMaxRequestBytes - 1024) return;
     refusal = absl::ResourceExhaustedError(
-        "the list's shapes take more than 8 MiB to describe, which is the "
+        "the nest's shapes, keys and strings take more than 8 MiB to describe, "
+        "which is the "
         "limit");
   }
   Refuse(refusal, request);
@@ -140,6 +164,10 @@ void Call::Refuse(const absl::Status& reason, v1::Call& request) {
   descriptor.clear_splits();
   descriptor.clear_structure();
   descriptor.clear_dense_rows();
+  descriptor.clear_paths();
+  descriptor.clear_flexible();
+  descriptor.clear_note();
+  descriptor.clear_constant_paths();
   descriptor.mutable_refusal()->set_code(static_cast<int>(reason.code()));
   descriptor.mutable_refusal()->set_message(
       collectives::Printable(reason.message(), collectives::kMaxReasonBytes));
@@ -154,6 +182,11 @@ absl::Status Call::Adopt(const v1::Outcome& outcome) {
         !error.ok())
       return error;
   }
+  if (!outcome.inputs().empty()) {
+    if (absl::Status error = ConvertInputs(outcome, inputs); !error.ok())
+      return error;
+  }
+  if (!outcome.note().empty()) note = outcome.note();
   if (sizes != nullptr) {
     lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
   }

@@ -41,6 +41,13 @@ struct Subgroup {
 void Describe(DType dtype, const Shape& shape,
               google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
 
+// What a nest says of itself besides its tensors and its structure.
+struct NestDetails {
+  // Those of a descriptor's fields that concern paths, flexible inputs and
+  // notes.
+  v1::Descriptor fields;
+};
+
 // What a method of Group asks for. It borrows that method's arguments.
 struct CallSpec {
   // All but the outputs, the name and the refusal. If it has no inputs either,
@@ -110,6 +117,7 @@ struct Call {
   std::vector<int64_t> lengths;
   int* source = nullptr;
   int sender = 0;
+  std::string note;  // As in v1::Outcome.
   bool verdict = false;
   int64_t bytes_taken = 0;
   std::atomic<double> progress = 0;

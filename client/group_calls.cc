@@ -47,6 +47,8 @@ CallSpec SpecOf(const Leaves& leaves, Verb verb, const Options& options) {
   CallSpec spec =
       SpecOf(static_cast<v1::Collective>(verb.kind), options, verb.waits);
   spec.inputs = leaves.dense;
+  if (leaves.details != nullptr)
+    spec.descriptor.MergeFrom(leaves.details->fields);
   spec.descriptor.set_root(verb.root);
   if (!leaves.structure.empty())
     spec.descriptor.set_structure(leaves.structure);
@@ -118,10 +120,9 @@ AnyFuture Group::Start(const Leaves& leaves, Verb verb,
   CallSpec spec = SpecOf(leaves, verb, options);
   if (verb.kind == Kind::kReduce && verb.root != rank()) spec.outputs = {};
   if (leaves.sparse.empty() && options.axis) {
-    Adapt(
-        client::AdaptAxis(leaves.dense, spec.outputs, options.op, *options.axis,
-                          *spec.descriptor.mutable_structure()),
-        spec);
+    Adapt(client::AdaptAxis(leaves.dense, spec.outputs, options.op,
+                            *options.axis, spec.descriptor),
+          spec);
     spec.descriptor.set_op(v1::SUM);
     // What travels is totals, of a range and a dtype that the caller never saw.
     spec.descriptor.clear_compression();

@@ -25,6 +25,7 @@ muster_library(muster_collectives
   epoch_nccl.cc
   epoch_pairs.cc
   fault.cc
+  flexible_inputs.cc
   fold.cc
   groups.cc
   in_place.cc
@@ -43,6 +44,6 @@ muster_library(muster_collectives
   team.cc)
 target_link_libraries(muster_collectives
   PUBLIC muster_tensors absl::flat_hash_map absl::function_ref absl::time
-  PRIVATE absl::cord absl::str_format Threads::Threads)
+  PRIVATE absl::cord absl::int128 absl::str_format Threads::Threads)
 
 add_subdirectory(gpu)

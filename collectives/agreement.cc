@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/flexible_inputs.h"
 #include "collectives/gpu/engine_choice.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
@@ -41,6 +42,17 @@ absl::Status CheckArguments(const Roster& roster, const Instance& instance,
       roster, findings);
 }
 
+bool HasFlexibleInputs(const Table& table) {
+  return std::any_of(table.begin(), table.end(), [](const auto& descriptor) {
+    return descriptor != nullptr && !descriptor->flexible.empty();
+  });
+}
+
+std::shared_ptr<const std::string> NoteOf(
+    const std::shared_ptr<const Descriptor>& source) {
+  return {source, &source->note};
+}
+
 bool WithinLimits(const Outcome& outcome) {
   return std::all_of(
              outcome.outputs.begin(), outcome.outputs.end(),
@@ -49,7 +61,8 @@ bool WithinLimits(const Outcome& outcome) {
 }
 
 // What is wrong with the outputs that a replica brought, if anything.
-std::string CompareOutputs(const Specs& brought, const Specs& result) {
+std::string CompareOutputs(const Descriptor& descriptor, const Specs& result) {
+  const Specs& brought = descriptor.outputs;
   if (brought.empty() || brought == result) return "";
   if (brought.size() != result.size()) {
     return absl::StrCat("brought ", brought.size(), " outputs for ",
@@ -57,10 +70,13 @@ std::string CompareOutputs(const Specs& brought, const Specs& result) {
   }
   const auto [mine, wanted] =
       std::mismatch(brought.begin(), brought.end(), result.begin());
-  return absl::StrCat(
-      brought.size() == 1 ? "the output"
-                          : absl::StrCat("output ", mine - brought.begin()),
-      " is ", ToString(*mine), ", but the result is ", ToString(*wanted));
+  const size_t position = mine - brought.begin();
+  return AtInput(descriptor, position,
+                 absl::StrCat(brought.size() == 1 || !descriptor.paths.empty()
+                                  ? "the output"
+                                  : absl::StrCat("output ", position),
+                              " is ", ToString(*mine), ", but the result is ",
+                              ToString(*wanted)));
 }
 
 absl::Status ReportOutputs(const Roster& roster, const Descriptor& descriptor,
@@ -83,8 +99,7 @@ absl::Status CheckOutputs(const Roster& roster, const Instance& instance,
   std::vector<Finding> findings;
   for (int rank = 0; rank < roster.size(); ++rank) {
     const Descriptor& descriptor = *table[rank];
-    std::string text =
-        CompareOutputs(descriptor.outputs, agreement.For(rank).outputs);
+    std::string text = CompareOutputs(descriptor, agreement.For(rank).outputs);
     if (descriptor.collective == Collective::kScatter &&
         !descriptor.splits.empty() &&
         descriptor.splits != table[descriptor.root]->splits) {
@@ -108,14 +123,10 @@ Path ChoosePath(const Roster& roster, const Table& table, bool rides) {
   return is_inline ? Path::kInline : Path::kLane;
 }
 
-}  // namespace
-
-absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
-                                const Table& table, bool rides) {
-  if (absl::Status status = CheckArguments(roster, instance, table);
-      !status.ok()) {
-    return status;
-  }
+// For valid descriptors, whose inputs are taken as they are.
+absl::StatusOr<Agreement> AgreeAsGiven(const Roster& roster,
+                                       const Instance& instance,
+                                       const Table& table, bool rides) {
   for (size_t rank = 1; rank < table.size(); ++rank) {
     if (!Matches(*table[rank - 1], *table[rank])) {
       return ExplainMismatch(roster, instance, table);
@@ -130,20 +141,80 @@ absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
   return agreement;
 }
 
+absl::StatusOr<Agreement> AgreeAdapted(const Roster& roster,
+                                       const Instance& instance,
+                                       const Table& given, bool rides) {
+  auto [table, objections] = AdaptInputs(given);
+  if (!objections.empty()) {
+    return Report(absl::StatusCode::kInvalidArgument,
+                  absl::StrCat("Bad argument in ",
+                               Title(roster, *given[0], instance), "."),
+                  roster, objections);
+  }
+  // An input may have grown past a limit.
+  if (absl::Status status = CheckArguments(roster, instance, table);
+      !status.ok()) {
+    return status;
+  }
+  for (int rank = 0; rank < roster.size(); ++rank)
+    rides &= !MustConvert(*given[rank], *table[rank]);
+  absl::StatusOr<Agreement> agreement =
+      AgreeAsGiven(roster, instance, table, rides);
+  if (!agreement.ok()) return agreement;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    const bool converts = MustConvert(*given[rank], *table[rank]);
+    if (!converts && !HasPlaceholder(*given[rank])) continue;
+    if (agreement->outcomes.size() < given.size())
+      agreement->outcomes.resize(given.size(), Outcome(agreement->For(0)));
+    Outcome& outcome = agreement->outcomes[rank];
+    if (converts) {
+      outcome.inputs.assign(table[rank]->inputs.begin(),
+                            table[rank]->inputs.end());
+    } else {
+      outcome.note = NoteOf(given[given[rank]->root]);
+    }
+  }
+  agreement->adapted = std::move(table);
+  return agreement;
+}
+
+absl::StatusOr<Outcome> AgreePairAsGiven(const Roster& roster,
+                                         const Table& table, int from, int to) {
+  const Descriptor& send = *table[from];
+  if (!Matches(send, *table[to])) return ExplainMismatch(roster, {}, table);
+  for (const int rank : {from, to}) {
+    std::string text =
+        CompareOutputs(*table[rank], rank == to ? send.inputs : Specs());
+    if (text.empty()) continue;
+    return ReportOutputs(roster, send, {}, {{rank, true, std::move(text)}});
+  }
+  return Outcome{.outputs = send.inputs, .source = from};
+}
+
+}  // namespace
+
+absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
+                                const Table& table, bool rides) {
+  if (absl::Status status = CheckArguments(roster, instance, table);
+      !status.ok()) {
+    return status;
+  }
+  return HasFlexibleInputs(table)
+             ? AgreeAdapted(roster, instance, table, rides)
+             : AgreeAsGiven(roster, instance, table, rides);
+}
+
 absl::StatusOr<Outcome> AgreePair(const Roster& roster, const Table& table,
                                   int from, int to) {
   if (absl::Status status = CheckArguments(roster, {}, table); !status.ok()) {
     return status;
   }
-  const Descriptor& send = *table[from];
-  if (!Matches(send, *table[to])) return ExplainMismatch(roster, {}, table);
-  for (const int rank : {from, to}) {
-    std::string text = CompareOutputs(table[rank]->outputs,
-                                      rank == to ? send.inputs : Specs());
-    if (text.empty()) continue;
-    return ReportOutputs(roster, send, {}, {{rank, true, std::move(text)}});
-  }
-  return Outcome{.outputs = send.inputs, .source = from};
+  if (!HasPlaceholder(*table[to]))
+    return AgreePairAsGiven(roster, table, from, to);
+  absl::StatusOr<Outcome> outcome =
+      AgreePairAsGiven(roster, AdaptInputs(table).table, from, to);
+  if (outcome.ok()) outcome->note = NoteOf(table[from]);
+  return outcome;
 }
 
 }  // namespace muster::collectives

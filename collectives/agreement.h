@@ -5,6 +5,8 @@
 #define MUSTER_COLLECTIVES_AGREEMENT_H_
 
 #include <cstdint>
+#include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -31,6 +33,10 @@ struct Outcome {
   // input becomes: the dense tensors, these pairs, and then the other sparse
   // tensors. Either way it is the replica that divides a mean.
   std::vector<bool> densified;
+  // What the replica must convert its flexible inputs to, if it must.
+  std::vector<TensorSpec> inputs;
+  // For a replica with placeholders: the note of the root or the sender.
+  std::shared_ptr<const std::string> note;
 };
 
 // Whether all workers have every input from the roll call, or must move them:
@@ -45,6 +51,8 @@ struct Agreement {
   Path path = Path::kLane;
   // By rank, or a single one if all get the same.
   absl::InlinedVector<Outcome, 1> outcomes;
+  // If any input is flexible, the table as it is once they have adapted.
+  Table adapted;
 };
 
 // The agreement, or else one error that names the ranks and fields at fault. It

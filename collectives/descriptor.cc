@@ -97,6 +97,30 @@ absl::Status ValidateSparse(const Descriptor& descriptor) {
   return absl::OkStatus();
 }
 
+absl::Status ValidateFlexible(const Descriptor& descriptor) {
+  constexpr std::array kOfNumbers = {DType::kBool, DType::kInt64,
+                                     DType::kUInt64, DType::kFloat64,
+                                     DType::kComplex128};
+  int previous = -1;
+  for (const FlexibleInput& each : descriptor.flexible) {
+    if (each.input <= std::exchange(previous, each.input) ||
+        std::cmp_greater_equal(each.input, descriptor.num_dense())) {
+      return Invalid("the flexible inputs are not dense inputs in order");
+    }
+    const DType dtype = descriptor.inputs[each.input].dtype;
+    const bool sound =
+        each.kind == FlexibleInput::Kind::kNumbers
+            ? std::count(kOfNumbers.begin(), kOfNumbers.end(), dtype) > 0
+        : each.kind == FlexibleInput::Kind::kPlaceholder
+            ? descriptor.shape_only
+            : each.kind == FlexibleInput::Kind::kEmpty;
+    if (!sound) {
+      return Invalid("input ", each.input, " cannot be flexible in that way");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ValidateCompression(const Descriptor& descriptor) {
   if (descriptor.compression != DType::kFloat16 &&
       descriptor.compression != DType::kBFloat16) {
@@ -122,7 +146,8 @@ absl::Status ValidateSplits(const Descriptor& descriptor, int size) {
       rest = length < 0 || length > rest ? -1 : rest - length;
     }
     if (rest != 0) {
-      return Invalid("the splits [", absl::StrJoin(splits, ","),
+      return Invalid(AtInput(descriptor, i, "the splits ["),
+                     absl::StrJoin(splits, ","),
                      "] are not lengths that add up to axis ", descriptor.axis,
                      " of ", ToString(input));
     }
@@ -167,9 +192,13 @@ absl::Status Validate(const Descriptor& descriptor) {
   if (status.ok() && !descriptor.dense_rows.empty()) {
     status = ValidateSparse(descriptor);
   }
-  for (const TensorSpec& input : descriptor.inputs) {
-    if (status.ok()) status = ValidateInput(descriptor, input);
+  for (size_t i = 0; status.ok() && i < descriptor.inputs.size(); ++i) {
+    status = ValidateInput(descriptor, descriptor.inputs[i]);
+    if (!status.ok())
+      return {status.code(), AtInput(descriptor, i, status.message())};
   }
+  if (status.ok() && !descriptor.flexible.empty())
+    status = ValidateFlexible(descriptor);
   if (status.ok() && descriptor.compression) {
     status = ValidateCompression(descriptor);
   }
@@ -250,12 +279,37 @@ std::vector<int64_t> SplitsOf(const Descriptor& descriptor, size_t input,
   return splits;
 }
 
+bool HasPlaceholder(const Descriptor& descriptor) {
+  return std::any_of(descriptor.flexible.begin(), descriptor.flexible.end(),
+                     [](const FlexibleInput& each) {
+                       return each.kind == FlexibleInput::Kind::kPlaceholder;
+                     });
+}
+
+std::string NameOfInput(const Descriptor& descriptor, size_t input,
+                        absl::string_view otherwise) {
+  return input < descriptor.paths.size()
+             ? Printable(descriptor.paths[input], kMaxNameBytes)
+             : absl::StrCat(otherwise, " ", input);
+}
+
+std::string AtInput(const Descriptor& descriptor, size_t input,
+                    absl::string_view text) {
+  if (input >= descriptor.paths.size()) return std::string(text);
+  return absl::StrCat(NameOfInput(descriptor, input, ""), ": ", text);
+}
+
 int64_t FootprintOf(const Descriptor& descriptor) {
   size_t bytes = sizeof(Descriptor) + descriptor.name.size() +
                  descriptor.refusal.message().size() +
-                 descriptor.structure.size() +
+                 descriptor.structure.size() + descriptor.note.size() +
+                 descriptor.flexible.size() * sizeof(FlexibleInput) +
                  (descriptor.splits.size() + descriptor.dense_rows.size()) *
                      sizeof(int64_t);
+  for (const auto* paths : {&descriptor.paths, &descriptor.constant_paths}) {
+    for (const std::string& path : *paths)
+      bytes += sizeof(std::string) + path.size();
+  }
   for (const Specs* specs : {&descriptor.inputs, &descriptor.outputs}) {
     for (const TensorSpec& spec : *specs) {
       bytes += sizeof(TensorSpec) + spec.shape.size() * sizeof(int64_t);

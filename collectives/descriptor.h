@@ -69,6 +69,19 @@ const Traits& TraitsOf(Collective collective);
 
 using Specs = absl::InlinedVector<TensorSpec, 1>;
 
+// An input whose dtype or shape gives way to those of the other replicas.
+// muster.v1.FlexibleInput has the rules.
+struct FlexibleInput {
+  enum class Kind : uint8_t { kNumbers, kEmpty, kPlaceholder };
+
+  int input = 0;
+  Kind kind = Kind::kNumbers;
+  int64_t least = 0;
+  int64_t most = 0;
+
+  bool operator==(const FlexibleInput&) const = default;
+};
+
 struct Descriptor {
   Collective collective = Collective::kUnspecified;
   Specs inputs;
@@ -100,6 +113,15 @@ struct Descriptor {
   bool can_densify = false;
   // Whether the tensors are on the replica's GPU. Replicas may differ in this.
   bool on_gpu = false;
+  // Where the inputs lie in the replica's nest, if it has said.
+  std::vector<std::string> paths;
+  std::vector<FlexibleInput> flexible;
+  // From a root or a sender to the replicas that have placeholders.
+  std::string note;
+  // Where a root's or a sender's nest has leaves that are no tensors.
+  std::vector<std::string> constant_paths;
+  // Without paths: whether the inputs are a list, even if there is only one.
+  bool is_list = false;
 
   size_t num_dense() const { return inputs.size() - 2 * dense_rows.size(); }
   const Traits& traits() const { return TraitsOf(collective); }
@@ -128,6 +150,15 @@ int64_t InputBytesOf(const Descriptor& descriptor);
 // The lengths of one input's parts, by rank.
 std::vector<int64_t> SplitsOf(const Descriptor& descriptor, size_t input,
                               int size);
+
+bool HasPlaceholder(const Descriptor& descriptor);
+
+// The input's path, safe to print, or else `otherwise` and its position.
+std::string NameOfInput(const Descriptor& descriptor, size_t input,
+                        absl::string_view otherwise);
+// `text`, after the input's path if it has one.
+std::string AtInput(const Descriptor& descriptor, size_t input,
+                    absl::string_view text);
 
 // Roughly the memory that the descriptor occupies.
 int64_t FootprintOf(const Descriptor& descriptor);

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "muster/hint.h"
@@ -45,7 +46,8 @@ absl::StatusOr<Enum> Parse(absl::string_view what, absl::string_view name,
                            const std::array<absl::string_view, kCount>& names,
                            size_t first_value) {
   for (size_t i = 0; i < kCount; ++i) {
-    if (names[i] == name) return static_cast<Enum>(first_value + i);
+    if (absl::EqualsIgnoreCase(names[i], name))
+      return static_cast<Enum>(first_value + i);
   }
   return absl::InvalidArgumentError(
       absl::StrCat("Unknown ", what, " \"", name, "\": choose from ",

@@ -20,7 +20,7 @@ struct Field {
   absl::string_view title;
   absl::string_view plural;
   bool (*equal)(D, D);
-  std::string (*show)(D);
+  std::string (*show)(D);  // Null for the structure.
 };
 
 bool SameAxis(D a, D b) {
@@ -34,6 +34,17 @@ bool SameAxis(D a, D b) {
                     [&](const TensorSpec& x, const TensorSpec& y) {
                       return AxisOf(a, x) == AxisOf(b, y);
                     });
+}
+
+// `from` is the first byte that matters, in one that is too long to show whole.
+std::string ShowStructure(D d, size_t from) {
+  constexpr size_t kContextBytes = 80;
+  if (d.structure.empty()) return "plain tensors";
+  if (from <= kMaxNameBytes - kContextBytes)
+    return Printable(d.structure, kMaxNameBytes);
+  return absl::StrCat(
+      "...", Printable(absl::ClippedSubstr(d.structure, from - kContextBytes),
+                       kMaxNameBytes));
 }
 
 // In the order in which a difference makes the headline.
@@ -52,11 +63,7 @@ constexpr std::array<Field, 12> kFields = {{
                                  "\"");
      }},
     {"Structure", "structures",
-     [](D a, D b) { return a.structure == b.structure; },
-     [](D d) {
-       return d.structure.empty() ? "plain tensors"
-                                  : Printable(d.structure, kMaxNameBytes);
-     }},
+     [](D a, D b) { return a.structure == b.structure; }, nullptr},
     {"List", "numbers of tensors",
      [](D a, D b) { return a.inputs.size() == b.inputs.size(); },
      [](D d) {
@@ -151,6 +158,13 @@ class Differences {
         fields_.push_back(&field);
       }
     }
+    if (majority_.structure != other.structure) {
+      const auto differs =
+          std::mismatch(other.structure.begin(), other.structure.end(),
+                        majority_.structure.begin(), majority_.structure.end());
+      structure_from_ = std::min<size_t>(
+          structure_from_, differs.first - other.structure.begin());
+    }
     // Shapes mean different things to different collectives, or on other axes.
     if (majority_.collective != other.collective ||
         !SameAxis(majority_, other)) {
@@ -164,7 +178,9 @@ class Differences {
     const TensorSpec& x = majority_.inputs[tensor];
     const TensorSpec& y = other.inputs[tensor];
     const std::string of =
-        majority_.inputs.size() > 1 ? absl::StrCat(" of tensor ", tensor) : "";
+        IsAlone(majority_)
+            ? ""
+            : absl::StrCat(" of ", NameOfInput(majority_, tensor, "tensor"));
     if (x.dtype != y.dtype) Note("Dtype", absl::StrCat("the dtypes", of));
     if (x.shape.size() != y.shape.size()) {
       Note("Shape", absl::StrCat("the numbers of dimensions", of));
@@ -181,18 +197,29 @@ class Differences {
   std::string Show(D descriptor) const {
     std::vector<std::string> parts;
     parts.reserve(fields_.size() + tensors_.size());
-    for (const Field* field : fields_) parts.push_back(field->show(descriptor));
+    for (const Field* field : fields_) {
+      parts.push_back(field->show != nullptr
+                          ? field->show(descriptor)
+                          : ShowStructure(descriptor, structure_from_));
+    }
     for (const int tensor : tensors_) {
       if (std::cmp_greater_equal(tensor, descriptor.inputs.size())) continue;
       const std::string spec = ToString(descriptor.inputs[tensor]);
-      parts.push_back(descriptor.inputs.size() == 1
-                          ? spec
-                          : absl::StrCat("tensor ", tensor, " is ", spec));
+      parts.push_back(
+          IsAlone(descriptor)
+              ? spec
+              : absl::StrCat(NameOfInput(descriptor, tensor, "tensor"), " is ",
+                             spec));
     }
     return absl::StrJoin(parts, ", ");
   }
 
  private:
+  // Whether its only tensor needs no name.
+  static bool IsAlone(D descriptor) {
+    return descriptor.inputs.size() == 1 && descriptor.paths.empty();
+  }
+
   void Note(absl::string_view title, std::string subject) {
     if (title_.empty()) title_ = title;
     if (std::count(subjects_.begin(), subjects_.end(), subject) == 0) {
@@ -205,6 +232,7 @@ class Differences {
   std::vector<std::string> subjects_;
   std::vector<const Field*> fields_;
   std::vector<int> tensors_;
+  size_t structure_from_ = std::string::npos;
 };
 
 // The lowest rank of the largest set of matching descriptors.

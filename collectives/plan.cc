@@ -267,7 +267,9 @@ class Planner {
 
 Plan MakePlan(const Roster& roster, const Table& table,
               const Agreement& agreement) {
-  return Planner(roster, table, agreement).Make();
+  return Planner(roster, agreement.adapted.empty() ? table : agreement.adapted,
+                 agreement)
+      .Make();
 }
 
 Plan MakePairPlan(const Roster& roster, int from, int to, int64_t bytes) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "collectives/fault.h"
 
@@ -25,6 +26,18 @@ collectives::Specs DecodeSpecs(
     for (const int64_t size : message.shape()) spec.shape.push_back(size);
   }
   return specs;
+}
+
+std::vector<collectives::FlexibleInput> DecodeFlexible(
+    const google::protobuf::RepeatedPtrField<v1::FlexibleInput>& messages) {
+  std::vector<collectives::FlexibleInput> flexible;
+  flexible.reserve(messages.size());
+  for (const v1::FlexibleInput& each : messages) {
+    flexible.push_back({each.input(),
+                        Narrow<collectives::FlexibleInput::Kind>(each.kind()),
+                        each.least(), each.most()});
+  }
+  return flexible;
 }
 
 }  // namespace
@@ -72,6 +85,18 @@ void Encode(const collectives::Descriptor& descriptor,
                                     descriptor.dense_rows.end());
   message.set_can_densify(descriptor.can_densify);
   message.set_on_gpu(descriptor.on_gpu);
+  for (const std::string& path : descriptor.paths) message.add_paths(path);
+  for (const collectives::FlexibleInput& each : descriptor.flexible) {
+    v1::FlexibleInput& added = *message.add_flexible();
+    added.set_input(each.input);
+    added.set_kind(static_cast<v1::FlexibleInput::Kind>(each.kind));
+    added.set_least(each.least);
+    added.set_most(each.most);
+  }
+  if (!descriptor.note.empty()) message.set_note(descriptor.note);
+  for (const std::string& path : descriptor.constant_paths)
+    message.add_constant_paths(path);
+  message.set_is_list(descriptor.is_list);
 }
 
 collectives::Descriptor Decode(const v1::Descriptor& message) {
@@ -99,7 +124,13 @@ collectives::Descriptor Decode(const v1::Descriptor& message) {
       .shape_only = message.shape_only(),
       .dense_rows = {message.dense_rows().begin(), message.dense_rows().end()},
       .can_densify = message.can_densify(),
-      .on_gpu = message.on_gpu()};
+      .on_gpu = message.on_gpu(),
+      .paths = {message.paths().begin(), message.paths().end()},
+      .flexible = DecodeFlexible(message.flexible()),
+      .note = message.note(),
+      .constant_paths = {message.constant_paths().begin(),
+                         message.constant_paths().end()},
+      .is_list = message.is_list()};
 }
 
 void Encode(const absl::Status& error, v1::Error& message) {

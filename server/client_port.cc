@@ -18,6 +18,11 @@ void EncodeOutcome(const collectives::Outcome& outcome, bool with_outputs,
   message.set_source(outcome.source);
   for (const bool densified : outcome.densified)
     message.add_densified(densified);
+  if (!outcome.inputs.empty()) {
+    Encode(collectives::Specs(outcome.inputs.begin(), outcome.inputs.end()),
+           *message.mutable_inputs());
+  }
+  if (outcome.note != nullptr) message.set_note(*outcome.note);
 }
 
 }  // namespace

@@ -29,8 +29,9 @@ SessionPort::SessionPort(uint64_t id, Courier& courier,
 
 void SessionPort::Begin(const Outcome& outcome) {
   // The client has yet to make the input that the plan needs.
-  if (std::count(outcome.densified.begin(), outcome.densified.end(), true) >
-      0) {
+  if (!outcome.inputs.empty() ||
+      std::count(outcome.densified.begin(), outcome.densified.end(), true) >
+          0) {
     input_.reset();
     input_place_ = {};
   }

@@ -38,6 +38,17 @@ struct Slab {
   }
 };
 
+// Makes an input without bytes take its dtype and shape from the other ranks.
+void LeaveToOthers(collectives::Descriptor& descriptor) {
+  using Kind = collectives::FlexibleInput::Kind;
+  if (!descriptor.shape_only && !(descriptor.traits().joins &&
+                                  collectives::InputBytesOf(descriptor) == 0))
+    return;
+  descriptor.inputs = {{DType::kFloat64, {0, 0}}};
+  descriptor.flexible = {
+      {.kind = descriptor.shape_only ? Kind::kPlaceholder : Kind::kEmpty}};
+}
+
 Operation RandomOperation(Random& random, int size, int most_length) {
   Operation operation{
       .collective =
@@ -117,6 +128,7 @@ collectives::Descriptor Operation::DescriptorOf(int rank) const {
   descriptor.inputs = {
       {rank == dissenter ? DType::kInt32 : DType::kUInt32,
        axis == 0 ? Shape{lengths[rank], width} : Shape{width, lengths[rank]}}};
+  if (!dissenter && Mix(salt, rank) % 3 == 0) LeaveToOthers(descriptor);
   return descriptor;
 }
 

@@ -13,6 +13,7 @@
 #define MUSTER_NEST_H_
 
 #include <map>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <variant>
@@ -24,6 +25,10 @@
 #include "muster/tensor.h"
 
 namespace muster {
+
+namespace client {
+struct NestDetails;
+}  // namespace client
 
 // A sparse tensor: row indices[i] of a tensor of `dense_shape` is values[i],
 // and the other rows are zero. An index may repeat, and its rows then add up.
@@ -43,6 +48,8 @@ struct Leaves {
   absl::InlinedVector<TensorView, 1> dense;
   std::vector<IndexedSlices> sparse;
   std::string structure;
+  std::shared_ptr<const client::NestDetails>
+      details;  // Only Python's have any.
 };
 
 // Hands out a call's results in the order of its leaves. A replica that gets no
@@ -53,6 +60,7 @@ class Results {
           absl::Span<const IndexedSlices> sparse)
       : dense_(dense), sparse_(sparse) {}
 
+  size_t dense_left() const { return dense_.size(); }
   Tensor NextDense() { return Next(dense_); }
   IndexedSlices NextSparse() { return Next(sparse_); }
 
