@@ -28,6 +28,15 @@ absl::StatusOr<int64_t> CountRows(const Batch& batch) {
   return batch[0].shape()[0];
 }
 
+// A batch that is handed out whole may be one example, whose tensors have no
+// rows in common.
+absl::Status CheckWhole(const Batch& batch) {
+  if (batch.empty()) return CountRows(batch).status();
+  absl::Status status;
+  for (const TensorView& tensor : batch) status.Update(tensor.status());
+  return status;
+}
+
 Batch RowsOf(const Batch& batch, int64_t begin, int64_t end) {
   Batch rows;
   rows.reserve(batch.size());
@@ -50,10 +59,11 @@ std::vector<int64_t> OutlineOf(const std::optional<Batch>& batch) {
 
 absl::StatusOr<Batch> WithoutRows(absl::Span<const int64_t> outline) {
   Batch batch;
-  while (outline.size() > 2) {
+  while (outline.size() >= 2) {
     const absl::Span<const int64_t> dimensions = outline.subspan(2, outline[1]);
     Shape shape(dimensions.begin(), dimensions.end());
-    shape.at(0) = 0;
+    if (shape.empty()) shape.emplace_back();
+    shape[0] = 0;
     absl::StatusOr<Tensor> tensor =
         client::Zeros(std::move(shape), static_cast<DType>(outline[0]));
     if (!tensor.ok()) return tensor.status();
@@ -105,7 +115,8 @@ Fetched Iterator::Fetch(int64_t index, bool& ended) const {
   Fetched batch;
   absl::Status status = client::CatchExceptions(
       [&] { return (batch = dataset_(index)).status(); });
-  if (status.ok() && batch->has_value()) status = CountRows(**batch).status();
+  if (status.ok() && batch->has_value())
+    status = sharded_ ? CountRows(**batch).status() : CheckWhole(**batch);
   if (!status.ok()) return status;
   ended = !batch->has_value();
   return batch;

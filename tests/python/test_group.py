@@ -23,7 +23,7 @@ def test_numbers_come_out_as_they_went_in(trio):
         for x, expected in [
             (rank, 3),
             (rank / 2, 1.5),
-            (rank == 1, True),
+            (rank >= 1, 2),
             (1j, 3j),
             ([[rank, 1]], [[3, 3]]),
             ([rank, 0.5], [3, 1.5]),

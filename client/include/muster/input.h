@@ -47,7 +47,8 @@ class Iterator {
 
   // Each process has batches of its own, as Strategy::input_context tells it,
   // and its replicas take one each. Those that have run out get batches
-  // without rows until all have.
+  // without rows until all have. A batch may be a single example, and in place
+  // of its scalars they get empty vectors.
   static Iterator PerPipeline(Strategy& strategy, Dataset replica_batches);
 
   // The next step's batches, or nothing at the end. Every process must call it,

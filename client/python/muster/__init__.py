@@ -11,8 +11,8 @@ from muster._cluster import LocalCluster
 from muster._errors import Aborted, Error, Mismatch, PeerLost, Timeout
 from muster._group import Group, connect
 from muster._handle import Handle
-from muster._nest import IndexedSlices
 from muster._replica import PerReplica, Replica, current_replica, device_scope
+from muster._sparse import IndexedSlices
 from muster._strategy import ClusterResolver, InputContext, Strategy
 from muster._variable import Variable
 

@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from muster import _native
+from muster import _native, _uses
 from muster._handle import Handle
-from muster._nest import Refusal, flatten_whole, mark_written
+from muster._nest import Refusal, flatten, flatten_out, mark_written
 
 Seconds: TypeAlias = float | timedelta | None
 Options: TypeAlias = dict[str, object]
@@ -16,7 +14,6 @@ Options: TypeAlias = dict[str, object]
 Shaper: TypeAlias = Callable[[_native.Call, Any], Any]
 
 _ANY_RANK = -1
-_ANY_TENSOR = np.empty(0, np.float32)
 
 
 def _with_sizes(call: _native.Call, result: Any) -> Any:
@@ -25,13 +22,6 @@ def _with_sizes(call: _native.Call, result: Any) -> Any:
 
 def _with_source(call: _native.Call, result: Any) -> Any:
     return result, call.source
-
-
-def _or_like(x: Any, out: Any, is_read: bool = False) -> Any:
-    """For a call in which the input says only what kind the result is."""
-    if x is not None or is_read:
-        return x
-    return _ANY_TENSOR if out is None else out
 
 
 def _required(value: object) -> object:
@@ -54,6 +44,7 @@ class Collectives:
     def _call(
         self,
         collective: str,
+        use: _uses.Use,
         x: Any,
         out: Any,
         options: Options,
@@ -61,11 +52,13 @@ class Collectives:
         shaper: Shaper | None = None,
         receives: bool = True,
     ) -> Any:
-        tree, rebuild = flatten_whole(x)
+        if not receives:
+            out = None
+        tree, rebuild = flatten(x, use, options, out)
         out_tree = None
-        if receives and out is not None:
-            out_tree = tree if out is x else flatten_whole(out)[0]
-            if self._tells_autograd and type(out) is not np.ndarray:
+        if out is not None:
+            out_tree = tree if out is x else flatten_out(out, x, use, options)
+            if self._tells_autograd:
                 mark_written(out, out_tree)
         call = self._group.start(collective, tree, out_tree, options, not async_op)
 
@@ -115,7 +108,9 @@ class Collectives:
             "timeout": timeout,
             "hint": hint,
         }
-        return self._call("all_reduce", x, out, options, async_op)
+        return self._call(
+            "all_reduce", _uses.reduction(axis), x, out, options, async_op
+        )
 
     def reduce(
         self,
@@ -144,7 +139,13 @@ class Collectives:
             "hint": hint,
         }
         return self._call(
-            "reduce", x, out, options, async_op, receives=self._is_rank(root)
+            "reduce",
+            _uses.reduction(axis),
+            x,
+            out,
+            options,
+            async_op,
+            receives=self._is_rank(root),
         )
 
     def all_gather(
@@ -178,6 +179,7 @@ class Collectives:
         }
         return self._call(
             "all_gather",
+            _uses.JOIN,
             x,
             out,
             options,
@@ -214,6 +216,7 @@ class Collectives:
         }
         return self._call(
             "gather",
+            _uses.JOIN,
             x,
             out,
             options,
@@ -234,7 +237,10 @@ class Collectives:
         hint: str = "auto",
         async_op: bool = False,
     ) -> Any:
-        """Gives all the root's tensors. The others' say only what they expect."""
+        """Gives all the root's nest. The others' say only what they expect.
+
+        Where they have None or other Python values, they take what the root has.
+        """
         options: Options = {
             "root": _required(root),
             "name": name,
@@ -242,7 +248,12 @@ class Collectives:
             "timeout": timeout,
             "hint": hint,
         }
-        return self._call("broadcast", x, out, options, async_op)
+        if self._is_rank(root):
+            return self._call("broadcast", _uses.BROADCAST, x, out, options, async_op)
+        like = out if x is None else x
+        return self._call(
+            "broadcast", _uses.TAKE_BROADCAST, like, out, options, async_op
+        )
 
     def scatter(
         self,
@@ -272,9 +283,10 @@ class Collectives:
             "timeout": timeout,
             "hint": hint,
         }
-        return self._call(
-            "scatter", _or_like(x, out, self._is_rank(root)), out, options, async_op
-        )
+        if self._is_rank(root):
+            return self._call("scatter", _uses.SCATTER, x, out, options, async_op)
+        like = out if x is None else x
+        return self._call("scatter", _uses.TAKE_PART, like, out, options, async_op)
 
     def reduce_scatter(
         self,
@@ -302,7 +314,7 @@ class Collectives:
             "timeout": timeout,
             "hint": hint,
         }
-        return self._call("reduce_scatter", x, out, options, async_op)
+        return self._call("reduce_scatter", _uses.CUT, x, out, options, async_op)
 
     def all_to_all(
         self,
@@ -332,6 +344,7 @@ class Collectives:
         }
         return self._call(
             "all_to_all",
+            _uses.JOIN,
             x,
             out,
             options,
@@ -356,7 +369,9 @@ class Collectives:
             "name": name,
             "timeout": timeout,
         }
-        return self._call("send", x, None, options, async_op, receives=False)
+        return self._call(
+            "send", _uses.SEND, x, None, options, async_op, receives=False
+        )
 
     def recv(
         self,
@@ -370,9 +385,10 @@ class Collectives:
         return_source: bool = False,
         async_op: bool = False,
     ) -> Any:
-        """Takes a tensor of any dtype and shape from a rank, or with None, from any.
+        """Takes a tensor or a nest from a rank, or with None, from any.
 
-        It is a NumPy array, unless `like` or `out` is another kind or a nest.
+        A tensor that was sent alone comes as a NumPy array, unless `like` or `out`
+        is another kind.
         """
         options: Options = {
             "source": _ANY_RANK if source is None else source,
@@ -382,7 +398,8 @@ class Collectives:
         }
         return self._call(
             "recv",
-            _or_like(like, out),
+            _uses.RECEIVE,
+            out if like is None else like,
             out,
             options,
             async_op,
@@ -399,7 +416,9 @@ class Collectives:
     ) -> Any:
         """Waits until every replica has called it."""
         options: Options = {"name": name, "key": key, "timeout": timeout}
-        return self._call("barrier", (), None, options, async_op, receives=False)
+        return self._call(
+            "barrier", _uses.ELEMENTWISE, (), None, options, async_op, receives=False
+        )
 
     def refuse(
         self,

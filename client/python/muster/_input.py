@@ -1,60 +1,81 @@
 """Feeds a Python iterable of batches to a strategy's replicas."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from muster import _native
+import numpy as np
+
+from muster import _forms, _native, _notes, _uses
 from muster._errors import Failure
-from muster._nest import Rebuild, flatten, leaves_of, with_leaves
+from muster._nest import Flattener
 from muster._replica import PerReplica, Raised
-from muster._tensors import to_any
+
+if TYPE_CHECKING:
+    from muster._strategy import Strategy
 
 
 class _Source:
     """The SDK asks for batches by number, and here always for the next."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Any], per_step: int) -> None:
         self._batches = iter(batches)
+        self._per_step = per_step
         self.raised = Raised()
         # Those of the step being fetched, or else the last that there were.
-        self._forms: list[tuple[Any, Rebuild]] = []
+        self._forms: list[_forms.Form] = []
         self._fetched = 0
+        # Of another process's batches, for one that has none.
+        self._note = b""
 
     def fetch(self, _index: int) -> list[_native.Tensor] | Failure | None:
+        refusal = _native.Tensor.refusing("a batch cannot be sparse")
         try:
-            tree, rebuild = flatten(next(self._batches))
+            flat = Flattener(next(self._batches), _uses.CUT, {})
+            tensors = [refusal if type(leaf) is tuple else leaf for leaf in flat.leaves]
+            # The iterable may write the step's next batch into the same memory.
+            if self._fetched + 1 < self._per_step:
+                tensors = [tensor.copy() for tensor in tensors]
         except StopIteration:
             return None
         except BaseException as error:
             return self.raised.note(error)
-        self._forms[self._fetched :] = [(tree, rebuild)]
+        self._forms[self._fetched :] = [flat.form]
         self._fetched += 1
-        refusal = _native.Tensor.refusing("a batch cannot be sparse")
-        return [
-            refusal if isinstance(leaf, tuple) else leaf for leaf in leaves_of(tree)
-        ]
+        return tensors
+
+    def share_structure(self, strategy: "Strategy") -> None:
+        """Every process must call it."""
+        own = _notes.write(self._forms[0]).encode() if self._forms else b""
+        notes, sizes = strategy.gather(
+            np.frombuffer(own, np.uint8),
+            name="the batches' structure",
+            return_sizes=True,
+        )
+        self._note = notes[: next(filter(None, sizes))].tobytes()
 
     def rebuild(self, batches: list[list[_native.Tensor]]) -> PerReplica[Any]:
         self._fetched = 0
         return PerReplica(self._rebuild(*each) for each in enumerate(batches))
 
     def _rebuild(self, local_rank: int, tensors: list[_native.Tensor]) -> Any:
-        if self._forms:
-            tree, rebuild = self._forms[min(local_rank, len(self._forms) - 1)]
-            return rebuild(with_leaves(tree, tensors))
-        # This process never had a batch, and knows only the others' tensors.
-        arrays = tuple(map(to_any, tensors))
-        return arrays[0] if len(arrays) == 1 else arrays
+        if not self._forms:
+            return _notes.read(self._note, None, tensors)
+        form = self._forms[min(local_rank, len(self._forms) - 1)]
+        return _forms.fill(form, iter(tensors))
 
 
 def distribute_batches(
-    strategy: _native.Strategy, batches: Iterable[Any], sharded: bool
+    strategy: "Strategy", batches: Iterable[Any], sharded: bool
 ) -> Iterator[PerReplica[Any]]:
-    source = _Source(batches)
-    iterator = _native.Iterator.create(strategy, source.fetch, sharded)
+    source = _Source(batches, 1 if sharded else len(strategy.local_ranks))
+    iterator = _native.Iterator.create(strategy._strategy, source.fetch, sharded)
+    may_lack_structure = not sharded and strategy.input_context.num_pipelines > 1
     while True:
         with source.raised.as_cause():
             step = iterator.next()
         if step is None:
             return
+        if may_lack_structure:
+            source.share_structure(strategy)
+            may_lack_structure = False
         yield source.rebuild(step)

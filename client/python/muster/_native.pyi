@@ -4,7 +4,8 @@ from typing import Any, TypeAlias
 
 import numpy.typing as npt
 
-# A Tensor, a list or a dict of trees, or (values, indices, dense_shape).
+# A Tensor, a list or a dict of trees, or (values, indices, dense_shape). A whole
+# tree may be (tree, Details). A result is a Tensor, or a list of the leaves.
 _Tree: TypeAlias = Any
 _Timeout: TypeAlias = float | timedelta | None
 _Options: TypeAlias = dict[str, object]
@@ -36,10 +37,24 @@ class Tensor:
     def dtype(self) -> int: ...
     @property
     def on_gpu(self) -> bool: ...
+    def copy(self) -> Tensor: ...
+    def to_host(self) -> Tensor: ...
     def to_numpy(self) -> npt.NDArray[Any]: ...
     def to_dlpack(self) -> Any: ...
 
 class Tensors: ...
+
+class Details:
+    def __init__(
+        self,
+        labels: str,
+        paths: Sequence[str],
+        constant_paths: Sequence[str],
+        flexible: Sequence[tuple[int, int, int, int]],
+        note: str,
+        is_list: bool,
+        /,
+    ) -> None: ...
 
 def from_plain_numpy(x: object, /) -> Tensor | Tensors | None: ...
 
@@ -105,8 +120,13 @@ class Strategy:
         /,
     ) -> None: ...
     def combine(
-        self, gathers: bool, values: list[_Tree], options: _Options, /
-    ) -> _Tree: ...
+        self,
+        gathers: bool,
+        values: list[_Tree],
+        out: _Tree | None,
+        options: _Options,
+        /,
+    ) -> tuple[_Tree, list[int]]: ...
     def canonical_device(self, device: str, scopes: Sequence[str], /) -> str: ...
     def close(self) -> None: ...
 

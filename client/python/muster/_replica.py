@@ -3,14 +3,19 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from muster import _native
+import numpy as np
+
+from muster import _containers, _native
 from muster._errors import Error, Failure, describe
 from muster._group import Group
 
 T = TypeVar("T")
+
+_NEVER_NESTS = {bool, int, float, str, np.ndarray}
 
 current: contextvars.ContextVar["Replica | None"] = contextvars.ContextVar(
     "replica", default=None
@@ -21,7 +26,60 @@ scopes: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar(
 
 
 class PerReplica(tuple[T, ...]):
-    """A value for each replica of this process. `run` hands each its own."""
+    """A value for each replica of this process. `run` hands each its own.
+
+    An integer picks a replica. If the values are dicts, named tuples or
+    dataclasses, a key or a field's name picks a PerReplica of that item.
+    """
+
+    def unzip(self) -> Any:
+        """The list, tuple, dict or dataclass that each value is, of PerReplicas."""
+        parts = [_containers.take_apart(value) for value in self]
+        first = parts[0]
+        columns = []
+        for value, part in zip(self, parts, strict=True):
+            if first is None or part is None:
+                raise TypeError(f"A {type(value).__name__} cannot be taken apart.")
+            if set(part.keys) != set(first.keys):
+                raise ValueError(
+                    "The replicas' values differ in structure: "
+                    f"{list(first.keys)} and {list(part.keys)}."
+                )
+            columns.append(dict(zip(part.keys, part.items, strict=True)))
+        assert first is not None
+        items = [PerReplica(own[key] for own in columns) for key in first.keys]
+        return _containers.remake(self[0], first.category, first.keys, items)
+
+    def _holds_mappings(self) -> bool:
+        return len(self) > 0 and all(isinstance(value, Mapping) for value in self)
+
+    def _has_field(self, name: str) -> bool:
+        return len(self) > 0 and all(
+            name in _containers.fields_of(type(value)) for value in self
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice) or hasattr(key, "__index__"):
+            return super().__getitem__(key)
+        if self._holds_mappings():
+            return PerReplica(value[key] for value in self)  # type: ignore[index]
+        if self._has_field(key):
+            return PerReplica(getattr(value, key) for value in self)
+        raise TypeError(f"The replicas' values have no key or field {key!r}.")
+
+    def __contains__(self, item: object) -> bool:
+        if isinstance(item, str) and self._holds_mappings():
+            return all(item in value for value in self)  # type: ignore[operator]
+        return super().__contains__(item)
+
+    def __getattribute__(self, name: str) -> Any:
+        """A field comes first, as it may be called `count` or `index`."""
+        if not name.startswith("_"):
+            if self._has_field(name):
+                return PerReplica(getattr(value, name) for value in self)
+            if name in ("keys", "values", "items", "get") and self._holds_mappings():
+                return getattr(self.unzip(), name)
+        return super().__getattribute__(name)
 
     def __repr__(self) -> str:
         return f"PerReplica({list(self)!r})"
@@ -103,24 +161,31 @@ class Replica:
 
 
 def select(value: Any, local_rank: int) -> Any:
-    """One replica's side of a PerReplica, or of a list, tuple or dict with some."""
+    """One replica's side of a PerReplica, or of a nest with some."""
     if isinstance(value, PerReplica):
         return value[local_rank]
-    if not _has_per_replica(value):
+    parts = _parts_of(value)
+    if parts is None or not _has_per_replica(value, set()):
         return value
-    if isinstance(value, dict):
-        return {key: select(item, local_rank) for key, item in value.items()}
-    return getattr(value, "_make", type(value))(
-        select(item, local_rank) for item in value
-    )
+    items = [select(item, local_rank) for item in parts.items]
+    return _containers.remake(value, parts.category, parts.keys, items)
 
 
-def _has_per_replica(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
+def _parts_of(value: Any) -> _containers.Parts | None:
+    """A mapping that is no dict may be a file, which is not to be read here."""
+    if isinstance(value, Mapping) and not isinstance(value, (dict, UserDict)):
+        return None
+    return _containers.take_apart(value)
+
+
+def _has_per_replica(value: Any, seen: set[int]) -> bool:
     if isinstance(value, PerReplica):
         return True
-    return isinstance(value, (list, tuple)) and any(map(_has_per_replica, value))
+    if id(value) in seen or (parts := _parts_of(value)) is None:
+        return False
+    seen.add(id(value))
+    items = (item for item in parts.items if type(item) not in _NEVER_NESTS)
+    return any(_has_per_replica(item, seen) for item in items)
 
 
 def current_replica() -> Replica | None:

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
-from muster import _native, _replica
+from muster import _native, _replica, _uses
 from muster._collectives import Options, Seconds
 from muster._errors import Failure
 from muster._group import Group
 from muster._input import distribute_batches
-from muster._nest import flatten
-from muster._replica import PerReplica, Raised, Replica, select
+from muster._nest import flatten, flatten_out, mark_written
+from muster._replica import PerReplica, Raised, Replica, device_scope, select
 
 T = TypeVar("T")
 
@@ -116,12 +116,25 @@ class Strategy:
         name: str | None = None,
         timeout: Seconds = None,
         *,
+        out: Any = None,
+        key: int | None = None,
         hint: str = "auto",
+        padded: bool = False,
+        strict: bool = False,
+        return_sizes: bool = False,
     ) -> Any:
         """Group.all_gather of all replicas' values. Each process gets one result."""
-        return self._combine(
-            True, values, {"axis": axis, "name": name, "timeout": timeout, "hint": hint}
-        )
+        options: Options = {
+            "axis": axis,
+            "padded": padded,
+            "strict": strict,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        result, sizes = self._combine(_uses.JOIN, values, out, options)
+        return (result, sizes) if return_sizes else result
 
     def reduce(
         self,
@@ -131,35 +144,57 @@ class Strategy:
         name: str | None = None,
         timeout: Seconds = None,
         *,
+        out: Any = None,
+        key: int | None = None,
         hint: str = "auto",
+        compression: str | None = None,
     ) -> Any:
         """The same for Group.all_reduce."""
-        return self._combine(
-            False,
-            values,
-            {"op": op, "axis": axis, "name": name, "timeout": timeout, "hint": hint},
-        )
+        options: Options = {
+            "op": op,
+            "axis": axis,
+            "compression": compression,
+            "name": name,
+            "key": key,
+            "timeout": timeout,
+            "hint": hint,
+        }
+        return self._combine(_uses.reduction(axis), values, out, options)[0]
 
-    def _combine(self, gathers: bool, values: Any, options: Options) -> Any:
+    def _combine(
+        self, use: _uses.Use, values: Any, out: Any, options: Options
+    ) -> tuple[Any, list[int]]:
         count = len(values if isinstance(values, PerReplica) else self.local_ranks)
-        parts = [flatten(select(values, local_rank)) for local_rank in range(count)]
-        result = self._strategy.combine(gathers, [tree for tree, _ in parts], options)
-        return parts[0][1](result)
+        trees, rebuilds = [], []
+        for local_rank in range(count):
+            own = select(values, local_rank)
+            # So that a Variable gives that replica's copy.
+            with device_scope(self.local_devices[local_rank % len(self.local_ranks)]):
+                tree, rebuild = flatten(own, use, options, out)
+            trees.append(tree)
+            rebuilds.append(rebuild)
+        out_tree = None
+        if out is not None and trees:
+            out_tree = flatten_out(out, select(values, 0), use, options)
+            mark_written(out, out_tree)
+        gathers = use is _uses.JOIN
+        result, sizes = self._strategy.combine(gathers, trees, out_tree, options)
+        return rebuilds[0](result) if out is None else out, sizes
 
     def shard(self, global_batches: Iterable[Any]) -> Iterator[PerReplica[Any]]:
         """Gives each replica its rows of each batch, which all processes have.
 
         A batch is a tensor or a nest, with a row for each example.
         """
-        return distribute_batches(self._strategy, global_batches, sharded=True)
+        return distribute_batches(self, global_batches, sharded=True)
 
     def deal(self, replica_batches: Iterable[Any]) -> Iterator[PerReplica[Any]]:
         """Gives each replica one of this process's own batches at each step.
 
-        Those that have run out get batches without rows, until all have. All of
-        a step's batches are fetched first, so they must not share one buffer.
+        A batch may be a single example. Those that have run out get batches
+        without rows, until all have.
         """
-        return distribute_batches(self._strategy, replica_batches, sharded=False)
+        return distribute_batches(self, replica_batches, sharded=False)
 
     def canonical_device(self, device: str = "") -> str:
         """The full name, with missing parts from the device scopes and CPU:0."""

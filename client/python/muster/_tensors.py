@@ -17,14 +17,23 @@ from muster._native import DTYPES, Tensor, Tensors, TorchReader
 # Makes a result into what the caller passed.
 Kind: TypeAlias = Callable[[Tensor], Any]
 
-NUMBERS = (bool, int, float, complex)
-_BFLOAT16 = DTYPES["bfloat16"]
 # The dtypes that NumPy has only from the package ml_dtypes, by their codes.
 _ADDED_TO_NUMPY = {
     code: name for name, code in DTYPES.items() if name.startswith(("bfloat", "float8"))
 }
 _CUDA_DEVICES = (2, 13)  # As DLPack numbers them.
 _DEFAULT_STREAM = 1
+_DLPACK_VERSION = (1, 0)
+# The attributes in which libraries keep what an array's numbers mean.
+_UNITS = ("unit", "units")
+_LABELS = ("axes", "categories", "column_names", "columns", "coords", "names")
+
+
+class Operand:
+    """It stands for the value that `read` gives."""
+
+    def read(self) -> Any:
+        raise NotImplementedError
 
 
 @functools.cache
@@ -43,15 +52,18 @@ def is_torch(thing: object) -> bool:
     return torch is not None and isinstance(thing, (torch.Tensor, torch.dtype))
 
 
+def ml_dtypes_for(name: str) -> Any:
+    try:
+        return importlib.import_module("ml_dtypes")
+    except ImportError:
+        raise TypeError(f"NumPy needs the package ml_dtypes for {name}") from None
+
+
 def to_numpy(tensor: Tensor) -> npt.NDArray[Any]:
     name = _ADDED_TO_NUMPY.get(tensor.dtype)
     if name is None:
         return tensor.to_numpy()
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise TypeError(f"NumPy needs the package ml_dtypes for {name}") from None
-    array: npt.NDArray[Any] = tensor.to_numpy().view(getattr(ml_dtypes, name))
+    array: npt.NDArray[Any] = tensor.to_numpy().view(getattr(ml_dtypes_for(name), name))
     return array
 
 
@@ -64,11 +76,11 @@ def to_any(tensor: Tensor) -> Any:
     return tensor.to_dlpack() if tensor.on_gpu else to_numpy(tensor)
 
 
-def _to_numpy_scalar(tensor: Tensor) -> Any:
+def to_numpy_scalar(tensor: Tensor) -> Any:
     return to_numpy(tensor)[()]
 
 
-def _to_python(tensor: Tensor) -> Any:
+def to_python(tensor: Tensor) -> Any:
     return to_numpy(tensor).tolist()
 
 
@@ -100,8 +112,53 @@ def _check_storage(tensor: Any, storage: Any) -> None:
         raise ValueError("the tensor's storage has been freed, or is too small for it")
 
 
+def _check_units(array: Any) -> None:
+    if any(getattr(array, name, None) is not None for name in _UNITS):
+        raise TypeError(
+            f"a {type(array).__name__} would lose its units; convert it to the same "
+            "unit on every replica, and pass its magnitude"
+        )
+
+
+def _check_meaning(array: Any) -> None:
+    """Refuses an array that is more than its numbers."""
+    _check_units(array)
+    kind = type(array)
+    library = kind.__module__.partition(".")[0]
+    if library in ("pandas", "xarray") or any(hasattr(kind, name) for name in _LABELS):
+        raise TypeError(
+            f"a {kind.__name__} would lose its labels; align them on every replica, "
+            "and pass to_numpy()"
+        )
+    if not isinstance(array, np.ndarray):
+        return
+    if hasattr(array, "mask"):
+        raise TypeError("a masked array would lose its mask; fill it first")
+    if kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+        raise TypeError(
+            f"a {kind.__name__} has arithmetic of its own, which would be lost; "
+            "pass np.asarray() of it if only its numbers matter"
+        )
+
+
+def _check_layout(tensor: Any) -> None:
+    if tensor.is_nested:
+        raise TypeError(
+            f"a nested tensor (layout {tensor.layout}) has no one shape; pass its "
+            "values(), or the list from unbind()"
+        )
+    if tensor.layout is not sys.modules["torch"].strided:
+        raise TypeError(
+            f"the layout {tensor.layout} is not supported; pass to_dense(), or to "
+            "all_reduce, to_sparse_coo()"
+        )
+
+
 def _from_torch(tensor: Any) -> Tensor:
-    tensor = _unwrapped(tensor)
+    _check_layout(tensor)
+    if type(tensor) is not sys.modules["torch"].Tensor:
+        _check_units(tensor)
+        tensor = _unwrapped(tensor)
     # These two flags change what the memory means.
     is_own = not (tensor.is_conj() or tensor.is_neg())
     if not is_own:
@@ -164,31 +221,16 @@ def _kind_of_producer(array: Any) -> Kind:
 
 def _from_producer(array: Any) -> Tensor:
     on_gpu = array.__dlpack_device__()[0] in _CUDA_DEVICES
-    capsule = array.__dlpack__(stream=_DEFAULT_STREAM) if on_gpu else array.__dlpack__()
+    stream = {"stream": _DEFAULT_STREAM} if on_gpu else {}
+    try:
+        # Only a capsule with a version says whether its memory is read-only.
+        capsule = array.__dlpack__(max_version=_DLPACK_VERSION, **stream)
+    except TypeError:  # How a producer from before that version answers.
+        capsule = array.__dlpack__(**stream)
     # The arrays of JAX and TensorFlow must never change.
     return Tensor.from_dlpack(
         capsule, hasattr(array, "__setitem__") and not hasattr(array, "at")
     )
-
-
-def from_numbers(numbers: object) -> tuple[Tensor, Kind]:
-    """Of a Python number, or of lists of them that make a rectangle."""
-    array = np.asarray(numbers)
-    if array.dtype == object:
-        raise OverflowError("an integer has more than 64 bits")
-    first = numbers
-    while isinstance(first, list):
-        first = first[0]
-    if isinstance(first, int) and array.dtype.kind == "f":
-        array = np.asarray(numbers, np.uint64 if array.min() >= 0 else np.int64)
-    return _from_numpy(array, is_own=False), _to_python
-
-
-def bfloat16_of(number: float) -> Tensor:
-    """By way of float32, to the nearest and then the even one."""
-    bits = int(np.float32(number).view(np.uint32))
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return Tensor.from_numpy(np.array(rounded, np.uint16), _BFLOAT16, False)
 
 
 def from_array(x: Any) -> tuple[Tensor, Kind]:
@@ -198,15 +240,12 @@ def from_array(x: Any) -> tuple[Tensor, Kind]:
     if is_torch(x):
         return _from_torch(x), to_torch
     if isinstance(x, np.generic):
-        return _from_numpy(np.asarray(x), is_own=False), _to_numpy_scalar
-    if isinstance(x, NUMBERS):
-        return from_numbers(x)
+        return _from_numpy(np.asarray(x), is_own=False), to_numpy_scalar
+    _check_meaning(x)
     if isinstance(x, np.ndarray):
-        if hasattr(x, "mask"):
-            raise TypeError("a masked array would lose its mask; fill it first")
         return _from_numpy(x), to_numpy
     if hasattr(x, "__dlpack__"):
         return _from_producer(x), _kind_of_producer(x)
     if hasattr(x, "__array__"):
         return _from_numpy(np.asarray(x), is_own=False), to_numpy
-    raise TypeError(f"a {type(x).__name__} is no tensor, number, list, tuple or dict")
+    raise TypeError(f"a {type(x).__name__} is no tensor, number or nest of them")

@@ -1,26 +1,36 @@
 """A tensor with a copy for each replica of a strategy."""
 
-import contextlib
-from typing import Any
+import sys
+from typing import Any, Self
 
 import numpy as np
 
-from muster import _native, _replica, _tensors
+from muster import _native, _numbers, _replica, _tensors
 from muster._nest import flatten_tensor
+from muster._operators import Arithmetic
 from muster._strategy import Strategy
 
 # In the order of the C++ enums.
 _SYNCHRONIZATIONS = ("on_write", "on_read")
 _AGGREGATIONS = ("none", "sum", "mean", "only_first_replica")
+# The widest of Python's numbers that a dtype takes, by its first letter.
+_FAMILIES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
 
-class Variable:
+class Variable(Arithmetic):
     """Every copy starts from rank 0's `initial`, and is kept on the host.
 
-    Every process must make it, in cross-replica context. `synchronization` is
-    "on_write" or "on_read", and `aggregation` is "none", "sum", "mean" or
-    "only_first_replica". Values come out as the kind that `initial` is.
+    Every process must make it, or inside `run`, every replica, which all get the
+    same one. `synchronization` is "on_write" or "on_read", and `aggregation` is
+    "none", "sum", "mean" or "only_first_replica". Values come out as the kind that
+    `initial` is. As an operand, or in a collective, it stands for `read()`.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        replica = _replica.current_replica()
+        if replica is None:
+            return super().__new__(cls)
+        return replica.merge_call(lambda: cls(*args, **kwargs))
 
     def __init__(
         self,
@@ -32,7 +42,16 @@ class Variable:
         aggregation: str = "none",
         trainable: bool | None = None,
     ) -> None:
-        tensor, self._kind = flatten_tensor(initial)
+        tensor, kind = flatten_tensor(initial)
+        synchronization = str(synchronization).lower()
+        aggregation = str(aggregation).lower()
+        if (replica := _replica.current_replica()) is not None:
+            # It exists by now, and the roll call checks that all meant the same one.
+            title = f"create {name!a:.200}: {synchronization}, {aggregation}"
+            options: dict[str, object] = {"root": 0, "name": title}
+            replica.group._group.start("broadcast", tensor, None, options, True).check()
+            return
+        self._kind = kind
         codes = []
         for word, words in (
             (synchronization, _SYNCHRONIZATIONS),
@@ -75,14 +94,57 @@ class Variable:
     def assign_sub(self, value: Any) -> None:
         self._variable.assign_sub(self._operand(value))
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar variable has no length.")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<muster.Variable {self.name!r}: {self.dtype}{list(self.shape)}>"
+
     def _operand(self, value: Any) -> _native.Tensor:
-        """A Python number takes the variable's dtype, as it would in NumPy."""
-        if self.dtype == "bfloat16":
-            if type(value) in (bool, int, float):
-                return _tensors.bfloat16_of(value)
-        elif type(value) in _tensors.NUMBERS:
-            own = np.dtype(self.dtype)
-            with contextlib.suppress(OverflowError):
-                if np.result_type(own, value) == own:
-                    value = np.array(value, own)
+        """Python's numbers take the variable's dtype, if that can hold them."""
+        try:
+            if isinstance(value, _tensors.Operand):
+                value = value.read()
+            types = {type(value)}
+            if isinstance(value, list):
+                survey = _numbers.survey(value)
+                types = survey.types if survey.shape else {list}
+            if types <= set(_numbers.NUMBERS):
+                value = self._converted(value, types)
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            return _native.Tensor.refusing(str(error))
         return flatten_tensor(value)[0]
+
+    def _converted(self, numbers: Any, types: set[type]) -> Any:
+        family = _FAMILIES[self.dtype[0]] if self.dtype != "bfloat16" else float
+        for kind in types:
+            if _numbers.NUMBERS.index(kind) > _numbers.NUMBERS.index(family):
+                raise ValueError(f"a variable of {self.dtype} takes no {kind.__name__}")
+        too_large = OverflowError(f"the value is out of range for {self.dtype}")
+        if family is bool:
+            return np.array(numbers, bool)
+        if family is int:
+            exact, limits = np.array(numbers, object), np.iinfo(self.dtype)
+            if np.any((exact < limits.min) | (exact > limits.max)):
+                raise too_large
+            return exact.astype(self.dtype)
+        wide: Any = np.array(numbers, family)
+        library, dtype = self._library_and_dtype()
+        parts = np.abs([wide.real, wide.imag])
+        if np.any(np.isfinite(parts) & (parts > float(library.finfo(dtype).max))):
+            raise too_large
+        if _tensors.is_torch(dtype):
+            return library.from_numpy(wide).to(dtype)
+        return wide.astype(dtype)
+
+    def _library_and_dtype(self) -> tuple[Any, Any]:
+        """NumPy itself has neither bfloat16 nor float8."""
+        if hasattr(np, self.dtype):
+            return np, np.dtype(self.dtype)
+        if self._kind is _tensors.to_torch:
+            library = sys.modules["torch"]
+        else:
+            library = _tensors.ml_dtypes_for(self.dtype)
+        return library, getattr(library, self.dtype)

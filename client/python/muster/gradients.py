@@ -8,14 +8,24 @@ arguments of the forward call. muster.torch has them as autograd functions.
 from collections.abc import Sequence
 from typing import Any
 
+from muster import _uses
 from muster._group import Group
 from muster._nest import flatten
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
 
+# What the call behind each gradient does with its input.
+_USES = {
+    "all_gather": _uses.CUT,
+    "all_to_all": _uses.JOIN,
+    "all_reduce": _uses.ELEMENTWISE,
+    "reduce_scatter": _uses.JOIN,
+    "broadcast": _uses.ELEMENTWISE,
+}
+
 
 def _gradient(group: Group, collective: str, upstream: Any, **options: object) -> Any:
-    tree, rebuild = flatten(upstream)
+    tree, rebuild = flatten(upstream, _USES[collective], options)
     return rebuild(group._group.gradient(collective, tree, options))
 
 

@@ -82,8 +82,7 @@ Arguments::Arguments(nb::handle tensors, nb::handle out,
     // The SDK sees only a list of outputs, and could not tell.
     const bool is_plain = std::holds_alternative<TensorView>(input.node);
     if (!out.is(tensors) && (!is_plain || outputs.tensors().size() != 1) &&
-        internal::Flattened(input).leaves.structure !=
-            internal::Flattened(TreeFrom(out)).leaves.structure) {
+        StructureOf(input) != StructureOf(TreeFrom(out))) {
       problem.Update(
           collectives::Invalid("out has another structure than the input"));
     }

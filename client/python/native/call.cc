@@ -115,6 +115,14 @@ bool Call::Wait(std::optional<double> seconds) const {
          });
 }
 
+nb::object Call::Result() const {
+  const Tree tree = ValueOf(state_->future->Get());
+  if (tree.details == nullptr || !tree.details->has_placeholders)
+    return ToPython(tree);
+  const std::string& note = state_->future->call_->note;
+  return nb::make_tuple(ToPython(tree), nb::bytes(note.data(), note.size()));
+}
+
 void Call::Notify(int64_t token) const {
   const Future<Tree>& future = *state_->future;
   Completions& completions = Completions::Get();
@@ -138,10 +146,7 @@ void Call::Bind(nb::module_& module) {
              Check(call.state_->future->Wait());
            })
       // These three need a call that has passed that.
-      .def("result",
-           [](const Call& call) {
-             return ToPython(ValueOf(call.state_->future->Get()));
-           })
+      .def("result", &Call::Result)
       .def_prop_ro("sizes", [](const Call& call) { return call.state_->sizes; })
       .def_prop_ro("source",
                    [](const Call& call) { return call.state_->source; });

@@ -39,6 +39,8 @@ class Call {
   static std::vector<std::unique_ptr<State>>& Orphans();
 
   bool Wait(std::optional<double> seconds) const;
+  // For a tree with placeholders, a pair of that and the source's note.
+  nb::object Result() const;
   void Notify(int64_t token) const;
 
   std::unique_ptr<State> state_ = std::make_unique<State>();

@@ -10,6 +10,7 @@
 #include "client/python/native/status.h"
 #include "client/python/native/tensors.h"
 #include "client/python/native/torch_tensors.h"
+#include "client/python/native/tree.h"
 #include "cluster/interface.h"
 
 NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
@@ -22,6 +23,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   muster::python::BindTensors(module);
   muster::python::BindNdarrays(module);
   muster::python::BindTorchTensors(module);
+  muster::python::BindTrees(module);
   muster::python::Call::Bind(module);
   muster::python::BindGroups(module);
   muster::python::BindStrategies(module);

@@ -93,17 +93,24 @@ void MergeCall(nb::handle merge, nb::handle slot) {
   Check(WithoutGil([&] { return replica->MergeCall(merge_slots, slot); }));
 }
 
-nb::object Combine(const StrategyHandle& handle, bool gathers,
-                   const nb::list& values, const nb::dict& options) {
-  const Arguments shared(nb::list(), nb::none(), options);
+// The result, and the sizes of a gather.
+nb::tuple Combine(const StrategyHandle& handle, bool gathers,
+                  const nb::list& values, nb::handle out,
+                  const nb::dict& options) {
+  const Arguments first(
+      values.size() == 0 ? nb::object(values) : nb::object(values[0]), out,
+      options);
   const PerReplica<Tree> inputs(
       static_cast<int>(values.size()), [&](int local) {
-        return shared.problem.ok() ? TreeFrom(values[local]) : shared.input;
+        return local > 0 && first.problem.ok() ? TreeFrom(values[local])
+                                               : first.input;
       });
-  return ToPython(ValueOf(WithoutGil([&, strategy = handle.Get()] {
-    return gathers ? strategy->Gather(inputs, shared.ForGather(nullptr))
-                   : strategy->Reduce(inputs, shared.ForReduce());
-  })));
+  std::vector<int64_t> sizes;
+  const Tree result = ValueOf(WithoutGil([&, strategy = handle.Get()] {
+    return gathers ? strategy->Gather(inputs, first.ForGather(&sizes))
+                   : strategy->Reduce(inputs, first.ForReduce());
+  }));
+  return nb::make_tuple(ToPython(result), sizes);
 }
 
 nb::dict DescribeStrategy(const StrategyHandle& handle) {
@@ -213,7 +220,8 @@ void BindStrategies(nb::module_& module) {
                   nb::arg().none())
       .def("describe", DescribeStrategy)
       .def("run", RunReplicas)
-      .def("combine", Combine)
+      .def("combine", Combine, nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg())
       .def("canonical_device",
            [](const StrategyHandle& handle, const std::string& device,
               const Names& scopes) {

@@ -64,8 +64,31 @@ Array FromAddress(nb::handle owner, uintptr_t address, int dtype,
   return {std::move(view), is_own};
 }
 
+// Whether a write to the capsule's memory is allowed, and reaches its producer.
+// Capsules from before DLPack 1.0 cannot say otherwise.
+bool MayBeWritten(nb::handle capsule) {
+  // The start of DLManagedTensorVersioned.
+  struct Versioned {
+    uint32_t major_version;
+    uint32_t minor_version;
+    const void* context;
+    const void* deleter;
+    uint64_t flags;
+  };
+  constexpr const char* kName = "dltensor_versioned";
+  constexpr uint64_t kReadOnly = 1;
+  constexpr uint64_t kIsCopy = 2;
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return true;
+  const auto* managed =
+      static_cast<const Versioned*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  if (managed->major_version != 1)
+    throw nb::type_error("the tensor has an unknown version of DLPack");
+  return (managed->flags & (kReadOnly | kIsCopy)) == 0;
+}
+
 // A producer on a GPU has made the default stream wait for its own.
 Array FromDlpack(nb::handle capsule, bool is_own) {
+  is_own &= MayBeWritten(capsule);
   const auto array = nb::cast<nb::ndarray<nb::ro>>(capsule, /*convert=*/false);
   const int device = array.device_type();
   const bool on_gpu = device == nb::device::cuda::value ||
@@ -165,6 +188,19 @@ void BindTensors(nb::module_& module) {
       .def_prop_ro(
           "on_gpu",
           [](const Array& array) { return array.view.gpu().has_value(); })
+      .def("copy",
+           [](const Array& array) {
+             if (!array.view.status().ok()) return array;
+             return Array{ValueOf(WithoutGil([&] {
+               return Tensor::CopyOf(array.view, array.view.gpu());
+             }))};
+           })
+      .def("to_host",
+           [](const Array& array) {
+             if (!array.view.gpu()) return array;
+             return Array{ValueOf(
+                 WithoutGil([&] { return Tensor::CopyOf(array.view); }))};
+           })
       .def("to_numpy",
            [](const Array& array) {
              return ToNdarray(array.view, array.writable);

@@ -2,7 +2,8 @@
 // C++ nests do, so that Python and C++ replicas can share a group.
 //
 // In Python it is a Tensor, Tensors, a list, a dict with str keys, or for a
-// sparse tensor, a tuple of its values, indices and dense shape.
+// sparse tensor, a tuple of its values, indices and dense shape. A whole tree
+// may also come as a pair of itself and its Details.
 
 #ifndef MUSTER_CLIENT_PYTHON_NATIVE_TREE_H_
 #define MUSTER_CLIENT_PYTHON_NATIVE_TREE_H_
@@ -20,6 +21,15 @@
 
 namespace muster::python {
 
+// muster._native.Details: what a Python nest has that C++ nests have not.
+struct Details {
+  // They extend the structure, so replicas must agree on them.
+  std::string labels;
+  std::shared_ptr<const client::NestDetails> nest;
+  // Whether the results' number is for the root or the sender to say.
+  bool has_placeholders = false;
+};
+
 struct Tree {
   using List = std::vector<Tree>;
   using Map = std::map<std::string, Tree>;
@@ -31,13 +41,19 @@ struct Tree {
   };
 
   std::variant<TensorView, IndexedSlices, List, Map, Flat> node;
+  std::shared_ptr<const Details> details;  // Only a whole tree may have any.
 };
 
 // These need the GIL.
+void BindTrees(nb::module_& module);
 Tree TreeFrom(nb::handle object);
+// A Tensor for one that stands alone, and otherwise a list of the leaves in
+// order.
 nb::object ToPython(const Tree& tree);
 // Its tensors in the order of a call's results.
 absl::StatusOr<Outputs> OutputsFrom(nb::handle object);
+// Of the tensors alone, without any labels.
+std::string StructureOf(Tree tree);
 
 }  // namespace muster::python
 
