@@ -172,7 +172,7 @@ def test_a_result_keeps_its_structure(strategy):
 
 def test_a_variable_is_an_operand(strategy):
     v = muster.Variable(strategy, np.array([1, 2], np.float32))
-    listed = muster.Variable(strategy, [1, 2])
+    listed = muster.Variable(strategy, (1, 2))
     rate = muster.Variable(strategy, 0.5)
 
     def check(_=None):
@@ -185,6 +185,7 @@ def test_a_variable_is_an_operand(strategy):
         assert (v @ v, v[1], len(v), list(v), np.sum(v)) == (5, 2, 2, [1, 2], 3)
         assert (listed * 2).tolist() == [2, 4] and (v == listed).all()
         assert rate == 0.5 and rate < 1 and float(rate) == 0.5 and {rate: 1}[rate]
+        assert (f"{rate:.2f}", round(rate, 1)) == ("0.50", 0.5)
 
     check()
     strategy.run(check)
@@ -205,7 +206,7 @@ def test_a_variable_is_an_operand(strategy):
 def test_a_variable_of_torch_is_an_operand(mirrored):
     torch = pytest.importorskip("torch")
     v = muster.Variable(mirrored, torch.ones(2, dtype=torch.bfloat16))
-    v.assign_sub([0.5, 3])
+    v.assign_sub((0.5, 3))
     x = torch.ones(2, dtype=torch.bfloat16)
     for result in (v * x, x * v, torch.mul(x, v), torch.cat([v])):
         assert (result.dtype, result.tolist()) == (torch.bfloat16, [0.5, -2])

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import http
 import json
 import math
+import signal
 
 import ml_dtypes
 import muster
@@ -333,6 +335,7 @@ STATE = {
         (None, None),
         ([], None),
         (np.ones(2), None),
+        (np.ones(2), 0),
         (np.arange(LARGE), None),
         (np.int8(3), None),
         ([np.ones(2)], None),
@@ -364,6 +367,18 @@ def test_a_broadcast_gives_the_roots_values(pair, root, other):
 )
 def test_a_broadcast_still_checks_what_is_expected(pair, root, other):
     expect_refusal(pair, "broadcast", (root, other), [1], "mismatch")
+
+
+def test_a_receiver_gets_the_kind_that_it_passed(pair):
+    root = {"a": np.ones(2), "b": np.int8(3), "c": [1.5]}
+    other = {"c": np.zeros(1), "b": 0, "a": [0.0]}
+    taken = results_of(pair, "broadcast", (root, other))[1]
+    assert repr(taken) == repr({"c": np.array([1.5]), "b": 3, "a": [1.0, 1.0]})
+
+
+def test_keys_that_equal_plain_ones_reach_a_replica_without_them(pair):
+    root = {np.int64(1): 2, signal.SIGKILL: 3, http.HTTPMethod.GET: 4, False: 5}
+    assert results_of(pair, "broadcast", (root, None))[1] == root
 
 
 def test_a_string_in_out_must_be_the_roots(pair):
@@ -470,6 +485,7 @@ def test_results_of_torch_keep_their_types(pair, torch):
 def test_other_layouts_are_refused_by_name(pair, torch):
     rows = [torch.ones(1), torch.ones(2)]
     for x, text in [
+        (torch.float32, "a dtype is no tensor"),
         (torch.eye(2).to_sparse_csr(), "layout torch.sparse_csr"),
         (torch.eye(2).to_sparse_bsc((1, 1)), "layout torch.sparse_bsc"),
         (torch.nested.nested_tensor(rows), "nested tensor"),

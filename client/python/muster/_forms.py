@@ -1,11 +1,14 @@
 """A nest without its tensors, from which results get the same structure."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from muster import _containers
 from muster._errors import text_of
-from muster._tensors import Kind, to_any
+from muster._native import Tensor
+from muster._tensors import Kind, to_any, to_python
+
+Expected: TypeAlias = Literal["number", "numbers", "anything"]
 
 
 class Leaf(NamedTuple):
@@ -17,9 +20,16 @@ class Constant(NamedTuple):
 
 
 class Placeholder(NamedTuple):
-    """It takes what the root or the sender has there. `kind` is for one tensor."""
+    """It takes what the root or the sender has there."""
 
-    kind: Kind | None
+    expects: Expected
+
+    def kind_for(self, tensor: Tensor, otherwise: Kind) -> Kind:
+        """An array comes as Python's numbers where those stood in its form."""
+        if self.expects == "anything":
+            return otherwise
+        is_scalar = tensor.to_numpy().ndim == 0
+        return to_python if is_scalar == (self.expects == "number") else otherwise
 
 
 class Branch(NamedTuple):
@@ -47,8 +57,11 @@ def order_of(names: Sequence[str]) -> list[int]:
 
 
 def fill(form: Form, results: Iterator[Any]) -> Any:
-    if isinstance(form, (Leaf, Placeholder)):
-        return (form.kind or to_any)(next(results))
+    if isinstance(form, Leaf):
+        return form.kind(next(results))
+    if isinstance(form, Placeholder):
+        tensor = next(results).to_host()
+        return form.kind_for(tensor, to_any)(tensor)
     if isinstance(form, Constant):
         return form.value
     items: list[Any] = [None] * len(form.forms)

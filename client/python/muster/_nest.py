@@ -47,7 +47,7 @@ def flatten(
         tree = _tensors.from_plain_torch(x)
         items, kind = _tensors.torch_items, _tensors.to_torch
     if tree is None:
-        if _tensors.is_torch(x) and not use.gives:
+        if _tensors.is_torch_tensor(x) and not use.gives:
             try:
                 return _tensors.from_array(x)
             except Exception:
@@ -164,7 +164,7 @@ class Flattener:
         self._path = path
         if type(x) is np.ndarray or isinstance(x, np.number | np.bool_):
             return self._add(*_tensors.from_array(x))
-        if _tensors.is_torch(x):
+        if _tensors.is_torch_tensor(x):
             if x.is_sparse:
                 return self._add_sparse(_sparse.from_coo(x))
             return self._add(*_tensors.from_array(x))
@@ -185,7 +185,7 @@ class Flattener:
             return self._add(*_tensors.from_array(x))
         if not parts.keys:
             if self._is_open:
-                return self._add_placeholder(None)
+                return self._add_placeholder("anything")
             self._constant_paths.append(path)
         if parts.category in ("dict", "dataclass"):
             return self._walk_map(x, parts, path)
@@ -240,15 +240,15 @@ class Flattener:
         self.leaves.append(tree)
         return tree, Leaf(kind)
 
-    def _add_placeholder(self, kind: _tensors.Kind | None) -> tuple[Any, Form]:
+    def _add_placeholder(self, expects: _forms.Expected) -> tuple[Any, Form]:
         self._flexible.append((len(self._paths), _PLACEHOLDER, 0, 0))
         self._add(_NO_TENSOR, _tensors.to_any)
-        return _NO_TENSOR, Placeholder(kind)
+        return _NO_TENSOR, Placeholder(expects)
 
     def _add_value(self, x: Any) -> tuple[Any, Form]:
         is_number = not isinstance(x, _CONSTANTS)
         if self._is_open:
-            return self._add_placeholder(_tensors.to_python if is_number else None)
+            return self._add_placeholder("number" if is_number else "anything")
         if is_number:
             try:
                 return self._add_numbers(_numbers.from_number(x, self._op()))
@@ -271,7 +271,7 @@ class Flattener:
             return None
         if self._is_open:
             is_tensor = is_numeric and survey.types
-            return self._add_placeholder(_tensors.to_python if is_tensor else None)
+            return self._add_placeholder("numbers" if is_tensor else "anything")
         if not x:
             return self._add_empty() if self._use.joins else None
         if self._use.has_rows:

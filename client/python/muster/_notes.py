@@ -8,7 +8,7 @@ nothing. Its nodes are:
     ["tensors", "list" or "tuple", kind]            all the call's tensors
     [category, module, class name, keys, nodes]     a container
 
-A key is a string, or a list that holds its repr.
+A key is a string, or a list of the name that it matches by and a literal for it.
 """
 
 import ast
@@ -18,6 +18,8 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from muster import _containers, _tensors
 from muster._forms import Branch, Constant, Form, Leaf, Placeholder, name_of, order_of
@@ -48,17 +50,29 @@ def write_for_tensors(container: str, kind: _tensors.Kind) -> str:
 
 
 def _node_of(form: Form) -> Any:
-    if isinstance(form, (Leaf, Placeholder)):
-        return _NAMES.get(form.kind or _tensors.to_numpy, "numpy")
+    assert not isinstance(form, Placeholder)
+    if isinstance(form, Leaf):
+        return _NAMES.get(form.kind, "numpy")
     if isinstance(form, Constant):
         is_bytes = isinstance(form.value, bytes)
         return ["bytes", form.value.hex()] if is_bytes else ["constant", form.value]
     kind = type(form.like)
     keys = []
     if form.category not in ("list", "tuple"):
-        keys = [key if type(key) is str else [name_of(key)] for key in form.keys]
+        keys = [_write_key(key) for key in form.keys]
     nodes = [_node_of(each) for each in form.forms]
     return [form.category, kind.__module__, kind.__qualname__, keys, nodes]
+
+
+def _write_key(key: Any) -> Any:
+    """For a key such as an enum's member, the literal is a plain one that equals it."""
+    if type(key) is str:
+        return key
+    plain = key.item() if isinstance(key, np.generic) else key
+    for base in (bool, int, float, str):
+        if isinstance(plain, base):
+            return [name_of(key), base.__repr__(plain)]
+    return [name_of(key), repr(plain)]
 
 
 def read(note: str | bytes, own: Form | None, results: Sequence[Tensor]) -> Any:
@@ -73,10 +87,11 @@ def _read(node: Any, own: Form | None, results: Iterator[Tensor]) -> Any:
     if isinstance(node, str):
         if isinstance(own, Leaf):
             return own.kind(next(results))
-        kind = own.kind if isinstance(own, Placeholder) else None
-        if node == "torch" and "torch" not in sys.modules:
-            node = "numpy"
-        return (kind or _KINDS[node])(next(results).to_host())
+        tensor = next(results).to_host()
+        kind = _KINDS["numpy" if node == "torch" and node not in sys.modules else node]
+        if isinstance(own, Placeholder):
+            kind = own.kind_for(tensor, kind)
+        return kind(tensor)
     if node[0] == "constant":
         return node[1]
     if node[0] == "bytes":
@@ -97,7 +112,7 @@ def _read_container(node: Any, own: Branch | None, results: Iterator[Tensor]) ->
         by_name = dict(zip(names, items, strict=True))
         items = [by_name[name] for name in forms]
         return _containers.remake(own.like, own.category, own.keys, items)
-    keys = [key if isinstance(key, str) else _key_from(key[0]) for key in keys]
+    keys = [key if isinstance(key, str) else _key_from(key[1]) for key in keys]
     kind = _find_class(category, module, class_name, keys)
     return _containers.make(kind, category, keys, items)
 

@@ -38,6 +38,7 @@ class Arithmetic(_tensors.Operand):
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
     __mod__, __rmod__ = _both_ways(operator.mod)
+    __divmod__, __rdivmod__ = _both_ways(divmod)
     __pow__, __rpow__ = _both_ways(operator.pow)
     __and__, __rand__ = _both_ways(operator.and_)
     __or__, __ror__ = _both_ways(operator.or_)
@@ -51,12 +52,16 @@ class Arithmetic(_tensors.Operand):
     __pos__ = _applying(operator.pos)
     __invert__ = _applying(operator.invert)
     __abs__ = _applying(abs)
+    __round__ = _applying(round)
     __bool__ = _applying(bool)
     __int__ = _applying(int)
     __index__ = _applying(operator.index)
     __float__ = _applying(float)
     __complex__ = _applying(complex)
     __getitem__ = _applying(operator.getitem)
+
+    def __format__(self, spec: str) -> str:
+        return format(_value_of(self), spec) if spec else str(self)
 
     def __iter__(self) -> Iterator[Any]:
         items: Iterator[Any] = iter(_value_of(self))

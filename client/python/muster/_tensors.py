@@ -52,6 +52,11 @@ def is_torch(thing: object) -> bool:
     return torch is not None and isinstance(thing, (torch.Tensor, torch.dtype))
 
 
+def is_torch_tensor(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.Tensor)
+
+
 def ml_dtypes_for(name: str) -> Any:
     try:
         return importlib.import_module("ml_dtypes")
@@ -237,7 +242,7 @@ def from_array(x: Any) -> tuple[Tensor, Kind]:
     """Shares the memory of `x` wherever that holds its values as they are."""
     if type(x) is np.ndarray:
         return _from_numpy(x), to_numpy
-    if is_torch(x):
+    if is_torch_tensor(x):
         return _from_torch(x), to_torch
     if isinstance(x, np.generic):
         return _from_numpy(np.asarray(x), is_own=False), to_numpy_scalar

@@ -17,6 +17,13 @@ _AGGREGATIONS = ("none", "sum", "mean", "only_first_replica")
 _FAMILIES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
 
+def _as_lists(value: Any) -> Any:
+    """A variable holds one tensor, so a tuple can only be a row of it."""
+    if type(value) is tuple or (type(value) is list and tuple in map(type, value)):
+        return [_as_lists(item) for item in value]
+    return value
+
+
 class Variable(Arithmetic):
     """Every copy starts from rank 0's `initial`, and is kept on the host.
 
@@ -42,7 +49,7 @@ class Variable(Arithmetic):
         aggregation: str = "none",
         trainable: bool | None = None,
     ) -> None:
-        tensor, kind = flatten_tensor(initial)
+        tensor, kind = flatten_tensor(_as_lists(initial))
         synchronization = str(synchronization).lower()
         aggregation = str(aggregation).lower()
         if (replica := _replica.current_replica()) is not None:
@@ -107,6 +114,7 @@ class Variable(Arithmetic):
         try:
             if isinstance(value, _tensors.Operand):
                 value = value.read()
+            value = _as_lists(value)
             types = {type(value)}
             if isinstance(value, list):
                 survey = _numbers.survey(value)
