@@ -1,6 +1,7 @@
 #include "collectives/step.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -9,6 +10,30 @@ namespace {
 
 bool IsSourcedHere(const Roster& roster, const Block& block) {
   return block.source == kAll || roster.IsLocal(block.source);
+}
+
+// Whether these float32 values may travel as `narrow`. float16 rounds 65520 to
+// infinity. bfloat16 has float32's range, but to round a value near its end
+// could carry a finite sum past it.
+bool FitIn(DType narrow, const std::byte* floats, int64_t count) {
+  const auto most =
+      std::bit_cast<uint32_t>(narrow == DType::kFloat16 ? 65519.0F : 0x1p96F);
+  // Magnitudes are in the order of their bits, and one that is too large sets
+  // the top bit of the difference.
+  uint32_t differences = 0;
+  const auto add = [&](int64_t index) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, floats + index * sizeof(bits), sizeof(bits));
+    differences |= most - (bits & 0x7FFFFFFF);
+  };
+  // Compilers vectorise a loop of a fixed length.
+  constexpr int64_t kBatch = 256;
+  int64_t done = 0;
+  for (; done + kBatch <= count; done += kBatch) {
+    for (int64_t i = 0; i < kBatch; ++i) add(done + i);
+  }
+  for (; done < count; ++done) add(done);
+  return differences >> 31 == 0;
 }
 
 }  // namespace
@@ -39,9 +64,14 @@ Step::Step(const Roster& roster, const Call& call, const Pass& pass,
 }
 
 bool Step::Accept(int worker, Segment::Form form, Bytes bytes) {
+  // A segment whose values are too large to compress comes as it is.
+  const auto holds = [&](int64_t unit) {
+    return bytes.size() == length_ * WireUnit(unit) ||
+           bytes.size() == length_ * unit;
+  };
   if (form == Segment::Form::kFinal) {
     if (!must_relay_ || result_ || worker != role_.copy_from ||
-        bytes.size() != length_ * WireUnit(pass_.output_unit())) {
+        !holds(pass_.output_unit())) {
       return false;
     }
     result_ = std::move(bytes);
@@ -52,7 +82,7 @@ bool Step::Accept(int worker, Segment::Form form, Bytes bytes) {
   const auto place = std::partition_point(
       partials_.begin(), partials_.end(),
       [worker](const Operand& other) { return other.worker < worker; });
-  if (!must_produce_ || bytes.size() != length_ * WireUnit(unit) ||
+  if (!must_produce_ || !holds(unit) ||
       std::count(role_.combine_from.begin(), role_.combine_from.end(),
                  worker) == 0 ||
       (place != partials_.end() && place->worker == worker)) {
@@ -108,13 +138,18 @@ int64_t Step::WireUnit(int64_t unit) const {
 
 Bytes Step::Compress(Bytes floats) const {
   if (pass_.codec == nullptr) return floats;
+  floats = floats.Flatten();
+  if (!FitIn(pass_.codec->output, floats.data(), length_)) return floats;
   Buffer narrow = Buffer::Allocate(length_ * SizeOf(pass_.codec->output));
-  pass_.codec->finish(floats.Flatten().data(), narrow.data, length_, 1);
+  pass_.codec->finish(floats.data(), narrow.data, length_, 1);
   return std::move(narrow).Seal();
 }
 
 Bytes Step::Expand(Bytes narrow) const {
-  if (pass_.codec == nullptr) return narrow;
+  if (pass_.codec == nullptr ||
+      narrow.size() != length_ * SizeOf(pass_.codec->output)) {
+    return narrow;
+  }
   Buffer floats = Buffer::Allocate(length_ * SizeOf(pass_.codec->accumulator));
   pass_.codec->widen(narrow.Flatten().data(), floats.data, length_);
   return std::move(floats).Seal();
