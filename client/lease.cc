@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <memory>
@@ -20,6 +19,7 @@
 #include "client/fork_guard.h"
 #include "client/interruption.h"
 #include "cluster/stall_clock.h"
+#include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
 #include "collectives/inquest.h"
 #include "proto/lease.h"
@@ -121,9 +121,9 @@ class Lessee {
       }
       if (waited >= next_warning) {
         next_warning += collectives::kNextWarning;
-        std::fprintf(stderr, "muster: connect has waited %s:\n  %s\n",
-                     collectives::FormatSeconds(waited).c_str(),
-                     awaited_.c_str());
+        cluster::WriteToStderr(absl::StrCat("muster: connect has waited ",
+                                            collectives::FormatSeconds(waited),
+                                            ":\n  ", awaited_, "\n"));
       }
     }
   }

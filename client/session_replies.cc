@@ -1,13 +1,13 @@
 // What a Session does with its daemon's replies, and with their absence. All of
 // it runs on the driving thread, under the lock.
 
-#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "client/gpu/gpu_call.h"
 #include "client/session.h"
+#include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 
@@ -62,9 +62,8 @@ void Session::Handle(v1::Reply& reply) {
     case v1::Reply::kDone:
       return OnDone(reply.done(), reply.data());
     case v1::Reply::kWaiting:
-      std::fputs(absl::StrCat("muster: ", reply.waiting().text(), "\n").c_str(),
-                 stderr);
-      return;
+      return cluster::WriteToStderr(
+          absl::StrCat("muster: ", reply.waiting().text(), "\n"));
     case v1::Reply::kJoiners:
       joiners_ = reply.joiners().count();
       ++counts_answered_;
@@ -223,8 +222,8 @@ void Session::LoseDaemon(absl::string_view how) {
     for (const auto* place : {&call->input_place, &call->output_place}) {
       if (frozen_ && *place &&
           !(*place)->mapping->Detach((*place)->offset, (*place)->size)) {
-        std::fputs("muster: no memory to take a buffer back from the daemon.\n",
-                   stderr);
+        cluster::WriteToStderr(
+            "muster: no memory to take a buffer back from the daemon.\n");
         std::abort();
       }
     }

@@ -20,11 +20,12 @@ muster_library(muster_cluster
   resolver.cc
   small_file.cc
   spec.cc
+  stderr_writer.cc
   text_encoding.cc
   view.cc
   yaml_dialect.cc)
 target_link_libraries(muster_cluster
-  PUBLIC absl::status absl::statusor absl::strings absl::time
+  PUBLIC absl::cleanup absl::status absl::statusor absl::strings absl::time Threads::Threads
   # The target gained its namespace in yaml-cpp 0.8.
   PRIVATE absl::span $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 

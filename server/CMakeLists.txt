@@ -22,7 +22,7 @@ muster_library(muster_client_memory
   log.cc
   shared_buffer.cc
   staging.cc)
-target_link_libraries(muster_client_memory PUBLIC muster_collectives muster_local_channel)
+target_link_libraries(muster_client_memory PUBLIC muster_cluster muster_collectives muster_local_channel)
 
 add_executable(musterd
   client_port.cc

@@ -1,11 +1,11 @@
 #include "server/log.h"
 
-#include <cstdio>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
 
 namespace muster::server {
@@ -37,7 +37,7 @@ void LogError(absl::string_view message) {
                                     absl::LocalTimeZone()),
                    " musterd ", GetSettings().task, ": ",
                    collectives::PrintableLines(message), "\n");
-  std::fwrite(line.data(), 1, line.size(), stderr);
+  cluster::WriteToStderr(line);
 }
 
 }  // namespace muster::server
