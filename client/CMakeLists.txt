@@ -14,6 +14,7 @@ muster_library(muster
   connect.cc
   daemon_address.cc
   daemons.cc
+  footprint.cc
   fork_guard.cc
   future.cc
   gradients.cc
@@ -23,10 +24,12 @@ muster_library(muster
   lease.cc
   local_channel.cc
   local_cluster.cc
+  overlaps.cc
   process.cc
   remote_channel.cc
   session.cc
   session_replies.cc
+  shared_memory.cc
   sparse_sum.cc
   strategy/attachment.cc
   strategy/crew.cc

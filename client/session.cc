@@ -19,6 +19,7 @@
 #include "client/fork_guard.h"
 #include "client/gpu/gpu_call.h"
 #include "client/interruption.h"
+#include "client/shared_memory.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
@@ -328,10 +329,9 @@ absl::StatusOr<Tensor> Session::Empty(const Shape& shape, DType dtype) {
   const int64_t size = std::max<int64_t>(*bytes, 1);
   const proto::UniqueFd memory =
       proto::CreateSharedMemory("muster-buffer", size);
-  std::shared_ptr<const proto::Mapping> mapping;
-  if (memory.valid())
-    mapping = std::make_shared<proto::Mapping>(memory.get(), size);
-  if (mapping == nullptr || mapping->data() == nullptr) {
+  const std::shared_ptr<SharedMemory> mapping =
+      memory.valid() ? SharedMemory::Map(memory.get(), size) : nullptr;
+  if (mapping == nullptr) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "Cannot share ", size, " bytes: ", std::strerror(errno), "."));
   }

@@ -13,7 +13,7 @@
 #include <optional>
 #include <vector>
 
-#include "proto/local_channel.h"
+#include "client/shared_memory.h"
 
 namespace muster::client {
 
@@ -21,13 +21,12 @@ class SharedBuffers {
  public:
   struct Place {
     uint64_t buffer = 0;
-    std::shared_ptr<const proto::Mapping> mapping;
+    std::shared_ptr<SharedMemory> mapping;
     int64_t offset = 0;
     int64_t size = 0;
   };
 
-  void Add(uint64_t buffer,
-           const std::shared_ptr<const proto::Mapping>& mapping) {
+  void Add(uint64_t buffer, const std::shared_ptr<SharedMemory>& mapping) {
     by_address_[mapping->data()] = {buffer, mapping};
   }
 
@@ -65,7 +64,7 @@ class SharedBuffers {
  private:
   struct Entry {
     uint64_t buffer = 0;
-    std::weak_ptr<const proto::Mapping> mapping;
+    std::weak_ptr<SharedMemory> mapping;
   };
 
   std::map<const std::byte*, Entry> by_address_;

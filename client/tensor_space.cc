@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/statusor.h"
+#include "client/footprint.h"
 #include "collectives/strided_copy.h"
 
 namespace muster::client {
@@ -65,11 +66,6 @@ class Footprints {
   bool collide_ = false;
   bool interleave_ = false;
 };
-
-bool IsSameView(const TensorView& a, const TensorView& b) {
-  return a.data() == b.data() && a.dtype() == b.dtype() &&
-         a.shape() == b.shape() && a.strides() == b.strides();
-}
 
 }  // namespace
 
@@ -154,14 +150,6 @@ bool MayOverlap(absl::Span<const TensorView> inputs,
   return std::any_of(
       inputs.begin(), inputs.end(),
       [&](const TensorView& input) { return footprints.Touch(input); });
-}
-
-absl::Status CheckOutputs(absl::Span<const Tensor> outputs) {
-  TensorSpace<TensorView> input_space;
-  TensorSpace<Tensor> output_space;
-  std::vector<size_t> overwritten;
-  return Arrange({}, outputs, /*elementwise=*/false, input_space, output_space,
-                 overwritten);
 }
 
 absl::Status Arrange(absl::Span<const TensorView> inputs,

@@ -62,9 +62,6 @@ void TensorSpace<Tensor>::Write(const std::byte* stream,
 bool MayOverlap(absl::Span<const TensorView> inputs,
                 absl::Span<const Tensor> outputs);
 
-// What is wrong with these outputs, if anything.
-absl::Status CheckOutputs(absl::Span<const Tensor> outputs);
-
 // Adds the tensors of a call to their spaces, or says what is wrong with the
 // outputs. The inputs must be valid. Results arrive while inputs are still
 // being read, so an input that overlaps an output is copied first. The

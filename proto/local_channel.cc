@@ -154,6 +154,14 @@ bool Mapping::Detach(int64_t offset, int64_t size) const {
   return false;
 }
 
+std::shared_ptr<const Mapping> Mapping::Duplicate() const {
+  // With an old size of zero, the old mapping stays.
+  void* data = mremap(data_, 0, size_, MREMAP_MAYMOVE);
+  if (data == MAP_FAILED) return nullptr;
+  return std::shared_ptr<const Mapping>(
+      new Mapping(static_cast<std::byte*>(data), size_));
+}
+
 void LowerAndWake(std::atomic<uint32_t>& asleep, int socket) {
   // If the socket is full, the other side has wake-ups enough.
   if (asleep.load() != 0 && asleep.exchange(0) != 0) {

@@ -20,6 +20,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -117,7 +118,13 @@ class Mapping {
   // the other writes to them afterwards.
   bool Detach(int64_t offset, int64_t size) const;
 
+  // Another mapping of the same memory, or null. It needs no descriptor, but no
+  // page of this one may have been detached.
+  std::shared_ptr<const Mapping> Duplicate() const;
+
  private:
+  Mapping(std::byte* data, int64_t size) : data_(data), size_(size) {}
+
   std::byte* data_ = nullptr;
   int64_t size_;
 };

@@ -30,12 +30,11 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> SharedBuffer::Map(
         absl::StrCat("The daemon cannot map ", *size,
                      " bytes: ", std::strerror(errno), "."));
   }
-  return std::make_shared<SharedBuffer>(std::move(fd), std::move(mapping));
+  return std::make_shared<SharedBuffer>(std::move(mapping));
 }
 
-SharedBuffer::SharedBuffer(proto::UniqueFd fd,
-                           std::shared_ptr<const proto::Mapping> mapping)
-    : fd_(std::move(fd)), mapping_(std::move(mapping)) {}
+SharedBuffer::SharedBuffer(std::shared_ptr<const proto::Mapping> mapping)
+    : mapping_(std::move(mapping)) {}
 
 collectives::Buffer SharedBuffer::Lend(int64_t offset, int64_t size,
                                        std::shared_ptr<const void> lease) {
@@ -49,18 +48,16 @@ collectives::Buffer SharedBuffer::Lend(int64_t offset, int64_t size,
 }
 
 void SharedBuffer::Recall() {
+  std::erase_if(loans_, [](const auto& loan) { return loan.expired(); });
+  if (loans_.empty()) return;
+  // The loans' mapping will no longer be the client's memory throughout.
+  mapping_ = mapping_->Duplicate();
   bool detached = true;
-  bool any = false;
   for (const std::weak_ptr<const Loan>& weak : std::exchange(loans_, {})) {
-    if (const std::shared_ptr<const Loan> loan = weak.lock()) {
-      detached &= mapping_->Detach(loan->offset, loan->size);
-      any = true;
-    }
+    if (const std::shared_ptr<const Loan> loan = weak.lock())
+      detached &= loan->mapping->Detach(loan->offset, loan->size);
   }
-  if (!any) return;
-  // The old mapping is no longer the client's memory throughout.
-  mapping_ = std::make_shared<const proto::Mapping>(fd_.get(), size());
-  if (!detached || data() == nullptr) {
+  if (!detached || mapping_ == nullptr) {
     // Peers will see this daemon die, which is better than a wrong result.
     LogError("Out of memory while taking back a client's buffer from gRPC.");
     std::_Exit(EXIT_FAILURE);

@@ -23,9 +23,9 @@ namespace muster::server {
 
 class SharedBuffer {
  public:
+  // It closes the descriptor, as a daemon may have far fewer than buffers.
   static absl::StatusOr<std::shared_ptr<SharedBuffer>> Map(proto::UniqueFd fd);
-  SharedBuffer(proto::UniqueFd fd,
-               std::shared_ptr<const proto::Mapping> mapping);
+  explicit SharedBuffer(std::shared_ptr<const proto::Mapping> mapping);
 
   // Valid until the next Recall.
   std::byte* data() const { return mapping_->data(); }
@@ -46,7 +46,6 @@ class SharedBuffer {
     int64_t size = 0;
   };
 
-  const proto::UniqueFd fd_;
   std::shared_ptr<const proto::Mapping> mapping_;
   std::vector<std::weak_ptr<const Loan>> loans_;
 };

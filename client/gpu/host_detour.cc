@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/memory/memory.h"
+#include "client/overlaps.h"
 #include "collectives/gpu/tensor_copy.h"
 
 namespace muster::client {

@@ -16,6 +16,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN 
   native/groups.cc
   native/module.cc
   native/ndarrays.cc
+  native/overlaps.cc
   native/status.cc
   native/strategies.cc
   native/tensors.cc

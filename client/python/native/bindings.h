@@ -21,6 +21,7 @@ struct GroupHandle {
 
 void BindGroups(nb::module_& module);
 void BindStrategies(nb::module_& module);
+void BindOverlaps(nb::module_& module);
 
 }  // namespace muster::python
 

@@ -27,4 +27,5 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   muster::python::Call::Bind(module);
   muster::python::BindGroups(module);
   muster::python::BindStrategies(module);
+  muster::python::BindOverlaps(module);
 }
