@@ -48,6 +48,41 @@ TEST(Rooted, OnlyTheRootOfAScatterNeedsToKnowItsTensor) {
   });
 }
 
+TEST(Rooted, Float8IsMovedButNeverReduced) {
+  const Testbed testbed({.devices = {1, 1}});
+  Groups groups = testbed.Connect();
+  std::vector<uint8_t> bits(2 * kMedium);
+  std::generate(bits.begin(), bits.end(), std::mt19937(8));
+  OnEach(groups, [&](Group& group) {
+    for (auto code = static_cast<uint8_t>(DType::kFloat8E4M3FN);
+         SizeOf(DType{code}) > 0; ++code) {
+      const TensorView whole(bits.data(), DType{code}, {2, kMedium});
+      const TensorView own = whole.Slice(0, group.rank(), group.rank() + 1);
+      const auto expect = [](const absl::StatusOr<Tensor>& actual,
+                             const TensorView& expected) {
+        ASSERT_OK(actual.status());
+        ASSERT_EQ(actual->dtype(), expected.dtype());
+        ASSERT_EQ(actual->shape(), expected.shape());
+        EXPECT_TRUE(std::equal(actual->data(),
+                               actual->data() + actual->num_bytes(),
+                               expected.data()));
+      };
+      expect(group.AllGather(own), whole);
+      expect(group.Scatter(whole, 1), own);
+      expect(group.Broadcast(own, 0), whole.Slice(0, 0, 1));
+      const AnyFuture sent = group.SendAsync(whole, 1 - group.rank());
+      expect(group.Recv(1 - group.rank()), whole);
+      for (const absl::Status& status :
+           {group.AllReduce(own).status(),
+            group.AllReduce(own, {.axis = 0}).status(),
+            group.ReduceScatter(whole, {.op = ReduceOp::kMax}).status()}) {
+        EXPECT_TRUE(Failed(status, Code::kInvalidArgument, {0, 1},
+                           {"float8_", "convert it to a wider float"}));
+      }
+    }
+  });
+}
+
 TEST(Rooted, ABroadcastCanFillItsInput) {
   const Testbed testbed({.devices = {2, 1, 1}});
   Groups groups = testbed.Connect();

@@ -68,6 +68,40 @@ TEST(AgreementTest, AGatherJoinsRaggedLengthsHoweverItsAxisIsSpelled) {
   EXPECT_THAT(outcome->lengths, ElementsAre(3, 0, 5));
 }
 
+Descriptor SumOfInteger(int64_t value) {
+  return {.collective = Collective::kAllReduce,
+          .inputs = {{DType::kInt64, {}}},
+          .flexible = {{.least = value, .most = value}}};
+}
+
+TEST(AgreementTest, FlexibleIntegersTakeADTypeThatHoldsTheirSum) {
+  const Descriptor large = SumOfInteger(INT64_MAX);
+  const auto same = AgreeOn({large, SumOfInteger(-1)});
+  EXPECT_EQ(ToString(same.value().outputs[0]), "int64[]");
+  EXPECT_TRUE(same->inputs.empty());
+  const auto wider = AgreeOn({large, large});
+  EXPECT_EQ(ToString(wider.value().inputs.at(0)), "uint64[]");
+  const auto none = AgreeOn({large, SumOfInteger(0), large, large});
+  EXPECT_THAT(TextOf(none), HasSubstr("may not fit"));
+  EXPECT_THAT(BlameOf(none), ElementsAre(0, 2, 3));
+}
+
+TEST(AgreementTest, FlexibleInputsThatMakeNoSenseAreRefused) {
+  using Kind = FlexibleInput::Kind;
+  for (const std::vector<FlexibleInput>& flexible :
+       std::vector<std::vector<FlexibleInput>>{{{.input = -1}},
+                                               {{.input = 1}},
+                                               {{}, {}},
+                                               {{.kind = Kind::kPlaceholder}},
+                                               {{.kind = Kind{9}}}}) {
+    Descriptor odd = SumOfInteger(1);
+    odd.flexible = flexible;
+    const auto outcome = AgreeOn({SumOfInteger(1), odd});
+    EXPECT_THAT(TextOf(outcome), HasSubstr("flexible"));
+    EXPECT_THAT(BlameOf(outcome), ElementsAre(1));
+  }
+}
+
 TEST(AgreementTest, ACommitTakesEveryVote) {
   const Descriptor aye{.collective = Collective::kCommit, .vote = true};
   const Descriptor no{.collective = Collective::kCommit};

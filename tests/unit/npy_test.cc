@@ -191,6 +191,8 @@ TEST_F(NpyTest, SaysWhyItRefusesAFile) {
       {Header("'<f16'", "(2,)"), "longdouble"},
       {Header("'<c32'", "(2,)"), "longdouble"},
       {Header("'|V2'", "(2,)"), "void"},
+      {Header("'<V1'", "(2,)"), "float8"},
+      {Header("'<f1'", "(2,)"), "float8"},
       {Header("'<i3'", "(2,)"), "\"<i3\" is unknown"},
       {Header("4", "(2,)"), "expected a dtype"},
       {Header("'<i4'", "(-1,)"), "dimensions at \"-1"},
@@ -270,6 +272,8 @@ TEST_F(NpyTest, SaysWhyItCannotWrite) {
   EXPECT_EQ(CheckWritable(out), absl::OkStatus());
   ExpectError(WriteNpy(out, {kCounting.data(), DType::kBFloat16, {2}}), out,
               "bfloat16");
+  ExpectError(WriteNpy(out, {kCounting.data(), DType::kFloat8E5M2, {2}}), out,
+              "float8_e5m2");
   ExpectError(WriteNpy(out, Counting().Slice(5, 0, 0)), out, "Axis 5");
   EXPECT_THAT(Listing(), UnorderedElementsAre("file", "loop", "locked"));
 }
