@@ -112,6 +112,16 @@ absl::Status CheckOutputs(const Roster& roster, const Instance& instance,
              : ReportOutputs(roster, *table[0], instance, findings);
 }
 
+bool AreSmall(const Roster& roster, const Table& table) {
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    if (InputBytesOf(*table[rank]) >
+        roster.InlineLimit(roster.members[rank].worker)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 Path ChoosePath(const Roster& roster, const Table& table, bool rides) {
   if (TakesNccl(roster, table)) return Path::kNccl;
   // Replicas that ask for a ring or for padding get it at any size. Output for
@@ -133,7 +143,11 @@ absl::StatusOr<Agreement> AgreeAsGiven(const Roster& roster,
     }
   }
   const Path path = ChoosePath(roster, table, rides);
-  Agreement agreement{path, OutcomesOf(table, path)};
+  // Whether small inputs did ride depends on what else was in flight, and a
+  // result must not.
+  const bool small = AreSmall(roster, table);
+  Agreement agreement{path, OutcomesOf(table, small ? Path::kInline : path)};
+  agreement.small = small;
   if (absl::Status status = CheckOutputs(roster, instance, table, agreement);
       !status.ok()) {
     return status;

@@ -53,6 +53,9 @@ struct Agreement {
   absl::InlinedVector<Outcome, 1> outcomes;
   // If any input is flexible, the table as it is once they have adapted.
   Table adapted;
+  // Whether the inputs are small enough to ride in the roll call, whether or
+  // not they did.
+  bool small = false;
 };
 
 // The agreement, or else one error that names the ranks and fields at fault. It

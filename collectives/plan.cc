@@ -156,7 +156,8 @@ class Planner {
   Pass& PassFor(const Kernel* kernel, int blocks, bool may_compress = true) {
     const Kernel* codec =
         may_compress && lead_.compression && kernel->input == DType::kFloat32 &&
-                roster_.num_workers() > 1 && agreement_.path != Path::kNccl
+                roster_.num_workers() > 1 && !agreement_.small &&
+                agreement_.path != Path::kNccl
             ? FindKernel(*lead_.compression, ReduceOp::kSum)
             : nullptr;
     for (Pass& pass : plan_) {
