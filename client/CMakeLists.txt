@@ -11,6 +11,7 @@ muster_library(muster
   arithmetic.cc
   axis_sum.cc
   call.cc
+  claim.cc
   connect.cc
   daemon_address.cc
   daemons.cc
@@ -20,6 +21,7 @@ muster_library(muster
   gradients.cc
   group.cc
   group_calls.cc
+  held_calls.cc
   host_daemon.cc
   lease.cc
   local_channel.cc
@@ -31,6 +33,7 @@ muster_library(muster
   session_replies.cc
   shared_memory.cc
   sparse_sum.cc
+  stand_ins.cc
   strategy/attachment.cc
   strategy/crew.cc
   strategy/debrief.cc

@@ -17,7 +17,13 @@ class Adapter {
  public:
   virtual ~Adapter() = default;
 
-  // The tensors that the call describes to the other replicas.
+  // The caller's sparse tensors, until Begin.
+  virtual absl::Span<const IndexedSlices> sparse() const { return {}; }
+  // Runs when the call's turn has come, and no tensor may be read before it.
+  // `outputs` are as many as the caller's, and take their place.
+  virtual absl::Status Begin(absl::Span<const Tensor> outputs) = 0;
+  // The tensors that the call describes to the other replicas. Before Begin,
+  // they only say whether any is on a GPU.
   virtual absl::Span<const TensorView> inputs() const = 0;
   // Hears v1::Outcome::densified, and replaces the inputs if that calls for it.
   virtual absl::Status Densify(absl::Span<const bool> /*densified*/,

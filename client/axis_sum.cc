@@ -10,7 +10,6 @@
 #include "collectives/gpu/tensor_copy.h"
 #include "collectives/kernels.h"
 #include "collectives/shape.h"
-#include "collectives/strided_copy.h"
 
 namespace muster::client {
 namespace {
@@ -50,12 +49,8 @@ absl::StatusOr<Tensor> SumAlong(const Kernel& kernel, const TensorView& input,
 absl::Status CheckOutput(const Tensor& output, DType dtype,
                          const Shape& shape) {
   if (!output.status().ok()) return output.status();
-  if (collectives::MayOverlapItself(output)) {
-    return absl::InvalidArgumentError(
-        "the output's strides make its elements overlap");
-  }
   if (output.dtype() == dtype && output.shape() == shape)
-    return collectives::AwaitStream(output);
+    return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("the output is ", ToString(output.dtype(), output.shape()),
                    ", but the result is ", ToString(dtype, shape)));
@@ -86,19 +81,31 @@ class AxisSum final : public Adapter {
                       term.WithoutAxis(input.shape()));
       if (!status.ok()) return status;
     }
-    absl::StatusOr<Tensor> sum = SumAlong(*term.kernel, input, axis);
-    if (!sum.ok()) return sum.status();
     absl::StrAppend(&structure, "(", NameOf(op_));
-    if (input.dtype() != sum->dtype())
+    if (input.dtype() != term.kernel->accumulator)
       absl::StrAppend(&structure, " of ", NameOf(input.dtype()));
     absl::StrAppend(&structure, " along axis ", axis, ")");
     terms_.push_back(term);
-    inputs_.push_back(*std::move(sum));
+    inputs_.push_back(input);
     lengths_.push_back(input.shape()[axis]);
     return absl::OkStatus();
   }
 
-  void AddLengths() { inputs_.emplace_back(lengths_); }
+  absl::Status Begin(absl::Span<const Tensor> outputs) override {
+    outputs_.assign(outputs.begin(), outputs.end());
+    for (const Tensor& output : outputs_) {
+      if (absl::Status status = collectives::AwaitStream(output); !status.ok())
+        return status;
+    }
+    for (size_t i = 0; i < terms_.size(); ++i) {
+      absl::StatusOr<Tensor> sum =
+          SumAlong(*terms_[i].kernel, inputs_[i], terms_[i].axis);
+      if (!sum.ok()) return sum.status();
+      inputs_[i] = *std::move(sum);
+    }
+    inputs_.emplace_back(lengths_);
+    return absl::OkStatus();
+  }
 
   absl::Span<const TensorView> inputs() const override { return inputs_; }
 
@@ -144,7 +151,7 @@ class AxisSum final : public Adapter {
     std::optional<Gpu> gpu;
   };
 
-  const std::vector<Tensor> outputs_;
+  std::vector<Tensor> outputs_;
   const ReduceOp op_;
   std::vector<Term> terms_;
   std::vector<int64_t> lengths_;
@@ -175,7 +182,6 @@ absl::StatusOr<std::unique_ptr<Adapter>> AdaptAxis(
     return absl::Status(status.code(), absl::StrCat(descriptor.paths(i), ": ",
                                                     status.message()));
   }
-  adapter->AddLengths();
   return adapter;
 }
 

@@ -7,6 +7,8 @@
 #include "client/arithmetic.h"
 #include "client/gpu/gpu_call.h"
 #include "client/gpu/host_detour.h"
+#include "client/overlaps.h"
+#include "collectives/descriptor.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "proto/local_channel.h"
@@ -35,10 +37,52 @@ bool AreAlike(absl::Span<const TensorView> inputs,
                     });
 }
 
-// Whether each element of the result comes from the same element of the inputs.
-bool IsElementwise(v1::Collective collective) {
-  return collective == v1::ALL_REDUCE || collective == v1::REDUCE ||
-         collective == v1::BROADCAST;
+Flow FlowOf(const v1::Descriptor& descriptor) {
+  if (descriptor.shape_only()) return Flow::kUnread;
+  switch (descriptor.collective()) {
+    case v1::BROADCAST:
+      return Flow::kUnchanged;
+    case v1::ALL_REDUCE:
+    case v1::REDUCE:
+      return Flow::kElementwise;
+    default:
+      return Flow::kAny;
+  }
+}
+
+// Whether the call may go on with copies of its inputs, or what it makes of
+// them.
+bool MayReplaceInputs(const CallSpec& spec) {
+  return spec.adapter != nullptr || !spec.descriptor.flexible().empty() ||
+         std::any_of(
+             spec.inputs.begin(), spec.inputs.end(),
+             [](const TensorView& view) { return view.gpu().has_value(); });
+}
+
+std::vector<TensorView> DenseAndSparseInputs(const CallSpec& spec) {
+  std::vector<TensorView> views(spec.inputs.begin(), spec.inputs.end());
+  for (const IndexedSlices& slices : spec.sparse())
+    views.insert(views.end(), {slices.values, slices.indices});
+  return views;
+}
+
+// Those that are `overwritten` are copied, unless they are on a GPU, where the
+// GpuCall does that.
+absl::Status AddInputs(absl::Span<const TensorView> views,
+                       absl::Span<const size_t> overwritten,
+                       TensorSpace<TensorView>& inputs) {
+  inputs.Reserve(views.size());
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].gpu() ||
+        !std::binary_search(overwritten.begin(), overwritten.end(), i)) {
+      inputs.Add(views[i]);
+      continue;
+    }
+    const absl::StatusOr<Tensor> copy = Tensor::CopyOf(views[i]);
+    if (!copy.ok()) return copy.status();
+    inputs.Add(*copy);
+  }
+  return absl::OkStatus();
 }
 
 Region Decode(const v1::Region& region) {
@@ -105,15 +149,51 @@ void Describe(DType dtype, const Shape& shape,
 Call::Call() = default;
 Call::~Call() = default;
 
+absl::Status Call::ClaimMemory(const CallSpec& spec, bool behind) {
+  absl::StatusOr<Overlaps> overlaps =
+      FindOverlaps(spec.inputs, spec.outputs, FlowOf(spec.descriptor));
+  if (!overlaps.ok()) return overlaps.status();
+  const collectives::Traits& traits = collectives::TraitsOf(
+      static_cast<collectives::Collective>(spec.descriptor.collective()));
+  if (!overlaps->unwritten.empty()) {
+    // With splits of their own, equal tensors may have different parts.
+    if (traits.reduces && !spec.descriptor.splits().empty())
+      return CheckOutputs(spec.outputs);
+    stand_ins = std::make_unique<StandIns>(
+        spec.outputs, std::move(overlaps->unwritten), !traits.reduces);
+  }
+  keeps_input = overlaps->keeps_input;
+  overwritten = std::move(overlaps->overwritten);
+  if (!overwritten.empty() || MayReplaceInputs(spec))
+    originals = DenseAndSparseInputs(spec);
+  if (!spec.sparse().empty())
+    overlaps->reads = Footprint(absl::MakeConstSpan(originals));
+  return claim.Make(std::move(overlaps->reads), std::move(overlaps->writes),
+                    order, behind, traits.name);
+}
+
+absl::Status Call::Adapt(CallSpec& spec) {
+  if (stand_ins != nullptr) {
+    if (absl::Status error = stand_ins->Allocate(); !error.ok()) return error;
+    spec.outputs = stand_ins->outputs();
+  }
+  if (spec.adapter == nullptr) return absl::OkStatus();
+  adapter = std::move(spec.adapter);
+  if (absl::Status error = adapter->Begin(spec.outputs); !error.ok())
+    return error;
+  spec.inputs = adapter->inputs();
+  spec.outputs = {};
+  overwritten.clear();
+  return absl::OkStatus();
+}
+
 void Call::Prepare(CallSpec spec, v1::Call& request) {
   v1::Descriptor& descriptor = *request.mutable_call();
   descriptor = std::move(spec.descriptor);
   is_commit = descriptor.collective() == v1::COMMIT;
   sizes = spec.sizes;
   source = spec.source;
-  subgroup = std::move(spec.subgroup);
   if (subgroup != nullptr) request.set_group(subgroup->key);
-  adapter = std::move(spec.adapter);
 
   if (spec.key) request.set_key(*spec.key);
   if (spec.timeout && *spec.timeout > absl::ZeroDuration()) {
@@ -125,16 +205,11 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
   }
 
   absl::Status refusal = CheckArguments(spec);
+  if (refusal.ok() && !descriptor.shape_only())
+    refusal = AddInputs(spec.inputs, overwritten, inputs);
   if (refusal.ok()) {
-    for (const TensorView& input : spec.inputs) refusal.Update(input.status());
-  }
-  if (refusal.ok()) {
-    refusal = Arrange(
-        descriptor.shape_only() ? absl::Span<const TensorView>() : spec.inputs,
-        spec.outputs, IsElementwise(descriptor.collective()), inputs, outputs,
-        overwritten);
-  }
-  if (refusal.ok()) {
+    outputs.Reserve(spec.outputs.size());
+    for (const Tensor& output : spec.outputs) outputs.Add(output);
     if (descriptor.inputs().empty()) {
       Describe(spec.inputs, *descriptor.mutable_inputs());
       descriptor.set_outputs_as_inputs(!spec.outputs.empty() &&
@@ -155,6 +230,7 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
 
 void Call::Refuse(const absl::Status& reason, v1::Call& request) {
   v1::Descriptor& descriptor = *request.mutable_call();
+  claim.Release();
   gpu.reset();
   inputs = {};
   outputs = {};
@@ -171,6 +247,15 @@ void Call::Refuse(const absl::Status& reason, v1::Call& request) {
   descriptor.mutable_refusal()->set_code(static_cast<int>(reason.code()));
   descriptor.mutable_refusal()->set_message(
       collectives::Printable(reason.message(), collectives::kMaxReasonBytes));
+}
+
+void Call::ReleaseMemory() {
+  claim.Release();
+  // To free memory on a GPU would wait for that, under the lock.
+  std::erase_if(originals, [](const TensorView& view) { return !view.gpu(); });
+  inputs = {};
+  input_place.reset();
+  output_place.reset();
 }
 
 absl::Status Call::Adopt(const v1::Outcome& outcome) {
@@ -232,7 +317,7 @@ absl::Status Call::Take(const v1::Output& output,
   }
   const std::byte* stream = bytes.data();
   for (const v1::Region& region : output.regions()) {
-    outputs.Write(stream, Decode(region));
+    if (!keeps_input) outputs.Write(stream, Decode(region));
     stream += Decode(region).size();
   }
   bytes_taken += *size;
@@ -245,17 +330,18 @@ absl::Status Call::TakeWhole(const std::string& data) const {
   if (std::cmp_not_equal(data.size(), outputs.size())) {
     return absl::InternalError("the daemon sent an output of the wrong size");
   }
+  if (keeps_input) return absl::OkStatus();
   outputs.Write(reinterpret_cast<const std::byte*>(data.data()),
                 {.run = outputs.size()});
   return absl::OkStatus();
 }
 
 absl::Status Call::Complete() {
-  if (absl::Status error = gpu      ? gpu->Unstage()
-                           : detour ? detour->End(outputs)
-                                    : absl::OkStatus();
-      !error.ok())
-    return error;
+  absl::Status copied;
+  if (gpu != nullptr && !keeps_input) copied = gpu->Unstage();
+  if (detour != nullptr) copied = detour->End(outputs, !keeps_input);
+  if (copied.ok() && stand_ins != nullptr) copied = stand_ins->Check();
+  if (!copied.ok()) return copied;
   if (adapter != nullptr) {
     if (absl::Status error = adapter->Finish(outputs.views()); !error.ok())
       return error;

@@ -17,7 +17,9 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "client/adapter.h"
+#include "client/claim.h"
 #include "client/shared_buffers.h"
+#include "client/stand_ins.h"
 #include "client/tensor_space.h"
 #include "muster/tensor.h"
 #include "muster/v1/worker.pb.h"
@@ -50,6 +52,15 @@ struct NestDetails {
 
 // What a method of Group asks for. It borrows that method's arguments.
 struct CallSpec {
+  // Whether the call has a place in its group's order.
+  bool is_ordered() const {
+    return !key && descriptor.collective() != v1::SEND &&
+           descriptor.collective() != v1::RECV;
+  }
+  absl::Span<const IndexedSlices> sparse() const {
+    return adapter ? adapter->sparse() : absl::Span<const IndexedSlices>();
+  }
+
   // All but the outputs, the name and the refusal. If it has no inputs either,
   // those below are added.
   v1::Descriptor descriptor;
@@ -72,6 +83,14 @@ struct Call {
   Call();
   ~Call();
 
+  // The steps of starting it, in order. An error from the first two is the
+  // spec's refusal.
+
+  // Checks how the tensors overlap, and claims their memory. `behind` is as for
+  // Claim::Make.
+  absl::Status ClaimMemory(const CallSpec& spec, bool behind);
+  // Replaces the spec's tensors with those that the daemon is to hear of.
+  absl::Status Adapt(CallSpec& spec);
   // Takes the tensors, and describes the call in `request`. A bad argument
   // makes it a refusal, so that the other replicas hear of it.
   void Prepare(CallSpec spec, v1::Call& request);
@@ -88,8 +107,11 @@ struct Call {
   absl::Status TakeWhole(const std::string& data) const;
   // Gives the caller all that a call that has succeeded owes it.
   absl::Status Complete();
+  // After any end: lets go of all but the results.
+  void ReleaseMemory();
 
   internal::Results results() const {
+    if (stand_ins) return {stand_ins->given(), {}};
     return adapter ? adapter->results()
                    : internal::Results(outputs.views(), {});
   }
@@ -105,7 +127,15 @@ struct Call {
   // With tensors on a GPU, it has one of these.
   std::unique_ptr<GpuCall> gpu;
   std::unique_ptr<HostDetour> detour;
-  std::vector<size_t> overwritten;  // As Arrange lists them.
+  Claim::Order order = nullptr;
+  // Inputs that the call has replaced. Were they freed while they are claimed,
+  // a new tensor at their address would be taken for one of them.
+  std::vector<TensorView> originals;
+  Claim claim;
+  // As in Overlaps.
+  bool keeps_input = false;
+  std::vector<size_t> overwritten;
+  std::unique_ptr<StandIns> stand_ins;
   // Where the daemon works on them in place.
   std::optional<SharedBuffers::Place> input_place;
   std::optional<SharedBuffers::Place> output_place;

@@ -3,14 +3,12 @@
 #include "client/session.h"
 
 #include <google/protobuf/arena.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
-#include <csignal>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -20,6 +18,7 @@
 #include "client/gpu/gpu_call.h"
 #include "client/interruption.h"
 #include "client/shared_memory.h"
+#include "cluster/background_thread.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
@@ -59,14 +58,10 @@ Session::Session(std::unique_ptr<Channel> channel, std::string address,
       address_(std::move(address)),
       timeout_(timeout),
       channel_(std::move(channel)),
-      clock_(2 * kPeriod) {
-  // The program's signals are for its own threads.
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
-  background_ = std::thread([this] { RunBackground(); });
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+      clock_(2 * kPeriod),
+      held_(std::bind_front(&Session::Submit, this),
+            std::bind_front(&Session::ReportOverdue, this)) {
+  background_ = cluster::StartBackgroundThread([this] { RunBackground(); });
 }
 
 Session::~Session() {
@@ -107,7 +102,11 @@ absl::Status Session::Reform(int min_size,
   request.mutable_reform()->set_timeout_seconds(
       absl::ToDoubleSeconds(timeout.value_or(timeout_)));
   Lock lock(mutex_);
-  return Join(lock, request);
+  if (!joining_) outdated_.merge(unsent_);
+  absl::Status status = Join(lock, request);
+  // They would keep the next epoch's calls from their buffers.
+  if (status.ok()) Await(lock, [this] { return outdated_.empty(); });
+  return status;
 }
 
 absl::Status Session::Join(Lock& lock, v1::Request& request) {
@@ -150,16 +149,52 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
     call->done = true;
     return call;
   }
+  call->subgroup = std::move(spec.subgroup);
+  if (spec.is_ordered()) {
+    call->order = call->subgroup ? Claim::Order{call->subgroup.get()} : this;
+  }
+  // The daemon numbers calls as they come, so none may pass another.
+  const bool behind = held_.HoldsAny(call->order);
+  if (spec.refusal.ok()) spec.refusal = call->ClaimMemory(spec, behind);
+  if (behind || call->claim.waiting()) {
+    Hold(std::move(spec), call);
+  } else {
+    Submit(std::move(spec), call);
+  }
+  return call;
+}
+
+void Session::Hold(CallSpec spec, const std::shared_ptr<Call>& call) {
+  if (!spec.timeout) spec.timeout = timeout_;
+  {
+    const Lock lock(mutex_);
+    unsent_.insert(call.get());
+  }
+  held_.Add(std::move(spec), call);
+}
+
+// The daemon does not know of a held call. So when the time of one runs out,
+// the call that it waits for times out, and names whoever holds it up.
+void Session::ReportOverdue(Claim::Order order) {
+  const Lock lock(mutex_);
+  uint64_t oldest = UINT64_MAX;
+  for (const auto& [id, call] : calls_) {
+    if (call->order == order) oldest = std::min(oldest, id);
+  }
+  if (oldest == UINT64_MAX) return;
+  v1::Request request;
+  request.mutable_cancel()->set_call(oldest);
+  request.mutable_cancel()->set_overdue(true);
+}
+
+void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   const bool awaited = spec.awaited;
   // A list would otherwise cost two allocations for each tensor.
   google::protobuf::Arena arena;
   v1::Request& request = *v1::Request::default_instance().New(&arena);
   v1::Call& message = *request.mutable_call();
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
-  if (spec.adapter != nullptr) {
-    spec.inputs = spec.adapter->inputs();
-    spec.outputs = {};
-  }
+  if (spec.refusal.ok()) spec.refusal = call->Adapt(spec);
   if (spec.refusal.ok()) spec.refusal = Route(spec, *call);
   call->Prepare(std::move(spec), message);
   if (call->gpu != nullptr) {
@@ -168,13 +203,12 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   }
 
   const Lock lock(mutex_);
-  if (const absl::Status error = ErrorOf(call->subgroup.get()); !error.ok()) {
+  if (const absl::Status error = Admit(*call); !error.ok()) {
     // A commit on a group that is already broken is false, without a vote.
-    if (!call->is_commit || absl::IsFailedPrecondition(error))
-      call->status = error;
-    if (call->gpu != nullptr) call->gpu->Release(*gpu_link_);
-    call->done = true;
-    return call;
+    const bool is_false = call->is_commit && !absl::IsFailedPrecondition(error);
+    End(*call, is_false ? absl::OkStatus() : error);
+    changed_.notify_all();
+    return;
   }
   call->id = ++ids_;
   message.set_id(call->id);
@@ -186,7 +220,21 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
     SendOnHost(*call, request);
   }
   if (!awaited && !driving_) background_wake_.notify_one();
-  return call;
+}
+
+absl::Status Session::Admit(const Call& call) {
+  absl::Status error = ErrorOf(call.subgroup.get());
+  if (unsent_.empty() && outdated_.empty()) return error;
+  unsent_.erase(&call);
+  if (outdated_.erase(&call) > 0) {
+    const auto breakage = breakages_.find(call.order);
+    if (breakage != breakages_.end()) error.Update(breakage->second);
+    error.Update(absl::CancelledError(
+        "Abort: this replica called Reform while the call waited for its turn "
+        "at a buffer."));
+  }
+  if (unsent_.empty() && outdated_.empty()) breakages_.clear();
+  return error;
 }
 
 void Session::SendOnHost(Call& call, v1::Request& request) {
@@ -208,8 +256,11 @@ void Session::SendOnHost(Call& call, v1::Request& request) {
   } else {
     call.input_place = buffers_.Find(contiguous, bytes);
   }
+  // The daemon copies nothing from a place to itself.
   call.output_place =
-      buffers_.Find(call.outputs.contiguous_data(), call.outputs.size());
+      call.keeps_input
+          ? call.input_place
+          : buffers_.Find(call.outputs.contiguous_data(), call.outputs.size());
   v1::Call& message = *request.mutable_call();
   if (call.input_place)
     Describe(*call.input_place, *message.mutable_input_place());
@@ -223,11 +274,15 @@ bool Session::Wait(const Call& call, absl::Duration most) {
   Lock lock(mutex_);
   const auto is_done = [&] { return call.done.load(); };
   bool interrupted = false;
-  if (Await(lock, is_done, most, interrupted) || !interrupted) return call.done;
-  lock.unlock();
-  Cancel(call);
-  lock.lock();
-  return Await(lock, is_done);
+  if (!Await(lock, is_done, most, interrupted) && interrupted) {
+    lock.unlock();
+    Cancel(call);
+    lock.lock();
+    Await(lock, is_done);
+  }
+  // A held call outlasts the session by a moment.
+  if (!error_.ok()) changed_.wait(lock, is_done);
+  return call.done;
 }
 
 void Session::WhenDone(Call& call, std::function<void()> notify) {
@@ -240,9 +295,14 @@ void Session::WhenDone(Call& call, std::function<void()> notify) {
 
 void Session::Cancel(const Call& call) {
   if (call.done || !CheckProcess().ok()) return;
+  const Lock lock(mutex_);
+  if (unsent_.contains(&call)) {
+    return SendAbort(
+        call.subgroup.get(),
+        "it cancelled a call that waited for its turn at a buffer");
+  }
   v1::Request request;
   request.mutable_cancel()->set_call(call.id);
-  const Lock lock(mutex_);
   Send(request);
 }
 

@@ -19,6 +19,7 @@
 #include <thread>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -26,6 +27,7 @@
 #include "client/call.h"
 #include "client/channel.h"
 #include "client/gpu/gpu_link.h"
+#include "client/held_calls.h"
 #include "client/shared_buffers.h"
 #include "cluster/stall_clock.h"
 #include "muster/tensor.h"
@@ -89,6 +91,11 @@ class Session {
           absl::Duration timeout);
   ~Session();
 
+  // These take the lock themselves.
+  void Hold(CallSpec spec, const std::shared_ptr<Call>& call);
+  void Submit(CallSpec spec, const std::shared_ptr<Call>& call);
+  void ReportOverdue(Claim::Order order);
+
   // Each of these needs the lock, and those that take it release it to wait.
   bool Await(Lock& lock, absl::FunctionRef<bool()> condition,
              absl::Duration most = absl::InfiniteDuration());
@@ -105,6 +112,8 @@ class Session {
   void SendAbort(const Subgroup* subgroup, absl::string_view reason);
   // Why the group can take no more calls, if it cannot.
   absl::Status ErrorOf(const Subgroup* subgroup) const;
+  // Stops counting the call as held, and returns why it cannot be sent, if so.
+  absl::Status Admit(const Call& call);
   void Handle(v1::Reply& reply);
   void OnJoined(const v1::Joined& joined);
   void OnOpened(const v1::GroupOpened& opened);
@@ -115,7 +124,9 @@ class Session {
   Call* FindLive(uint64_t id) const;
   absl::Span<std::byte> StagingFrom(int64_t offset) const;
   void GiveUp(Call& call, const absl::Status& error);
+  // The first is for a call that the daemon has had, and the second for any.
   void Finish(Call& call, const absl::Status& status);
+  void End(Call& call, const absl::Status& status);
   void ReleaseUnusedBuffers();
   void LoseDaemon(absl::string_view how);
 
@@ -162,6 +173,12 @@ class Session {
 
   uint64_t ids_ = 0;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;
+  // The calls that wait for their turn at a buffer: those of this epoch, and
+  // those that a Reform has left behind.
+  absl::flat_hash_set<const Call*> unsent_;
+  absl::flat_hash_set<const Call*> outdated_;
+  // The errors with which calls ahead of those found their groups broken.
+  absl::flat_hash_map<Claim::Order, absl::Status> breakages_;
   int64_t eager_bytes_ = 0;
   SharedBuffers buffers_;
   absl::flat_hash_map<uint64_t, absl::StatusOr<std::string>> share_results_;
@@ -178,6 +195,7 @@ class Session {
 
   std::shared_ptr<void> daemons_;
   std::thread background_;
+  HeldCalls held_;  // Last, as its thread uses the others.
 };
 
 }  // namespace muster::client

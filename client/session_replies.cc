@@ -191,13 +191,21 @@ void Session::GiveUp(Call& call, const absl::Status& error) {
 void Session::Finish(Call& call, const absl::Status& status) {
   eager_bytes_ -= call.eager_bytes;
   if (absl::IsUnavailable(status)) ++losses_;
-  call.status = status;
   if (status.ok() && call.verdict && call.subgroup == nullptr)
     ++place_.committed;
+  if (!(unsent_.empty() && outdated_.empty()) &&
+      (absl::IsUnavailable(status) || absl::IsCancelled(status) ||
+       absl::IsDeadlineExceeded(status))) {
+    breakages_[call.order] = status;
+  }
+  End(call, status);
+}
+
+void Session::End(Call& call, const absl::Status& status) {
+  call.status = status;
   if (call.gpu != nullptr) call.gpu->Release(*gpu_link_);
-  call.inputs = {};
-  call.input_place.reset();
-  call.output_place.reset();
+  call.ReleaseMemory();
+  held_.Recheck();
   call.done = true;
   for (const std::function<void()>& notify : call.on_done) notify();
 }

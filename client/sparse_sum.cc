@@ -152,14 +152,25 @@ class SparseSum final : public Adapter {
             collectives::CheckReduction(slices.values.dtype(), op_);
         !status.ok())
       return status;
-    absl::StatusOr<Tensor> indices = CheckedIndices(slices);
-    if (indices.ok() && slices.values.gpu())
-      indices = collectives::CloneNow(*indices, slices.values.gpu());
-    if (!indices.ok()) return indices.status();
-    parts_.push_back({collectives::FindKernel(slices.values.dtype(), op_),
-                      {slices.values, *indices, slices.dense_shape}});
-    inputs_.push_back(*indices);
+    given_.push_back(slices);
     inputs_.push_back(slices.values);
+    return absl::OkStatus();
+  }
+
+  absl::Span<const IndexedSlices> sparse() const override { return given_; }
+
+  absl::Status Begin(absl::Span<const Tensor> /*outputs*/) override {
+    inputs_.resize(num_dense_);
+    for (const IndexedSlices& slices : std::exchange(given_, {})) {
+      absl::StatusOr<Tensor> indices = CheckedIndices(slices);
+      if (indices.ok() && slices.values.gpu())
+        indices = collectives::CloneNow(*indices, slices.values.gpu());
+      if (!indices.ok()) return indices.status();
+      parts_.push_back({collectives::FindKernel(slices.values.dtype(), op_),
+                        {slices.values, *indices, slices.dense_shape}});
+      inputs_.push_back(*indices);
+      inputs_.push_back(slices.values);
+    }
     return absl::OkStatus();
   }
 
@@ -210,6 +221,7 @@ class SparseSum final : public Adapter {
   const int replicas_;
   const size_t num_dense_;
   std::vector<TensorView> inputs_;
+  std::vector<IndexedSlices> given_;
   std::vector<Part> parts_;
   std::vector<Tensor> dense_;
   std::vector<IndexedSlices> sparse_;

@@ -7,10 +7,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "collectives/layout.h"
 #include "muster/tensor.h"
@@ -58,21 +56,6 @@ void TensorSpace<TensorView>::Read(const collectives::Region& region,
 template <>
 void TensorSpace<Tensor>::Write(const std::byte* stream,
                                 const collectives::Region& region) const;
-
-bool MayOverlap(absl::Span<const TensorView> inputs,
-                absl::Span<const Tensor> outputs);
-
-// Adds the tensors of a call to their spaces, or says what is wrong with the
-// outputs. The inputs must be valid. Results arrive while inputs are still
-// being read, so an input that overlaps an output is copied first. The
-// exception is an input that is its own output, if the call is `elementwise`:
-// no element's result can come before it is read. An input on a GPU is not
-// copied, but listed in `overwritten`.
-absl::Status Arrange(absl::Span<const TensorView> inputs,
-                     absl::Span<const Tensor> outputs, bool elementwise,
-                     TensorSpace<TensorView>& input_space,
-                     TensorSpace<Tensor>& output_space,
-                     std::vector<size_t>& overwritten);
 
 }  // namespace muster::client
 

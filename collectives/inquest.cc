@@ -18,8 +18,10 @@ constexpr absl::Duration kHearing = absl::Milliseconds(500);
 // A seat whose timeout has run out, or null.
 const Call::Seat* OverdueSeat(const Call& call, absl::Time now) {
   for (const Call::Seat& seat : call.seats) {
-    if (seat.port != nullptr && now - seat.arrived >= seat.timeout)
+    if (seat.port != nullptr &&
+        (now - seat.arrived >= seat.timeout || seat.port->Overdue())) {
       return &seat;
+    }
   }
   return nullptr;
 }
@@ -144,7 +146,8 @@ absl::Status Inquest::Close(absl::Time now) {
     return Report(
         absl::StatusCode::kDeadlineExceeded,
         absl::StrCat(
-            "Timeout in ", title, " after ", FormatSeconds(seat->timeout),
+            "Timeout in ", title, " after ",
+            FormatSeconds(std::min(seat->timeout, now - seat->arrived)),
             !findings.empty() ? "."
             : call->engine == Engine::kNccl
                 ? ": no replica holds it up, but NCCL has not finished it."

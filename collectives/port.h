@@ -59,6 +59,9 @@ class Port {
   virtual bool Backlogged() const = 0;
   // Whether the replica has owed an answer for a while.
   virtual bool Stalled(absl::Time now) const = 0;
+  // Whether the replica wants the call to time out now, as a later one that it
+  // holds back until this one ends has run out of time.
+  virtual bool Overdue() const { return false; }
   // Frames on their way to peers may still borrow what this port handed out.
   virtual void Finish() = 0;
 

@@ -23,6 +23,9 @@ class ClientPort : public collectives::Port {
   // For a client that has said what they are.
   void LeaveOutputsUnlisted() { lists_outputs_ = false; }
 
+  void SetOverdue() { overdue_ = true; }
+  bool Overdue() const override { return overdue_; }
+
   // For a call that has ended: tells the client once nothing uses its memory,
   // and returns whether it has been told. In a `hurry`, the session has ended.
   virtual bool Settle(absl::Time now, bool hurry) = 0;
@@ -47,6 +50,7 @@ class ClientPort : public collectives::Port {
   Courier& courier_;
   std::vector<uint64_t>& ended_;
   bool lists_outputs_ = true;
+  bool overdue_ = false;
   bool told_ = false;
 };
 

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/memory/memory.h"
-#include "client/overlaps.h"
 #include "collectives/gpu/tensor_copy.h"
 
 namespace muster::client {
@@ -11,7 +10,6 @@ namespace muster::client {
 absl::StatusOr<std::unique_ptr<HostDetour>> HostDetour::Begin(
     absl::Span<const TensorView> inputs, bool reads,
     absl::Span<const Tensor> outputs) {
-  if (absl::Status status = CheckOutputs(outputs); !status.ok()) return status;
   auto detour = absl::WrapUnique(new HostDetour(inputs, outputs));
   for (TensorView& input : detour->inputs_) {
     if (!reads || !input.gpu()) continue;
@@ -31,7 +29,7 @@ absl::StatusOr<std::unique_ptr<HostDetour>> HostDetour::Begin(
   return detour;
 }
 
-absl::Status HostDetour::End(TensorSpace<Tensor>& outputs) {
+absl::Status HostDetour::End(TensorSpace<Tensor>& outputs, bool writes) {
   const TensorSpace<Tensor> on_host = std::exchange(outputs, {});
   const size_t count = on_host.views().size();
   for (size_t i = 0; i < count; ++i) {
@@ -42,7 +40,7 @@ absl::Status HostDetour::End(TensorSpace<Tensor>& outputs) {
           place ? collectives::CloneNow(output, place) : output;
       if (!result.ok()) return result.status();
       results_.push_back(*std::move(result));
-    } else if (results_[i].gpu()) {
+    } else if (writes && results_[i].gpu()) {
       if (absl::Status status = collectives::CopyNow(output, results_[i]);
           !status.ok())
         return status;

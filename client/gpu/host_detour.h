@@ -29,8 +29,9 @@ class HostDetour {
   absl::Span<const TensorView> inputs() const { return inputs_; }
   absl::Span<const Tensor> outputs() const { return outputs_; }
 
-  // Replaces the call's outputs with the caller's.
-  absl::Status End(TensorSpace<Tensor>& outputs);
+  // Replaces the call's outputs with the caller's, and if it `writes`, copies
+  // the results to those.
+  absl::Status End(TensorSpace<Tensor>& outputs, bool writes);
 
  private:
   HostDetour(absl::Span<const TensorView> inputs,

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdio>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "client/gpu/gpu_call.h"
 #include "client/gpu/host_detour.h"
 #include "client/session.h"
+#include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
 #include "collectives/gpu/tensor_copy.h"
 
@@ -26,12 +26,11 @@ int64_t StagingSizeFor(int64_t bytes) {
 }
 
 void WarnOfHostPath(const std::string& device, const absl::Status& reason) {
-  std::fputs(absl::StrCat("muster: the tensors of ", device,
-                          " go through host memory, as this process cannot "
-                          "share that GPU with its daemon: ",
-                          reason.message(), "\n")
-                 .c_str(),
-             stderr);
+  cluster::WriteToStderr(
+      absl::StrCat("muster: the tensors of ", device,
+                   " go through host memory, as this process cannot "
+                   "share that GPU with its daemon: ",
+                   reason.message(), "\n"));
 }
 
 template <typename Test>
@@ -162,6 +161,10 @@ absl::Status Session::Route(CallSpec& spec, Call& call) {
       HostDetour::Begin(spec.inputs, reads, spec.outputs);
   if (!detour.ok()) return detour.status();
   call.detour = *std::move(detour);
+  // It has copied those.
+  std::erase_if(call.overwritten, [&](size_t input) {
+    return spec.inputs[input].gpu().has_value();
+  });
   spec.inputs = call.detour->inputs();
   spec.outputs = call.detour->outputs();
   return absl::OkStatus();

@@ -5,10 +5,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/arithmetic.h"
+#include "client/footprint.h"
 #include "client/fork_guard.h"
 #include "client/strategy/attachment.h"
 #include "client/strategy/crew.h"
-#include "client/tensor_space.h"
 #include "cluster/diagnostic.h"
 
 namespace muster {
@@ -111,7 +111,8 @@ absl::Status Strategy::CheckCount(size_t values) const {
 
 absl::StatusOr<std::vector<Tensor>> Strategy::CopyIfOverwritten(
     const internal::Leaves& leaves, const Outputs& out) {
-  if (!client::MayOverlap(leaves.dense, out.tensors())) {
+  if (!client::Footprint(absl::MakeConstSpan(leaves.dense))
+           .Meets(client::Footprint(out.tensors()))) {
     return std::vector<Tensor>();
   }
   return client::MapTensors(leaves.dense, [](const TensorView& leaf) {

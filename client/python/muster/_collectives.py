@@ -58,7 +58,7 @@ class Collectives:
         out_tree = None
         if out is not None:
             out_tree = tree if out is x else flatten_out(out, x, use, options)
-            if self._tells_autograd:
+            if self._tells_autograd and not (out is x and use is _uses.BROADCAST):
                 mark_written(out, out_tree)
         call = self._group.start(collective, tree, out_tree, options, not async_op)
 

@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "client/footprint.h"
+#include "client/python/native/tensors.h"
 #include "collectives/fault.h"
 
 namespace muster::python {
@@ -55,6 +57,23 @@ absl::Status ReadWord(absl::string_view option, nb::handle value,
   return word.status();
 }
 
+// The outputs, if they are the input itself. The root of a broadcast never
+// writes those.
+std::optional<Outputs> KeptInput(const Tree& input, const Tree& out) {
+  std::vector<Tensor> outputs;
+  const internal::Leaves leaves = internal::Flattened(out).leaves;
+  for (const TensorView& view : leaves.dense) {
+    absl::StatusOr<Tensor> output = Array{view}.AsOutput();
+    if (!output.ok()) return std::nullopt;
+    outputs.push_back(*std::move(output));
+  }
+  if (!leaves.sparse.empty() ||
+      !client::AreSameViews(internal::Flattened(input).leaves.dense, outputs)) {
+    return std::nullopt;
+  }
+  return Outputs(std::move(outputs));
+}
+
 }  // namespace
 
 absl::StatusOr<std::optional<absl::Duration>> TimeoutFrom(nb::handle value) {
@@ -69,7 +88,8 @@ absl::StatusOr<std::optional<absl::Duration>> TimeoutFrom(nb::handle value) {
 }
 
 Arguments::Arguments(nb::handle tensors, nb::handle out,
-                     const nb::dict& options)
+                     const nb::dict& options,
+                     std::optional<int> rank_in_broadcast)
     : input(TreeFrom(tensors)) {
   for (const auto [option, value] : options) {
     if (!value.is_none())
@@ -77,6 +97,10 @@ Arguments::Arguments(nb::handle tensors, nb::handle out,
   }
   if (!out.is_none()) {
     absl::StatusOr<Outputs> brought = OutputsFrom(out);
+    if (!brought.ok() && rank_in_broadcast == root) {
+      if (std::optional<Outputs> kept = KeptInput(input, TreeFrom(out)))
+        brought = *std::move(kept);
+    }
     problem.Update(brought.status());
     if (brought.ok()) outputs = *std::move(brought);
     // The SDK sees only a list of outputs, and could not tell.

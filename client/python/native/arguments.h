@@ -17,8 +17,10 @@ namespace muster::python {
 
 struct Arguments {
   // It needs the GIL. `options` has those below by name, or None for a default,
-  // and `out` is a tree or None.
-  Arguments(nb::handle tensors, nb::handle out, const nb::dict& options);
+  // and `out` is a tree or None. A broadcast gives the replica's rank, since on
+  // its root an `out` that is the input may be read-only.
+  Arguments(nb::handle tensors, nb::handle out, const nb::dict& options,
+            std::optional<int> rank_in_broadcast = std::nullopt);
 
   CallOptions ForCall() const { return {name, key, timeout}; }
   GatherOptions ForGather(std::vector<int64_t>* sizes) const;

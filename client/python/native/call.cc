@@ -51,9 +51,7 @@ class Completions {
 
 Call::Call(Group& group, const std::string& collective,
            const Arguments& arguments, bool waits) {
-  std::erase_if(Orphans(), [](const auto& orphan) {
-    return orphan->future->call_->done.load();
-  });
+  DropEndedOrphans();
   Release([&] {
     state_->future = Start(group, collective, arguments, waits, *state_);
     if (waits) state_->future->WaitFor(absl::InfiniteDuration());
@@ -70,6 +68,18 @@ Call::~Call() {
 std::vector<std::unique_ptr<Call::State>>& Call::Orphans() {
   static auto* const orphans = new std::vector<std::unique_ptr<State>>();
   return *orphans;
+}
+
+// The more there are, the less often it looks, so that its cost for each call
+// stays bounded.
+void Call::DropEndedOrphans() {
+  constexpr size_t kOrphansPerCall = 64;
+  static size_t calls = 0;
+  if (++calls * kOrphansPerCall < Orphans().size()) return;
+  calls = 0;
+  std::erase_if(Orphans(), [](const auto& orphan) {
+    return orphan->future->call_->done.load();
+  });
 }
 
 Future<Tree> Call::Start(Group& group, const std::string& collective,

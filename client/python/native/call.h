@@ -37,6 +37,7 @@ class Call {
                             State& state);
   // Those that were dropped before they ended.
   static std::vector<std::unique_ptr<State>>& Orphans();
+  static void DropEndedOrphans();
 
   bool Wait(std::optional<double> seconds) const;
   // For a tree with placeholders, a pair of that and the source's note.

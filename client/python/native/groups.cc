@@ -77,8 +77,12 @@ void BindCalls(nb::class_<GroupHandle>& group) {
           [](const GroupHandle& handle, const std::string& collective,
              nb::handle input, nb::handle out, const nb::dict& options,
              bool waits) {
-            return Call(*handle.Get(), collective,
-                        Arguments(input, out, options), waits);
+            const std::shared_ptr<Group> own = handle.Get();
+            const std::optional<int> rank = collective == "broadcast"
+                                                ? std::optional(own->rank())
+                                                : std::nullopt;
+            return Call(*own, collective, Arguments(input, out, options, rank),
+                        waits);
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("gradient",

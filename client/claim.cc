@@ -1,0 +1,213 @@
+#include "client/claim.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
+#include "client/fork_guard.h"
+
+namespace muster::client {
+
+// The claims that are in effect. The first few are in a plain list, which costs
+// a call nothing for each of its tensors. The others are on shelves, each for
+// one kind of claim and for tensors of about one length, and sorted by address.
+// So a search looks only at the tensors that lie near its own.
+class Claim::Registry {
+ public:
+  struct Conflict {
+    const Claim* claim = nullptr;
+    bool i_write = false;
+    bool it_writes = false;
+  };
+  // Which claims a search is for.
+  using Filter = absl::FunctionRef<bool(Order order, bool waiting)>;
+
+  // Never destroyed. A forked child has none of its parent's calls, and may
+  // have inherited the lock, so it starts another.
+  static Registry& Get() {
+    static std::atomic<Registry*> current = nullptr;
+    const uint64_t generation = ForkGeneration();
+    Registry* registry = current;
+    while (registry == nullptr || registry->generation_ != generation) {
+      auto fresh = std::make_unique<Registry>(generation);
+      if (current.compare_exchange_strong(registry, fresh.get()))
+        registry = fresh.release();
+    }
+    return *registry;
+  }
+
+  explicit Registry(uint64_t generation) : generation_(generation) {}
+
+  bool is_inherited() const { return generation_ != ForkGeneration(); }
+  std::mutex& mutex() { return mutex_; }
+
+  // These need the lock.
+
+  void Add(const Claim& claim) {
+    if (listed_.size() < kMostListed) return listed_.push_back(&claim);
+    for (const bool writes : {false, true}) {
+      const Footprint& memory = MemoryOf(claim, writes);
+      for (size_t part = 0; part < memory.parts(); ++part) {
+        shelves_[LabelOf(claim, writes, part)].insert(
+            {memory.begin(part), &claim, part});
+      }
+    }
+  }
+
+  void Remove(const Claim& claim) {
+    if (std::erase(listed_, &claim) > 0) return;
+    for (const bool writes : {false, true}) {
+      const Footprint& memory = MemoryOf(claim, writes);
+      for (size_t part = 0; part < memory.parts(); ++part) {
+        const auto shelf = shelves_.find(LabelOf(claim, writes, part));
+        shelf->second.erase({memory.begin(part), &claim, part});
+        if (shelf->second.empty()) shelves_.erase(shelf);
+      }
+    }
+  }
+
+  std::optional<Conflict> FindConflict(const Claim& claim,
+                                       Filter counts) const {
+    for (const auto& [i_write, it_writes] :
+         {std::pair(true, true), {true, false}, {false, true}}) {
+      const Footprint& memory = MemoryOf(claim, i_write);
+      if (memory.empty()) continue;
+      if (const Claim* other = Find(memory, it_writes, counts))
+        return Conflict{other, i_write, it_writes};
+    }
+    return std::nullopt;
+  }
+
+  bool MustWait(const Claim& claim) const {
+    const auto is_under_way = [&](Order order, bool waiting) {
+      return order == claim.order_ && !waiting;
+    };
+    return FindConflict(claim, is_under_way).has_value();
+  }
+
+ private:
+  static constexpr size_t kMostListed = 8;
+
+  struct Label {
+    Order order = nullptr;
+    bool waiting = false;
+    bool writes = false;
+    uintptr_t longest = 0;
+
+    auto operator<=>(const Label&) const = default;
+  };
+  struct Entry {
+    uintptr_t begin = 0;
+    const Claim* claim = nullptr;
+    size_t part = 0;
+
+    auto operator<=>(const Entry&) const = default;
+  };
+  using Shelf = std::set<Entry>;
+
+  static const Footprint& MemoryOf(const Claim& claim, bool writes) {
+    return writes ? claim.writes_ : claim.reads_;
+  }
+
+  static Label LabelOf(const Claim& claim, bool writes, size_t part) {
+    const Footprint& memory = MemoryOf(claim, writes);
+    const uintptr_t length = memory.end(part) - memory.begin(part);
+    return {claim.order_, claim.waiting_, writes,
+            UINTPTR_MAX >> std::countl_zero(length)};
+  }
+
+  // A claim that writes, or that reads, a byte of `memory`.
+  const Claim* Find(const Footprint& memory, bool writes, Filter counts) const {
+    for (const Claim* other : listed_) {
+      if (counts(other->order_, other->waiting_) &&
+          MemoryOf(*other, writes).Meets(memory)) {
+        return other;
+      }
+    }
+    for (const auto& [label, shelf] : shelves_) {
+      if (label.writes != writes || !counts(label.order, label.waiting))
+        continue;
+      if (const Claim* other = FindOn(label, shelf, memory)) return other;
+    }
+    return nullptr;
+  }
+
+  static const Claim* FindOn(const Label& label, const Shelf& shelf,
+                             const Footprint& memory) {
+    for (size_t part = 0; part < memory.parts(); ++part) {
+      const uintptr_t begin = memory.begin(part);
+      for (auto next =
+               shelf.lower_bound({begin - std::min(label.longest, begin)});
+           next != shelf.end() && next->begin < memory.end(part); ++next) {
+        if (memory.Meets(part, MemoryOf(*next->claim, label.writes),
+                         next->part)) {
+          return next->claim;
+        }
+      }
+    }
+    return nullptr;
+  }
+
+  const uint64_t generation_;
+  std::mutex mutex_;
+  std::vector<const Claim*> listed_;
+  std::map<Label, Shelf> shelves_;
+};
+
+absl::Status Claim::Make(Footprint reads, Footprint writes, Order order,
+                         bool behind, absl::string_view collective) {
+  if (reads.empty() && writes.empty()) return absl::OkStatus();
+  reads_ = std::move(reads);
+  writes_ = std::move(writes);
+  order_ = order;
+  collective_ = collective;
+
+  Registry& registry = Registry::Get();
+  const std::lock_guard lock(registry.mutex());
+  const auto is_foreign = [order](Order other, bool /*waiting*/) {
+    return order == nullptr || other != order;
+  };
+  if (const auto conflict = registry.FindConflict(*this, is_foreign)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        conflict->i_write ? "its output" : "its input",
+        " shares memory with the ", conflict->it_writes ? "output" : "input",
+        " of an unfinished ", conflict->claim->collective_,
+        " in this process; wait for that call first, or use another buffer"));
+  }
+  waiting_ = order != nullptr && (behind || registry.MustWait(*this));
+  registry.Add(*this);
+  registry_ = &registry;
+  return absl::OkStatus();
+}
+
+bool Claim::TryProceed() {
+  if (!waiting_) return true;
+  const std::lock_guard lock(registry_->mutex());
+  if (registry_->MustWait(*this)) return false;
+  registry_->Remove(*this);
+  waiting_ = false;
+  registry_->Add(*this);
+  return true;
+}
+
+void Claim::Release() {
+  if (registry_ == nullptr || registry_->is_inherited()) return;
+  {
+    const std::lock_guard lock(registry_->mutex());
+    registry_->Remove(*this);
+  }
+  registry_ = nullptr;
+  waiting_ = false;
+}
+
+}  // namespace muster::client
