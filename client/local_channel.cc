@@ -14,6 +14,7 @@
 #include "client/fork_guard.h"
 #include "cluster/spin_guard.h"
 #include "cluster/stall_clock.h"
+#include "collectives/cpu_quota.h"
 #include "proto/ring.h"
 
 namespace muster::client {
@@ -84,7 +85,8 @@ class LocalChannel final : public Channel {
       shared().client_core = core;
     const absl::Time start = cluster::MonotonicNow();
     absl::Time now = start;
-    while (now - start < std::min(kSpin, most) && spin_guard_.MaySpin(now)) {
+    while (now - start < std::min(kSpin, most) && spin_guard_.MaySpin(now) &&
+           quota_.AllowsSpinning(now)) {
       if (HasNews()) return;
       sched_yield();
       const absl::Time before = std::exchange(now, cluster::MonotonicNow());
@@ -141,6 +143,7 @@ class LocalChannel final : public Channel {
 
   // The driving thread's.
   cluster::SpinGuard spin_guard_;
+  collectives::CpuQuota quota_;
   absl::Time next_liveness_check_ = absl::InfinitePast();
   bool closed_ = false;
 

@@ -20,6 +20,7 @@ target_link_libraries(muster_tensors
 muster_library(muster_collectives
   agreement.cc
   bytes.cc
+  cpu_quota.cc
   descriptor.cc
   epoch.cc
   epoch_nccl.cc

@@ -7,17 +7,13 @@
 #include <system_error>
 #include <utility>
 
+#include "collectives/cpu_quota.h"
+
 namespace muster::collectives {
 namespace {
 
 // Within a call, the next loop comes sooner than this.
 constexpr std::chrono::microseconds kLinger(50);
-
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores)
-                                                          : 1;
-}
 
 }  // namespace
 

@@ -32,8 +32,9 @@ void MoveToCore(int core) {
 
 }  // namespace
 
-bool Idler::Spins(absl::Time now) const {
-  return now - last_work_ < kSpin && guard_.MaySpin(now);
+bool Idler::Spins(absl::Time now) {
+  return now - last_work_ < kSpin && guard_.MaySpin(now) &&
+         quota_.AllowsSpinning(now);
 }
 
 void Idler::Yield(Sessions sessions) {

@@ -9,6 +9,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "cluster/spin_guard.h"
+#include "collectives/cpu_quota.h"
 #include "server/session.h"
 
 namespace muster::server {
@@ -19,7 +20,7 @@ class Idler {
 
   void NoteWork(absl::Time now) { last_work_ = now; }
   // Whether to look for more work rather than sleep.
-  bool Spins(absl::Time now) const;
+  bool Spins(absl::Time now);
 
   // Between two looks.
   void Yield(Sessions sessions);
@@ -31,6 +32,7 @@ class Idler {
   void JoinReplicas(absl::Time now, Sessions sessions);
 
   cluster::SpinGuard guard_;
+  collectives::CpuQuota quota_;
   absl::Time last_work_ = absl::InfinitePast();
   absl::Time next_move_ = absl::InfinitePast();
 };

@@ -4,7 +4,6 @@
 
 #include <gtest/gtest.h>
 #include <poll.h>
-#include <sched.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -24,6 +23,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/resolver.h"
+#include "collectives/cpu_quota.h"
 #include "collectives/fault.h"
 #include "collectives/team.h"
 #include "muster/error.h"
@@ -131,9 +131,7 @@ TEST(Threads, ATeamRunsEachIndexOnceAndIsDoneWhenItReturns) {
 }
 
 TEST(Threads, ATeamSharesTheWorkWhereThereIsASecondCore) {
-  cpu_set_t cores;
-  ASSERT_EQ(sched_getaffinity(0, sizeof(cores), &cores), 0);
-  if (CPU_COUNT(&cores) < 2) GTEST_SKIP();
+  if (collectives::UsableCores() < 2) GTEST_SKIP();
   std::promise<void> second_ran;
   collectives::Team().ForEach(2, 2, [&](int64_t index) {
     if (index == 1) return second_ran.set_value();

@@ -3,6 +3,7 @@ find_package(hwy CONFIG REQUIRED)
 set(sources
   agreement_test.cc
   cluster_file_test.cc
+  cpu_quota_test.cc
   discovery_test.cc
   kernels_test.cc
   npy_test.cc
