@@ -37,12 +37,24 @@ absl::StatusOr<cluster::Credentials> CredentialsFor(
   return cluster::ReadCredentials(environment, security);
 }
 
+absl::StatusOr<v1::WorkerStatus> AskIfTrusted(
+    const std::string& address, const cluster::Credentials& credentials,
+    absl::Duration timeout) {
+  if (const absl::StatusOr<DaemonAddress> parsed =
+          DaemonAddress::Parse(address);
+      parsed.ok() && parsed->tcp) {
+    absl::Status verdict = credentials.CheckListener(*parsed->tcp);
+    if (!verdict.ok()) return verdict;
+  }
+  return GetWorkerStatus({address}, timeout, credentials)[0];
+}
+
 // UNAVAILABLE if nothing answers.
 absl::StatusOr<v1::WorkerStatus> AskWorker(
     const std::string& address, const cluster::Credentials& credentials,
     absl::Duration patience) {
-  absl::StatusOr<v1::WorkerStatus> status = GetWorkerStatus(
-      {address}, std::max(patience, absl::Milliseconds(500)), credentials)[0];
+  absl::StatusOr<v1::WorkerStatus> status = AskIfTrusted(
+      address, credentials, std::max(patience, absl::Milliseconds(500)));
   if (absl::IsUnauthenticated(status.status()) ||
       absl::IsPermissionDenied(status.status())) {
     return absl::Status(status.status().code(),
@@ -104,6 +116,12 @@ class Connector {
     const absl::StatusOr<v1::WorkerStatus> status =
         AskWorker(options_.address, address_.credentials,
                   std::min(kDaemonPatience, *options_.timeout) - waited());
+    if (options_.shared_memory && absl::IsUnauthenticated(status.status())) {
+      // A daemon opens its socket before it answers at its port, so one that
+      // has just started has it by now.
+      Connection connection = Try(Channel::OpenLocal(address_.socket, 0));
+      if (answered_) return connection;
+    }
     if (!status.ok()) {
       answered_ = !absl::IsUnavailable(status.status());
       return status.status();
@@ -149,21 +167,26 @@ class Connector {
   bool answered_ = false;  // Whether the last try would fare no better again.
 };
 
-}  // namespace
-
-absl::StatusOr<v1::WorkerStatus> FindWorker(
+absl::StatusOr<v1::WorkerStatus> AwaitWorker(
     const std::string& address, absl::Duration timeout,
-    const cluster::Environment& environment) {
+    const cluster::Environment& environment,
+    const std::optional<cluster::GuestList>& local_users) {
   const absl::Time deadline =
       cluster::MonotonicNow() + std::min(kDaemonPatience, timeout);
   for (;;) {
     const absl::Duration left = deadline - cluster::MonotonicNow();
     const std::string way = NearestWayTo(address);
-    const absl::StatusOr<cluster::Credentials> credentials =
+    absl::StatusOr<cluster::Credentials> credentials =
         CredentialsFor(way, environment);
     if (!credentials.ok()) return credentials.status();
+    credentials->local_users = local_users;
     absl::StatusOr<v1::WorkerStatus> status =
         AskWorker(way, *credentials, left);
+    // A daemon that has just started has its socket by now.
+    if (absl::IsUnauthenticated(status.status()) && way == address &&
+        NearestWayTo(address) != address) {
+      continue;
+    }
     if (!absl::IsUnavailable(status.status()) ||
         cluster::MonotonicNow() + kRetryPeriod >= deadline) {
       return status;
@@ -171,6 +194,27 @@ absl::StatusOr<v1::WorkerStatus> FindWorker(
     if (Interruption::HasCome()) return Interrupted();
     absl::SleepFor(kRetryPeriod);
   }
+}
+
+}  // namespace
+
+absl::StatusOr<v1::WorkerStatus> FindWorker(
+    const std::string& address, absl::Duration timeout,
+    const cluster::Environment& environment) {
+  return AwaitWorker(address, timeout, environment, std::nullopt);
+}
+
+absl::StatusOr<v1::WorkerStatus> FindOwnWorker(
+    const std::string& address, absl::Duration timeout,
+    const cluster::Environment& environment, const cluster::Security& file) {
+  const absl::StatusOr<cluster::Security> security =
+      cluster::ChooseSecurity(environment, file);
+  if (!security.ok()) return security.status();
+  if (security->insecure) return FindWorker(address, timeout, environment);
+  const absl::StatusOr<cluster::GuestList> guests =
+      cluster::GuestList::Parse(security->socket_users);
+  if (!guests.ok()) return guests.status();
+  return AwaitWorker(address, timeout, environment, *guests);
 }
 
 Connection Connect(const ConnectOptions& given) {

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "client/session.h"
 #include "cluster/environment.h"
+#include "cluster/spec.h"
 #include "muster/options.h"
 #include "muster/v1/status.pb.h"
 
@@ -28,6 +29,12 @@ absl::StatusOr<v1::WorkerStatus> FindWorker(
     const std::string& address, absl::Duration timeout,
     const cluster::Environment& environment =
         cluster::Environment::OfThisProcess());
+
+// The same, at a port that this process would have started a daemon on. Nobody
+// has vouched for whoever holds that, so a stranger there is UNAUTHENTICATED.
+absl::StatusOr<v1::WorkerStatus> FindOwnWorker(
+    const std::string& address, absl::Duration timeout,
+    const cluster::Environment& environment, const cluster::Security& file);
 
 }  // namespace muster::client
 

@@ -71,8 +71,8 @@ AddressList LookUpTcp(const cluster::Address& address) {
   const addrinfo hints = {.ai_flags = AI_NUMERICSERV,
                           .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints,
-              &found);
+  getaddrinfo(address.HostToLookUp().c_str(),
+              absl::StrCat(address.port).c_str(), &hints, &found);
   return {found, freeaddrinfo};
 }
 

@@ -29,11 +29,13 @@ target_link_libraries(muster_cluster
   # The target gained its namespace in yaml-cpp 0.8.
   PRIVATE absl::span $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 
-# Tokens and certificates.
+# Tokens, certificates and local users.
 muster_library(muster_security
   authority.cc
   certificate.cc
   credentials.cc
+  guest_list.cc
   openssl.cc
+  tcp_owners.cc
   tls_probe.cc)
 target_link_libraries(muster_security PUBLIC muster_cluster PRIVATE absl::cleanup OpenSSL::SSL)

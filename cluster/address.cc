@@ -112,6 +112,10 @@ std::string Address::ToGrpcTarget() const {
   return (absl::StrContains(host, ':') ? "ipv6:" : "dns:///") + ToString();
 }
 
+std::string Address::HostToLookUp() const {
+  return host == "localhost" ? "127.0.0.1" : host;
+}
+
 bool Address::IsLoopback() const {
   if (host == "localhost" || host == "localhost." || host == "::1") return true;
   const std::string ipv4(absl::StripPrefix(host, "::ffff:"));

@@ -27,6 +27,10 @@ struct Address {
   // "localhost" needs no name server.
   std::string ToGrpcTarget() const;
 
+  // The host, but 127.0.0.1 for "localhost". A daemon there does not listen on
+  // ::1, where any other user may.
+  std::string HostToLookUp() const;
+
   // Whether the host is "localhost" or a loopback IP address. No name is looked
   // up, since a host's own name often maps to 127.0.1.1 there and nowhere else.
   bool IsLoopback() const;

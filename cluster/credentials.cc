@@ -10,6 +10,7 @@
 #include <system_error>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -18,6 +19,7 @@
 #include "cluster/certificate.h"
 #include "cluster/diagnostic.h"
 #include "cluster/small_file.h"
+#include "cluster/tcp_owners.h"
 #include "cluster/text_encoding.h"
 
 namespace muster::cluster {
@@ -104,6 +106,33 @@ Environment::Variables Credentials::ToVariables() const {
   if (tls) variables["MUSTER_TLS_DIR"] = tls->dir;
   if (!token.empty()) variables["MUSTER_TOKEN"] = token;
   return variables;
+}
+
+absl::Status Credentials::CheckListener(const Address& address) const {
+  if (!local_users || tls || !address.IsLoopback()) return absl::OkStatus();
+  const absl::StatusOr<std::vector<uid_t>> owners =
+      TcpOwners().OfListeners(address);
+  if (absl::IsResourceExhausted(owners.status())) {
+    return absl::UnavailableError(owners.status().message());
+  }
+  // On a kernel that cannot tell, the token is all that there is.
+  if (!owners.ok() && !token.empty()) return absl::OkStatus();
+  if (!owners.ok()) {
+    return absl::UnauthenticatedError(absl::StrCat(
+        "There is no telling which user listens at ", address.ToString(), ": ",
+        owners.status().message(),
+        ". Give both sides a token (MUSTER_TOKEN), or MUSTER_INSECURE=1."));
+  }
+  if (owners->empty()) return absl::UnavailableError("Connection refused");
+  for (const uid_t owner : *owners) {
+    if (local_users->HasUserOrTheirGroup(owner)) continue;
+    return absl::UnauthenticatedError(absl::StrCat(
+        "The port ", address.ToString(), " is held by user ", owner,
+        ", whom this process, of user ", geteuid(),
+        ", does not trust. Choose another port, or list that user in "
+        "MUSTER_SOCKET_USERS or socket_users."));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Security> ChooseSecurity(const Environment& environment,

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "cluster/environment.h"
+#include "cluster/guest_list.h"
 #include "cluster/spec.h"
 
 namespace muster::cluster {
@@ -32,12 +33,20 @@ struct Tls {
 };
 
 struct Credentials {
+  // Whether there is no secret.
   bool empty() const { return !tls && token.empty(); }
   // The variables that give these to another process.
   Environment::Variables ToVariables() const;
+  // Whether to send the token or any tensor to whoever listens at `address`.
+  // UNAUTHENTICATED for a stranger, and UNAVAILABLE while nobody listens, since
+  // a stranger could start to.
+  absl::Status CheckListener(const Address& address) const;
 
   std::optional<Tls> tls;
   std::string token;
+  // If it is set, only these users may listen at a loopback port that this
+  // process calls without TLS, or call one that it serves without any secret.
+  std::optional<GuestList> local_users;
 };
 
 // `file`, with the settings that the environment has in place of its own.

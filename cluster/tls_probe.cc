@@ -84,8 +84,8 @@ std::optional<Response> Knock(const Address& address) {
   const addrinfo hints = {.ai_flags = AI_NUMERICSERV,
                           .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(),
-                  &hints, &found) != 0) {
+  if (getaddrinfo(address.HostToLookUp().c_str(),
+                  absl::StrCat(address.port).c_str(), &hints, &found) != 0) {
     return std::nullopt;
   }
   const absl::Cleanup release = [found] { freeaddrinfo(found); };

@@ -25,6 +25,7 @@ muster_library(muster_client_memory
 target_link_libraries(muster_client_memory PUBLIC muster_cluster muster_collectives muster_local_channel)
 
 add_executable(musterd
+  accept_loop.cc
   client_port.cc
   configuration.cc
   courier.cc
@@ -33,7 +34,6 @@ add_executable(musterd
   enrollment.cc
   event_loop.cc
   gate.cc
-  guest_list.cc
   health.cc
   idler.cc
   leases.cc
@@ -43,15 +43,22 @@ add_executable(musterd
   mesh.cc
   metrics.cc
   metrics_address.cc
+  receive_limit.cc
   remote_session.cc
   resolver_host.cc
   rpc_server.cc
+  sentry.cc
   session.cc
   session_port.cc
   status_report.cc
+  straggler_set.cc
   stream.cc
+  tcp_connections.cc
+  tcp_sockets.cc
   ties.cc
   unix_listener.cc)
+# It needs <linux/tcp.h>, which clashes with <netinet/tcp.h>.
+set_source_files_properties(receive_limit.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(musterd PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(musterd PRIVATE
   muster_client_memory muster_codecs muster_security muster_services

@@ -55,13 +55,15 @@ absl::Status Protect(const cluster::Environment& environment,
   const absl::StatusOr<cluster::Security> security =
       cluster::ChooseSecurity(environment, config.spec.security);
   if (!security.ok()) return security.status();
-  absl::StatusOr<GuestList> guests = GuestList::Parse(security->socket_users);
+  absl::StatusOr<cluster::GuestList> guests =
+      cluster::GuestList::Parse(security->socket_users);
   if (!guests.ok()) return guests.status();
   config.guests = *std::move(guests);
   absl::StatusOr<cluster::Credentials> credentials =
       cluster::ReadCredentials(environment, *security);
   if (!credentials.ok()) return credentials.status();
   config.credentials = *std::move(credentials);
+  if (!security->insecure) config.credentials.local_users = config.guests;
 
   if (const std::optional<cluster::Tls>& tls = config.credentials.tls) {
     const absl::Status serves = cluster::VerifyCertificate(
@@ -107,7 +109,7 @@ absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
       TakePlace(*found, environment, config);
   if (!own.ok()) return own.status();
   config.listen = listen.value_or(ListenAddressFor(*own));
-  if (config.listen.host == "localhost") config.listen.host = "127.0.0.1";
+  config.listen.host = config.listen.HostToLookUp();
   if (absl::Status status = Protect(environment, *own, config); !status.ok()) {
     return status;
   }

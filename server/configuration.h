@@ -11,8 +11,8 @@
 #include "cluster/address.h"
 #include "cluster/credentials.h"
 #include "cluster/discovery.h"
+#include "cluster/guest_list.h"
 #include "cluster/spec.h"
-#include "server/guest_list.h"
 #include "server/metrics_address.h"
 
 namespace muster::server {
@@ -37,7 +37,7 @@ struct DaemonConfig {
   // Empty for the name that follows from the daemon's address.
   std::string socket;
   cluster::Credentials credentials;
-  GuestList guests;
+  cluster::GuestList guests;
   std::optional<cluster::Address> metrics;
 };
 

@@ -308,6 +308,7 @@ void Daemon::Tick() {
   if (metrics_) metrics_->Tick(loop().now());
   if (resolver_) resolver_->Tick();
   if (gpus_) gpus_->Tick(loop().now());
+  server_->Tick();
   if (listener_) listener_->Tick();
   for (const auto& session : sessions_) session->Tick();
 }
@@ -332,9 +333,9 @@ void Daemon::Turn() {
                                               return session->Doze();
                                             });
   const bool in_call = mesh_ && mesh_->worker().in_call();
-  const bool happened = loop().Poll(!sleeps    ? absl::ZeroDuration()
-                                    : settling ? absl::Milliseconds(1)
-                                               : kTick);
+  const bool happened = server_->Poll(!sleeps    ? absl::ZeroDuration()
+                                      : settling ? absl::Milliseconds(1)
+                                                 : kTick);
   if (!spins) {
     for (const auto& session : sessions_) session->WakeUp();
   }

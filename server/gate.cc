@@ -1,14 +1,11 @@
 #include "server/gate.h"
 
-#include <grpc/grpc.h>
 #include <grpc/grpc_security_constants.h>
 #include <grpcpp/security/server_credentials.h>
-#include <grpcpp/server_builder.h>
 #include <grpcpp/server_context.h>
-#include <grpcpp/support/server_interceptor.h>
 
-#include <algorithm>
-#include <memory>
+#include <optional>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -19,61 +16,6 @@
 
 namespace muster::server {
 namespace {
-
-using grpc::experimental::InterceptionHookPoints;
-using grpc::experimental::ServerRpcInfo;
-
-class Sentry final : public grpc::experimental::Interceptor {
- public:
-  Sentry(Gate& gate, grpc::ServerContextBase& call)
-      : gate_(gate), call_(call) {}
-
-  void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
-    if (batch->QueryInterceptionHookPoint(
-            InterceptionHookPoints::POST_RECV_INITIAL_METADATA)) {
-      if (const absl::Status status = gate_.Check(call_); !status.ok()) {
-        // Unlike TryCancel, this tells the caller why.
-        grpc_call_cancel_with_status(call_.c_call(),
-                                     GRPC_STATUS_UNAUTHENTICATED,
-                                     std::string(status.message()).c_str(),
-                                     /*reserved=*/nullptr);
-      }
-    }
-    batch->Proceed();
-  }
-
- private:
-  Gate& gate_;
-  grpc::ServerContextBase& call_;
-};
-
-class SentryFactory final
-    : public grpc::experimental::ServerInterceptorFactoryInterface {
- public:
-  SentryFactory(Gate& gate, std::vector<std::string> exempt)
-      : gate_(gate), exempt_(std::move(exempt)) {}
-
-  Sentry* CreateServerInterceptor(ServerRpcInfo* call) override {
-    const bool is_exempt =
-        call->method() != nullptr &&
-        std::count(exempt_.begin(), exempt_.end(), call->method()) > 0;
-    return is_exempt ? nullptr : new Sentry(gate_, *call->server_context());
-  }
-
- private:
-  Gate& gate_;
-  const std::vector<std::string> exempt_;
-};
-
-std::shared_ptr<grpc::ServerCredentials> PortCredentials(
-    const std::optional<cluster::Tls>& tls) {
-  if (!tls) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options(
-      GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_BUT_DONT_VERIFY);
-  options.pem_root_certs = tls->authorities;
-  options.pem_key_cert_pairs = {{tls->key, tls->certificate}};
-  return grpc::SslServerCredentials(options);
-}
 
 absl::Status CheckCertificate(const grpc::ServerContextBase& call,
                               const cluster::Tls& tls) {
@@ -116,27 +58,39 @@ absl::Status CheckBearer(const grpc::ServerContextBase& call,
 
 }  // namespace
 
-void Gate::Guard(grpc::ServerBuilder& builder, const cluster::Address& address,
-                 std::vector<std::string> exempt) {
-  builder.AddListeningPort(address.ToString(),
-                           PortCredentials(credentials_.tls));
-  if (credentials_.empty()) return;
-  std::vector<
-      std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>>
-      factories;
-  factories.push_back(
-      std::make_unique<SentryFactory>(*this, std::move(exempt)));
-  builder.experimental().SetInterceptorCreators(std::move(factories));
+std::shared_ptr<grpc::ServerCredentials> Gate::PortCredentials() const {
+  const std::optional<cluster::Tls>& tls = credentials_.tls;
+  if (!tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_BUT_DONT_VERIFY);
+  options.pem_root_certs = tls->authorities;
+  options.pem_key_cert_pairs = {{tls->key, tls->certificate}};
+  return grpc::SslServerCredentials(options);
+}
+
+bool Gate::OnConnection(int socket) {
+  if (!ChecksUsers()) return connections_.Add(socket, absl::OkStatus());
+  const absl::StatusOr<uid_t> owner = owners_.OfCaller(socket);
+  return !absl::IsCancelled(owner.status()) &&
+         connections_.Add(socket, credentials_.local_users->AdmitOwner(owner));
 }
 
 absl::Status Gate::Check(const grpc::ServerContextBase& call) {
-  if (credentials_.empty()) return absl::OkStatus();
+  if (credentials_.empty() && !ChecksUsers()) return absl::OkStatus();
   // These came through the Unix socket, which has checked their user.
   const std::string peer = call.peer();
   if (absl::StartsWith(peer, "fd:") || absl::StartsWith(peer, "unix")) {
     return absl::OkStatus();
   }
+  // gRPC forgets the peer of a call that has been cancelled.
+  const absl::Status gone = absl::UnauthenticatedError("The caller has gone.");
+  if (HostOfPeer(peer).empty()) return gone;
   absl::Status status;
+  if (ChecksUsers()) {
+    const std::optional<TcpConnection> connection = connections_.Find(peer);
+    if (!connection) return gone;
+    status = connection->verdict;
+  }
   if (credentials_.tls) status = CheckCertificate(call, *credentials_.tls);
   if (status.ok() && !credentials_.token.empty()) {
     status = CheckBearer(call, credentials_.token);

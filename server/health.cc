@@ -1,46 +1,68 @@
 #include "server/health.h"
 
+#include <sys/eventfd.h>
+
 #include <chrono>
+#include <optional>
 #include <string>
+#include <utility>
+
+#include "proto/unique_fd.h"
 
 namespace muster::server {
+namespace {
+
+grpc::Status NoHealthRequest() {
+  return {grpc::StatusCode::INVALID_ARGUMENT,
+          "The call has no valid HealthCheckRequest."};
+}
+
+}  // namespace
 
 HealthService::Response HealthService::Answer(const Request& request) {
   const std::string& name = request.service();
   const bool known = name.empty() || name == "muster.v1.Worker" ||
                      name == "muster.v1.Peer" || name == "muster.v1.Resolver";
   const std::lock_guard lock(mutex_);
+  const bool healthy =
+      serving_ && proto::UniqueFd(eventfd(0, EFD_CLOEXEC)).valid();
   Response response;
-  response.set_status(!known     ? Response::SERVICE_UNKNOWN
-                      : serving_ ? Response::SERVING
-                                 : Response::NOT_SERVING);
+  response.set_status(!known    ? Response::SERVICE_UNKNOWN
+                      : healthy ? Response::SERVING
+                                : Response::NOT_SERVING);
   return response;
 }
 
-grpc::Status HealthService::Check(grpc::ServerContext* /*context*/,
-                                  const Request* request, Response* response) {
-  *response = Answer(*request);
-  if (response->status() == Response::SERVICE_UNKNOWN) {
+grpc::Status HealthService::StreamedCheck(
+    grpc::ServerContext* /*context*/,
+    grpc::ServerUnaryStreamer<Request, Response>* stream) {
+  Request request;
+  if (!stream->Read(&request)) return NoHealthRequest();
+  const Response response = Answer(request);
+  if (response.status() == Response::SERVICE_UNKNOWN) {
     return {grpc::StatusCode::NOT_FOUND, "musterd has no such service."};
   }
+  stream->Write(response);
   return grpc::Status::OK;
 }
 
-grpc::Status HealthService::Watch(grpc::ServerContext* context,
-                                  const Request* request,
-                                  grpc::ServerWriter<Response>* writer) {
+grpc::Status HealthService::StreamedWatch(
+    grpc::ServerContext* context,
+    grpc::ServerSplitStreamer<Request, Response>* stream) {
   // A synchronous call can only poll for its cancellation.
   constexpr std::chrono::milliseconds kPeriod(200);
-  const Response first = Answer(*request);
-  writer->Write(first);
-  for (bool serving = true; serving && !context->IsCancelled();) {
+  Request request;
+  if (!stream->Read(&request)) return NoHealthRequest();
+  std::optional<Response::ServingStatus> told;
+  for (bool serving = true;;) {
+    const Response response = Answer(request);
+    if (std::exchange(told, response.status()) != response.status()) {
+      stream->Write(response);
+    }
+    if (!serving || context->IsCancelled()) return grpc::Status::OK;
     std::unique_lock lock(mutex_);
     serving = !stopped_.wait_for(lock, kPeriod, [this] { return !serving_; });
   }
-  if (const Response last = Answer(*request); last.status() != first.status()) {
-    writer->Write(last);
-  }
-  return grpc::Status::OK;
 }
 
 void HealthService::StopServing() {

@@ -1,4 +1,5 @@
-// gRPC's standard health service. Thread-safe.
+// gRPC's standard health service. A daemon is healthy until it shuts down,
+// unless it has no descriptor left for a new connection. Thread-safe.
 //
 // The library's own uses the callback API, whose threads poll the sockets too:
 // they would read the event loop's frames and hand them over, at the cost of a
@@ -14,15 +15,18 @@
 
 namespace muster::server {
 
-class HealthService final : public grpc::health::v1::Health::Service {
+// Both methods are served as streams, as server/sentry.h asks.
+class HealthService final : public grpc::health::v1::Health::StreamedService {
  public:
   using Request = grpc::health::v1::HealthCheckRequest;
   using Response = grpc::health::v1::HealthCheckResponse;
 
-  grpc::Status Check(grpc::ServerContext* context, const Request* request,
-                     Response* response) override;
-  grpc::Status Watch(grpc::ServerContext* context, const Request* request,
-                     grpc::ServerWriter<Response>* writer) override;
+  grpc::Status StreamedCheck(
+      grpc::ServerContext* context,
+      grpc::ServerUnaryStreamer<Request, Response>* stream) override;
+  grpc::Status StreamedWatch(
+      grpc::ServerContext* context,
+      grpc::ServerSplitStreamer<Request, Response>* stream) override;
 
   void StopServing();
 

@@ -51,7 +51,7 @@ void DefineFlags(CLI::App& app, Flags& flags) {
                  "A path for the Unix socket, in place of an abstract name")
       ->type_name("PATH");
   app.add_option("--socket-users", flags.security.socket_users,
-                 "Who may use that socket beside this user and root: users, "
+                 "Who gets in with no secret beside this user and root: users, "
                  "@groups, or * for anyone")
       ->delimiter(',')
       ->type_name("LIST");
@@ -63,9 +63,10 @@ void DefineFlags(CLI::App& app, Flags& flags) {
          "--token-file", flags.security.token_file,
          "Require the token in this file. MUSTER_TOKEN can hold one too")
       ->type_name("FILE");
-  app.add_flag("--insecure", flags.security.insecure,
-               "Listen beyond loopback with neither, though anyone who reaches "
-               "the port can join the group and read its tensors");
+  app.add_flag(
+      "--insecure", flags.security.insecure,
+      "With neither, listen beyond loopback and admit any user, though "
+      "anyone who reaches the port can then read the group's tensors");
   app.add_option(
          "--metrics", flags.metrics.address,
          "Serve Prometheus metrics there, on loopback unless a host is given")

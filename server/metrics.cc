@@ -20,6 +20,7 @@
 #include "collectives/fault.h"
 #include "collectives/journal.h"
 #include "server/log.h"
+#include "server/straggler_set.h"
 
 namespace muster::server {
 namespace {
@@ -165,7 +166,7 @@ class StateMetrics {
     }
     unlinked_.Set(unlinked);
     SampleGroups(worker.groups(), now);
-    SampleWaits(worker.journal().waits());
+    SampleWaits(worker.journal().waits(), now);
   }
 
  private:
@@ -187,12 +188,21 @@ class StateMetrics {
     size_.Set(groups ? groups->world().roster().size() : 0);
   }
 
-  void SampleWaits(const std::vector<absl::Duration>& waits) {
-    for (size_t rank = 0; rank < waits.size(); ++rank) {
-      if (rank == wait_for_.size()) {
-        wait_for_.push_back(&waits_.Add({{"rank", absl::StrCat(rank)}}));
+  void SampleWaits(const std::vector<absl::Duration>& waits, absl::Time now) {
+    stragglers_.Update(waits, now);
+    const std::vector<int>& ranks = stragglers_.ranks();
+    std::erase_if(wait_for_, [&](const auto& series) {
+      if (std::count(ranks.begin(), ranks.end(), series.first) > 0)
+        return false;
+      waits_.Remove(series.second);
+      return true;
+    });
+    for (const int rank : ranks) {
+      Counter*& counter = wait_for_[rank];
+      if (counter == nullptr) {
+        counter = &waits_.Add({{"rank", absl::StrCat(rank)}});
       }
-      RaiseTo(*wait_for_[rank], absl::ToDoubleSeconds(waits[rank]));
+      RaiseTo(*counter, absl::ToDoubleSeconds(waits[rank]));
     }
   }
 
@@ -203,7 +213,8 @@ class StateMetrics {
   Gauge& oldest_;
   Counter& sent_;
   Family<Counter>& waits_;
-  std::vector<Counter*> wait_for_;  // By rank.
+  StragglerSet stragglers_;
+  std::map<int, Counter*> wait_for_;  // By rank.
 };
 
 class ServedMetrics final : public Metrics {

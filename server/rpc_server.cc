@@ -5,26 +5,30 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
-#include <netdb.h>
-#include <sys/socket.h>
 
+#include <algorithm>
 #include <atomic>
-#include <cerrno>
 #include <chrono>
-#include <cstring>
 #include <future>
+#include <list>
 #include <optional>
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "muster/v1/peer.grpc.pb.h"
 #include "muster/v1/resolver.grpc.pb.h"
 #include "muster/v1/worker.grpc.pb.h"
+#include "server/accept_loop.h"
 #include "server/gate.h"
 #include "server/health.h"
 #include "server/methods.h"
+#include "server/receive_limit.h"
+#include "server/sentry.h"
+#include "server/tcp_connections.h"
+#include "server/tcp_sockets.h"
 #include "server/transport_settings.h"
 
 namespace muster::server {
@@ -37,58 +41,49 @@ using std::chrono_literals::operator""ms;
 constexpr int kKeepaliveMs = 30'000;
 // For status, health and reflection, which take a thread per call.
 constexpr int kMostThreads = 64;
-constexpr char kStatusMethod[] = "/muster.v1.Worker/GetStatus";
 
-// gRPC would not say why it cannot listen, and is content with half of a
-// dual-stack wildcard.
-absl::Status CheckPort(const cluster::Address& address) {
-  const auto failure = [&](absl::string_view why) {
-    return absl::UnavailableError(
-        absl::StrCat("Cannot listen on ", address.ToString(), ": ", why, "."));
-  };
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error =
-          getaddrinfo(address.host.c_str(),
-                      std::to_string(address.port).c_str(), &hints, &found)) {
-    return failure(gai_strerror(error));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found,
-                                                             freeaddrinfo);
-  const proto::UniqueFd fd(socket(found->ai_family, SOCK_STREAM, 0));
-  if (!fd.valid()) return absl::OkStatus();  // Without IPv6, gRPC takes IPv4.
-  const int on = 1;
-  setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  if (bind(fd.get(), found->ai_addr, found->ai_addrlen) == 0) {
-    return absl::OkStatus();
-  }
-  if (errno != EADDRINUSE) return failure(std::strerror(errno));
-  return absl::AlreadyExistsError(
-      failure("the port is already in use").message());
+void ConfigurePings(grpc::ServerBuilder& builder) {
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
+  // A current gRPC goes by this one, and has no macro for it.
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", kKeepaliveMs);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // A client may ping as often as it likes, with or without a call.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(
+      GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
 }
 
 class Server final
     : public RpcServer,
-      private v1::Worker::WithRawMethod_Session<v1::Worker::Service> {
+      private v1::Worker::WithRawMethod_Session<
+          v1::Worker::WithStreamedUnaryMethod_GetStatus<v1::Worker::Service>> {
  public:
-  Server(const cluster::Credentials& credentials, Handlers handlers)
-      : handlers_(std::move(handlers)), gate_(credentials) {}
+  Server(std::vector<proto::UniqueFd> sockets,
+         const cluster::Credentials& credentials, Handlers handlers)
+      : sockets_(std::move(sockets)),
+        handlers_(std::move(handlers)),
+        gate_(credentials, connections_) {}
 
-  bool Listen(const cluster::Address& address) {
+  bool Listen() {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     for (const auto& [key, value] : kTransportSettings) {
       builder.AddChannelArgument(key, value);
     }
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+    ConfigurePings(builder);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
-    // Serve and GetStatus check these.
-    gate_.Guard(builder, address,
-                {kSessionMethod, kLinkMethod, kRegisterMethod, kEnrollMethod,
-                 kStatusMethod});
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        gate_.PortCredentials());
+    PostSentry(builder,
+               {kSessionMethod, kLinkMethod, kRegisterMethod, kEnrollMethod},
+               [this](grpc::ServerContextBase& call) {
+                 WatchOrRefusal admission = Admit(call, Caller::kClient);
+                 loop_->Post([] {});  // The limit is due, so it must wake.
+                 return admission;
+               });
     builder.RegisterService(this);
     builder.RegisterService(&peer_);
     builder.RegisterService(&resolver_);
@@ -100,15 +95,29 @@ class Server final
       loop_->Drain();
       return false;
     }
-    Serve(*this, &Server::RequestSession, handlers_.session);
-    Serve(peer_, &decltype(peer_)::RequestLink, handlers_.link);
-    Serve(resolver_, &decltype(resolver_)::RequestRegister,
+    Serve(*this, &Server::RequestSession, Caller::kClient, handlers_.session);
+    Serve(peer_, &decltype(peer_)::RequestLink, Caller::kDaemon,
+          handlers_.link);
+    Serve(resolver_, &decltype(resolver_)::RequestRegister, Caller::kDaemon,
           handlers_.registration);
-    Serve(resolver_, &decltype(resolver_)::RequestEnroll, handlers_.enrollment);
+    Serve(resolver_, &decltype(resolver_)::RequestEnroll, Caller::kDaemon,
+          handlers_.enrollment);
+    for (const proto::UniqueFd& socket : sockets_) AcceptAt(socket.get());
     return true;
   }
 
   EventLoop& loop() override { return *loop_; }
+
+  bool Poll(absl::Duration wait) override {
+    if (loop_->Poll(std::min(wait, limit_.due() - loop_->now()))) return true;
+    limit_.OnIdle(loop_->now());
+    return false;
+  }
+
+  void Tick() override {
+    for (AcceptLoop& accept_loop : accept_loops_) accept_loop.Tick();
+    connections_.Tick(loop_->now());
+  }
 
   void Adopt(proto::UniqueFd connection) override {
     grpc::AddInsecureChannelFromFd(server_.get(), connection.Release());
@@ -120,6 +129,8 @@ class Server final
   // polled, so it takes another thread.
   bool Shutdown() override {
     stopping_ = true;
+    accept_loops_.clear();
+    sockets_.clear();
     std::thread closer([this] {
       server_->Shutdown(std::chrono::system_clock::now() + 100ms);
       closed_ = true;
@@ -136,34 +147,68 @@ class Server final
   }
 
  private:
+  using Caller = ReceiveLimit::Caller;
+
+  void AcceptAt(int socket) {
+    accept_loops_.emplace_back(
+        *loop_, socket, [this, socket](proto::UniqueFd connection) {
+          if (!gate_.OnConnection(connection.get())) return;
+          grpc::experimental::ExternalConnectionAcceptor::
+              NewConnectionParameters parameters;
+          parameters.listener_fd = socket;
+          parameters.fd = connection.Release();
+          acceptor_->HandleNewConnection(&parameters);
+        });
+  }
+
+  // On any thread.
+  WatchOrRefusal Admit(grpc::ServerContextBase& call, Caller caller) {
+    if (absl::Status verdict = gate_.Check(call); !verdict.ok()) return verdict;
+    const std::optional<TcpConnection> tcp = connections_.Find(call.peer());
+    if (!tcp) return std::unique_ptr<ReceiveLimit::Watch>();
+    return std::make_unique<ReceiveLimit::Watch>(limit_, *tcp, call.c_call(),
+                                                 caller);
+  }
+
   template <typename Service, typename Method>
-  void Serve(Service& service, Method request, const Stream::Acceptor& accept) {
+  void Serve(Service& service, Method request, Caller caller,
+             const Stream::Acceptor& accept) {
     Stream::Serve(
         [&service, request, queue = queue_.get()](
             grpc::ServerContext* context, Stream::RawServerStream* stream,
             void* tag) {
           (service.*request)(context, stream, queue, queue, tag);
         },
-        [this, &accept](Stream stream) {
+        [this, caller, &accept](Stream stream) {
           if (stopping_) return;
-          const absl::Status verdict = gate_.Check(stream.context());
-          verdict.ok() ? accept(std::move(stream)) : stream.Finish(verdict);
+          WatchOrRefusal admission = Admit(stream.context(), caller);
+          if (!admission.ok()) return stream.Finish(admission.status());
+          if (std::shared_ptr watch = *std::move(admission)) {
+            stream.SetObserver([watch] { watch->OnMessage(); });
+          }
+          accept(std::move(stream));
         });
   }
 
   // On one of gRPC's threads.
-  grpc::Status GetStatus(grpc::ServerContext* context,
-                         const v1::StatusRequest* request,
-                         v1::WorkerStatus* response) override {
-    // gRPC would run this even for a call that the gate had ended.
+  grpc::Status StreamedGetStatus(
+      grpc::ServerContext* context,
+      grpc::ServerUnaryStreamer<v1::StatusRequest, v1::WorkerStatus>* stream)
+      override {
+    // gRPC runs this even for a call that the sentry has ended.
     if (const absl::Status verdict = gate_.Check(*context); !verdict.ok()) {
       return {grpc::StatusCode::UNAUTHENTICATED,
               std::string(verdict.message())};
     }
+    v1::StatusRequest request;
+    if (!stream->Read(&request)) {
+      return {grpc::StatusCode::INVALID_ARGUMENT,
+              "The call has no valid StatusRequest."};
+    }
     auto promise =
         std::make_shared<std::promise<absl::StatusOr<v1::WorkerStatus>>>();
     auto answer = promise->get_future();
-    loop_->Post([this, promise, question = *request] {
+    loop_->Post([this, promise, question = std::move(request)] {
       if (stopping_) return;
       v1::WorkerStatus status;
       const absl::Status error = handlers_.status(question, status);
@@ -175,14 +220,17 @@ class Server final
         return {grpc::StatusCode::UNAVAILABLE, "The daemon is shutting down."};
       }
     }
-    absl::StatusOr<v1::WorkerStatus> status = answer.get();
-    if (status.ok()) response->Swap(&*status);
+    const absl::StatusOr<v1::WorkerStatus> status = answer.get();
+    if (status.ok()) stream->Write(*status);
     return {static_cast<grpc::StatusCode>(status.status().code()),
             std::string(status.status().message())};
   }
 
+  std::vector<proto::UniqueFd> sockets_;
   const Handlers handlers_;
+  TcpConnections connections_;
   Gate gate_;
+  ReceiveLimit limit_{kMaxMessageBytes};
   v1::Peer::WithRawMethod_Link<v1::Peer::Service> peer_;
   v1::Resolver::WithRawMethod_Enroll<
       v1::Resolver::WithRawMethod_Register<v1::Resolver::Service>>
@@ -191,6 +239,8 @@ class Server final
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::optional<EventLoop> loop_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  std::list<AcceptLoop> accept_loops_;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> closed_ = false;
 };
@@ -200,9 +250,12 @@ class Server final
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     const cluster::Address& address, const cluster::Credentials& credentials,
     Handlers handlers) {
-  if (absl::Status status = CheckPort(address); !status.ok()) return status;
-  auto server = std::make_unique<Server>(credentials, std::move(handlers));
-  if (!server->Listen(address)) {
+  absl::StatusOr<std::vector<proto::UniqueFd>> sockets =
+      ListenOnTcp(address, kKeepaliveMs);
+  if (!sockets.ok()) return sockets.status();
+  auto server = std::make_unique<Server>(*std::move(sockets), credentials,
+                                         std::move(handlers));
+  if (!server->Listen()) {
     return absl::UnavailableError(
         absl::StrCat("Cannot listen on ", address.ToString(), "."));
   }

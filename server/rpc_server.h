@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "cluster/address.h"
 #include "cluster/credentials.h"
 #include "proto/unique_fd.h"
@@ -34,8 +35,8 @@ class RpcServer {
   };
 
   // Listens on `address`, whose host is an IP address, or is ALREADY_EXISTS if
-  // the port is taken. No handler sees a call over TCP that lacks the
-  // credentials.
+  // the port is taken. No handler sees a call over TCP that the credentials do
+  // not admit.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
       const cluster::Address& address, const cluster::Credentials& credentials,
       Handlers handlers);
@@ -43,6 +44,9 @@ class RpcServer {
   virtual ~RpcServer() = default;
 
   virtual EventLoop& loop() = 0;
+  // As the loop's Poll, which it cuts short when the receive limit is due.
+  virtual bool Poll(absl::Duration wait) = 0;
+  virtual void Tick() = 0;
   // Serves a connection whose user has been checked, and asks no more of it.
   virtual void Adopt(proto::UniqueFd connection) = 0;
   // Makes health checks fail from now on.

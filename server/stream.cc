@@ -109,6 +109,9 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
   }
 
   void set_handler(Handler& handler) { handler_ = &handler; }
+  void set_observer(std::function<void()> observer) {
+    observer_ = std::move(observer);
+  }
   int64_t backlog() const { return backlog_; }
 
  protected:
@@ -136,7 +139,8 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
 
   void Begin() {
     begun_ = true;
-    StartRead(&incoming_, read_.Start(*this));
+    // gRPC would decompress even the message of a caller who has been refused.
+    if (writable_ && !final_status_) StartRead(&incoming_, read_.Start(*this));
     Pump();
   }
 
@@ -163,6 +167,7 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
 
   void OnRead(bool ok) {
     if (!ok) return OnEndOfReads();
+    if (observer_) observer_();
     const Bytes message = FromByteBuffer(incoming_);
     if (handler_ != nullptr) handler_->OnMessage(message);
     // Only now, since what the handler wrote is more urgent.
@@ -193,6 +198,7 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
   }
 
   Handler* handler_ = nullptr;
+  std::function<void()> observer_;
   bool begun_ = false;
   bool writable_ = true;
   std::deque<Envelope> queue_;
@@ -215,15 +221,15 @@ class Stream::AcceptedCall final : public Call {
                      call->accept_.Start(*call));
   }
 
-  const grpc::ServerContext& context() const { return context_; }
+  grpc::ServerContext& context() { return context_; }
 
  private:
   void OnAccepted(bool ok) {
     if (!ok) return;
     done_.Start(*this);  // gRPC returns that tag only for a call that began.
     Await(requester_, acceptor_);
-    Begin();
     acceptor_(Stream(shared_from_this()));
+    Begin();
   }
 
   void StartRead(grpc::ByteBuffer* buffer, void* tag) override {
@@ -265,6 +271,11 @@ class Stream::DialledCall final : public Call {
   void Dial(EventLoop& loop, const cluster::Address& address,
             const std::string& method,
             const cluster::Credentials& credentials) {
+    if (absl::Status status = credentials.CheckListener(address);
+        !status.ok()) {
+      return loop.Post(
+          [alive = shared_from_this(), this, status] { Close(status); });
+    }
     grpc::ChannelArguments arguments;
     for (const auto& [key, value] : kTransportSettings) {
       arguments.SetInt(key, value);
@@ -345,6 +356,10 @@ Stream::~Stream() {
 
 void Stream::SetHandler(Handler& handler) { call_->set_handler(handler); }
 
+void Stream::SetObserver(std::function<void()> on_message) {
+  call_->set_observer(std::move(on_message));
+}
+
 void Stream::Write(Envelope message) { call_->Write(std::move(message)); }
 
 int64_t Stream::backlog() const { return call_->backlog(); }
@@ -353,8 +368,8 @@ void Stream::Finish(const absl::Status& status) {
   std::exchange(call_, nullptr)->Finish(status);
 }
 
-const grpc::ServerContextBase& Stream::context() const {
-  return static_cast<const AcceptedCall&>(*call_).context();
+grpc::ServerContextBase& Stream::context() const {
+  return static_cast<AcceptedCall&>(*call_).context();
 }
 
 std::string Stream::peer_host() const { return HostOfPeer(context().peer()); }

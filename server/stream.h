@@ -61,7 +61,8 @@ class Stream {
       std::function<void(grpc::ServerContext*, RawServerStream*, void* tag)>;
   using Acceptor = std::function<void(Stream)>;
 
-  // Calls `method` on a connection of its own.
+  // Calls `method` on a connection of its own, unless the credentials forbid
+  // it.
   static Stream Dial(EventLoop& loop, const cluster::Address& address,
                      const std::string& method,
                      const cluster::Credentials& credentials);
@@ -76,6 +77,8 @@ class Stream {
   explicit operator bool() const { return call_ != nullptr; }
 
   void SetHandler(Handler& handler);
+  // It hears of each message before any handler, for as long as the call lasts.
+  void SetObserver(std::function<void()> on_message);
   void Write(Envelope message);
   // The memory of the messages that gRPC has yet to take.
   int64_t backlog() const;
@@ -83,7 +86,7 @@ class Stream {
   void Finish(const absl::Status& status);
 
   // Of an accepted stream.
-  const grpc::ServerContextBase& context() const;
+  grpc::ServerContextBase& context() const;
   std::string peer_host() const;
 
  private:

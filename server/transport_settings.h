@@ -13,10 +13,10 @@
 
 namespace muster::server {
 
-inline constexpr std::array<std::pair<const char*, int>, 6> kTransportSettings =
+inline constexpr std::array<std::pair<const char*, int>, 5> kTransportSettings =
     {{
+        // GRPC_ARG_MINIMAL_STACK would switch this off, and gzip too.
         {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
-        {GRPC_ARG_MINIMAL_STACK, 1},
         // A segment goes as one HTTP/2 frame, in one write.
         {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
         {GRPC_ARG_HTTP2_WRITE_BUFFER_SIZE, 4 << 20},

@@ -56,43 +56,34 @@ UnixSocket::~UnixSocket() {
 }
 
 UnixListener::UnixListener(EventLoop& loop, const UnixSocket& socket,
-                           const GuestList& guests, uint64_t incarnation,
-                           Handlers handlers)
+                           const cluster::GuestList& guests,
+                           uint64_t incarnation, Handlers handlers)
     : loop_(loop),
-      socket_(socket),
       guests_(guests),
       incarnation_(incarnation),
-      handlers_(std::move(handlers)) {
-  loop_.Watch(socket_.fd(), [this] { AcceptAll(); });
-}
+      handlers_(std::move(handlers)),
+      accept_loop_(loop, socket.fd(), [this](proto::UniqueFd connection) {
+        OnConnection(std::move(connection));
+      }) {}
 
 UnixListener::~UnixListener() {
-  loop_.Unwatch(socket_.fd());
   while (!silent_.empty()) Take(silent_.front().get());
 }
 
-void UnixListener::AcceptAll() {
+void UnixListener::OnConnection(proto::UniqueFd connection) {
   constexpr size_t kMostSilent = 1024;
-  for (;;) {
-    proto::UniqueFd connection(
-        accept4(socket_.fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!connection.valid()) {
-      starved_ = errno != EAGAIN;
-      return;
+  const int fd = connection.get();
+  if (const absl::Status verdict = guests_.Admit(fd); !verdict.ok()) {
+    const absl::string_view reason = verdict.message();
+    send(fd, reason.data(), reason.size(), MSG_NOSIGNAL);
+    if (std::exchange(last_refusal_, verdict) != verdict) {
+      LogError(absl::StrCat("Refused a connection: ", reason));
     }
-    const int fd = connection.get();
-    if (const absl::Status verdict = guests_.Admit(fd); !verdict.ok()) {
-      const absl::string_view reason = verdict.message();
-      send(fd, reason.data(), reason.size(), MSG_NOSIGNAL);
-      if (std::exchange(last_refusal_, verdict) != verdict) {
-        LogError(absl::StrCat("Refused a connection: ", reason));
-      }
-      continue;
-    }
-    if (silent_.size() == kMostSilent) Take(silent_.front().get());
-    silent_.push_back(std::move(connection));
-    loop_.Watch(fd, [this, fd] { Sort(fd); });
+    return;
   }
+  if (silent_.size() == kMostSilent) Take(silent_.front().get());
+  silent_.push_back(std::move(connection));
+  loop_.Watch(fd, [this, fd] { Sort(fd); });
 }
 
 void UnixListener::Sort(int fd) {

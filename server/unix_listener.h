@@ -15,10 +15,11 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "cluster/guest_list.h"
 #include "proto/local_channel.h"
 #include "proto/unique_fd.h"
+#include "server/accept_loop.h"
 #include "server/event_loop.h"
-#include "server/guest_list.h"
 
 namespace muster::server {
 
@@ -53,30 +54,27 @@ class UnixListener {
 
   // `socket` and `guests` must outlive it.
   UnixListener(EventLoop& loop, const UnixSocket& socket,
-               const GuestList& guests, uint64_t incarnation,
+               const cluster::GuestList& guests, uint64_t incarnation,
                Handlers handlers);
   UnixListener(const UnixListener&) = delete;
   UnixListener& operator=(const UnixListener&) = delete;
   ~UnixListener();
 
   // Accepts what there was no descriptor for when it came.
-  void Tick() {
-    if (starved_) AcceptAll();
-  }
+  void Tick() { accept_loop_.Tick(); }
 
  private:
-  void AcceptAll();
+  void OnConnection(proto::UniqueFd connection);
   void Sort(int fd);
   proto::UniqueFd Take(int fd);
 
   EventLoop& loop_;
-  const UnixSocket& socket_;
-  const GuestList& guests_;
+  const cluster::GuestList& guests_;
   const uint64_t incarnation_;
   const Handlers handlers_;
   std::deque<proto::UniqueFd> silent_;  // Accepted, and yet to say anything.
-  bool starved_ = false;
   absl::Status last_refusal_;
+  AcceptLoop accept_loop_;
 };
 
 }  // namespace muster::server

@@ -1,10 +1,12 @@
 """Every method of a protected daemon, called by a plain gRPC client."""
 
-import concurrent.futures
+import json
 import pathlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 from stubs import status, worker_grpc
 
 from client import PATIENCE
@@ -30,7 +32,7 @@ METHODS = {
 OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
 
-class CredentialsTest(CommandTest):
+class GateTest(CommandTest):
     def start_daemon(self, *flags, **env):
         self.address = self.reserve_address()
         self.daemon = self.start("musterd", "--listen", self.address, *flags, env=env)
@@ -70,7 +72,7 @@ class CredentialsTest(CommandTest):
                 self.assertEqual(code, grpc.StatusCode.UNAUTHENTICATED)
                 self.assertIn(reason, text)
         self.assertIn(reason, self.daemon.err)
-        self.assertNotIn("Refused a call from :", self.daemon.err)
+        self.assertNotIn("Refused a call from : ", self.daemon.err)
 
     def assert_all_admit(self, channel, token=None):
         for method in METHODS:
@@ -82,6 +84,8 @@ class CredentialsTest(CommandTest):
                 else:
                     self.assertIsNone(refusal)
 
+
+class CredentialsTest(GateTest):
     def test_the_methods_are_all_that_the_contract_has(self):
         root = pathlib.Path(__file__).parents[2] / "proto"
         count = sum(file.read_text().count("  rpc ") for file in root.rglob("*.proto"))
@@ -139,6 +143,31 @@ class CredentialsTest(CommandTest):
         self.assert_all_refuse(self.secure("ours/cluster"), "requires a token")
         self.assert_all_admit(self.secure("ours/cluster"), TOKEN)
 
+    def test_a_local_replica_needs_no_token_while_its_daemon_starts(self):
+        test = self
+
+        class Port(worker_grpc.WorkerServicer):
+            """By the time that it refuses, the daemon has opened its socket."""
+
+            def GetStatus(self, request, context):  # noqa: N802
+                test.start_daemon("--cluster=cluster.json", MUSTER_TOKEN=TOKEN)
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, "It requires a token.")
+
+        np.save(self.folder / "in.npy", [7])
+        for variable in "MUSTER_ADDRESS", "MUSTER_CLUSTER":
+            server = grpc.server(self.enterContext(ThreadPoolExecutor(1)))
+            worker_grpc.add_WorkerServicer_to_server(Port(), server)
+            address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+            spec = {"cluster": {"worker": [address]}}
+            (self.folder / "cluster.json").write_text(json.dumps(spec))
+            server.start()
+            self.addCleanup(lambda server=server: server.stop(None).wait())
+            value = address if variable == "MUSTER_ADDRESS" else "cluster.json"
+            with self.subTest(variable):
+                self.muster(
+                    "all-reduce", "in.npy", "-o", "out.npy", env={variable: value}
+                )
+
     def start_stand_in(self, folder, report):
         """Serves GetStatus with a certificate that musterd would not start with."""
 
@@ -146,7 +175,7 @@ class CredentialsTest(CommandTest):
             def GetStatus(self, request, context):  # noqa: N802
                 return report
 
-        threads = self.enterContext(concurrent.futures.ThreadPoolExecutor(1))
+        threads = self.enterContext(ThreadPoolExecutor(1))
         server = grpc.server(threads)
         worker_grpc.add_WorkerServicer_to_server(Worker(), server)
         pair = [(folder / name).read_bytes() for name in ("tls.key", "tls.crt")]

@@ -139,6 +139,27 @@ class CountingTest(WatchedTest):
         self.finish(self.daemons[0])
 
 
+class ManyRanksTest(WatchedTest):
+    devices = 8
+
+    def test_few_ranks_are_named_and_a_straggler_is_among_them(self):
+        def waits():
+            found = samples(fetch(self.metrics[0]), WAITS)
+            return {int(labels["rank"]): value for labels, value in found}
+
+        for call, late in enumerate((19, 12), start=1):
+            for rank in set(range(24)) - {late}:
+                self.begin(rank, call)
+            self.await_wait(1)
+            self.begin(late, call)
+            for rank in range(24):
+                self.end(rank)
+            self.until(lambda: waits().get(late, 0) >= 1)  # noqa: B023
+            self.until(lambda: self.total(0, "muster_oldest_call_age_seconds") == 0)
+            self.assertEqual(len(waits()), 8)
+        self.assertIn(19, waits())
+
+
 class AddressTest(CommandTest):
     def setUp(self):
         super().setUp()

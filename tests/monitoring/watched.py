@@ -1,4 +1,4 @@
-"""A test case with three workers that serve metrics, and a gRPC replica on each."""
+"""A test case of three workers that serve metrics, with a gRPC replica per device."""
 
 import json
 import pathlib
@@ -46,6 +46,7 @@ def samples(text, name):
 
 class WatchedTest(CommandTest):
     cluster_name = "vision"
+    devices = 1  # Of each worker.
 
     def setUp(self):
         super().setUp()
@@ -56,7 +57,7 @@ class WatchedTest(CommandTest):
         self.daemons = [
             self.start(
                 *("musterd", "--cluster=cluster.json", f"--task=worker:{index}"),
-                f"--metrics={self.metrics[index]}",
+                *(f"--metrics={self.metrics[index]}", f"--devices={self.devices}"),
             )
             for index in range(3)
         ]
@@ -65,8 +66,10 @@ class WatchedTest(CommandTest):
         self.sessions = [
             Session(self.enterContext(grpc.insecure_channel(address, options)))
             for address in self.addresses
+            for _ in range(self.devices)
         ]
-        together(self.sessions, lambda session, _: session.attach())
+        ranks = together(self.sessions, lambda session, _: session.attach().rank)
+        self.sessions = [self.sessions[ranks.index(r)] for r in range(len(ranks))]
 
     def tearDown(self):
         for session in self.sessions:
