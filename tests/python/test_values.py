@@ -467,6 +467,26 @@ def test_an_optimizers_state_reaches_a_fresh_one(pair, torch):
     assert fresh.param_groups[0]["lr"] == 0.5
 
 
+def test_tied_weights_are_taken_once(pair, torch):
+    def state_of(rank):
+        model = torch.nn.Sequential(
+            torch.nn.Linear(300, 300), torch.nn.Linear(300, 300)
+        )
+        model[1].weight = model[0].weight
+        for n, parameter in enumerate(model.parameters()):
+            parameter.data.copy_(torch.arange(300) + 10 * rank + n)
+        return model.state_dict()
+
+    @pair.each
+    def _(group):
+        state = state_of(group.rank)
+        assert group.broadcast(state, root=1, out=state) is state
+        torch.testing.assert_close(state, state_of(1))
+        state = state_of(2 * group.rank)
+        group.all_reduce(state, "mean", out=state)
+        torch.testing.assert_close(state, state_of(1))
+
+
 def test_results_of_torch_keep_their_types(pair, torch):
     x = torch.tensor([[1.0, 3.0]])
     for best in results_of(pair, "all_gather", (x.max(1), (-x).max(1))):
