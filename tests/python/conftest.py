@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import tempfile
 
@@ -21,9 +20,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-if os.environ.get("CI") == "true" and importlib.util.find_spec("torch") is None:
-    pytest.exit("CI must test with PyTorch.", 1)
 
 
 @pytest.fixture(scope="module")

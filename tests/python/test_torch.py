@@ -13,7 +13,8 @@ from replicas import MUSTER, PATIENCE, ROOT, output_of, started
 torch = pytest.importorskip("torch")
 
 from torch_extras import CHECKS  # noqa: E402
-from torch_uses import USES  # noqa: E402
+from torch_ranks import HAS_BACKENDS  # noqa: E402
+from torch_uses import NEED_BACKENDS, SIZE, USES  # noqa: E402
 
 HERE = Path(__file__).parent
 TORCHRUN = sys.executable, "-m", "torch.distributed.run"
@@ -63,7 +64,9 @@ def uses(tmp_path_factory):
 
 @pytest.mark.parametrize("name", USES)
 def test_a_use_gives_gloos_numbers(uses, name):
-    for rank in range(3):
+    if name in NEED_BACKENDS and not HAS_BACKENDS:
+        pytest.skip("this PyTorch lets Python define no Backend")
+    for rank in range(SIZE):
         ours, gloos = (
             uses[f"{backend}-{rank}"][name] for backend in ("muster", "gloo")
         )
@@ -86,7 +89,7 @@ def extras(tmp_path_factory):
         HERE / "torch_extras.py",
         folder,
     )
-    return [torch.load(folder / f"muster-{rank}.pt") for rank in range(2)]
+    return [torch.load(folder / f"muster-{rank}.pt") for rank in range(SIZE)]
 
 
 @pytest.mark.parametrize("name", CHECKS)

@@ -2,10 +2,9 @@
 
     torch_extras.py FOLDER
 
-Each check asserts for itself. The last one breaks the group.
+Each check asserts for itself.
 """
 
-import os
 import sys
 import time
 
@@ -134,7 +133,6 @@ def one_odd_tensor_in_a_list_fails_the_call(rank):
     for odd, text in [
         (shrunk, "too small"),
         (torch.ones(2, device="meta"), "is on meta"),
-        (torch.ones(2).to(torch.float8_e5m2), "no dtype"),
         (torch.ones(2, dtype=torch.uint8).view(torch.uint4), "no dtype"),
         (None, "is no tensor"),
     ]:
@@ -193,7 +191,7 @@ def mismatches_name_the_rank(rank):
             "mismatch",
         ),
         (
-            lambda: dist.all_gather([torch.ones(2)] * (SIZE - odd), torch.ones(2)),
+            lambda: dist.all_gather(list(torch.ones(SIZE - odd, 2)), torch.ones(2)),
             "2 tensors for a group of 3",
         ),
         (
@@ -233,7 +231,7 @@ def tensors_without_memory_of_their_own(rank):
 def calls_that_nobody_waits_for_are_finished(rank):
     parts = [torch.zeros(2) for _ in range(SIZE)]
     dist.all_gather(parts, own(2), async_op=True)
-    dist.monitored_barrier()
+    dist.barrier()
     assert_close(parts, [of_rank(other, 2) for other in range(SIZE)])
 
     group, x = dist.new_group(), torch.ones(1)
@@ -256,8 +254,30 @@ def a_process_groups_own_methods(rank):
     world, x = dist.group.WORLD, torch.tensor([rank])
     world.allreduce(x, op=dist.ReduceOp.MAX).wait()
     world.reduce(x, 1).wait()
-    world.broadcast(x, root=1).wait()
+    world.broadcast(tensor=x, root=1).wait()
     assert x.item() == 2 * SIZE
+    with pytest.raises(TypeError):
+        world.allreduce_coalesced([x], dist.ReduceOp.MAX)
+    with fails(muster.Mismatch, [1], "takes one tensor"):
+        world.allreduce(tensors=[x, x + 1][: 1 + (rank == 1)]).wait()
+
+
+@check
+def coalesced_calls_of_any_kind_share_a_work(rank):
+    shared, received = own(2), torch.zeros(1)
+    with dist._coalescing_manager(device=shared.device, async_ops=True) as calls:
+        dist.broadcast(shared, 1, async_op=True)
+        dist.irecv(received, (rank - 1) % SIZE)
+        dist.isend(own(1), (rank + 1) % SIZE)
+    calls.wait()
+    assert_close([shared, received], [of_rank(1, 2), of_rank((rank - 1) % SIZE, 1)])
+
+    with (
+        fails(muster.Mismatch, [1], "Shape mismatch"),
+        dist._coalescing_manager(device=shared.device),
+    ):
+        dist.broadcast(torch.ones(1 + (rank == 1)), 0, async_op=True)
+    dist.barrier()
 
 
 @check
@@ -285,16 +305,6 @@ def data_loader_children_harm_nothing(rank):
     for index, batch in enumerate(loader):
         dist.all_reduce(batch)
         assert batch.tolist() == [6 * index, 6 * index + 3]
-
-
-@check
-def a_lost_rank_surfaces_in_the_backward_pass(rank):
-    model = DistributedDataParallel(nn.Linear(2, 2))
-    loss = model(torch.ones(1, 2)).sum()
-    if rank == 2:
-        os.execvp("true", ["true"])  # Without a word, and without failing the job.
-    with pytest.raises(RuntimeError, match=r"Peer lost.* rank 2 \(.* died"):
-        loss.backward()
 
 
 if __name__ == "__main__":

@@ -22,8 +22,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 USES = {}
+NEED_BACKENDS = ["wrapper_subclasses"]
 SIZE = 3
 
 
@@ -61,6 +63,35 @@ def blanks(*shape):
 @use
 def ddp(rank):
     return train(DistributedDataParallel(network(), bucket_cap_mb=0.0002))
+
+
+@use
+def compiled_ddp(rank):
+    """The count of frames shows that the compiler has left the backend alone."""
+    model = torch.compile(DistributedDataParallel(network()), backend="aot_eager")
+    return [
+        *train(model),
+        torch.tensor(torch._dynamo.utils.counters["frames"]["total"]),
+    ]
+
+
+@use
+def compiled_calls(rank):
+    @torch.compile(backend="eager")
+    def step(x):
+        dist.broadcast(x := x + 1, 1)
+        dist.all_reduce(x := x * 2, async_op=True).wait()
+        dist.barrier()
+        return x - 1
+
+    result = step(own(3))
+    compiled = [
+        code().co_filename
+        for code in torch._dynamo.convert_frame.input_codes.seen
+        if code()
+    ]
+    assert compiled and not [name for name in compiled if "/muster/torch/" in name]
+    return [result]
 
 
 @use
@@ -249,6 +280,44 @@ def sends(rank):
     for work in works:
         work.wait()
     return [first, second, anyone, torch.tensor(source), batched]
+
+
+@use
+def coalescing(rank):
+    sums, wholes, shares = [own(2), own(3)], [torch.zeros(6), torch.zeros(3)], blanks(1)
+    with dist._coalescing_manager(async_ops=True) as calls:
+        for x in sums:
+            dist.all_reduce(x)
+    calls.wait()
+    with dist._coalescing_manager():
+        for whole in wholes:
+            dist.all_gather_into_tensor(whole, own(len(whole) // SIZE))
+    with dist._coalescing_manager():
+        for index, share in enumerate(shares):
+            dist.reduce_scatter_tensor(share, own(SIZE) * index)
+    return [*sums, *wholes, *shares]
+
+
+class Wrapper(torch.Tensor):
+    """Has no memory of its own, like a quantized tensor."""
+
+    def __new__(cls, inner):
+        wrapper = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, keywords=None):
+        args = tree_map_only(cls, lambda x: x.inner, args)
+        return function(*args, **(keywords or {}))
+
+
+@use
+def wrapper_subclasses(rank):
+    shared, total = Wrapper(own(2)), Wrapper(own(3))
+    dist.broadcast(shared, 1)
+    dist.all_reduce(total)
+    return [shared.inner, total.inner]
 
 
 @use

@@ -7,7 +7,14 @@ from typing import TypeAlias
 Failure: TypeAlias = tuple[str, str, list[int]]
 
 
-class Error(RuntimeError):
+class _Base(RuntimeError):  # noqa: N818
+    """muster.torch puts PyTorch's DistBackendError in its place.
+
+    Python lets a class change a base of this kind, but not a built-in one.
+    """
+
+
+class Error(_Base):
     """`code` is the status code's name, and `ranks` lists those at fault."""
 
     __module__ = "muster"

@@ -1,6 +1,5 @@
 """A replica's place in a group. _collectives.py has its calls."""
 
-import atexit
 import operator
 import weakref
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from typing import Any, Self, SupportsIndex
 from muster import _native, _tensors
 from muster._collectives import Collectives, Seconds
 from muster._errors import text_of
+from muster._exit import at_exit
 
 
 class Group(Collectives):
@@ -120,10 +120,12 @@ class Group(Collectives):
 _connected: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
 
-@atexit.register
 def _close_all() -> None:
     for group in list(_connected):
         group.close()
+
+
+at_exit(_close_all)
 
 
 def connect(

@@ -1,6 +1,5 @@
 """Calls that are under way, and the threads that run their callbacks."""
 
-import atexit
 import contextlib
 import itertools
 import os
@@ -10,6 +9,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from muster import _native
+from muster._exit import at_exit
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def _forget_callbacks() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_callbacks)
-atexit.register(lambda: _callbacks.stop())
+at_exit(lambda: _callbacks.stop())
 
 
 class Handle(Generic[T]):
@@ -93,6 +93,10 @@ class Handle(Generic[T]):
 
     def done(self) -> bool:
         return self._call.wait(0)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether the call has ended, well or not, within `timeout` seconds."""
+        return self._call.wait(timeout)
 
     def result(self, timeout: float | None = None) -> T:
         """Waits for the result, or raises the call's error.

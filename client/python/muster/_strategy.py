@@ -1,6 +1,5 @@
 """Runs the same code on several devices, of one worker or of many."""
 
-import atexit
 import contextvars
 import ctypes
 import dataclasses
@@ -12,6 +11,7 @@ from typing import Any, Self, TypeVar
 from muster import _native, _replica, _uses
 from muster._collectives import Options, Seconds
 from muster._errors import Failure
+from muster._exit import at_exit
 from muster._group import Group
 from muster._input import distribute_batches
 from muster._nest import flatten, flatten_out, mark_written
@@ -221,7 +221,9 @@ def _interrupt(threads: set[int]) -> None:
 _open: "weakref.WeakSet[Strategy]" = weakref.WeakSet()
 
 
-@atexit.register
 def _close_all() -> None:
     for strategy in list(_open):
         strategy.close()
+
+
+at_exit(_close_all)

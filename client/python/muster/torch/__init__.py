@@ -1,20 +1,44 @@
-"""muster for PyTorch. Importing it registers the torch.distributed backend.
+"""muster for PyTorch: the torch.distributed backend, and differentiable calls.
 
-    import muster.torch
     torch.distributed.init_process_group("muster")
+
+From 2.14 on, PyTorch finds the backend by itself. On earlier releases, importing
+this registers it.
 
 The functions here are differentiable. They take a process group of that backend
 or a muster.Group, and by default the world.
 """
 
-import torch.distributed as dist
+import functools
 
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+
+from muster._errors import Error
 from muster.torch._autograd import all_gather, all_reduce, all_to_all, reduce_scatter
-from muster.torch._backend import BACKEND, group_of
-from muster.torch._rendezvous import create_process_group
+from muster.torch._membership import BACKEND, group_of
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "group_of", "reduce_scatter"]
 
-dist.Backend.register_backend(
-    BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"]
-)
+
+def _python_can_define_backends() -> bool:
+    """Without a constructor, the class has only the one that refuses."""
+    constructor = _distributed_c10d.Backend.__init__
+    return not isinstance(constructor, type(object.__init__))
+
+
+@functools.cache
+def register() -> None:
+    """The entry point that PyTorch calls. Importing this module has done so."""
+    if _python_can_define_backends():
+        from muster.torch._backend import create
+    else:
+        from muster.torch._adapter import create
+    dist.Backend.register_backend(
+        BACKEND, create, extended_api=True, devices=["cpu", "cuda"]
+    )
+    # Programs and frameworks catch this to tell a failed job from their own bugs.
+    Error.__bases__ = (dist.DistBackendError,)
+
+
+register()

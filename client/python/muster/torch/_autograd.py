@@ -11,7 +11,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from muster import gradients
-from muster.torch._backend import group_of
+from muster.torch._membership import group_of
 
 # Gives a call's result, and the function that takes its gradient back.
 Forward = Callable[[Any], tuple[Any, Callable[[Any], Any]]]

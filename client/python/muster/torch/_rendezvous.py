@@ -5,53 +5,50 @@ import itertools
 import json
 import os
 import secrets
-import socket
-import time
+import weakref
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from muster import _native
-from muster._errors import Error, Mismatch, Timeout
+from muster._errors import Mismatch
 from muster._group import Group, connect
-from muster.torch._backend import ProcessGroup
+from muster.torch import _address
+from muster.torch._address import Whereabouts
+from muster.torch._meeting import meet
 
 # The same for each group that this process leads, so that a job that starts over
 # finds its daemons again.
 _TOKEN = secrets.token_hex(32)
+_PROTECTIONS = (
+    "MUSTER_TOKEN",
+    "MUSTER_TOKEN_FILE",
+    "MUSTER_TLS_DIR",
+    "MUSTER_INSECURE",
+)
+
+_joined: weakref.WeakSet[Group] = weakref.WeakSet()
 
 
-def create_process_group(options: Any, _backend_options: object = None) -> ProcessGroup:
-    ranks = list(options.global_ranks_in_group)
-    world = dist.group.WORLD if ranks else None
-    if not isinstance(world, ProcessGroup):
-        group = _join(
-            options.store,
-            options.group_id,
-            options.group_rank,
-            options.group_size,
-            options.timeout,
-        )
-    elif ranks == sorted(ranks):
-        group = world.group.subgroup(
-            ranks, f"process group {options.group_id}", options.timeout
-        )
-    else:
-        raise Error("A process group's ranks must be in rising order.", "UNIMPLEMENTED")
-    return ProcessGroup(group, options.timeout)
+class _Record(NamedTuple):
+    """What a rank tells the others."""
+
+    whereabouts: Whereabouts
+    place: str  # Equal for processes that can share a daemon.
+    pid: int
+    has_daemon: bool  # For another group, which then has the configured port.
 
 
-def _join(store: Any, name: str, rank: int, size: int, timeout: timedelta) -> Group:
-    store = _fresh(store, rank, size)
-    store.set(str(rank), json.dumps({"place": _place(), "pid": os.getpid()}))
-    records = [json.loads(store.get(str(other))) for other in range(size)]
+def join(
+    store: Any, name: str, global_ranks: list[int], rank: int, timeout: timedelta
+) -> Group:
+    size = len(global_ranks)
+    told, terms = meet(store, rank, size, _own_record(store), _terms_for, timeout)
+    records = _parsed(told)
     # Neighbours on one host share a worker, so that ranks keep their order.
-    runs = [
-        [*run]
-        for _, run in itertools.groupby(range(size), lambda r: records[r]["place"])
-    ]
+    by_place = itertools.groupby(range(size), lambda each: records[each].place)
+    runs = [list(run) for _, run in by_place]
     node = next(index for index, run in enumerate(runs) if rank in run)
     local_rank = rank - runs[node][0]
 
@@ -59,25 +56,21 @@ def _join(store: Any, name: str, rank: int, size: int, timeout: timedelta) -> Gr
     # is the world's.
     address = os.environ.get("MUSTER_ADDRESS", "")
     if address and not dist.is_initialized():
-        device = os.environ.get("MUSTER_DEVICE", "") or str(local_rank)
+        device = os.environ.get("MUSTER_DEVICE", "")
     else:
-        job = hashlib.sha256(json.dumps([name, records]).encode()).hexdigest()[:16]
+        job = hashlib.sha256(json.dumps([name, told]).encode()).hexdigest()[:16]
         variables = {
-            "RANK": rank,
-            "WORLD_SIZE": size,
-            "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": len(runs[node]),
-            "GROUP_RANK": node,
-            "GROUP_WORLD_SIZE": len(runs),
+            "RANK": str(rank),
+            "WORLD_SIZE": str(size),
+            "LOCAL_RANK": str(local_rank),
+            "LOCAL_WORLD_SIZE": str(len(runs[node])),
+            "GROUP_RANK": str(node),
+            "GROUP_WORLD_SIZE": str(len(runs)),
             "TORCHELASTIC_RUN_ID": job,
-            "TORCHELASTIC_RESTART_COUNT": "",
-            "MASTER_PORT": "",
-            "MUSTER_DEVICES": os.environ.get("MUSTER_DEVICES") or len(runs[node]),
-            **_terms(store, rank),
+            "MASTER_ADDR": terms["address"],
+            **_settings(records, global_ranks, len(runs[node]), terms["token"]),
         }
-        address, device = _native.join_daemon(
-            {key: str(value) for key, value in variables.items()}, timeout
-        )
+        address, device = _native.join_daemon(variables, timeout)
 
     group = connect(address, device or local_rank, timeout)
     if (group.rank, group.size) != (rank, size):
@@ -89,64 +82,52 @@ def _join(store: Any, name: str, rank: int, size: int, timeout: timedelta) -> Gr
             "INVALID_ARGUMENT",
             [rank],
         )
+    _joined.add(group)
     return group
 
 
-def _place() -> str:
-    """Equal for processes that can share a daemon's abstract socket."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    network = os.stat("/proc/self/ns/net").st_ino
+def leave(group: Group) -> None:
+    _joined.discard(group)
+    group.close()
+
+
+def _own_record(store: Any) -> _Record:
+    whereabouts = _address.own_whereabouts(store)
     chosen = [os.environ.get(name) for name in ("GROUP_RANK", "MUSTER_ADDRESS")]
-    return f"{socket.gethostname()} {boot} {network} {os.geteuid()} {chosen}"
+    place = f"{whereabouts.network} {os.geteuid()} {chosen}"
+    return _Record(whereabouts, place, os.getpid(), bool(_joined))
 
 
-def _fresh(store: Any, rank: int, size: int) -> Any:
-    """A part of the store without keys of an earlier group of the same name.
+def _parsed(told: list[Any]) -> list[_Record]:
+    return [_Record(Whereabouts(*first), *rest) for first, *rest in told]
 
-    Those stay when a group is made again, and when torchrun restarts a job whose
-    ranks may have got differently far. So each rank sends rank 0 a random word,
-    and takes the answer that is addressed to that.
+
+def _terms_for(told: list[Any]) -> dict[str, str]:
+    """Rank 0 says where the daemons meet, and with which token."""
+    ranks = [record.whereabouts for record in _parsed(told)]
+    return {"address": _address.own_address(ranks), "token": _TOKEN}
+
+
+def _settings(
+    records: list[_Record], global_ranks: list[int], local_size: int, token: str
+) -> dict[str, str]:
+    """muster's variables, where the user's are missing or are not for this group.
+
+    An empty one counts as unset.
     """
-    if rank != 0:
-        word = secrets.token_hex(8)
-        store.set(f"word/{rank}", word)
-        return dist.PrefixStore(store.get(f"answer/{word}").decode(), store)
-    prefix = secrets.token_hex(8)
-    fresh = dist.PrefixStore(prefix, store)
-    absent = set(range(1, size))
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    while absent := {other for other in absent if not fresh.check([str(other)])}:
-        if time.monotonic() > deadline:
-            raise Timeout(
-                f"Timeout in init_process_group: ranks {sorted(absent)} have not come.",
-                "DEADLINE_EXCEEDED",
-                sorted(absent),
-            )
-        for other in absent:
-            if store.check([f"word/{other}"]):
-                word = store.get(f"word/{other}").decode()
-                store.compare_set(f"answer/{word}", "", prefix)
-        time.sleep(0.005)
-    return fresh
-
-
-def _terms(store: Any, rank: int) -> dict[str, str]:
-    """Where the daemons meet, and unless they are protected already, their token."""
-    if rank == 0:
-        store.set("terms", json.dumps([_own_host(store), _TOKEN]))
-    host, token = json.loads(store.get("terms"))
-    protections = ("TOKEN", "TOKEN_FILE", "TLS_DIR", "INSECURE")
-    if any(os.environ.get(f"MUSTER_{name}") for name in protections):
-        return {"MASTER_ADDR": host}
-    return {"MASTER_ADDR": host, "MUSTER_TOKEN": token}
-
-
-def _own_host(store: Any) -> str:
-    """The name by which the others reach rank 0, which serves the store."""
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    return (
-        os.environ.get("MASTER_ADDR")
-        or getattr(store, "host", "")
-        or socket.gethostname()
-    )
+    ranks = [record.whereabouts for record in records]
+    settings = {"MUSTER_INTERFACE": _address.interface_for(ranks)}
+    if not any(os.environ.get(name) for name in _PROTECTIONS):
+        settings["MUSTER_TOKEN"] = token
+    world_size = dist.get_world_size() if dist.is_initialized() else len(records)
+    is_world = global_ranks == list(range(world_size))
+    if not (is_world and os.environ.get("MUSTER_DEVICES")):
+        settings["MUSTER_DEVICES"] = str(local_size)
+    is_second = any(record.has_daemon for record in records)
+    # Groups of other ranks may be forming on this host too.
+    is_local_part = not is_world and len({rank.network for rank in ranks}) == 1
+    if is_second or is_local_part:
+        settings["MUSTER_PORT"] = ""
+    if is_second or global_ranks[0] != 0:
+        settings["MUSTER_RESOLVER"] = ""
+    return settings

@@ -1,0 +1,97 @@
+"""The muster.Group behind a process group: how it is formed, and how it is found."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from muster._errors import Error
+from muster._group import Group
+from muster.torch import _rendezvous
+
+BACKEND = "muster"
+
+
+class Membership:
+    """A muster.Group whose ranks are those of a process group."""
+
+    def __init__(
+        self, group: Group, global_ranks: list[int], world: "Membership | None"
+    ) -> None:
+        self.group = group
+        self.rank = group.rank
+        self.size = group.size
+        self.global_ranks = global_ranks
+        self._world = world
+        self._change = ""
+
+    @staticmethod
+    def from_options(options: Any) -> "Membership":
+        """Of what PyTorch gives a backend's factory. The world lists no ranks."""
+        ranks = list(options.global_ranks_in_group or range(options.group_size))
+        return Membership.form(
+            options.store, options.group_id, ranks, options.group_rank, options.timeout
+        )
+
+    @staticmethod
+    def form(
+        store: Any, name: str, global_ranks: list[int], rank: int, timeout: timedelta
+    ) -> "Membership":
+        """Its members call this, and nobody else."""
+        world = membership_of(dist.group.WORLD) if dist.is_initialized() else None
+        if world is not None:
+            world.check()
+        if world is not None and global_ranks == sorted(global_ranks):
+            group = world.group.subgroup(global_ranks, f"process group {name}", timeout)
+        else:
+            # A subgroup's ranks rise with its parent's, so it needs its own daemons.
+            group = _rendezvous.join(store, name, global_ranks, rank, timeout)
+        return Membership(group, global_ranks, world)
+
+    def check(self) -> None:
+        """Raises, from then on, once a reform has changed the ranks.
+
+        PyTorch keeps the old rank and size, and DDP would divide by that.
+        """
+        if self._world is not None:
+            self._world.check()
+        rank, size = self.group.rank, self.group.size
+        if rank != self.rank or size != self.size:
+            self._change = f"rank {self.rank} of {self.size} into rank {rank} of {size}"
+        if self._change:
+            raise Error(
+                f"A reform has made {self._change}, and a process group cannot follow "
+                "that. Go on with the muster.Group itself, or destroy the process "
+                "group and initialize a new one.",
+                "FAILED_PRECONDITION",
+            )
+
+    def close(self) -> None:
+        _rendezvous.leave(self.group)
+
+
+def membership_of(group: Any, device: Any = None) -> Membership | None:
+    """If muster is the process group's backend, for that device or for any."""
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    for each in group._device_types:
+        if device is None or device.type == each.type:
+            backend = group._get_backend(each)
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+            backend = getattr(backend, "wrapped_pg", backend)
+            if isinstance(found := getattr(backend, "membership", None), Membership):
+                return found
+    return None
+
+
+def group_of(group: Any = None) -> Group:
+    """The muster.Group behind a process group, or behind the default one."""
+    if isinstance(group, Group):
+        return group
+    found = dist.group.WORLD if group is None else group
+    if membership := membership_of(found):
+        return membership.group
+    raise Error(
+        f'This needs a process group of the backend "{BACKEND}", not {found!r}.',
+        "FAILED_PRECONDITION",
+    )
