@@ -78,7 +78,7 @@ absl::Status Invalid(const Pieces&... pieces) {
 // Text from a file, made fit for a message.
 std::string Quote(absl::string_view text) {
   constexpr size_t kShown = 40;
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kShown)),
+  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(text.substr(0, kShown)),
                       text.size() > kShown ? "...\"" : "\"");
 }
 

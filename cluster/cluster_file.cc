@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <iterator>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -31,7 +32,8 @@ constexpr absl::string_view kKeys[] = {
     "tuning", "security",
     // TF_CONFIG's, which are ignored.
     "rpc_layer", "session_master", "environment", "job"};
-constexpr size_t kIgnoredKeys = 4;  // The last of those.
+constexpr absl::string_view kSettingKeys[] = {
+    "name", "devices", "heartbeat_timeout", "tuning", "security"};
 constexpr absl::string_view kTuningKeys[] = {"segment_bytes", "inline_bytes"};
 constexpr absl::string_view kSecurityKeys[] = {"tls_dir", "token_file",
                                                "insecure", "socket_users"};
@@ -69,8 +71,7 @@ absl::Status ReadDevices(const Node* node, Devices& devices) {
         "not ",
         found.Describe());
   };
-  if (node->kind == Kind::kNull || node->kind == Kind::kMap)
-    return wrong_form(*node);
+  if (node->kind == Kind::kMap) return wrong_form(*node);
   std::string text(node->WholeNumber());
   for (const Node& item : node->children) {
     // "[4]" could be a count or a slot.
@@ -117,7 +118,7 @@ absl::Status ReadHeartbeatTimeout(const Node* node, absl::Duration& timeout) {
 
 absl::Status ReadBytes(const Node* node, int64_t least, int64_t& bytes) {
   if (node == nullptr) return absl::OkStatus();
-  const auto [number, unit] = SplitUnit(node->text);
+  const auto [number, unit] = SplitUnit(node->WholeNumber());
   int64_t scale = 0;
   if (unit.empty() || unit == "B") scale = 1;
   if (absl::EqualsIgnoreCase(unit, "KiB")) scale = kKiB;
@@ -228,18 +229,16 @@ absl::StatusOr<ClusterSpec> ParseClusterFile(absl::string_view bytes,
 
 bool SaysAnything(absl::string_view bytes) {
   const absl::StatusOr<Node> root = ParseDocument(bytes, "");
-  return !root.ok() ||
-         !root->CheckKeys("key", absl::MakeConstSpan(kKeys).last(kIgnoredKeys))
-              .ok();
+  if (!root.ok() || !root->CheckKeys("key", kKeys).ok()) return true;
+  return HasJobTable(*root) ||
+         std::any_of(
+             std::begin(kSettingKeys), std::end(kSettingKeys),
+             [&](absl::string_view key) { return root->Find(key) != nullptr; });
 }
 
 bool HoldsOnlySettings(absl::string_view bytes) {
   const absl::StatusOr<Node> root = ParseDocument(bytes, "");
-  if (!root.ok() || root->kind != Kind::kMap) return false;
-  for (const char* key : {"cluster", "sparseCluster", "resolver", "task"}) {
-    if (root->Find(key) != nullptr) return false;
-  }
-  return true;
+  return root.ok() && root->kind == Kind::kMap && !HasJobTable(*root);
 }
 
 absl::StatusOr<ClusterSpec> ParseSettings(absl::string_view bytes,

@@ -1,7 +1,9 @@
 #include "cluster/diagnostic.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -10,6 +12,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "cluster/text_encoding.h"
 
 namespace muster::cluster {
 namespace {
@@ -58,8 +61,21 @@ absl::Status Location::Prefix(const absl::Status& error) const {
 }
 
 std::string Quoted(absl::string_view text) {
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kMaxExcerpt)),
-                      text.size() > kMaxExcerpt ? "...\"" : "\"");
+  std::string quoted = "\"";
+  size_t at = 0;
+  while (at < std::min(text.size(), kMaxExcerpt)) {
+    // In UTF-8, a character's first byte gives its length.
+    const absl::string_view character =
+        text.substr(at, std::countl_one(static_cast<uint8_t>(text[at])));
+    if (IsVisibleCharacter(character)) {
+      absl::StrAppend(&quoted, character);
+      at += character.size();
+    } else {
+      quoted += text[at] == '\'' ? "'" : absl::CHexEscape(text.substr(at, 1));
+      ++at;
+    }
+  }
+  return quoted + (at < text.size() ? "...\"" : "\"");
 }
 
 std::string UnknownWord(absl::string_view noun, absl::string_view word,

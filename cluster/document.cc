@@ -177,7 +177,7 @@ absl::string_view AdviceFor(const std::string& message) {
 
 const Node* Node::Find(absl::string_view wanted) const {
   for (const Node& child : children) {
-    if (child.key == wanted) return &child;
+    if (child.key == wanted && child.kind != Kind::kNull) return &child;
   }
   return nullptr;
 }

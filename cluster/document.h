@@ -30,7 +30,7 @@ struct Node {
   std::string text;
   std::vector<Node> children;
 
-  // The child with this key, or null.
+  // The child with this key, or null. A key whose value is null is absent.
   const Node* Find(absl::string_view wanted) const;
 
   // OK for null, and for a map whose keys are all `valid`.

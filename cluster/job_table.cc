@@ -29,10 +29,6 @@ struct Entry {
   Location where;
 };
 
-bool IsSet(const Node* node) {
-  return node != nullptr && node->kind != Kind::kNull;
-}
-
 std::string Describe(const Entry& entry) {
   return absl::StrCat(
       entry.task.job == kResolver ? "the resolver" : entry.task.ToString(),
@@ -98,10 +94,6 @@ absl::Status AddJob(const Node& job, std::vector<Entry>& entries) {
   const auto tasks = IndexTasks(job);
   if (!tasks.ok()) return tasks.status();
   Task task{.job = job.key};
-  if (job.kind == Kind::kNull && task.InGroup()) {
-    return job.where.Error("job ", job.key,
-                           " has no addresses; list them or remove it");
-  }
   for (const auto& [index, node] : *tasks) {
     // TensorFlow lists the jobs outside the group sparsely at times.
     if (index != task.index && task.InGroup()) {
@@ -124,6 +116,13 @@ absl::StatusOr<std::vector<Entry>> ReadEntries(const Node& root) {
         "[node-a:7070]}");
   }
   absl::Status status = cluster->CheckKeys("job", kJobs);
+  // Taken for an absent key, it would leave a chief in a group of one.
+  for (const Node& job : cluster->children) {
+    if (job.key == "worker" && job.kind == Kind::kNull) {
+      status.Update(job.where.Error(
+          "job worker has no addresses; list them or remove it"));
+    }
+  }
   std::vector<Entry> entries;
   for (const absl::string_view name : kJobs) {
     if (const Node* job = cluster->Find(name))
@@ -144,7 +143,7 @@ absl::StatusOr<std::vector<Entry>> ReadEntries(const Node& root) {
         Describe(entries[0]), " and ", Describe(entries[1]),
         " would both be the chief; list one of them under worker");
   }
-  if (const Node* resolver = root.Find(kResolver); IsSet(resolver)) {
+  if (const Node* resolver = root.Find(kResolver)) {
     status = AddEntry({kResolver}, *resolver, entries);
     if (!status.ok()) return status;
   }
@@ -194,7 +193,7 @@ absl::StatusOr<Task> ReadTask(const Node& node, const ClusterSpec& spec) {
         "the task needs a type, as in {type: worker, index: 0}");
   }
   Task task{.job = absl::AsciiStrToLower(type->text)};
-  if (const Node* index = node.Find("index"); IsSet(index)) {
+  if (const Node* index = node.Find("index")) {
     if (!absl::SimpleAtoi(index->WholeNumber(), &task.index)) {
       return index->where.Error("the task's index must be a whole number, not ",
                                 index->Describe());
@@ -230,7 +229,23 @@ absl::Status CheckTask(const Task& task, const ClusterSpec& spec,
   return absl::OkStatus();
 }
 
+// True also for a task that is faulty.
+bool NamesTask(const Node& root) {
+  const Node* task = root.Find("task");
+  return task != nullptr &&
+         (!task->CheckKeys("key", kTaskKeys).ok() ||
+          task->Find("type") != nullptr || task->Find("index") != nullptr);
+}
+
 }  // namespace
+
+bool HasJobTable(const Node& root) {
+  const Node* cluster = root.Find("cluster");
+  const bool has_jobs = cluster != nullptr && (cluster->kind != Kind::kMap ||
+                                               !cluster->children.empty());
+  return has_jobs || root.Find("sparseCluster") != nullptr ||
+         root.Find(kResolver) != nullptr || NamesTask(root);
+}
 
 absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root) {
   const absl::StatusOr<std::vector<Entry>> entries = ReadEntries(root);
@@ -246,11 +261,10 @@ absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root) {
   }
 
   const Node* node = root.Find("task");
-  if (node == nullptr) return spec;
+  if (!NamesTask(root)) return spec;
   if (node->kind != Kind::kScalar) {
     if (absl::Status status = node->CheckKeys("key", kTaskKeys); !status.ok())
       return status;
-    if (!IsSet(node->Find("type")) && !IsSet(node->Find("index"))) return spec;
   }
   const absl::StatusOr<Task> task = ReadTask(*node, spec);
   if (!task.ok()) return task.status();

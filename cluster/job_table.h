@@ -13,6 +13,10 @@ namespace muster::cluster {
 // A spec with the workers, resolver and task in `root`, and default settings.
 absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root);
 
+// Whether `root` says anything of workers, a resolver or a task. Keys that hold
+// null or {} do not.
+bool HasJobTable(const Node& root);
+
 }  // namespace muster::cluster
 
 #endif  // MUSTER_CLUSTER_JOB_TABLE_H_

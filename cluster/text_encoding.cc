@@ -126,4 +126,13 @@ absl::StatusOr<std::string> DecodeText(absl::string_view bytes,
   return text;
 }
 
+bool IsVisibleCharacter(absl::string_view bytes) {
+  const std::optional<std::u32string> text = FromUtf8(bytes);
+  if (!text || text->size() != 1) return false;
+  const char32_t c = text->front();
+  const bool is_layout = (c >= 0x2028 && c <= 0x202E) ||
+                         (c >= 0x2066 && c <= 0x2069) || c == 0x61C;
+  return c > 0xA0 && !is_layout && !IsWideSpace(c) && !IsInvisible(c);
+}
+
 }  // namespace muster::cluster

@@ -242,6 +242,8 @@ TEST(ClusterFile, ReadsTfConfigAndUnits) {
             "cluster:\n  master:\n    - \"m:1\"\n  worker:"},
            {yaml + "heartbeat_timeout: 200ms", "heartbeat_timeout: 200ms\n"},
            {yaml + "heartbeat_timeout: 1 h", "heartbeat_timeout: 1h\n"},
+           {yaml + "tuning: {segment_bytes: 65536.0}",
+            "segment_bytes: 65536\n"},
            {yaml + "tuning: {inline_bytes: 1MiB}", "inline_bytes: 1048576\n"},
            {yaml + "devices: cpu:0,cpu:1,cpu:2", "devices: 3\n"},
            {"cluster: {worker: [127.0.0.1:1, 127.0.0.2:1]}", "\"127.0.0.2:1\""},
@@ -282,6 +284,31 @@ TEST(ClusterFile, GivesOneResultHoweverItWasSaved) {
       }) {
     EXPECT_EQ(Parsed(text), FormatClusterFile(Vision())) << text;
   }
+}
+
+TEST(ClusterFile, NullGivesAKeysDefault) {
+  for (const char* more :
+       {"name: null", "devices: ~", "devices:", "heartbeat_timeout: None",
+        "resolver: null", "security: null", "task: {type: null, index: null}",
+        "tuning: {segment_bytes: null, inline_bytes: null}",
+        "security: {tls_dir: null, token_file: null, "
+        "insecure: null, socket_users: null}",
+        "  chief: null\n  master: null\n  ps: null"}) {
+    const std::string text = "cluster:\n  worker: a:1\n";
+    EXPECT_EQ(Parsed(text + more), Parsed(text)) << more;
+  }
+}
+
+TEST(ClusterFile, ErrorsShowWordsAsTheyWereWritten) {
+  ExpectErrors({
+      {"d\u00e9lai: 5", "unknown key \"d\u00e9lai\""},
+      {"d\xE9lai: 5", "unknown key \"d\u00e9lai\""},
+      {"cluster: {l'\u540d: a:1}", "unknown job \"l'\u540d\""},
+      {"x" + Repeat("\u00e9", 60) + ": 1", "\u00e9\u00e9...\""},
+      // These would reorder a terminal's text, or control it.
+      {R"("a\u202ez": 1)", R"("a\xe2\x80\xaez")"},
+      {R"("a\u009bz": 1)", R"("a\xc2\x9bz")"},
+  });
 }
 
 TEST(ClusterFile, ExplainsBadText) {
@@ -356,7 +383,8 @@ TEST(ClusterFile, ExplainsBadClusters) {
       {yaml + "task: {index: 1}", "needs a type"},
       {yaml + "task: {type: wroker, index: 1}", "did you mean \"worker\"?"},
       {yaml + "  ps: p:1\ntask: ps:1", "start at 0 and end at 0"},
-      {yaml + "devices:", "not nothing"},
+      {yaml + "devices: {}", "not a map"},
+      {yaml + "devcies: null", "unknown key"},
       {yaml + "devices: [4]", "devices must be a count"},
       {yaml + "devices: 0", "f:6: a worker has 1 to 256 devices"},
       {yaml + "heartbeat_timeout: 199ms", "from 200ms to 1h"},
@@ -368,7 +396,7 @@ TEST(ClusterFile, ExplainsBadClusters) {
       {yaml + "tuning: {inline_bytes: 64KB}", "KiB or MiB"},
       {yaml + "security: {token: hush}", "did you mean \"token_file\"?"},
       {yaml + "security: {insecure: maybe}", "true or false"},
-      {yaml + "security:\n  tls_dir:", "f:7: tls_dir must be one line"},
+      {yaml + "security:\n  tls_dir: ''", "f:7: tls_dir must be one line"},
       {yaml + "security: {socket_users: [[a]]}", "not a list"},
       {"name: \"a\\nb\"\ncluster: {worker: a:1}", "name must be one line"},
   });
