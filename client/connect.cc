@@ -265,6 +265,9 @@ Connection Connect(const ConnectOptions& given) {
     }
     if (!chose_device) daemon->WarnIfRenumbered(place.rank, place.size);
   }
+  if (given.address.empty()) {
+    WarnIfAlone(environment, (*connection)->place().size);
+  }
   return connection;
 }
 

@@ -6,12 +6,10 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/connect.h"
@@ -22,47 +20,21 @@
 #include "cluster/diagnostic.h"
 #include "cluster/discovery.h"
 #include "cluster/given_job.h"
+#include "cluster/job_size.h"
 #include "cluster/launchers.h"
 #include "cluster/stable_hash.h"
+#include "cluster/stderr_writer.h"
 #include "proto/local_channel.h"
 
 namespace muster::client {
 namespace {
-
-// Launchers that muster does not know set these too, perhaps within one that it
-// knows.
-absl::Status CheckNoOtherJob(const cluster::Environment& environment,
-                             const cluster::Discovery& found) {
-  const bool is_default = found.source == cluster::kDefaultSource;
-  if (!is_default && !found.launch) return absl::OkStatus();
-  // Each of srun's tasks may run a torchrun or an mpirun of its own. srun sets
-  // PMI_SIZE too.
-  const bool is_inner = !is_default && found.source != "Slurm";
-  for (const char* name : {"WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (is_inner && absl::string_view(name) != "WORLD_SIZE" &&
-        environment.Get(name) == environment.Get("SLURM_STEP_NUM_TASKS")) {
-      continue;
-    }
-    int size = 0;
-    if (absl::SimpleAtoi(environment.Get(name), &size) &&
-        size > (is_default ? 1 : found.launch->size)) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          name, " says that this process is one of ", size,
-          ", but MUSTER_ADDRESS names no daemon, and nothing says where the "
-          "others are. Start the job with `muster run`, srun, Open MPI's "
-          "mpirun "
-          "or torchrun, or start musterd and set MUSTER_ADDRESS."));
-    }
-  }
-  return absl::OkStatus();
-}
 
 // Nothing if the process is on its own.
 absl::StatusOr<std::optional<cluster::Discovery>> FindJob(
     const cluster::Environment& environment) {
   absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
   if (!found.ok()) return found.status();
-  if (absl::Status status = CheckNoOtherJob(environment, *found);
+  if (absl::Status status = cluster::CheckNoUnknownJob(environment, *found);
       !status.ok()) {
     return status;
   }
@@ -237,9 +209,13 @@ class Joiner {
   absl::Status FollowLauncher(const std::vector<std::string>& devices) {
     const std::optional<cluster::Launch> launch =
         cluster::FindLaunch(environment_);
+    if (launch) daemon_.job_size = launch->size;
+    if (const auto unknown = cluster::FindUnknownJob(environment_)) {
+      daemon_.job_size = unknown->processes;
+      daemon_.job_evidence = unknown->evidence;
+    }
     if (!launch) return absl::OkStatus();
     daemon_.rank = launch->rank;
-    daemon_.job_size = launch->size;
     const std::vector<cluster::WorkerSpec>& workers = found_.spec.workers;
     const auto workers_here = std::count_if(
         workers.begin(), workers.end(), [&](const cluster::WorkerSpec& worker) {
@@ -335,21 +311,22 @@ class Joiner {
 
 absl::Status HostDaemon::CheckSize(int size) const {
   if (size >= job_size) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("The launcher started ", job_size,
-                   " processes, but the cluster has devices for ", size,
-                   ". List more workers or devices, or list no workers and "
-                   "leave them to the launcher. If the group is meant to be "
-                   "smaller, start musterd and set MUSTER_ADDRESS."));
+  return absl::FailedPreconditionError(absl::StrCat(
+      job_evidence.empty()
+          ? absl::StrCat("The launcher started ", job_size, " processes")
+          : job_evidence,
+      ", but the cluster has devices for ", size,
+      ". List more workers or devices, or list no workers and "
+      "leave them to the launcher. If the group is meant to be "
+      "smaller, start musterd and set MUSTER_ADDRESS."));
 }
 
 // Ranks go by host, which is not how every launcher deals them out.
 void HostDaemon::WarnIfRenumbered(int group_rank, int size) const {
   if (!rank || *rank == group_rank || size != job_size) return;
-  std::fprintf(stderr,
-               "muster: The launcher's rank %d is rank %d of the group, whose "
-               "ranks go host by host. Use the group's.\n",
-               *rank, group_rank);
+  cluster::WriteToStderr(absl::StrCat(
+      "muster: The launcher's rank ", *rank, " is rank ", group_rank,
+      " of the group, whose ranks go host by host. Use the group's.\n"));
 }
 
 absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
@@ -382,6 +359,18 @@ absl::StatusOr<HostDaemon> JoinGivenJob(
         "and LOCAL_WORLD_SIZE.");
   }
   return Joiner(environment, *std::move(found)).Join(timeout);
+}
+
+void WarnIfAlone(const cluster::Environment& environment, int size) {
+  // Whoever ran `muster run` has chosen the group's size.
+  if (size > 1 || environment.Has("MUSTER_DAEMON_PID")) return;
+  const std::optional<cluster::JobSize> job = cluster::FindAnyJob(environment);
+  if (!job) return;
+  cluster::WriteToStderr(absl::StrCat(
+      "muster: ", job->evidence, ", but it is in a group of one, since ",
+      environment.Has("MUSTER_ADDRESS")
+          ? "the cluster at MUSTER_ADDRESS has only one device.\n"
+          : "the innermost launcher started only this process.\n"));
 }
 
 absl::StatusOr<std::string> LoneDevice(

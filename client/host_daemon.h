@@ -28,6 +28,8 @@ struct HostDaemon {
   std::optional<int> rank;
   // The number of processes that the launcher started.
   int job_size = 1;
+  // Which variable says so, if muster does not know that launcher.
+  std::string job_evidence;
 };
 
 // Returns nothing if the process is on its own. It is an error if the
@@ -42,6 +44,10 @@ absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
 // too. Even a job of one gets a daemon.
 absl::StatusOr<HostDaemon> JoinGivenJob(
     const cluster::Environment::Variables& variables, absl::Duration timeout);
+
+// Says on stderr why a process that chose no daemon is in a group of `size` 1,
+// if a launcher's variables show a larger job.
+void WarnIfAlone(const cluster::Environment& environment, int size);
 
 // The device of a process that is on its own: the first of MUSTER_DEVICES, or
 // else a CPU.

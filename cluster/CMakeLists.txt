@@ -4,6 +4,7 @@ find_package(yaml-cpp CONFIG REQUIRED)
 # The cluster spec, its sources, and the resolver.
 muster_library(muster_cluster
   address.cc
+  ancestor.cc
   assemblies.cc
   cluster_file.cc
   device.cc
@@ -14,8 +15,11 @@ muster_library(muster_cluster
   environment.cc
   host_list.cc
   interface.cc
+  job_size.cc
   job_table.cc
+  kubernetes.cc
   launchers.cc
+  process_state.cc
   registry.cc
   resolver.cc
   small_file.cc

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "cluster/cluster_file.h"
 #include "cluster/diagnostic.h"
+#include "cluster/kubernetes.h"
 #include "cluster/launchers.h"
 #include "cluster/small_file.h"
 
@@ -32,10 +33,12 @@ struct Source {
 };
 
 // What a person wrote comes first. Then comes the innermost launcher: srun or a
-// pod may run mpirun, and any of them torchrun.
+// pod may run mpirun, and any of them torchrun or deepspeed.
 constexpr Source kSources[] = {{kTfConfig, HasTfConfig, ReadTfConfig},
                                {"torchrun", IsTorchrun, ReadTorchrun},
+                               {"DeepSpeed", IsDeepSpeed, ReadDeepSpeed},
                                {"Open MPI", IsOpenMpi, ReadOpenMpi},
+                               {"Hydra", IsHydra, ReadHydra},
                                {"Slurm", IsSlurm, ReadSlurm},
                                {"Kubernetes", IsKubernetes, ReadKubernetes}};
 

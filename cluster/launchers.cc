@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
+#include <filesystem>
 #include <initializer_list>
 #include <numeric>
 #include <optional>
@@ -11,14 +11,15 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "cluster/ancestor.h"
 #include "cluster/diagnostic.h"
 #include "cluster/host_list.h"
 #include "cluster/stable_hash.h"
+#include "cluster/variable_reader.h"
 
 namespace muster::cluster {
 namespace {
@@ -28,102 +29,104 @@ constexpr int kMaxProcesses = kMaxWorkers * kMaxDevicesPerWorker;
 constexpr int kFirstJobPort = 20000;
 constexpr int kJobPorts = 7000;
 
-// Reads variable after variable and keeps the first error, after which it
-// returns values that are harmless.
-class Reader {
- public:
-  explicit Reader(const Environment& environment) : environment_(environment) {}
-
-  int Number(const char* name, int least, int most) {
-    const absl::StatusOr<int> number =
-        environment_.GetNumber(name, least, most);
-    status_.Update(number.status());
-    return number.value_or(least);
-  }
-  int NumberOr(const char* name, int least, int most, int otherwise) {
-    return environment_.Has(name) ? Number(name, least, most) : otherwise;
-  }
-
-  std::string Joined(std::initializer_list<const char*> names) const {
-    std::string text;
-    for (const char* name : names) text += environment_.Get(name) + "\n";
-    return text;
-  }
-
-  // Jobs may share a host, so each has ports of its own, as long as MUSTER_PORT
-  // does not say otherwise.
-  int JobPort(absl::string_view job, int offset) {
-    const auto place = static_cast<int>(StableHash(job) % kJobPorts);
-    return NumberOr("MUSTER_PORT", 1, Address::kMaxPort,
-                    kFirstJobPort + (place + offset) % kJobPorts);
-  }
-
-  // `host` comes from the variable `name`, and may be a bare IPv6 address.
-  Address HostAt(const char* name, const std::string& host, int port) {
-    const bool bare = absl::StrContains(host, ':') && host.front() != '[';
-    return Take(name, Address::Parse(absl::StrCat(bare ? "[" : "", host,
-                                                  bare ? "]:" : ":", port)));
-  }
-
-  template <typename T>
-  T Take(const char* name, absl::StatusOr<T> value) {
-    if (value.ok()) return *std::move(value);
-    status_.Update(Location{name}.Prefix(value.status()));
-    return {};
-  }
-
-  template <typename... Parts>
-  void Require(bool condition, const Parts&... complaint) {
-    if (condition) return;
-    status_.Update(absl::InvalidArgumentError(absl::StrCat(complaint...)));
-  }
-
-  const Environment& environment() const { return environment_; }
-  const absl::Status& status() const { return status_; }
-  absl::StatusOr<Discovery> Finish(Discovery found) const {
-    if (!status_.ok()) return status_;
-    return found;
-  }
-
- private:
-  const Environment& environment_;
-  absl::Status status_;
-};
-
-// A cluster's name, from what a launcher calls the job.
-std::string NameFrom(absl::string_view launcher, absl::string_view job) {
-  constexpr size_t kMostBytes = 100;
-  std::string name(job.substr(0, kMostBytes));
-  std::replace_if(
-      name.begin(), name.end(), [](char c) { return !absl::ascii_isgraph(c); },
-      '-');
-  return absl::StrCat(launcher, name.empty() ? "" : "-", name);
+std::string JoinValues(const Environment& environment,
+                       std::initializer_list<const char*> names) {
+  std::string text;
+  for (const char* name : names) text += environment.Get(name) + "\n";
+  return text;
 }
 
-Launch ReadRanks(Reader& reader, const char* rank, const char* size,
+// Jobs may share a host, so each has ports of its own, as long as MUSTER_PORT
+// does not say otherwise.
+int JobPort(VariableReader& reader, absl::string_view job, int offset) {
+  const auto place = static_cast<int>(StableHash(job) % kJobPorts);
+  return reader.NumberOr("MUSTER_PORT", 1, Address::kMaxPort,
+                         kFirstJobPort + (place + offset) % kJobPorts);
+}
+
+Launch ReadRanks(VariableReader& reader, const char* rank, const char* size,
                  const char* local_rank, const char* local_size) {
   Launch launch;
   launch.size = reader.Number(size, 1, kMaxProcesses);
   launch.rank = reader.Number(rank, 0, launch.size - 1);
   launch.local_size =
       reader.Number(local_size, 1, std::min(launch.size, kMaxDevicesPerWorker));
-  launch.local_rank = reader.Number(
-      local_rank, 0, std::min(launch.local_size - 1, launch.rank));
+  launch.local_rank = reader.Number(local_rank, 0, launch.local_size - 1);
+  // Devices go by local rank, and a launcher's need not rise with its ranks.
+  if (launch.on_one_host()) launch.local_rank = launch.rank;
   return launch;
 }
 
-Launch ReadTorchrunRanks(Reader& reader) {
-  return ReadRanks(reader, "RANK", "WORLD_SIZE", "LOCAL_RANK",
-                   "LOCAL_WORLD_SIZE");
+// torchrun makes a folder for each process, which is named after its local
+// rank.
+std::optional<int> LocalRankOfLogFolder(const Environment& environment) {
+  const std::filesystem::path folder =
+      std::filesystem::path(environment.Get("TORCHELASTIC_ERROR_FILE"))
+          .parent_path();
+  int local_rank = 0;
+  if (!folder.parent_path().filename().string().starts_with("attempt_") ||
+      !absl::SimpleAtoi(folder.filename().string(), &local_rank)) {
+    return std::nullopt;
+  }
+  return local_rank;
 }
 
-Launch ReadOpenMpiRanks(Reader& reader) {
+// With --virtual-local-rank, LOCAL_RANK is 0 in every process, and each sees
+// one GPU. Nodes may differ in size, so only the first and the last can be sure
+// of the true one by counting.
+int TrueLocalRank(const Environment& environment, const Launch& launch) {
+  const int node =
+      environment.GetNumber("GROUP_RANK", 0, kMaxWorkers).value_or(-1);
+  const int nodes =
+      environment.GetNumber("GROUP_WORLD_SIZE", 1, kMaxWorkers).value_or(-1);
+  const std::string gpus = environment.Get("CUDA_VISIBLE_DEVICES");
+  int local_rank = 0;
+  if (node == 0) {
+    local_rank = launch.rank;
+  } else if (node == nodes - 1) {
+    local_rank = launch.rank - (launch.size - launch.local_size);
+  } else if (const std::optional<int> named =
+                 LocalRankOfLogFolder(environment)) {
+    local_rank = *named;
+  } else if (!gpus.empty() && !absl::StrContains(gpus, ',') &&
+             nodes * launch.local_size == launch.size) {
+    local_rank = launch.rank - node * launch.local_size;
+  }
+  return local_rank >= 0 && local_rank < launch.local_size ? local_rank : 0;
+}
+
+Launch ReadTorchrunRanks(VariableReader& reader) {
+  Launch launch =
+      ReadRanks(reader, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
+  if (launch.local_rank == 0) {
+    launch.local_rank = TrueLocalRank(reader.environment(), launch);
+  }
+  return launch;
+}
+
+Launch ReadDeepSpeedRanks(VariableReader& reader) {
+  return ReadRanks(reader, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE");
+}
+
+Launch ReadOpenMpiRanks(VariableReader& reader) {
   return ReadRanks(reader, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                    "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
 }
 
+Launch ReadHydraRanks(VariableReader& reader) {
+  return ReadRanks(reader, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
+                   "MPI_LOCALNRANKS");
+}
+
+// Whether a launcher other than `muster run` has set PyTorch's variables. Batch
+// scripts often export some of them by hand.
+bool HasPyTorchRanks(const Environment& environment) {
+  return environment.Has("RANK") && environment.Has("WORLD_SIZE") &&
+         environment.Has("LOCAL_RANK") && !environment.Has("MUSTER_DAEMON_PID");
+}
+
 // `job` is the same on every host.
-Address ReadFirstWorker(Reader& reader, absl::string_view job) {
+Address ReadFirstWorker(VariableReader& reader, absl::string_view job) {
   const Environment& environment = reader.environment();
   const char* name =
       environment.Has("MUSTER_RESOLVER") ? "MUSTER_RESOLVER" : "MASTER_ADDR";
@@ -136,21 +139,21 @@ Address ReadFirstWorker(Reader& reader, absl::string_view job) {
                         absl::StrContains(text, "]:");
   Address address = has_port || with_port.ok()
                         ? reader.Take(name, with_port)
-                        : reader.HostAt(name, text, reader.JobPort(job, 0));
+                        : reader.HostAt(name, text, JobPort(reader, job, 0));
   reader.Require(!address.IsWildcard(), name, " is ", Quoted(text),
                  ", which other hosts cannot dial; name the host of rank 0");
   return address;
 }
 
 // For a launcher that lists no hosts. `first_rank` is this host's, if known.
-Discovery Meet(Reader& reader, std::string name, Launch launch,
+Discovery Meet(VariableReader& reader, std::string name, Launch launch,
                std::optional<int> first_rank) {
   Discovery found{.spec = {.name = std::move(name)}};
   const std::string& job = found.spec.name;
   launch.enrolls = !launch.on_one_host();
   const Address first = launch.enrolls
                             ? ReadFirstWorker(reader, job)
-                            : Address{"127.0.0.1", reader.JobPort(job, 0)};
+                            : Address{"127.0.0.1", JobPort(reader, job, 0)};
   found.spec.workers = {{{"worker", 0}, first}};
   if (!launch.enrolls || first_rank == 0) found.spec.task = {"worker", 0};
   if (launch.enrolls && first_rank) {
@@ -161,14 +164,50 @@ Discovery Meet(Reader& reader, std::string name, Launch launch,
         .local_size = launch.local_size,
         .address = {first.host, *first_rank == 0
                                     ? first.port
-                                    : reader.JobPort(job, *first_rank)}};
+                                    : JobPort(reader, job, *first_rank)}};
   }
   found.launch = std::move(launch);
   return found;
 }
 
+// For a launcher that gives each node a run of ranks. The variables `node` and
+// `nodes` hold this node's place and their number, if they are set.
+Discovery MeetInOrder(VariableReader& reader, std::string name, Launch launch,
+                      const char* node, const char* nodes) {
+  const int first_rank = launch.rank - launch.local_rank;
+  reader.Require(
+      first_rank >= 0 && first_rank + launch.local_size <= launch.size, "RANK ",
+      launch.rank, " cannot be LOCAL_RANK ", launch.local_rank, " of ",
+      launch.local_size, " when WORLD_SIZE is ", launch.size);
+  launch.consecutive = true;
+  absl::StrAppend(&launch.host_key, first_rank);
+  const bool enrolls = !launch.on_one_host();
+  Discovery found =
+      Meet(reader, std::move(name), std::move(launch), first_rank);
+  if (enrolls && reader.environment().Has(nodes)) {
+    const int hosts = reader.Number(nodes, 2, kMaxWorkers);
+    for (int index = 1; index < hosts; ++index) {
+      found.spec.workers.push_back({{"worker", index}});
+    }
+    found.spec.task = {"worker", reader.Number(node, 0, hosts - 1)};
+  }
+  return found;
+}
+
+// An mpiexec may deal ranks out to the hosts in turn, so only the first process
+// on each can tell which rank is the lowest there.
+Discovery MeetInAnyOrder(VariableReader& reader, std::string name,
+                         Launch launch) {
+  reader.Require(launch.rank > 0 || launch.local_rank == 0,
+                 "rank 0 has the local rank ", launch.local_rank,
+                 "; in a job of several hosts it must be the first on its own");
+  std::optional<int> first_rank;
+  if (launch.local_rank == 0) first_rank = launch.rank;
+  return Meet(reader, std::move(name), std::move(launch), first_rank);
+}
+
 // The tasks on each of a step's nodes.
-std::vector<int> ReadSlurmCounts(Reader& reader, size_t nodes) {
+std::vector<int> ReadSlurmCounts(VariableReader& reader, size_t nodes) {
   constexpr char kName[] = "SLURM_STEP_TASKS_PER_NODE";
   const Environment& environment = reader.environment();
   std::vector<int> counts(nodes, 1);
@@ -189,37 +228,37 @@ std::vector<int> ReadSlurmCounts(Reader& reader, size_t nodes) {
 }  // namespace
 
 bool IsTorchrun(const Environment& environment) {
-  // `muster run` sets the same variables.
   return environment.Has("LOCAL_WORLD_SIZE") &&
          (environment.Has("TORCHELASTIC_RUN_ID") ||
-          !environment.Has("MUSTER_DAEMON_PID"));
+          HasPyTorchRanks(environment));
 }
 
 absl::StatusOr<Discovery> ReadTorchrun(const Environment& environment) {
-  Reader reader(environment);
+  VariableReader reader(environment);
   Launch launch = ReadTorchrunRanks(reader);
-  const int first_rank = launch.rank - launch.local_rank;
-  reader.Require(first_rank + launch.local_size <= launch.size, "RANK ",
-                 launch.rank, " cannot be LOCAL_RANK ", launch.local_rank,
-                 " of ", launch.local_size, " when WORLD_SIZE is ",
-                 launch.size);
-  launch.consecutive = true;
-  launch.host_key = absl::StrCat(
-      first_rank, reader.Joined({"MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT"}));
+  launch.host_key =
+      JoinValues(environment, {"MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT"});
   // Hosts may spell MASTER_ADDR differently, and count restarts differently.
   const std::string job = absl::StrCat(environment.Get("MASTER_PORT"), "-",
                                        environment.Get("TORCHELASTIC_RUN_ID"));
-  Discovery found =
-      Meet(reader, NameFrom("torchrun", absl::StripSuffix(job, "-")), launch,
-           first_rank);
-  if (found.launch->enrolls && environment.Has("GROUP_WORLD_SIZE")) {
-    const int hosts = reader.Number("GROUP_WORLD_SIZE", 2, kMaxWorkers);
-    for (int index = 1; index < hosts; ++index) {
-      found.spec.workers.push_back({{"worker", index}});
-    }
-    found.spec.task = {"worker", reader.Number("GROUP_RANK", 0, hosts - 1)};
-  }
-  return reader.Finish(std::move(found));
+  return reader.Finish(MeetInOrder(
+      reader, ClusterNameFor("torchrun", absl::StripSuffix(job, "-")),
+      std::move(launch), "GROUP_RANK", "GROUP_WORLD_SIZE"));
+}
+
+bool IsDeepSpeed(const Environment& environment) {
+  return environment.Has("LOCAL_SIZE") && HasPyTorchRanks(environment);
+}
+
+absl::StatusOr<Discovery> ReadDeepSpeed(const Environment& environment) {
+  VariableReader reader(environment);
+  Launch launch = ReadDeepSpeedRanks(reader);
+  // Nothing need listen at MASTER_PORT, so two jobs may have the same.
+  launch.host_key = absl::StrCat(FindAncestor("deepspeed.launcher.launch").pid,
+                                 " ", JoinValues(environment, {"MASTER_ADDR"}));
+  return reader.Finish(MeetInOrder(
+      reader, ClusterNameFor("deepspeed", environment.Get("MASTER_PORT")),
+      std::move(launch), "CROSS_RANK", "CROSS_SIZE"));
 }
 
 bool IsOpenMpi(const Environment& environment) {
@@ -227,18 +266,33 @@ bool IsOpenMpi(const Environment& environment) {
 }
 
 absl::StatusOr<Discovery> ReadOpenMpi(const Environment& environment) {
-  Reader reader(environment);
+  VariableReader reader(environment);
   Launch launch = ReadOpenMpiRanks(reader);
   // Where Open MPI's own daemon for this host listens, in versions 4 and 5.
-  launch.host_key = reader.Joined({"PMIX_SERVER_URI2", "PMIX_SERVER_URI4"});
-  // Ranks may be dealt out to the hosts in turn, so most cannot tell which is
-  // the lowest on theirs.
-  std::optional<int> first_rank;
-  if (launch.local_rank == 0) first_rank = launch.rank;
-  if (launch.local_rank == launch.rank) first_rank = 0;
-  return reader.Finish(
-      Meet(reader, NameFrom("mpirun", environment.Get("PMIX_NAMESPACE")),
-           launch, first_rank));
+  launch.host_key =
+      JoinValues(environment, {"PMIX_SERVER_URI2", "PMIX_SERVER_URI4"});
+  return reader.Finish(MeetInAnyOrder(
+      reader, ClusterNameFor("mpirun", environment.Get("PMIX_NAMESPACE")),
+      std::move(launch)));
+}
+
+bool IsHydra(const Environment& environment) {
+  // Other launchers set PMI_SIZE too.
+  return environment.Has("PMI_SIZE") && environment.Has("MPI_LOCALNRANKS");
+}
+
+absl::StatusOr<Discovery> ReadHydra(const Environment& environment) {
+  VariableReader reader(environment);
+  Launch launch = ReadHydraRanks(reader);
+  // A job has one proxy on each host. MPICH puts no id in the environment, but
+  // tells each proxy where the job's mpiexec listens.
+  const Ancestor proxy = FindAncestor("pmi_proxy");
+  launch.host_key =
+      absl::StrCat(proxy.pid, " ", environment.Get("PMI_HOSTNAME"));
+  std::string job = proxy.ValueOf("--control-port");
+  if (job.empty()) job = environment.Get("I_MPI_HYDRA_UUID");
+  return reader.Finish(MeetInAnyOrder(reader, ClusterNameFor("mpiexec", job),
+                                      std::move(launch)));
 }
 
 bool IsSlurm(const Environment& environment) {
@@ -247,7 +301,7 @@ bool IsSlurm(const Environment& environment) {
 
 absl::StatusOr<Discovery> ReadSlurm(const Environment& environment) {
   constexpr char kList[] = "SLURM_STEP_NODELIST";
-  Reader reader(environment);
+  VariableReader reader(environment);
   const std::vector<std::string> hosts =
       reader.Take(kList, ExpandHostList(environment.Get(kList)));
   const std::vector<int> counts = ReadSlurmCounts(reader, hosts.size());
@@ -258,8 +312,8 @@ absl::StatusOr<Discovery> ReadSlurm(const Environment& environment) {
   if (environment.Has("SLURM_STEP_ID")) {
     absl::StrAppend(&job, ".", environment.Get("SLURM_STEP_ID"));
   }
-  found.spec.name = NameFrom("slurm", job);
-  const int port = reader.JobPort(found.spec.name, 0);
+  found.spec.name = ClusterNameFor("slurm", job);
+  const int port = JobPort(reader, found.spec.name, 0);
   std::set<std::string> seen;
   for (const std::string& host : hosts) {
     const Address address = reader.HostAt(kList, host, port);
@@ -278,8 +332,13 @@ absl::StatusOr<Discovery> ReadSlurm(const Environment& environment) {
   launch.local_rank = launch.rank;
   while (launch.local_rank >= counts[node]) launch.local_rank -= counts[node++];
   const int counted = node;
-  node = reader.NumberOr("SLURM_NODEID", 0, static_cast<int>(hosts.size()) - 1,
-                         counted);
+  // A heterogeneous step sorts its list, but counts SLURM_NODEID by component.
+  const auto named =
+      std::find(hosts.begin(), hosts.end(), environment.Get("SLURMD_NODENAME"));
+  node = named != hosts.end()
+             ? static_cast<int>(named - hosts.begin())
+             : reader.NumberOr("SLURM_NODEID", 0,
+                               static_cast<int>(hosts.size()) - 1, counted);
   launch.local_size = counts[node];
   if (node != counted || environment.Has("SLURM_LOCALID")) {
     launch.local_rank = reader.Number("SLURM_LOCALID", 0, counts[node] - 1);
@@ -290,61 +349,19 @@ absl::StatusOr<Discovery> ReadSlurm(const Environment& environment) {
 }
 
 std::optional<Launch> FindLaunch(const Environment& environment) {
-  if (IsTorchrun(environment) || IsOpenMpi(environment)) {
-    Reader reader(environment);
-    Launch launch = IsTorchrun(environment) ? ReadTorchrunRanks(reader)
-                                            : ReadOpenMpiRanks(reader);
+  for (const auto& [is_there, read] :
+       {std::pair(&IsTorchrun, &ReadTorchrunRanks),
+        std::pair(&IsDeepSpeed, &ReadDeepSpeedRanks),
+        std::pair(&IsOpenMpi, &ReadOpenMpiRanks),
+        std::pair(&IsHydra, &ReadHydraRanks)}) {
+    if (!is_there(environment)) continue;
+    VariableReader reader(environment);
+    Launch launch = read(reader);
     if (!reader.status().ok()) return std::nullopt;
     return launch;
   }
   if (!IsSlurm(environment)) return std::nullopt;
   return ReadSlurm(environment).value_or(Discovery()).launch;
-}
-
-bool IsKubernetes(const Environment& environment) {
-  return environment.Has("KUBERNETES_SERVICE_HOST") &&
-         (environment.Has("MUSTER_WORKERS") ||
-          environment.Has("JOB_COMPLETION_INDEX"));
-}
-
-absl::StatusOr<Discovery> ReadKubernetes(const Environment& environment) {
-  Reader reader(environment);
-  reader.Require(environment.Has("MUSTER_WORKERS"),
-                 "Kubernetes does not tell a pod how many there are; set "
-                 "MUSTER_WORKERS to the Job's completions");
-  const int size = reader.Number("MUSTER_WORKERS", 1, kMaxWorkers);
-
-  std::string pod = environment.Get("HOSTNAME");
-  if (pod.empty()) pod = environment.host_name();
-  pod = pod.substr(0, pod.find('.'));
-  const size_t dash = pod.rfind('-');
-  const std::string set = pod.substr(0, dash);
-  int index = 0;
-  reader.Require(
-      dash != pod.npos && absl::SimpleAtoi(pod.substr(dash + 1), &index) &&
-          pod == absl::StrCat(set, "-", index),
-      "the host name ", Quoted(pod),
-      " does not end in an index, as those of a StatefulSet or an Indexed Job "
-      "do; with hostNetwork, set HOSTNAME to the pod's name");
-  reader.Require(index < size, "the pod ", Quoted(pod),
-                 " is no worker, since MUSTER_WORKERS is ", size);
-  reader.Require(
-      reader.NumberOr("JOB_COMPLETION_INDEX", 0, size - 1, index) == index,
-      "JOB_COMPLETION_INDEX is not the index in the host name ", Quoted(pod));
-
-  const bool named = environment.Has("MUSTER_SERVICE");
-  const std::string service = named ? environment.Get("MUSTER_SERVICE") : set;
-  const int port =
-      reader.NumberOr("MUSTER_PORT", 1, Address::kMaxPort, kDefaultPort);
-  Discovery found{.spec = {.name = NameFrom("kubernetes", set),
-                           .task = Task{"worker", index}}};
-  for (int worker = 0; worker < size && reader.status().ok(); ++worker) {
-    found.spec.workers.push_back(
-        {{"worker", worker},
-         reader.HostAt(named ? "MUSTER_SERVICE" : "HOSTNAME",
-                       absl::StrCat(set, "-", worker, ".", service), port)});
-  }
-  return reader.Finish(std::move(found));
 }
 
 }  // namespace muster::cluster

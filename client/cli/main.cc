@@ -229,8 +229,8 @@ CLI::App* AddResolve(CLI::App& app, ResolveFlags& flags) {
   muster resolve --cluster cluster.yaml --task worker:1
   srun muster resolve --json
 
-The source is the first of: a cluster file, TF_CONFIG, torchrun, Open MPI, Slurm
-and Kubernetes. Nothing touches the network.)");
+The source is the first of: a cluster file, TF_CONFIG, torchrun, DeepSpeed,
+Open MPI, Hydra, Slurm and Kubernetes. Nothing touches the network.)");
   return resolve;
 }
 

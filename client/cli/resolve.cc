@@ -10,6 +10,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "cluster/discovery.h"
+#include "cluster/job_size.h"
 #include "collectives/fault.h"
 
 namespace muster::cli {
@@ -118,6 +119,10 @@ int Resolve(const ResolveFlags& flags) {
   const absl::StatusOr<cluster::Discovery> found =
       cluster::Discover(environment);
   if (!found.ok()) return Fail(found.status());
+  if (!environment.Has("MUSTER_ADDRESS")) {
+    const absl::Status alone = cluster::CheckNoUnknownJob(environment, *found);
+    if (!alone.ok()) return Fail(alone);
+  }
   const absl::StatusOr<std::optional<int>> self =
       FindPlace(*found, environment);
   if (!self.ok()) return Fail(self.status(), kBadUsage);

@@ -27,6 +27,7 @@
 #include "cluster/credentials.h"
 #include "cluster/devices.h"
 #include "cluster/discovery.h"
+#include "cluster/job_size.h"
 #include "collectives/fault.h"
 
 namespace muster::cli {
@@ -213,6 +214,11 @@ int RunDiscovered(const RunFlags& flags,
   if (flags.workers) return RunLocalCluster(flags, environment, {}, devices);
   absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
   if (!found.ok()) return Fail(found.status());
+  // Within another `muster run`, the variables are that one's.
+  if (!environment.Has("MUSTER_DAEMON_PID")) {
+    const absl::Status alone = cluster::CheckNoUnknownJob(environment, *found);
+    if (!alone.ok()) return Fail(alone, kBadUsage);
+  }
   const std::optional<cluster::Launch>& launch = found->launch;
   if (launch && (launch->enrolls || launch->local_size > 1)) {
     Say(absl::StrCat(

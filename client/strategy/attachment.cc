@@ -154,6 +154,7 @@ class Attacher {
   }
 
   absl::Status FillInOptions() {
+    chose_address_ = !options_.address.empty();
     if ((multi_worker() || remote()) && options_.address.empty()) {
       options_.address = EnvironmentVariable("MUSTER_ADDRESS");
     }
@@ -281,8 +282,11 @@ class Attacher {
   }
 
   absl::Status CompareWithLauncher() {
-    if (!host_) return absl::OkStatus();
     const Group& first = attachment_.connections.front();
+    if (multi_worker() && !chose_address_) {
+      WarnIfAlone(cluster::Environment::OfThisProcess(), first.size());
+    }
+    if (!host_) return absl::OkStatus();
     if (!chose_devices_) host_->WarnIfRenumbered(first.rank(), first.size());
     return host_->CheckSize(first.size());
   }
@@ -328,6 +332,7 @@ class Attacher {
 
   StrategyOptions options_;
   std::optional<HostDaemon> host_;
+  bool chose_address_ = false;
   bool chose_devices_ = false;
   // Slots, in rising order.
   std::vector<int> used_;

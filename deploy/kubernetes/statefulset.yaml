@@ -4,6 +4,7 @@
 #   kubectl create secret generic muster-tls --from-file=certs/cluster
 #   kubectl apply -f statefulset.yaml
 #   kubectl exec muster-0 -- muster status
+#   for i in 0 1 2; do kubectl exec muster-$i -c replica -- muster-demo & done
 
 apiVersion: v1
 kind: Service
@@ -39,8 +40,6 @@ spec:
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       containers:
-        # Replicas go in a second container, of the same user, whose
-        # MUSTER_ADDRESS is localhost:7070.
         - name: musterd
           image: muster
           imagePullPolicy: IfNotPresent
@@ -59,10 +58,21 @@ spec:
               command: [muster, status, --local]
             timeoutSeconds: 5
           livenessProbe: *probe
-          securityContext:
+          securityContext: &limits
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+        # Put your own image and program here, to run as the same user.
+        - name: replica
+          image: muster
+          imagePullPolicy: IfNotPresent
+          command: [sleep, infinity]
+          env:
+            - {name: MUSTER_ADDRESS, value: "localhost:7070"}
+            - {name: MUSTER_TLS_DIR, value: /etc/muster/tls}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/muster/tls, readOnly: true}
+          securityContext: *limits
       volumes:
         - name: tls
           secret: {secretName: muster-tls, defaultMode: 288} # 0440

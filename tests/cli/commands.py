@@ -29,6 +29,8 @@ def _clean_environment():
         "MASTER_",
         "OMPI_",
         "PMI_",
+        "PMIX_",
+        "MPI_",
         "SLURM_",
         "KUBERNETES_",
         "LOCAL_",

@@ -1,4 +1,4 @@
-"""Jobs under srun, mpirun and torchrun, whose variables the tests set themselves."""
+"""Jobs under each launcher, whose variables the tests set themselves."""
 
 import contextlib
 import json
@@ -52,6 +52,26 @@ def mpirun(rank, counts, cyclic=False):
         "PMIX_NAMESPACE": os.getpid(),
         "PMIX_SERVER_URI2": place["SLURM_NODEID"],
         "MUSTER_RESOLVER": "127.0.0.1",
+    }
+
+
+def virtual_torchrun(rank, counts):
+    variables = torchrun(rank, counts)
+    log = f"/logs/attempt_0/{variables['LOCAL_RANK']}/error.json"
+    return variables | {"LOCAL_RANK": 0, "TORCHELASTIC_ERROR_FILE": log}
+
+
+def deepspeed(rank, counts):
+    place = slurm(rank, counts)
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": sum(counts),
+        "LOCAL_RANK": place["SLURM_LOCALID"],
+        "LOCAL_SIZE": counts[place["SLURM_NODEID"]],
+        "CROSS_RANK": place["SLURM_NODEID"],
+        "CROSS_SIZE": len(counts),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": os.getpid(),
     }
 
 
@@ -126,6 +146,64 @@ class LauncherTest(CommandTest):
                     jobs += self.launch_all(launcher, counts, [last])
                     self.assert_gathered(jobs, [*early, last])
                     self.assertEqual([job.err for job in jobs], [""] * len(jobs))
+
+    def test_deepspeed_and_virtual_local_ranks(self):
+        for launcher in (deepspeed, virtual_torchrun):
+            for counts in ([3], [1, 2, 2]):
+                with self.subTest(launcher=launcher.__name__, counts=counts):
+                    jobs = self.launch_all(launcher, counts)
+                    self.assert_gathered(jobs, list(range(sum(counts))))
+
+    def test_a_heterogeneous_step_goes_by_the_names_of_its_nodes(self):
+        # The first component has one task, on the node that is listed last.
+        places = [("127.0.0.2", 0, 0), ("127.0.0.1", 1, 0), ("127.0.0.1", 1, 1)]
+        jobs = [
+            self.launch(
+                slurm(rank, [2, 1]),
+                value=rank,
+                SLURMD_NODENAME=name,
+                SLURM_NODEID=node,
+                SLURM_LOCALID=local,
+            )
+            for rank, (name, node, local) in enumerate(places)
+        ]
+        self.assert_gathered(jobs, [1, 2, 0])
+
+    def test_an_unknown_launchers_process_never_works_alone(self):
+        self.write_cluster_file(1)
+        for setting in (
+            "PMIX_RANK=1",
+            "PMI_RANK=1",
+            "FLUX_JOB_SIZE=2",
+            "HOROVOD_SIZE=2",
+        ):
+            name, value = setting.split("=")
+            for words, status in (
+                ("", 1),
+                ("env MUSTER_CLUSTER=cluster.json muster-demo", 1),
+                ("muster-training multi_worker_mirrored", 1),
+                ("muster bench", 1),
+                ("muster resolve", 1),
+                ("muster run true", 2),
+            ):
+                with self.subTest(setting, words=words):
+                    job = self.launch({name: value}, *words.split())
+                    self.assertIn(f"{name} says", self.finish(job, status).err)
+        words = "muster run --workers 1 muster all-gather in-0.npy -o 0.npy"
+        job = self.launch({"PMIX_RANK": 1}, *words.split())
+        self.assertEqual(self.finish(job).err, "")
+
+    def test_a_group_of_one_that_was_asked_for_says_so(self):
+        address = self.reserve_address()
+        daemon = self.start("musterd", "--listen", address)
+        self.until(lambda: "Listening" in daemon.err)
+        for more, reason in (
+            ({"MUSTER_ADDRESS": address}, "MUSTER_ADDRESS"),
+            (torchrun(0, [1]), "the innermost launcher"),
+        ):
+            for words in ((), ("muster-training", "multi_worker_mirrored")):
+                job = self.finish(self.launch(slurm(1, [1, 1]) | more, *words))
+                self.assertRegex(job.err, f"one of 2, but .* group of one, .*{reason}")
 
     def test_ranks_dealt_out_in_turn_are_renumbered_aloud(self):
         for launcher in (slurm, mpirun):

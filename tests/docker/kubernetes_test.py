@@ -5,7 +5,7 @@ import concurrent.futures
 import engine
 from containers import ContainerTest, certificates
 from engine import docker, until
-from manifests import pods_of
+from manifests import environment_of, pods_of
 
 
 class PodsTest(ContainerTest):
@@ -37,10 +37,15 @@ class PodsTest(ContainerTest):
         until(lambda: docker("exec", containers[0], *script, status=None), "readiness")
         containers += [self.start_pod(pod) for pod in pods[:2]]
 
+        (sidecar,) = pods[0].sidecars
+        (mount,) = sidecar["volumeMounts"]
+
         def run_sidecar(container):
             return docker(
-                *("run", f"--network=container:{container}", *self.tls),
-                *("-eMUSTER_ADDRESS=localhost:7070", engine.muster_image()),
+                *("run", f"--network=container:{container}"),
+                f"-v={certificates()}:{mount['mountPath']}:ro",
+                *(f"--env={n}={value}" for n, value in environment_of(sidecar).items()),
+                engine.muster_image(),
                 "muster-demo",
             )
 

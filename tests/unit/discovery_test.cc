@@ -12,6 +12,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cluster/host_list.h"
+#include "cluster/job_size.h"
+#include "cluster/kubernetes.h"
+#include "cluster/launchers.h"
 #include "cluster/registry.h"
 #include "proto/unique_fd.h"
 
@@ -34,6 +37,12 @@ constexpr char kOpenMpi[] =
     "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 "
     "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2 "
     "PMIX_NAMESPACE=88 MUSTER_RESOLVER=head MUSTER_PORT=9 ";
+constexpr char kDeepSpeed[] =
+    "RANK=3 WORLD_SIZE=6 LOCAL_RANK=1 LOCAL_SIZE=2 CROSS_RANK=1 CROSS_SIZE=3 "
+    "MASTER_ADDR=head MASTER_PORT=29500 MUSTER_PORT=9 ";
+constexpr char kHydra[] =
+    "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 "
+    "MUSTER_RESOLVER=head MUSTER_PORT=9 ";
 constexpr char kPod[] =
     "KUBERNETES_SERVICE_HOST=x MUSTER_WORKERS=2 HOSTNAME=my-job-1 ";
 constexpr char kTf[] =
@@ -152,7 +161,9 @@ TEST(Discovery, TakesTheSourcesInOrder) {
   size_t earlier = 0;
   for (const auto& [more, source] : Rows{{kPod, "Kubernetes"},
                                          {kSlurm, "Slurm"},
+                                         {kHydra, "Hydra"},
                                          {kOpenMpi, "Open MPI"},
+                                         {kDeepSpeed, "DeepSpeed"},
                                          {kTorchrun, "torchrun"},
                                          {kTf, "TF_CONFIG"},
                                          {file.variable(), "/dev/fd/"}}) {
@@ -170,6 +181,14 @@ TEST(Discovery, ReadsTfConfig) {
        {"MUSTER_DEVICES=many", "MUSTER_DEVICES: "},
        {"TF_CONFIG={}", "default:"},
        {R"(TF_CONFIG={"environment":"cloud"})", "default:"},
+       {R"(TF_CONFIG={"environment":"cloud","cluster":{},"task":{}})",
+        "default:"},
+       {R"(TF_CONFIG={"cluster":null,"task":{"trial":"1","type":null},"devices":null})",
+        "default:"},
+       {R"(TF_CONFIG={"cluster":{"worker":[]}})", "lists 0 workers"},
+       {R"(TF_CONFIG={"cluster":{},"task":{"tpye":"worker"}})",
+        "TF_CONFIG:1: "},
+       {R"(TF_CONFIG={"cluster":{},"task":"worker:1"})", "lists 0 workers"},
        {R"(TF_CONFIG={"task":{"type":"worker","index":1}})", "no \"cluster\""},
        {R"(TF_CONFIG={"sparseCluster":{}})", "TF_CONFIG:1: sparseCluster"},
        {R"(TF_CONFIG={"cluster":)", "TF_CONFIG:1: "},
@@ -186,6 +205,13 @@ TEST(Discovery, ReadsSlurm) {
       {{"", "Slurm: n1:9 *n2:9 n3:9 with 2."},
        {"SLURM_PROCID=3 SLURM_NODEID=0", "*n1:9 n2:9 n3:9 with 2."},  // Cyclic.
        {"SLURM_PROCID=4 SLURM_NODEID= SLURM_LOCALID=", "*n3:9 with 1."},
+       // A heterogeneous step, whose first component is on n2.
+       {"SLURM_PROCID=1 SLURM_NODEID=0 SLURMD_NODENAME=n2",
+        "n1:9 *n2:9 n3:9 with 2."},
+       {"SLURM_PROCID=0 SLURM_NODEID=0 SLURM_LOCALID=0 SLURMD_NODENAME=n3",
+        "*n3:9 with 1."},
+       {"LOCAL_WORLD_SIZE=8", "Slurm: n1:9 *n2:9 n3:9 with 2."},
+       {"LOCAL_WORLD_SIZE=2 WORLD_SIZE=5 RANK=3", "Slurm: "},
        {"SLURM_STEP_NODELIST= SLURM_JOB_NODELIST=n[1-3]", "default:"},
        {"SLURM_STEP_NODELIST=n[3-1]", "Slurm: SLURM_STEP_NODELIST: "},
        {"SLURM_STEP_NODELIST=n[1-2]", "counts for 3 nodes"},
@@ -238,6 +264,134 @@ TEST(Discovery, ReadsTorchrunAndOpenMpi) {
                    ->launch->enrollment);
 }
 
+TEST(Discovery, ReadsDeepSpeedAndHydra) {
+  ExpectFound(kDeepSpeed,
+              {{"", "DeepSpeed: head:9 *? ? with 2."},
+               {"RANK=1 WORLD_SIZE=2", "DeepSpeed: *127.0.0.1:9 with 2."},
+               {"RANK=0", "RANK 0 cannot be LOCAL_RANK 1"},
+               {"CROSS_RANK=3", "CROSS_RANK must be"}});
+  ExpectFound(kHydra, {{"", "Hydra: head:9 with 2."},
+                       {"PMI_RANK=0", "*head:9 "},
+                       {"PMI_SIZE=2", "Hydra: *127.0.0.1:9 with 2."},
+                       {"PMI_RANK=0 MPI_LOCALRANKID=1", "must be the first"},
+                       {"MUSTER_RESOLVER=", "set MUSTER_RESOLVER"}});
+  // srun's own variables for PMI.
+  ExpectFound(kSlurm, {{"PMI_RANK=3 PMI_SIZE=5", "Slurm: "}});
+  EXPECT_NE(Discover(EnvironmentOf(kHydra, "I_MPI_HYDRA_UUID=a"))->spec.name,
+            Discover(EnvironmentOf(kHydra, "I_MPI_HYDRA_UUID=b"))->spec.name);
+}
+
+TEST(Discovery, FindsTheTrueLocalRankBehindAVirtualOne) {
+  for (const auto& [changes, local_rank] :
+       Rows{{"RANK=1 WORLD_SIZE=2", "1"},
+            {"RANK=1 GROUP_RANK=0", "1"},
+            {"RANK=6 WORLD_SIZE=7 GROUP_RANK=2", "1"},
+            {"RANK=5 WORLD_SIZE=7 GROUP_RANK=2", "0"},
+            {"RANK=2 TORCHELASTIC_ERROR_FILE=/t/attempt_0/1/error.json", "1"},
+            {"RANK=3 CUDA_VISIBLE_DEVICES=5", "1"},
+            // Nodes of 3, 2 and 1.
+            {"RANK=3", "0"},
+            {"RANK=3 CUDA_VISIBLE_DEVICES=5 "
+             "TORCHELASTIC_ERROR_FILE=/t/attempt_0/0/error.json",
+             "0"}}) {
+    const Launch launch =
+        FindLaunch(EnvironmentOf(kTorchrun, "LOCAL_RANK=0 ", changes)).value();
+    EXPECT_EQ(absl::StrCat(launch.local_rank), local_rank) << changes;
+  }
+}
+
+TEST(Discovery, OpenMpisLocalRanksNeedNotRiseWithItsRanks) {
+  constexpr char kThree[] =
+      "OMPI_COMM_WORLD_LOCAL_SIZE=3 OMPI_COMM_WORLD_LOCAL_RANK=2 ";
+  EXPECT_EQ(Discover(EnvironmentOf(kOpenMpi, kThree, "OMPI_COMM_WORLD_SIZE=3"))
+                .value()
+                .launch->local_rank,
+            1);
+  // Rank 0 may have a host to itself.
+  EXPECT_FALSE(
+      Discover(EnvironmentOf(kOpenMpi, kThree, "OMPI_COMM_WORLD_RANK=2"))
+          .value()
+          .launch->enrollment);
+}
+
+template <typename... Parts>
+std::string UnknownJobIn(const Parts&... parts) {
+  const Environment environment = EnvironmentOf(parts...);
+  return std::string(
+      CheckNoUnknownJob(environment, Discover(environment).value()).message());
+}
+
+TEST(JobSize, AJobThatCannotBeJoinedIsAnError) {
+  for (const std::string variable :
+       {"PMIX_RANK=1", "PMI_RANK=1", "PMI_ID=1", "PMI_SIZE=2",
+        "FLUX_JOB_SIZE=2", "FLUX_TASK_RANK=1", "HOROVOD_SIZE=2",
+        "PALS_RANKID=1", "WORLD_SIZE=2", "MV2_COMM_WORLD_SIZE=2",
+        "MV2_COMM_WORLD_RANK=1", "LOCAL_WORLD_SIZE=2", "LOCAL_RANK=1",
+        "MPI_LOCALNRANKS=2", "SLURM_PROCID=1"}) {
+    EXPECT_THAT(UnknownJobIn(variable),
+                testing::ContainsRegex(variable.substr(0, variable.find('=')) +
+                                       " says .* one of (at least )?2, "));
+  }
+  EXPECT_THAT(UnknownJobIn(kSlurm, "HOROVOD_SIZE=6"), HasSubstr("one of 6"));
+  EXPECT_THAT(UnknownJobIn(kHydra, "PMIX_RANK=4"), HasSubstr("at least 5"));
+}
+
+TEST(JobSize, AJobOfOneOrOfAKnownLauncherIsNot) {
+  EXPECT_EQ(UnknownJobIn("PMIX_RANK=0 PMI_SIZE=1 WORLD_SIZE=x RANK=8"), "");
+  // A batch script, outside any step.
+  EXPECT_EQ(UnknownJobIn("SLURM_PROCID=0 SLURM_NTASKS=4"), "");
+  EXPECT_EQ(UnknownJobIn(kSlurm, "PMIX_RANK=3 PMI_SIZE=5 LOCAL_WORLD_SIZE=8"),
+            "");
+  EXPECT_EQ(UnknownJobIn(kOpenMpi, "PMIX_RANK=1 HOROVOD_SIZE=4"), "");
+  EXPECT_EQ(UnknownJobIn(kOpenMpi, kTorchrun, "RANK=1 WORLD_SIZE=2"), "");
+}
+
+// "a-0.s *a-1.s", where the star marks this pod.
+std::string PodsOf(absl::string_view variables, absl::string_view hosts = "") {
+  const absl::StatusOr<Discovery> found =
+      ReadPod(EnvironmentOf(variables), hosts);
+  if (!found.ok()) return std::string(found.status().message());
+  std::vector<std::string> names;
+  for (const WorkerSpec& worker : found->spec.workers) {
+    names.push_back((worker.task == found->spec.task ? "*" : "") +
+                    worker.address.host);
+  }
+  return absl::StrJoin(names, " ");
+}
+
+TEST(Discovery, ReadsAJobSet) {
+  constexpr char kHosts[] =
+      "127.0.0.1\tlocalhost\n"
+      "10.1.2.3\tmy-set-w-1-0.my-set.ns.svc.cluster.local\tmy-set-w-1-0\n";
+  const std::string pod =
+      "HOSTNAME=my-set-w-1-0 JOB_COMPLETION_INDEX=0 MUSTER_WORKERS=2 ";
+  EXPECT_EQ(PodsOf(pod, kHosts), "*my-set-w-1-0.my-set my-set-w-1-1.my-set");
+  EXPECT_EQ(PodsOf(pod + "MUSTER_JOBS=2", kHosts),
+            "my-set-w-0-0.my-set my-set-w-0-1.my-set *my-set-w-1-0.my-set "
+            "my-set-w-1-1.my-set");
+  EXPECT_THAT(PodsOf(pod + "MUSTER_JOBS=2"), HasSubstr("set MUSTER_SERVICE"));
+  EXPECT_THAT(PodsOf(pod + "MUSTER_WORKERS=1", kHosts),
+              HasSubstr("set MUSTER_JOBS"));
+  EXPECT_THAT(PodsOf(pod + "HOSTNAME=my-set-w-2-0 MUSTER_JOBS=2", kHosts),
+              HasSubstr("none of the 2 Jobs"));
+}
+
+TEST(Discovery, ReadsALeaderWorkerSet) {
+  for (const auto& [variables, pods] :
+       Rows{{"HOSTNAME=s-4", "*s-4.s s-4-1.s s-4-2.s"},
+            {"HOSTNAME=s-4-2", "s-4.s s-4-1.s *s-4-2.s"},
+            {"HOSTNAME=v-2-1 LWS_WORKER_INDEX=0",
+             "*v-2-1.v-2 v-2-1-1.v-2 v-2-1-2.v-2"},
+            {"HOSTNAME=node LWS_WORKER_INDEX=1 LWS_LEADER_ADDRESS=s-4.s-4.ns",
+             "s-4.s-4.ns *s-4-1.s-4.ns s-4-2.s-4.ns"},
+            {"HOSTNAME=s-4-3", "is not that of one of"},
+            {"HOSTNAME=s-4 MUSTER_WORKERS=2", "differs from LWS_GROUP_SIZE"}}) {
+    EXPECT_THAT(PodsOf("LWS_GROUP_SIZE=3 " + variables), HasSubstr(pods));
+  }
+  EXPECT_THAT(Found("LWS_GROUP_SIZE=2 HOSTNAME=s-0"),
+              HasSubstr("Kubernetes: *s-0.s:7070 s-0-1.s:7070 "));
+}
+
 TEST(Discovery, ReadsKubernetes) {
   ExpectFound(
       kPod,
@@ -246,6 +400,11 @@ TEST(Discovery, ReadsKubernetes) {
         " *my-job-1.s.ns.svc:9 "},
        {"HOSTNAME=w-0.s.ns.svc.cluster.local", "*w-0.w:7070 w-1.w:7070 "},
        {"MUSTER_PORT=tcp://10.0.0.1:9", " *my-job-1.my-job:7070 "},
+       // With hostNetwork, HOSTNAME is set to the pod's name.
+       {"HOSTNAME=my-job-1-x7k2p JOB_COMPLETION_INDEX=1",
+        " *my-job-1.my-job:7070 "},
+       {"HOSTNAME=my-job-1-24567 JOB_COMPLETION_INDEX=1",
+        " *my-job-1.my-job:7070 "},
        {"MUSTER_WORKERS=", "default:"},
        {"MUSTER_WORKERS= JOB_COMPLETION_INDEX=1", "set MUSTER_WORKERS"},
        {"MUSTER_WORKERS=1", "is no worker"},
@@ -263,6 +422,11 @@ TEST(Discovery, AFileMayGiveOnlySettings) {
   EXPECT_EQ(found.spec.devices.size(), 2);
   EXPECT_EQ(found.spec.heartbeat_timeout, absl::Seconds(9));
   EXPECT_EQ(found.spec.security.tls_dir, "/t");
+  EXPECT_THAT(
+      Found(kSlurm,
+            PipedFile("{cluster: {}, task: null, resolver: null, devices: 3}")
+                .variable()),
+      HasSubstr("Slurm: n1:9 *n2:9 n3:9 with 3."));
   EXPECT_THAT(Found(PipedFile(kSettings).variable()),
               HasSubstr("has no \"cluster\" key"));
   EXPECT_THAT(Found(kSlurm, PipedFile("clutser: {worker: a:1}").variable()),
