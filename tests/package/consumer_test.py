@@ -101,6 +101,10 @@ class ConsumerTest(CommandTest):
         (self.folder / "musterd.service").write_text(unit)
         # It warns of a misspelt key, and still succeeds.
         self.assertEqual(self.do("systemd-analyze", "verify", "./musterd.service"), "")
+        settings = [line.partition("=") for line in unit.splitlines()]
+        self.assertIn(("StartLimitIntervalSec", "=", "0"), settings)
+        self.assertNotIn("PrivateTmp", [name for name, _, _ in settings])
+        self.assertRegex(unit, r"ExecStartPre=-\+\S*nvidia-modprobe --unified-memory")
 
         (address,) = self.write_cluster_file(1)
         command = unit.partition("ExecStart=")[2].splitlines()[0]
