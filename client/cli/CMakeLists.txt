@@ -23,6 +23,7 @@ add_executable(muster_command
   run.cc
   status.cc
   status_report.cc
+  stopped_tree.cc
   survey.cc
   trace.cc
   trace_events.cc

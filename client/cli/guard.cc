@@ -9,17 +9,15 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdint>
-#include <filesystem>
-#include <string>
-#include <system_error>
 #include <thread>
 
 #include "absl/status/status.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cli/console.h"
+#include "client/cli/stopped_tree.h"
 #include "client/process.h"
+#include "cluster/process_state.h"
 
 namespace muster::cli {
 namespace {
@@ -33,39 +31,44 @@ constexpr absl::Duration kTimeToTidyUp = absl::Milliseconds(250);
 std::atomic<int64_t> stop_deadline_nanos = 0;
 std::atomic<int> stop_signal = 0;
 
+bool IsIgnored(int signal) {
+  struct sigaction action = {};
+  sigaction(signal, nullptr, &action);
+  return action.sa_handler == SIG_IGN;
+}
+
+// `how` is SIG_BLOCK or SIG_UNBLOCK.
+void MaskSignal(int how, int signal) {
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, signal);
+  pthread_sigmask(how, &only, nullptr);
+}
+
 sigset_t StopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
   // Under nohup, a hang-up is no reason to stop.
-  struct sigaction action = {};
-  sigaction(SIGHUP, nullptr, &action);
-  if (action.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);
+  if (!IsIgnored(SIGHUP)) sigaddset(&signals, SIGHUP);
   return signals;
 }
 
 // A shell breaks out of a loop only if its command died of the Ctrl-C.
 [[noreturn]] void DieBy(int signal) {
   std::signal(signal, SIG_DFL);
-  sigset_t only;
-  sigemptyset(&only);
-  sigaddset(&only, signal);
-  pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
+  MaskSignal(SIG_UNBLOCK, signal);
   raise(signal);
   _exit(128 + signal);  // A container's first process is immune.
 }
 
 std::set<pid_t> ChildrenExcept(const std::set<pid_t>& spared) {
   std::set<pid_t> children;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc", error), end;
-       entry != end; entry.increment(error)) {
-    pid_t pid = 0;
+  for (const pid_t pid : cluster::AllProcesses()) {
     siginfo_t info;
     // Only for a child does waitid succeed.
-    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) &&
-        !spared.contains(pid) &&
+    if (!spared.contains(pid) &&
         waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0) {
       children.insert(pid);
     }
@@ -88,6 +91,9 @@ void KillDescendantsExcept(std::set<pid_t> spared) {
 
 // Has a thread of its own, since the job's may be stuck writing to a full pipe.
 [[noreturn]] void AwaitStop(sigset_t signals) {
+  // The parent may be killed while it has this process suspended. Each thread
+  // has such a signal of its own.
+  prctl(PR_SET_PDEATHSIG, SIGCONT);
   absl::Time deadline = absl::InfiniteFuture();
   while (absl::Now() < deadline + kTimeToTidyUp) {
     const timespec timeout = absl::ToTimespec(
@@ -111,11 +117,8 @@ void KillDescendantsExcept(std::set<pid_t> spared) {
   // Out of reach of a SIGKILL for the parent's group. The terminal then counts
   // this as a background job, which SIGTTOU could stop for writing.
   setpgid(0, 0);
-  sigset_t blocked;
-  sigemptyset(&blocked);
-  sigaddset(&blocked, SIGTTOU);
-  sigaddset(&blocked, SIGPIPE);
-  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+  MaskSignal(SIG_BLOCK, SIGTTOU);
+  MaskSignal(SIG_BLOCK, SIGPIPE);
   std::thread(AwaitStop, StopSignals()).detach();
 
   const int exit_status = job();
@@ -124,12 +127,22 @@ void KillDescendantsExcept(std::set<pid_t> spared) {
   _exit(exit_status);
 }
 
+// After Ctrl-Z, which reaches only this process. Returns once it may go on.
+void SuspendWith(pid_t child) {
+  // It stays pending for now, so that a SIGCONT meanwhile cancels it.
+  raise(SIGTSTP);
+  const StoppedTree job(child);
+  MaskSignal(SIG_UNBLOCK, SIGTSTP);
+  MaskSignal(SIG_BLOCK, SIGTSTP);
+}
+
 }  // namespace
 
 int RunGuarded(absl::FunctionRef<int()> job) {
   std::signal(SIGCHLD, SIG_DFL);
   sigset_t signals = StopSignals();
   sigaddset(&signals, SIGCHLD);
+  if (!IsIgnored(SIGTSTP)) sigaddset(&signals, SIGTSTP);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   // A shell that execs this program leaves it children that are not the job's.
@@ -143,7 +156,11 @@ int RunGuarded(absl::FunctionRef<int()> job) {
   int wait_status = 0;
   while (waitpid(child, &wait_status, WNOHANG) == 0) {
     const int signal = sigwaitinfo(&signals, nullptr);
-    if (signal > 0 && signal != SIGCHLD) kill(child, signal);
+    if (signal == SIGTSTP) {
+      SuspendWith(child);
+    } else if (signal > 0 && signal != SIGCHLD) {
+      kill(child, signal);
+    }
   }
   if (WIFEXITED(wait_status)) return WEXITSTATUS(wait_status);
 

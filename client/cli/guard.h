@@ -3,7 +3,8 @@
 // A process cannot clean up after its own SIGKILL, so there are two. The one
 // that the user started only waits, and passes on signals. Its child runs the
 // job, in a process group of its own. Each adopts orphaned descendants, and
-// whichever outlives the other kills them all.
+// whichever outlives the other kills them all. On Ctrl-Z the first suspends
+// them all with itself.
 
 #ifndef MUSTER_CLIENT_CLI_GUARD_H_
 #define MUSTER_CLIENT_CLI_GUARD_H_

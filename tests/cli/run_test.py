@@ -245,3 +245,51 @@ class CleanUpTest(RunTest):
         job.process.terminate()
         self.finish(job, -signal.SIGTERM)
         self.assertEqual(job.lines(), ["[0] ready", "[0] saved"])
+
+
+def descendants_of(pid):
+    return [p for child in children_of(pid) for p in (child, *descendants_of(child))]
+
+
+class SuspendTest(RunTest):
+    # The system ignores Ctrl-Z in a process group that no shell could resume.
+    SHELL = """if True:
+        import subprocess, sys
+        sys.exit(subprocess.run(sys.argv[1:], process_group=0).returncode)"""
+
+    def launch(self, flags, script, **options):
+        words = ["muster", "run", *flags.split(), "--", "sh", "-c", script]
+        return self.start(sys.executable, "-c", self.SHELL, *words, **options)
+
+    def states(self, job):
+        stats = map(stat_of, descendants_of(job.process.pid))
+        return [stat[0] for stat in stats if stat]
+
+    def suspend(self, job):
+        """Returns the launcher's pid."""
+        (launcher,) = children_of(job.process.pid)
+        os.killpg(launcher, signal.SIGTSTP)
+        # A shell that is starting a program waits for it in the state D.
+        self.until(lambda: stat_of(launcher)[0] == "T")
+        self.until(lambda: set(self.states(job)) <= {"T", "D"})
+        return launcher
+
+    def test_ctrl_z_stops_the_whole_job_and_it_goes_on_with_the_launcher(self):
+        os.mkfifo(self.folder / "go")
+        stubborn = "trap '' TSTP; setsid sleep 1000 & echo ready"
+        job = self.launch("--workers 2", f"{stubborn}; : <go; {JOIN}")
+        self.until(lambda: len(job.lines()) == 2)
+        for _ in range(2):
+            launcher = self.suspend(job)
+            # The launcher's two, and two each of daemons, shells and sleepers.
+            self.assertEqual(self.states(job), ["T"] * 8)
+            os.killpg(launcher, signal.SIGCONT)
+            self.until(lambda: "T" not in self.states(job))
+        with open(self.folder / "go", "r+b", buffering=0):
+            self.assertEqual(self.finish(job).err, "")
+
+    def test_a_suspended_job_that_is_killed_leaves_nothing(self):
+        job = self.launch("--workers 2", f"setsid sleep 1000 & echo; {FOREVER}")
+        self.until(lambda: len(job.lines()) == 2)
+        os.killpg(self.suspend(job), signal.SIGKILL)
+        self.await_no_processes()
