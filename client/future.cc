@@ -28,6 +28,8 @@ bool AnyFuture::WaitFor(absl::Duration duration) const {
 
 void AnyFuture::Cancel() const { session_->Cancel(*call_); }
 
+bool AnyFuture::unanimous() const { return Wait().ok() && call_->verdict; }
+
 double AnyFuture::progress() const { return call_->progress; }
 
 internal::Results AnyFuture::results() const { return call_->results(); }

@@ -29,6 +29,9 @@ CallSpec SpecOf(v1::Collective collective, const Options& options,
   if constexpr (requires { options.out; }) spec.outputs = options.out.tensors();
   if constexpr (requires { options.sizes; }) spec.sizes = options.sizes;
   if constexpr (requires { options.tag; }) spec.descriptor.set_tag(options.tag);
+  if constexpr (requires { options.vote; }) {
+    if (options.vote) spec.descriptor.set_vote(true);
+  }
   if constexpr (requires { options.hint; }) {
     spec.descriptor.set_hint(static_cast<v1::Hint>(options.hint));
   }

@@ -184,18 +184,28 @@ absl::StatusOr<TensorView> ReadNpy(const std::string& path) {
 }
 
 absl::Status WriteNpy(const std::string& path, const TensorView& tensor) {
+  OutputFile file(path);
+  absl::Status status = file.Prepare();
+  if (status.ok()) status = WriteNpy(file, tensor);
+  if (status.ok()) status = file.Close();
+  if (status.ok()) status = file.Commit();
+  return status;
+}
+
+absl::Status WriteNpy(OutputFile& file, const TensorView& tensor) {
   const absl::StatusOr<std::string> header =
       tensor.status().ok() ? FormatNpyHeader(tensor.dtype(), tensor.shape())
                            : tensor.status();
   if (!header.ok()) {
-    return {header.status().code(), absl::StrCat("Cannot write ", path, ": ",
-                                                 header.status().message())};
+    return {header.status().code(),
+            absl::StrCat("Cannot write ", file.path(), ": ",
+                         header.status().message())};
   }
   constexpr int64_t kPackedBytes = int64_t{4} << 20;
   std::vector<std::byte> packed;
   bool header_sent = false;
   int64_t offset = 0;
-  return WriteWholeFile(path, [&]() -> absl::Span<const std::byte> {
+  return file.Write([&]() -> absl::Span<const std::byte> {
     if (!std::exchange(header_sent, true)) {
       return {reinterpret_cast<const std::byte*>(header->data()),
               header->size()};

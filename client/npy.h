@@ -30,10 +30,12 @@ absl::StatusOr<TensorView> ParseNpy(absl::Span<const std::byte> bytes,
 // to the file does not affect it. Errors name the path.
 absl::StatusOr<TensorView> ReadNpy(const std::string& path);
 
-// Writes `tensor` in row-major order, with the guarantees of WriteWholeFile.
+// Writes `tensor` in row-major order, with the guarantees of an OutputFile.
 // CheckWritable finds a bad path ahead of time. Returns INVALID_ARGUMENT for
 // bfloat16 and float8, which the format lacks.
 absl::Status WriteNpy(const std::string& path, const TensorView& tensor);
+// The same as the Write step of `file`.
+absl::Status WriteNpy(OutputFile& file, const TensorView& tensor);
 
 }  // namespace muster::client
 

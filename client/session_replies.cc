@@ -191,7 +191,7 @@ void Session::GiveUp(Call& call, const absl::Status& error) {
 void Session::Finish(Call& call, const absl::Status& status) {
   eager_bytes_ -= call.eager_bytes;
   if (absl::IsUnavailable(status)) ++losses_;
-  if (status.ok() && call.verdict && call.subgroup == nullptr)
+  if (status.ok() && call.verdict && call.is_commit && call.subgroup == nullptr)
     ++place_.committed;
   if (!(unsent_.empty() && outdated_.empty()) &&
       (absl::IsUnavailable(status) || absl::IsCancelled(status) ||

@@ -146,7 +146,10 @@ void Epoch::Conclude(Call& call, absl::Time now) {
     nccl ? MoveByNccl(call, std::move(plan)) : Move(call, std::move(plan));
     return;
   }
-  if (agreement->For(0).verdict) ++commits_;
+  if (agreement->For(0).verdict &&
+      call.table[0]->collective == Collective::kCommit) {
+    ++commits_;
+  }
   std::optional<Bytes> output;
   End(call, Code::kOk, now, [&](int rank, Port& port) {
     const Outcome& outcome = agreement->For(rank);

@@ -103,7 +103,6 @@ absl::InlinedVector<Outcome, 1> OutcomesOf(const Table& table, Path path) {
   if (traits.joins) Join(table, outcome);
   if (!lead.dense_rows.empty()) AddSparse(table, path, outcome);
   outcome.verdict =
-      lead.collective == Collective::kCommit &&
       std::all_of(table.begin(), table.end(),
                   [](const auto& descriptor) { return descriptor->vote; });
   return outcomes;

@@ -16,6 +16,7 @@ add_executable(muster_command
   guard.cc
   inquiry.cc
   job.cc
+  joint_output.cc
   main.cc
   progress_bar.cc
   relay.cc

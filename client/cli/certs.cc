@@ -50,18 +50,44 @@ absl::Status MakeFolder(const Path& path) {
   return absl::ErrnoToStatus(error.value(), "Cannot create " + path.string());
 }
 
-// No reader finds half of the file, or a key that is open to others.
-absl::Status Replace(const Path& path, const std::string& text, mode_t mode) {
-  std::string draft = path.string() + ".XXXXXX";
-  const proto::UniqueFd file(mkostemp(draft.data(), O_CLOEXEC));
-  int error = file.valid() ? WriteAll(file.get(), text) : errno;
-  if (error == 0 && (fchmod(file.get(), mode) != 0 || fsync(file.get()) != 0 ||
-                     std::rename(draft.c_str(), path.c_str()) != 0)) {
-    error = errno;
+struct PemFile {
+  Path path;
+  absl::string_view text;
+  mode_t mode = kPublic;
+  // Where it is written first.
+  std::string draft;
+};
+
+// Returns an errno, or 0.
+int WriteDraft(PemFile& file) {
+  std::string draft = file.path.string() + ".XXXXXX";
+  const proto::UniqueFd fd(mkostemp(draft.data(), O_CLOEXEC));
+  if (!fd.valid()) return errno;
+  file.draft = draft;
+  if (const int error = WriteAll(fd.get(), file.text); error != 0) return error;
+  return fchmod(fd.get(), file.mode) == 0 && fsync(fd.get()) == 0 ? 0 : errno;
+}
+
+// No reader finds half of a file, or a key that is open to others. All are
+// written before any is replaced, so that a full disk cannot leave a new key
+// beside an old certificate.
+absl::Status Replace(std::vector<PemFile> files) {
+  absl::Status status;
+  const auto note = [&status](int error, const PemFile& file) {
+    if (error == 0) return;
+    status = absl::ErrnoToStatus(error, "Cannot write " + file.path.string());
+  };
+  for (PemFile& file : files) {
+    if (status.ok()) note(WriteDraft(file), file);
   }
-  if (error == 0) return absl::OkStatus();
-  if (file.valid()) unlink(draft.c_str());
-  return absl::ErrnoToStatus(error, "Cannot write " + path.string());
+  for (const PemFile& file : files) {
+    if (status.ok() &&
+        std::rename(file.draft.c_str(), file.path.c_str()) != 0) {
+      note(errno, file);
+    }
+    if (!status.ok() && !file.draft.empty()) unlink(file.draft.c_str());
+  }
+  return status;
 }
 
 absl::StatusOr<cluster::KeyPair> MakeAuthority(const Path& folder) {
@@ -70,11 +96,9 @@ absl::StatusOr<cluster::KeyPair> MakeAuthority(const Path& folder) {
   absl::Status status = authority.status();
   if (status.ok()) status = MakeFolder(folder);
   if (status.ok()) {
-    status = Replace(folder / kAuthorityKeyFile, authority->key, kSecret);
-  }
-  if (status.ok()) {
-    status = Replace(folder / cluster::kAuthorityFile, authority->certificate,
-                     kPublic);
+    status =
+        Replace({{folder / kAuthorityKeyFile, authority->key, kSecret},
+                 {folder / cluster::kAuthorityFile, authority->certificate}});
   }
   if (status.ok()) {
     status = Print(absl::StrCat(
@@ -122,13 +146,11 @@ absl::Status Issue(const cluster::KeyPair& authority, const Path& folder,
                      status.message(), ". Start again in an empty folder."));
   }
   status = MakeFolder(folder);
-  for (const auto& [file, text] :
-       {std::pair(cluster::kAuthorityFile, &authority.certificate),
-        std::pair(cluster::kKeyFile, &issued->key),
-        std::pair(cluster::kCertificateFile, &issued->certificate)}) {
-    if (!status.ok()) return status;
+  if (status.ok()) {
     status =
-        Replace(folder / file, *text, text == &issued->key ? kSecret : kPublic);
+        Replace({{folder / cluster::kAuthorityFile, authority.certificate},
+                 {folder / cluster::kKeyFile, issued->key, kSecret},
+                 {folder / cluster::kCertificateFile, issued->certificate}});
   }
   if (!status.ok()) return status;
   return Print(absl::StrCat(

@@ -1,5 +1,6 @@
 // `muster all-gather` and `muster all-reduce`: one call, from file to file.
 
+#include <csignal>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -9,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/cli/joint_output.h"
 #include "client/cli/progress_bar.h"
 #include "client/npy.h"
 #include "client/timeout.h"
@@ -68,7 +70,12 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
   AwaitWithProgress(call, title);
   const absl::StatusOr<Tensor> result = call.Get();
   if (!result.ok()) return Fail(result.status());
-  const absl::Status written = client::WriteNpy(output, *result);
+  // Past `ulimit -f`, a write then fails with an error that all can be told.
+  std::signal(SIGXFSZ, SIG_IGN);
+  // Only commands vote. A program in the group would not take part in more.
+  const absl::Status written = call.unanimous()
+                                   ? WriteNpyJointly(*group, output, *result)
+                                   : client::WriteNpy(output, *result);
   return written.ok() ? 0 : Fail(written);
 }
 
@@ -82,7 +89,8 @@ int AllGather(const GatherFlags& flags) {
                                                        .key = flags.file.key,
                                                        .hint = hint,
                                                        .padded = flags.padded,
-                                                       .strict = flags.strict});
+                                                       .strict = flags.strict,
+                                                       .vote = true});
                  });
 }
 
@@ -94,7 +102,8 @@ int AllReduce(const ReduceFlags& flags) {
                    return group.AllReduceAsync(input, {.op = *op,
                                                        .name = flags.file.name,
                                                        .key = flags.file.key,
-                                                       .hint = hint});
+                                                       .hint = hint,
+                                                       .vote = true});
                  });
 }
 

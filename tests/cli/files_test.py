@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import unittest
 
 import numpy as np
 from commands import CommandTest
@@ -198,6 +200,97 @@ class RefusalTest(FilesTest):
         (self.folder / "out.npy").write_text("older")
         self.call("all-reduce", 2, status=1, output="out.npy")
         self.assertEqual((self.folder / "out.npy").read_text(), "older")
+
+
+UNSHARE = ("unshare", "--map-root-user", "--mount")
+
+
+def can_mount():
+    words = [*UNSHARE, "mount", "-t", "tmpfs", "probe", "/mnt"]
+    return subprocess.run(words, capture_output=True).returncode == 0
+
+
+@unittest.skipUnless(can_mount(), "It takes a mount namespace.")
+class FullDiskTest(FilesTest):
+    """Each of three ranks replaces its input, in a folder of its own."""
+
+    JOB = (
+        "muster run --workers 3 --keep-going -- "
+        "muster {} d{{rank}}/x.npy -o d{{rank}}/x.npy"
+    )
+    FILL = "cat /dev/zero >{0}/filler 2>/dev/null || true"
+
+    def setUp(self):
+        super().setUp()
+        self.parts = [values(rank, 50_000) for rank in range(3)]
+        for rank, part in enumerate(self.parts):
+            (self.folder / f"d{rank}").mkdir()
+            np.save(self.folder / f"d{rank}/x.npy", part)
+
+    def on_small_disk(self, folder, script, status=0):
+        """Runs the script while the folder is a file system of 1 MiB."""
+        steps = f"""
+            mv {folder} kept; mkdir {folder}
+            mount -t tmpfs -o size=1m small {folder}; cp -a kept/. {folder}; rm -r kept
+            status=0; ({script}) || status=$?
+            rm -f {folder}/filler; cp -a {folder} kept; umount {folder}
+            rmdir {folder}; mv kept {folder}; exit $status"""
+        return self.finish(self.start(*UNSHARE, "sh", "-ec", steps), status)
+
+    def assert_folders_hold(self, arrays):
+        for rank, array in enumerate(arrays):
+            self.assert_holds(f"d{rank}/x.npy", array)
+            self.assertEqual(os.listdir(self.folder / f"d{rank}"), ["x.npy"])
+
+    def assert_each_rank_says(self, job, *phrases):
+        for rank in range(3):
+            said = [line for line in job.err.split("\n") if line[:3] == f"[{rank}]"]
+            for phrase in phrases:
+                self.assertRegex("\n".join(said), phrase, job)
+
+    def test_one_full_disk_changes_no_file_and_a_second_try_is_right(self):
+        for call, folder in (("all-reduce", "d0"), ("all-gather --key 3", "d2")):
+            script = f"{self.FILL.format(folder)}; {self.JOB.format(call)}"
+            job = self.on_small_disk(folder, script, 1)
+            self.assert_each_rank_says(
+                job, f"{folder}/x.npy: No space left", "No file has changed"
+            )
+            self.assert_folders_hold(self.parts)
+        self.on_small_disk("d0", self.JOB.format("all-reduce"))
+        self.assert_folders_hold([sum(self.parts)] * 3)
+
+    def test_a_full_device_replaces_no_file(self):
+        for rank, target in enumerate(("d0/x.npy", "/dev/full", "d2/x.npy")):
+            (self.folder / f"out{rank}.npy").symlink_to(target)
+        self.save(self.parts)
+        job = self.call("all-reduce", 3, status=1)
+        self.assert_each_rank_says(job, "out1.npy: No space", "No file has been")
+        self.assert_folders_hold(self.parts)
+
+    def test_a_failure_after_the_vote_says_which_files_changed(self):
+        # A mount point can be written, but nothing can be renamed over it.
+        script = f"mount --bind d1/x.npy d1/x.npy; {self.JOB.format('all-reduce')}"
+        job = self.finish(self.start(*UNSHARE, "sh", "-ec", script), 1)
+        self.assert_each_rank_says(
+            job,
+            "Cannot write d1/x.npy: Device or resource busy",
+            r"Changed: d[02]/x.npy \(rank [02]\), d[02]/x.npy \(rank [02]\)\.",
+            r"Unchanged: d1/x.npy \(rank 1\)\.",
+        )
+        total = sum(self.parts)
+        self.assert_folders_hold([total, self.parts[1], total])
+
+    def test_renewing_a_certificate_changes_all_of_its_files_or_none(self):
+        self.muster("certs", "certs")
+        files = sorted((self.folder / "certs/cluster").iterdir())
+        before = [file.read_bytes() for file in files]
+        # Each of the three files takes a page, and there is room for two.
+        page = os.sysconf("SC_PAGE_SIZE")
+        script = f"{self.FILL.format('certs')}; truncate -s -{2 * page} certs/filler"
+        job = self.on_small_disk("certs", f"{script}; muster certs certs", 1)
+        self.assertIn("No space left", job.err)
+        self.assertEqual(sorted((self.folder / "certs/cluster").iterdir()), files)
+        self.assertEqual([file.read_bytes() for file in files], before)
 
 
 class SlowReplicaTest(FilesTest):

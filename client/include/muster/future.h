@@ -49,6 +49,10 @@ class AnyFuture {
   // in place on memory from Group::Empty reports only those two.
   double progress() const;
 
+  // Waits until an AllReduce or an AllGather ends, and returns whether it
+  // succeeded with `vote` set on every replica.
+  bool unanimous() const;
+
  protected:
   AnyFuture(std::shared_ptr<client::Session> session,
             std::shared_ptr<client::Call> call)

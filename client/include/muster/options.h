@@ -86,6 +86,8 @@ struct ReduceOptions {
   // kFloat16 or kBFloat16: float32 sums and means travel between workers in
   // that type. docs/collectives.md gives the error bound.
   std::optional<DType> compression;
+  // A flag that travels with the call, for Future::unanimous.
+  bool vote = false;
 };
 
 struct GatherOptions {
@@ -104,6 +106,8 @@ struct GatherOptions {
   // If given, gets each rank's length along the axis (for a list, one tensor
   // after another) when the call succeeds. It must last until the call ends.
   std::vector<int64_t>* sizes = nullptr;
+  // As in ReduceOptions.
+  bool vote = false;
 };
 
 struct BroadcastOptions {

@@ -1,0 +1,136 @@
+#include "client/cli/joint_output.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "client/npy.h"
+#include "client/output_file.h"
+
+namespace muster::cli {
+namespace {
+
+// How a step went on one replica.
+struct StepReport {
+  int rank = 0;
+  std::string path;
+  // Empty if it succeeded.
+  std::string problem;
+};
+using StepReports = std::vector<StepReport>;
+
+// Returns every replica's report, starting with this one's. It fails only if
+// the group breaks.
+absl::StatusOr<StepReports> ExchangeReports(Group& group, const char* step,
+                                            const std::string& path,
+                                            const absl::Status& own) {
+  const std::string text = path + '\0' + std::string(own.message());
+  const std::vector<uint8_t> bytes(text.begin(), text.end());
+  std::vector<int64_t> sizes;
+  const absl::StatusOr<Tensor> all =
+      group.AllGather(TensorView(bytes), {.name = step, .sizes = &sizes});
+  if (!all.ok()) return all.status();
+
+  StepReports reports;
+  const char* next = reinterpret_cast<const char*>(all->data());
+  for (const int64_t size : sizes) {
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(absl::string_view(next, size), absl::MaxSplits('\0', 1));
+    reports.push_back(
+        {static_cast<int>(reports.size()), parts.first, parts.second});
+    next += size;
+  }
+  std::rotate(reports.begin(), reports.begin() + group.rank(), reports.end());
+  return reports;
+}
+
+// Every replica says its own part first, so that nothing goes unsaid.
+std::string JoinFirstFew(std::vector<std::string> items, const char* between) {
+  constexpr size_t kMostItems = 16;
+  if (items.size() > kMostItems) {
+    const size_t more = items.size() - kMostItems;
+    items.resize(kMostItems);
+    items.push_back(absl::StrCat("and ", more, " more"));
+  }
+  return absl::StrJoin(items, between);
+}
+
+absl::Status FirstProblems(const absl::StatusOr<StepReports>& reports) {
+  if (!reports.ok()) return reports.status();
+  std::vector<std::string> lines;
+  for (const StepReport& report : *reports) {
+    if (report.problem.empty()) continue;
+    lines.push_back(absl::StrCat("Rank ", report.rank, ": ", report.problem));
+  }
+  if (lines.empty()) return absl::OkStatus();
+  return absl::AbortedError(JoinFirstFew(std::move(lines), "\n"));
+}
+
+std::string ListOutputs(const StepReports& reports, bool changed) {
+  std::vector<std::string> paths;
+  for (const StepReport& report : reports) {
+    if (report.problem.empty() != changed) continue;
+    paths.push_back(absl::StrCat(report.path, " (rank ", report.rank, ")"));
+  }
+  return paths.empty() ? "none" : JoinFirstFew(std::move(paths), ", ");
+}
+
+absl::Status WithLine(const absl::Status& error, absl::string_view line) {
+  return {error.code(), absl::StrCat(error.message(), "\n", line)};
+}
+
+// For when the group breaks once the others may have begun to rename.
+absl::Status InDoubt(const absl::Status& error, const std::string& path,
+                     bool changed) {
+  return WithLine(
+      error, absl::StrCat(changed ? "Changed: " : "Unchanged: ", path,
+                          ". The other ranks' outputs may have changed or not; "
+                          "each rank that is alive says so for its own."));
+}
+
+absl::Status CommitJointly(Group& group, client::OutputFile& file) {
+  const absl::Status own = file.Commit();
+  const absl::StatusOr<StepReports> reports =
+      ExchangeReports(group, "rename the output", file.path(), own);
+  const absl::Status all = FirstProblems(reports);
+  if (all.ok()) return all;
+  if (!reports.ok()) {
+    return InDoubt(own.ok() ? all : WithLine(own, all.message()), file.path(),
+                   own.ok());
+  }
+  return WithLine(
+      all, absl::StrCat("Changed: ", ListOutputs(*reports, true),
+                        ".\nUnchanged: ", ListOutputs(*reports, false), "."));
+}
+
+}  // namespace
+
+// The first vote may wait long for a slow disk. Until it is over the file has
+// no name, so that a kill leaves nothing behind, and what is written directly
+// is not touched. Those steps can fail too, and so there is a second vote.
+absl::Status WriteNpyJointly(Group& group, const std::string& path,
+                             const TensorView& tensor) {
+  client::OutputFile file(path);
+  absl::Status own = file.Prepare();
+  if (own.ok() && !file.direct()) own = client::WriteNpy(file, tensor);
+  absl::Status all =
+      FirstProblems(ExchangeReports(group, "write the output", path, own));
+  if (!all.ok()) return WithLine(all, "No file has changed.");
+
+  if (file.direct()) own = client::WriteNpy(file, tensor);
+  if (own.ok()) own = file.Close();
+  const absl::StatusOr<StepReports> reports =
+      ExchangeReports(group, "close the output", path, own);
+  all = FirstProblems(reports);
+  if (all.ok()) return CommitJointly(group, file);
+  return reports.ok() ? WithLine(all, "No file has been replaced.")
+                      : InDoubt(all, path, file.direct());
+}
+
+}  // namespace muster::cli
