@@ -2,10 +2,9 @@
 
 #include "muster/group.h"
 
-#include <algorithm>
+#include <cstddef>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "client/call.h"
 #include "client/connect.h"
 #include "client/session.h"
@@ -54,28 +53,20 @@ absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
       (subgroup_->closed || epoch() != session_->place().epoch)) {
     return absl::FailedPreconditionError("The parent group has ended.");
   }
-  if (options.name.size() > collectives::kMaxNameBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "A subgroup's name may have ", collectives::kMaxNameBytes, " bytes."));
-  }
-  std::vector<int> members(ranks.begin(), ranks.end());
-  std::sort(members.begin(), members.end());
-  if (!std::binary_search(members.begin(), members.end(), rank()) ||
-      members.front() < 0 || members.back() >= size() ||
-      std::adjacent_find(members.begin(), members.end()) != members.end()) {
-    return collectives::Fault(
-        absl::StatusCode::kInvalidArgument,
-        absl::StrCat("A subgroup takes different ranks from 0 to ", size() - 1,
-                     ", and the caller's own, ", rank(), ", must be one."),
-        {rank()});
-  }
+  // The daemon checks the arguments, so that the other members hear of a fault.
   v1::OpenGroup open;
   if (subgroup_ != nullptr) open.set_group(subgroup_->key);
   open.set_name(
       collectives::Printable(options.name, collectives::kMaxNameBytes));
-  for (const int member : members)
-    open.add_ranks(subgroup_ ? subgroup_->ranks[member] : member);
-  auto opened = session_->Open(std::move(open), options.timeout);
+  const int count = size();
+  for (const int member : ranks.subspan(0, 2 * static_cast<size_t>(count))) {
+    const bool exists = member >= 0 && member < count;
+    open.add_ranks(!exists     ? -1
+                   : subgroup_ ? subgroup_->ranks[member]
+                               : member);
+  }
+  auto opened =
+      session_->Open(subgroup_.get(), std::move(open), options.timeout);
   if (!opened.ok()) return opened.status();
   return Group(session_, *std::move(opened));
 }
@@ -89,7 +80,7 @@ absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size,
   v1::OpenGroup open;
   open.set_group_key(group_key);
   open.set_group_size(group_size);
-  auto opened = session_->Open(std::move(open), timeout);
+  auto opened = session_->Open(nullptr, std::move(open), timeout);
   if (!opened.ok()) return opened.status();
   return Group(session_, *std::move(opened));
 }

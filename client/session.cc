@@ -102,6 +102,7 @@ absl::Status Session::Reform(int min_size,
   request.mutable_reform()->set_timeout_seconds(
       absl::ToDoubleSeconds(timeout.value_or(timeout_)));
   Lock lock(mutex_);
+  request.mutable_reform()->set_repeats(join_interrupted_at_ == ids_);
   if (!joining_) outdated_.merge(unsent_);
   absl::Status status = Join(lock, request);
   // They would keep the next epoch's calls from their buffers.
@@ -115,15 +116,16 @@ absl::Status Session::Join(Lock& lock, v1::Request& request) {
         "Another thread is in Reform already.");
   }
   joining_ = true;
-  if (!std::exchange(join_asked_, true)) Send(request);
+  ++joins_unanswered_;
+  Send(request);
   bool interrupted = false;
   Await(
-      lock, [this] { return join_result_.has_value(); },
-      absl::InfiniteDuration(), interrupted);
+      lock, [this] { return joins_unanswered_ == 0; }, absl::InfiniteDuration(),
+      interrupted);
   joining_ = false;
+  join_interrupted_at_ = interrupted ? std::optional(ids_) : std::nullopt;
   if (interrupted) return Interrupted();
-  join_asked_ = false;
-  return std::exchange(join_result_, std::nullopt).value_or(error_);
+  return joins_unanswered_ == 0 ? join_result_ : error_;
 }
 
 bool Session::heard() {
@@ -194,6 +196,7 @@ void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   v1::Request& request = *v1::Request::default_instance().New(&arena);
   v1::Call& message = *request.mutable_call();
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
+  message.set_asynchronous(!awaited);
   if (spec.refusal.ok()) spec.refusal = call->Adapt(spec);
   if (spec.refusal.ok()) spec.refusal = Route(spec, *call);
   call->Prepare(std::move(spec), message);
@@ -333,15 +336,15 @@ void Session::SendAbort(const Subgroup* subgroup, absl::string_view reason) {
 }
 
 absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
-    v1::OpenGroup open, std::optional<absl::Duration> timeout) {
+    const Subgroup* parent, v1::OpenGroup open,
+    std::optional<absl::Duration> timeout) {
   if (absl::Status status = CheckProcess(); !status.ok()) return status;
-  if (timeout && *timeout <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("The timeout must be positive.");
-  }
+  // To the daemon, 0 is the default. It tells all members of a negative one.
+  if (timeout == absl::ZeroDuration()) timeout = -absl::Seconds(1);
   const auto call = std::make_shared<Call>();
   {
     const Lock lock(mutex_);
-    if (absl::Status status = ErrorOf(nullptr); !status.ok()) return status;
+    if (absl::Status status = ErrorOf(parent); !status.ok()) return status;
     call->id = ++ids_;
     calls_[call->id] = call;
     open.set_id(call->id);
@@ -353,7 +356,8 @@ absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
   Wait(*call, absl::InfiniteDuration());
   if (call->status.ok()) return call->subgroup;
   if (call->subgroup != nullptr) Close(*call->subgroup);
-  return call->status;
+  const Lock lock(mutex_);
+  return error_.ok() ? call->status : ErrorOf(parent);
 }
 
 void Session::Close(const Subgroup& subgroup, bool failed) {

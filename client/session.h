@@ -76,7 +76,8 @@ class Session {
   void Abort(const Subgroup* subgroup, absl::string_view reason);
   // `open` lacks only its id and its timeout.
   absl::StatusOr<std::shared_ptr<const Subgroup>> Open(
-      v1::OpenGroup open, std::optional<absl::Duration> timeout);
+      const Subgroup* parent, v1::OpenGroup open,
+      std::optional<absl::Duration> timeout);
   void Close(const Subgroup& subgroup, bool failed = false);
   // How many calls have failed for the loss of a peer or of the daemon.
   int64_t losses() const { return losses_; }
@@ -167,9 +168,11 @@ class Session {
 
   v1::Joined joined_;
   Place place_;
-  std::optional<absl::Status> join_result_;
+  absl::Status join_result_;
   bool joining_ = false;
-  bool join_asked_ = false;  // It outlasts a wait that is interrupted.
+  // The daemon answers a request even if the wait for it was interrupted.
+  int joins_unanswered_ = 0;
+  std::optional<uint64_t> join_interrupted_at_;  // As ids_ was then.
 
   uint64_t ids_ = 0;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;

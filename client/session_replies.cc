@@ -90,6 +90,7 @@ void Session::Handle(v1::Reply& reply) {
 }
 
 void Session::OnJoined(const v1::Joined& joined) {
+  --joins_unanswered_;
   if (joined.has_error()) {
     join_result_ = Decode(joined.error());
     return;

@@ -19,6 +19,7 @@ target_link_libraries(muster_tensors
 # The roll call, plans, and the CPU engine that runs them.
 muster_library(muster_collectives
   agreement.cc
+  attempts.cc
   bytes.cc
   cpu_quota.cc
   descriptor.cc
@@ -26,6 +27,7 @@ muster_library(muster_collectives
   epoch_nccl.cc
   epoch_pairs.cc
   fault.cc
+  first_cause.cc
   flexible_inputs.cc
   fold.cc
   groups.cc

@@ -33,16 +33,18 @@ Roster WithNccl(Roster roster, const Gpus* gpus) {
 }  // namespace
 
 Epoch::Epoch(Roster roster, Outbox& outbox, Journal& journal, Team& team,
-             Gpus* gpus)
+             Gpus* gpus, LastErrors& last_errors, Inquest::Elsewhere elsewhere)
     : roster_(WithNccl(std::move(roster), gpus)),
       outbox_(outbox),
       journal_(journal),
       team_(team),
       gpus_(gpus),
+      last_errors_(last_errors),
       roll_call_(roster_),
       activity_(roster_.local().ranks),
-      inquest_(roster_, roll_call_, activity_, outbox),
       left_(roster_.size()),
+      inquest_(roster_, roll_call_, activity_, left_, std::move(elsewhere),
+               outbox),
       departed_(roster_.num_workers()),
       exited_(roster_.num_workers()) {}
 
@@ -58,7 +60,7 @@ void Epoch::Submit(int rank, Submission submission, absl::Time now) {
   const bool pairwise = submission.descriptor.traits().pairwise;
   if (broken_ || !left_[rank].error.ok() || (!error_.ok() && !pairwise)) {
     error_told_ = true;
-    return submission.TurnAway(error_);
+    return TurnAway(rank, submission, error_, now);
   }
   // A call that cannot go ahead still takes its turn, or this replica's later
   // calls would be matched with the wrong ones.
@@ -223,17 +225,26 @@ void Epoch::Cancel(int rank, const Port& port, absl::Time now) {
     if (call.seats[rank - roster_.local().first_rank].port.get() != &port) {
       continue;
     }
-    Break(Blame(Code::kCancelled, "Abort", {rank},
-                "cancelled " + Title(*call.table[rank], call.instance)),
-          now);
-    return;
+    return BreakFor(
+        rank, "cancelled " + Title(*call.table[rank], call.instance), now);
   }
 }
 
 void Epoch::Abort(int rank, absl::string_view reason, absl::Time now) {
-  Break(Blame(Code::kCancelled, "Abort", {rank},
-              "aborted: " + Printable(reason, kMaxReasonBytes)),
+  BreakFor(rank, "aborted: " + Printable(reason, kMaxReasonBytes), now);
+}
+
+void Epoch::BreakFor(int rank, absl::string_view deed, absl::Time now) {
+  Break(Excuse(Blame(Code::kCancelled, "Abort", {rank}, deed),
+               last_errors_.Of(roster_.members[rank].world_rank)),
         now);
+}
+
+absl::Status Epoch::Excuse(const absl::Status& error,
+                           const absl::Status& cause) const {
+  // A death in this group needs no further words.
+  if (!disorder_.ok() && CauseOf(roster_, disorder_) == cause) return disorder_;
+  return Following(roster_, error, cause);
 }
 
 void Epoch::Leave(int rank, absl::string_view how, absl::Time now) {
@@ -243,11 +254,16 @@ void Epoch::Leave(int rank, absl::string_view how, absl::Time now) {
   const auto unfinished = std::find_if(
       calls().begin(), calls().end(),
       [local](const Call& call) { return call.seats[local].port != nullptr; });
-  Departure departure{.rank = rank, .orderly = how == kLeft};
+  const int world_rank = roster_.members[rank].world_rank;
+  Departure departure{.rank = rank,
+                      .orderly = last_errors_.LeavesInOrder(world_rank, how),
+                      .cause = last_errors_.ReasonToLeave(world_rank, how)};
   if (unfinished != calls().end()) {
     departure.deed = absl::StrCat(
         how, " during ", Title(*unfinished->table[rank], unfinished->instance));
-    Break(Blame(Code::kUnavailable, "Peer lost", {rank}, departure.deed), now);
+    Break(Excuse(Blame(Code::kUnavailable, "Peer lost", {rank}, departure.deed),
+                 departure.cause),
+          now);
   } else if (activity.calls == 0) {
     departure.deed = absl::StrCat(how, " before its first call");
   } else {
@@ -256,7 +272,7 @@ void Epoch::Leave(int rank, absl::string_view how, absl::Time now) {
                      " call, ", activity.last.ToString());
   }
   Depart(departure, now);
-  departure.error = error_;
+  departure.error = broken_ ? breakage_ : error_;
   departure.broken = broken_;
   Broadcast(departure);
 }
@@ -264,17 +280,19 @@ void Epoch::Leave(int rank, absl::string_view how, absl::Time now) {
 void Epoch::Depart(const Departure& departure, absl::Time now) {
   Exit& exit = left_[departure.rank];
   if (!exit.error.ok()) return;
-  exit = {
-      Blame(Code::kUnavailable, "Peer lost", {departure.rank}, departure.deed),
-      departure.orderly};
   error_.Update(departure.error);
-  error_.Update(exit.error);
-  // Its partners hear of the first cause too, which it may only have reacted
-  // to, unless that was no more than an orderly departure.
-  const std::vector<int> blamed = RanksAtFault(error_);
-  if (blamed.size() != 1 || !IsRank(blamed[0]) || !left_[blamed[0]].orderly) {
-    exit.error = error_;
+  // The death that it reacted to may not have been heard of here yet.
+  if (!departure.orderly && !departure.cause.ok() &&
+      departure.cause == CauseOf(roster_, departure.error)) {
+    disorder_.Update(departure.error);
   }
+  exit = {Excuse(Blame(Code::kUnavailable, "Peer lost", {departure.rank},
+                       departure.deed),
+                 departure.cause),
+          departure.deed};
+  if (!departure.orderly) disorder_.Update(exit.error);
+  if (!disorder_.ok()) exit.error = disorder_;
+  error_.Update(exit.error);
   const int worker = roster_.members[departure.rank].worker;
   departed_[worker] = true;
   for (auto next = roll_call_.calls().begin();
@@ -290,10 +308,20 @@ void Epoch::Depart(const Departure& departure, absl::Time now) {
   }
 }
 
+// A departure follows all the frames of the replica's calls.
+bool Epoch::has_exited(int worker) const {
+  const auto first = left_.begin() + roster_.workers[worker].first_rank;
+  return exited_[worker] ||
+         std::none_of(first, first + roster_.workers[worker].ranks,
+                      [](const Exit& exit) { return exit.error.ok(); });
+}
+
 void Epoch::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
   const int worker = roster_.FindWorker(worker_id);
-  if (worker < 0 || exited_[worker]) return;
-  Break(Blame(Code::kUnavailable, "Peer lost", roster_.RanksOn(worker),
+  if (worker < 0 || has_exited(worker)) return;
+  std::vector<int> ranks = roster_.RanksOn(worker);
+  std::erase_if(ranks, [this](int rank) { return !left_[rank].error.ok(); });
+  Break(Blame(Code::kUnavailable, "Peer lost", ranks,
               absl::StrCat("cannot be reached, as ",
                            roster_.workers[worker].task, " ", why)),
         now);
@@ -302,15 +330,29 @@ void Epoch::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
 void Epoch::Break(const absl::Status& error, absl::Time now) {
   if (broken_) return;
   Fail(error, now);
-  Broadcast(collectives::Break{error_});
+  Broadcast(collectives::Break{breakage_});
+}
+
+// Leaving in good order harms nobody. A death may have led to anything that
+// follows, but a timeout has looked into its own cause, and a replica is not to
+// blame for a collective that it has finished.
+bool Epoch::Overrides(const absl::Status& error) const {
+  const auto is_finished_there = [](const Call& call) {
+    return !call.partner && std::any_of(call.seats.begin(), call.seats.end(),
+                                        [](const Call::Seat& seat) {
+                                          return seat.port != nullptr;
+                                        });
+  };
+  return disorder_.ok() || absl::IsDeadlineExceeded(error) ||
+         RanksAtFault(CauseOf(roster_, error)).empty() ||
+         std::any_of(calls().begin(), calls().end(), is_finished_there);
 }
 
 void Epoch::Fail(const absl::Status& error, absl::Time now) {
   if (broken_) return;
   if (error_.ok() || !calls().empty()) outbox_.Log(error.message());
-  // A replica that left has finished the calls that are still here, so it is
-  // not the one to blame for them.
-  if (!error_told_) error_ = error;
+  breakage_ = error_told_ ? error_ : error;
+  if (!error_told_) error_ = Overrides(error) ? error : disorder_;
   broken_ = true;
   nccl_.reset();
   matched_.clear();
@@ -407,6 +449,10 @@ void Epoch::End(Call& call, Code code, absl::Time now,
     if (port == nullptr) continue;
     const int rank = roster_.local().first_rank + local;
     tell(rank, *port);
+    if (code == Code::kOk) {
+      last_errors_.NoteSuccess(roster_.members[rank].world_rank,
+                               call.seats[local].arrived);
+    }
     journal_.Record({roster_.group, roster_.epoch, rank,
                      Caption(*call.table[rank], call.instance),
                      call.seats[local].arrived, now, code, call.engine,
@@ -416,8 +462,37 @@ void Epoch::End(Call& call, Code code, absl::Time now,
 }
 
 void Epoch::FailCall(Call& call, const absl::Status& error, absl::Time now) {
-  End(call, error.code(), now,
-      [&](int /*rank*/, Port& port) { port.Fail(error); });
+  End(call, error.code(), now, [&](int rank, Port& port) {
+    const Call::Seat& seat = call.seats[rank - roster_.local().first_rank];
+    port.Fail(Tell(rank, call.table[rank]->collective, seat.asynchronous, error,
+                   now));
+  });
+}
+
+void Epoch::TurnAway(int rank, const Submission& submission,
+                     const absl::Status& error, absl::Time now) {
+  submission.TurnAway(Tell(rank, submission.descriptor.collective,
+                           submission.asynchronous, error, now));
+}
+
+absl::Status Epoch::Tell(int rank, Collective collective, bool asynchronous,
+                         const absl::Status& error, absl::Time now) {
+  using Kind = LastErrors::Kind;
+  const bool creation = collective == Collective::kSubgroup;
+  const bool refused = creation && (absl::IsInvalidArgument(error) ||
+                                    absl::IsResourceExhausted(error));
+  const absl::Status cause = CauseOf(roster_, error);
+  // Other errors leave the replica free to go on.
+  if (absl::IsUnavailable(error) || (broken_ && !refused)) {
+    Kind kind = broken_ || !disorder_.ok() ? Kind::kLoss : Kind::kLeaving;
+    if (!absl::IsUnavailable(error)) kind = Kind::kGivenUp;
+    last_errors_.Note(roster_.members[rank].world_rank, cause, kind,
+                      asynchronous, now);
+  }
+  if (!creation || roster_.parent == nullptr) return error;
+  // The replica has made that call on the parent.
+  return Fault(error.code(), error.message(),
+               roster_.parent->FromWorld(RanksAtFault(cause)));
 }
 
 void Epoch::Broadcast(const Frame::Body& body) {

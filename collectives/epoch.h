@@ -6,7 +6,8 @@
 //
 // An epoch ends in one of two ways. When a replica leaves between calls, those
 // that it has finished still run to their end elsewhere and only later ones
-// fail. When the epoch breaks, every call fails at once. The first cause wins.
+// fail. When the epoch breaks, every call fails at once. The first cause wins,
+// so a replica that leaves or aborts because of an error is not blamed for it.
 
 #ifndef MUSTER_COLLECTIVES_EPOCH_H_
 #define MUSTER_COLLECTIVES_EPOCH_H_
@@ -27,6 +28,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/agreement.h"
+#include "collectives/first_cause.h"
 #include "collectives/frame.h"
 #include "collectives/inquest.h"
 #include "collectives/journal.h"
@@ -41,14 +43,12 @@ namespace muster::collectives {
 class Gpus;
 class NcclLane;
 
-// How a replica leaves in good order.
-inline constexpr absl::string_view kLeft = "left";
-
 class Epoch {
  public:
-  // `gpus` is null on a worker without any.
-  Epoch(Roster roster, Outbox& outbox, Journal& journal, Team& team,
-        Gpus* gpus);
+  // `gpus` is null on a worker without any. The last two are what the worker's
+  // groups know of each other's calls.
+  Epoch(Roster roster, Outbox& outbox, Journal& journal, Team& team, Gpus* gpus,
+        LastErrors& last_errors, Inquest::Elsewhere elsewhere);
   Epoch(const Epoch&) = delete;
   Epoch& operator=(const Epoch&) = delete;
   ~Epoch();
@@ -78,8 +78,11 @@ class Epoch {
   // Why new calls fail, if they do.
   const absl::Status& error() const { return error_; }
   bool broken() const { return broken_; }
-  // Whether the worker has said farewell, so that losing it is no loss.
-  bool has_exited(int worker) const { return exited_[worker]; }
+  // What broke it. Other workers are told this and not error(), as their calls
+  // may wait for it and not for a replica that has left before.
+  const absl::Status& breakage() const { return breakage_; }
+  // Whether the worker's replicas have all left, so that losing it is no loss.
+  bool has_exited(int worker) const;
   // Whether a local replica is in any call.
   bool in_call() const { return !broken_ && roll_call_.seated() > 0; }
   // The steps that local replicas have seen committed in this epoch.
@@ -89,6 +92,11 @@ class Epoch {
     return completed_[static_cast<int>(engine)];
   }
   const std::list<Call>& calls() const { return roll_call_.calls(); }
+  // How many calls without a key a local replica has made.
+  int64_t entered(int rank) const {
+    return roll_call_.entered(rank - roster_.local().first_rank);
+  }
+  const Inquest& inquest() const { return inquest_; }
 
  private:
   // Calls without a key move in the order of their numbers. Keyed calls may be
@@ -125,6 +133,13 @@ class Epoch {
   void Move(Call& call, Plan plan);
   void LaunchKeyed();
   void Depart(const Departure& departure, absl::Time now);
+  // Breaks the epoch for a local replica's own deed.
+  void BreakFor(int rank, absl::string_view deed, absl::Time now);
+  // The error for a deed that followed `cause`, which may be OK.
+  absl::Status Excuse(const absl::Status& error,
+                      const absl::Status& cause) const;
+  // Whether `error` takes the place of what departures have left in error_.
+  bool Overrides(const absl::Status& error) const;
 
   // In epoch_pairs.cc.
   void SubmitPair(int rank, Submission submission, absl::Time now);
@@ -155,6 +170,8 @@ class Epoch {
   void On(int worker, const collectives::Break& broke, absl::Time now);
   void On(int worker, const Inquiry& inquiry, absl::Time now);
   void On(int worker, Testimony testimony, absl::Time now);
+  // Groups takes those of subgroups, and the world is never refused.
+  void On(int /*worker*/, const Refusal& /*refusal*/, absl::Time /*now*/) {}
   void On(int /*worker*/, const Heartbeat& /*beat*/, absl::Time /*now*/) {}
   void Reject(int worker, absl::string_view what, absl::Time now);
 
@@ -162,6 +179,11 @@ class Epoch {
   void End(Call& call, absl::StatusCode code, absl::Time now,
            absl::FunctionRef<void(int rank, Port&)> tell);
   void FailCall(Call& call, const absl::Status& error, absl::Time now);
+  void TurnAway(int rank, const Submission& submission,
+                const absl::Status& error, absl::Time now);
+  // Notes that a local replica is told an error, and returns it as it is told.
+  absl::Status Tell(int rank, Collective collective, bool asynchronous,
+                    const absl::Status& error, absl::Time now);
   void Send(int worker, Frame::Body body);
   void Broadcast(const Frame::Body& body);
   absl::Status Blame(absl::StatusCode code, absl::string_view what,
@@ -173,8 +195,10 @@ class Epoch {
   Journal& journal_;
   Team& team_;
   Gpus* const gpus_;
+  LastErrors& last_errors_;
   RollCall roll_call_;
   std::vector<Activity> activity_;  // By local replica.
+  std::vector<Exit> left_;          // By rank.
   Inquest inquest_;
   std::map<int, Lane> lanes_;
   Mailroom mailroom_;
@@ -196,18 +220,15 @@ class Epoch {
   // The reasons for ignoring a hint that have been logged.
   std::set<std::string> excuses_;
 
-  // By rank: what became of it, if it has left.
-  struct Exit {
-    absl::Status error;
-    bool orderly = false;
-  };
-  std::vector<Exit> left_;
   // By worker.
   std::vector<bool> departed_;
   std::vector<bool> exited_;
   absl::Status error_;
   bool error_told_ = false;  // Whether a call has failed with it.
+  // The error of the first departure that was not in good order.
+  absl::Status disorder_;
   bool broken_ = false;
+  absl::Status breakage_;
   int64_t commits_ = 0;
   std::array<int64_t, 3> completed_ = {};  // By Engine.
 };

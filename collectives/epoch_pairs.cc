@@ -28,7 +28,7 @@ void Epoch::SubmitPair(int rank, Submission submission, absl::Time now) {
         roster_, {{rank, true, std::string(status.message())}}));
   }
   if (status = PartnerError(rank, descriptor.root); !status.ok()) {
-    return submission.port->Fail(status);
+    return TurnAway(rank, submission, status, now);
   }
 
   Call& call = roll_call_.EnterAlone(rank, std::move(submission), now);
@@ -51,13 +51,11 @@ void Epoch::SubmitPair(int rank, Submission submission, absl::Time now) {
 // received.
 absl::Status Epoch::PartnerError(int rank, int partner) const {
   if (partner != kAll) return left_[partner].error;
-  int others_left = 0;
+  if (!disorder_.ok()) return disorder_;
   for (int other = 0; other < roster_.size(); ++other) {
-    if (other == rank || left_[other].error.ok()) continue;
-    if (!left_[other].orderly) return left_[other].error;
-    ++others_left;
+    if (other != rank && left_[other].error.ok()) return absl::OkStatus();
   }
-  return others_left == roster_.size() - 1 ? error_ : absl::OkStatus();
+  return error_;
 }
 
 void Epoch::FailIfForsaken(Call& call, absl::Time now) {
@@ -93,9 +91,13 @@ void Epoch::Match(const Offer& offer, Call& recv, absl::Time now) {
   recv.agreed = now;
   absl::StatusOr<Outcome> outcome =
       AgreePair(roster_, recv.table, offer.rank, offer.descriptor->root);
+  const int to = offer.descriptor->root;
+  // Only a lane waits for a receiver that does not read, and holds its senders
+  // back meanwhile.
   const bool moves =
       outcome.ok() && InputBytesOf(*offer.descriptor) > 0 &&
-      (!offer.input || recv.table[offer.descriptor->root]->on_gpu);
+      (!offer.input || recv.table[to]->on_gpu ||
+       recv.seats[to - roster_.local().first_rank].port->Backlogged());
   if (moves && error_.ok() && TakesNccl(roster_, recv.table)) {
     Nccl().Connect();
     matched_.push_back({offer, &recv, *std::move(outcome)});

@@ -102,13 +102,16 @@ struct NcclVote {
 struct Departure {
   int rank = 0;
   std::string deed;  // Completes "rank 2 ...".
-  // Whether it said that it was leaving, and not only for the next epoch.
+  // Whether it said that it was leaving, and neither for the next epoch nor
+  // because it had been told of a loss.
   bool orderly = false;
   // Why the sender's calls fail, which may be an earlier departure.
   absl::Status error;
   // Whether all calls must fail. The Break that says so may never be read, if
   // this frame is followed by a Farewell.
   bool broken = false;
+  // The first cause of the error that it had been told, if it leaves for one.
+  absl::Status cause;
 };
 
 // The sender is exiting. Its replicas have left, and it has sent all that it
@@ -121,6 +124,12 @@ struct Break {
   absl::Status error;
 };
 
+// A replica of the sender has been refused this attempt at a subgroup.
+struct Refusal {
+  absl::Status error;
+  int64_t parent_calls = 0;  // As in Attempts::Failure.
+};
+
 // Asks which of the receiver's replicas hold up a call.
 struct Inquiry {
   int64_t id = 0;
@@ -128,19 +137,22 @@ struct Inquiry {
 };
 
 struct Testimony {
+  // Its ranks are the world's.
   struct Holdup {
     int rank = 0;
     // Whether it has yet to make the call, or else has stopped moving tensors.
     bool absent = false;
     std::string text;
-    // Whether it waits in a transfer, a Send or a Recv, and so perhaps for the
-    // one at fault.
+    // Whether it is held up itself, perhaps by the one at fault: it waits in a
+    // transfer, a Send, a Recv or another group, or has been told an error.
     bool waits = false;
+    std::vector<int> waits_for;  // As far as that is known.
   };
 
   int64_t id = 0;
   std::vector<Holdup> holdups;
   // None of the sender's replicas has made the subgroup, so all are absent.
+  // The holdups then say what any of its replicas does instead.
   bool no_such_group = false;
 };
 
@@ -149,7 +161,7 @@ struct Heartbeat {};
 struct Frame {
   using Body = std::variant<Heartbeat, Row, Segment, Grant, Launch, Offer,
                             Receipt, NcclId, NcclVote, Departure, Farewell,
-                            Break, Inquiry, Testimony>;
+                            Break, Refusal, Inquiry, Testimony>;
 
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.

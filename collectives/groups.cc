@@ -8,15 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/mismatch.h"
 
 namespace muster::collectives {
 namespace {
-
-// The same on every machine, which Abseil's hashes are not.
-uint64_t Mix(uint64_t hash, uint64_t value) {
-  hash = (hash ^ value) * 0x9e3779b97f4a7c15U + 1;
-  return hash ^ (hash >> 29);
-}
 
 absl::Status Ended() {
   return absl::UnavailableError(
@@ -40,6 +35,49 @@ bool IsCreation(const Frame::Body& body) {
          *row->descriptors.front() == CreationOf({}).descriptor;
 }
 
+// Makes `ranks` the members that the caller most likely meant, so that they can
+// be told. Returns what was wrong with them.
+absl::Status MendRanks(const Roster& parent, int caller,
+                       std::vector<int>& ranks) {
+  absl::Status status;
+  const auto in_parent = [&](int rank) { return parent.FromWorld({rank}); };
+  if (std::erase_if(ranks, [&](int rank) { return in_parent(rank).empty(); }) >
+      0) {
+    status = Invalid("a subgroup takes different ranks from 0 to ",
+                     parent.size() - 1, ", but another was given");
+  }
+  if (std::count(ranks.begin(), ranks.end(), caller) == 0) {
+    status.Update(Invalid("a subgroup's ranks must include the caller's own, ",
+                          in_parent(caller).front()));
+    ranks.push_back(caller);
+  }
+  std::sort(ranks.begin(), ranks.end());
+  if (const auto twice = std::adjacent_find(ranks.begin(), ranks.end());
+      twice != ranks.end()) {
+    status.Update(Invalid("a subgroup takes different ranks, but ",
+                          in_parent(*twice).front(), " was given twice"));
+  }
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return status;
+}
+
+template <typename... Parts>
+absl::Status PastLimit(const Parts&... parts) {
+  return absl::ResourceExhaustedError(absl::StrCat(parts...));
+}
+
+absl::Status ExplainRefusal(const Roster& roster, int world_rank,
+                            const absl::Status& reason) {
+  return Report(
+      reason.code(),
+      absl::StrCat(absl::IsResourceExhausted(reason) ? "Limit exceeded in "
+                                                     : "Bad argument in ",
+                   Title(roster, CreationOf({}).descriptor, {}), "."),
+      roster,
+      {{roster.FromWorld({world_rank}).front(), true,
+        std::string(reason.message())}});
+}
+
 }  // namespace
 
 Submission CreationOf(const Opening& opening) {
@@ -61,90 +99,103 @@ Groups::Groups(Roster world, Outbox& outbox, Journal& journal, Team& team,
       journal_(journal),
       team_(team),
       gpus_(gpus),
-      world_(std::move(world), outbox, journal, team, gpus),
-      made_(world_.roster().local().ranks) {}
+      world_(std::move(world), outbox, journal, team, gpus, last_errors_,
+             Outside(0)),
+      attempts_(world_.roster().local().ranks) {}
 
-absl::StatusOr<Groups::Family*> Groups::FindParent(
-    int rank, uint64_t key, const std::vector<int>& ranks) {
+const Epoch* Groups::Find(uint64_t key) const {
+  if (key == 0) return &world_;
   const auto found = subgroups_.find(key);
-  if (key != 0 && found == subgroups_.end()) return Ended();
-  Family& family = key == 0 ? family_ : found->second.family;
-  if (family.departures.contains(rank)) return Ended();
-  const auto is_member = [&](int member) {
-    return key == 0 ? member >= 0 && member < world_.roster().size()
-                    : found->second.RankOf(member) >= 0;
-  };
-  if (std::binary_search(ranks.begin(), ranks.end(), rank) &&
-      std::all_of(ranks.begin(), ranks.end(), is_member) &&
-      std::adjacent_find(ranks.begin(), ranks.end()) == ranks.end()) {
-    return &family;
-  }
-  return Fault(absl::StatusCode::kInvalidArgument,
-               absl::StrCat("A subgroup's ranks must be different ranks of the "
-                            "group, and include the caller's own, ",
-                            rank, "."),
-               {rank});
+  return found == subgroups_.end() ? nullptr : found->second.epoch.get();
 }
 
-absl::StatusOr<Opening> Groups::Open(int rank, uint64_t parent,
-                                     std::vector<int> ranks,
-                                     absl::string_view name, absl::Time now) {
-  const Roster& world = world_.roster();
-  std::sort(ranks.begin(), ranks.end());
-  const absl::StatusOr<Family*> family = FindParent(rank, parent, ranks);
-  if (!family.ok()) return family.status();
-  uint64_t kind = Mix(parent == 0 ? world.key : parent, ranks.size());
-  for (const int member : ranks) kind = Mix(kind, member);
-  for (const char letter : name) kind = Mix(kind, static_cast<uint8_t>(letter));
-  auto& made = made_[rank - world.local().first_rank];
-  const auto before = made.find(kind);
-  const uint64_t key = Mix(kind, before == made.end() ? 0 : before->second) | 1;
-
-  const auto existing = subgroups_.find(key);
-  const bool counts = before != made.end() || made.size() < kMaxSubgroupKinds;
-  if (counts) ++made[kind];
-  if (name.size() > kMaxNameBytes || !counts ||
-      (existing == subgroups_.end() && subgroups_.size() >= kMaxSubgroups)) {
-    return Refuse(rank, key, ranks);
-  }
-  const Subgroup& subgroup =
-      existing != subgroups_.end()
-          ? existing->second
-          : Create(key, **family, std::move(ranks), name, now);
-  const Roster& roster = subgroup.epoch->roster();
-  return Opening{key, subgroup.RankOf(rank), subgroup.ranks,
-                 roster.InlineLimit(roster.self)};
+Groups::Family& Groups::FamilyOf(uint64_t key) {
+  return key == 0 ? family_ : subgroups_.at(key).family;
 }
 
-// The other members hear of it as of a subgroup that broke at its making.
-absl::Status Groups::Refuse(int rank, uint64_t key,
-                            const std::vector<int>& ranks) {
-  const Roster& world = world_.roster();
-  absl::Status error = Fault(
-      absl::StatusCode::kResourceExhausted,
-      absl::StrCat("Limit exceeded by ", world.Describe({rank}),
-                   ": a worker may have ", kMaxSubgroups,
-                   " subgroups open, a replica may make ", kMaxSubgroupKinds,
-                   " different ones in an epoch, and a name may have ",
-                   kMaxNameBytes, " bytes."),
-      {rank});
-  std::set<int> workers;
-  for (const int member : ranks) workers.insert(world.members[member].worker);
-  workers.erase(world.self);
-  for (const int worker : workers) {
-    outbox_.Send(world.workers[worker].id, {key, world.epoch, Break{error}});
-  }
-  return error;
+std::optional<absl::Status> Groups::LookUp(uint64_t key) const {
+  if (const Epoch* epoch = Find(key)) return epoch->error();
+  const bool begun =
+      std::any_of(early_.begin(), early_.end(),
+                  [key](const EarlyFrame& early) { return early.key == key; });
+  return begun ? std::optional(absl::OkStatus()) : std::nullopt;
 }
 
-Groups::Subgroup& Groups::Create(uint64_t key, Family& parent,
-                                 std::vector<int> ranks, absl::string_view name,
-                                 absl::Time now) {
+std::optional<Groups::Answer> Groups::Open(int rank, const SubgroupSpec& spec,
+                                           bool may_wait, absl::Time now) {
+  const Epoch* parent = Find(spec.parent);
+  if (parent == nullptr || FamilyOf(spec.parent).departures.contains(rank) ||
+      (spec.parent != 0 &&
+       !subgroups_.at(spec.parent).present.contains(rank))) {
+    return Answer{Ended()};
+  }
+  std::vector<int> ranks = spec.ranks;
+  absl::Status refusal = spec.refusal;
+  refusal.Update(MendRanks(parent->roster(), rank, ranks));
+  Attempts::Request request{
+      .local = rank - world_.roster().local().first_rank,
+      .kind = Attempts::KindOf(parent->roster().key, ranks, spec.name),
+      .parent_calls =
+          parent->entered(parent->roster().FromWorld({rank}).front()),
+      .may_wait = may_wait};
+  if (spec.name.size() > kMaxNameBytes) {
+    refusal.Update(PastLimit("a name may have ", kMaxNameBytes, " bytes"));
+  } else if (!attempts_.HasRoom(request.local, request.kind)) {
+    refusal.Update(PastLimit("a replica may make ", kMaxSubgroupKinds,
+                             " different subgroups in an epoch"));
+  }
+  request.refused = !refusal.ok();
+  const std::optional<Attempts::Turn> turn = attempts_.Take(
+      request, now, [this](uint64_t key) { return LookUp(key); });
+  if (!turn) return std::nullopt;
+
+  Roster roster = RosterOf(parent->roster(), ranks, spec.name);
+  roster.key = turn->key;
+  if (turn->failure.ok() && !subgroups_.contains(turn->key) &&
+      subgroups_.size() >= kMaxSubgroups) {
+    refusal.Update(
+        PastLimit("a worker may have ", kMaxSubgroups, " subgroups open"));
+  }
+  if (!refusal.ok()) {
+    const absl::Status error = ExplainRefusal(roster, rank, refusal);
+    Refuse(roster, {error, request.parent_calls}, now);
+    return Answer{Tell(rank, spec.parent, CauseOf(roster, error), now),
+                  ranks.size() > 1 ? kRefusalDelay : absl::ZeroDuration()};
+  }
+  if (const absl::Status& error = turn->failure; !error.ok()) {
+    const absl::Status cause = CauseOf(roster, error);
+    return Answer{
+        Tell(rank, spec.parent,
+             Carrying(Fault(error.code(), error.message(), RanksAtFault(cause)),
+                      cause),
+             now)};
+  }
+  return Answer{Enter(rank, FamilyOf(spec.parent), std::move(roster), now)};
+}
+
+absl::Status Groups::Tell(int rank, uint64_t parent, const absl::Status& error,
+                          absl::Time now) {
+  const absl::Status cause = CauseOf(world_.roster(), error);
+  if (absl::IsUnavailable(error)) {
+    last_errors_.Note(rank, cause, LastErrors::Kind::kLoss,
+                      /*asynchronous=*/false, now);
+  } else if (absl::IsDeadlineExceeded(error) || absl::IsCancelled(error)) {
+    last_errors_.Note(rank, cause, LastErrors::Kind::kGivenUp,
+                      /*asynchronous=*/false, now);
+  }
+  const Epoch* epoch = Find(parent);
+  return Fault(error.code(), error.message(),
+               epoch != nullptr ? epoch->roster().FromWorld(RanksAtFault(error))
+                                : std::vector<int>());
+}
+
+Roster Groups::RosterOf(const Roster& parent, const std::vector<int>& ranks,
+                        absl::string_view name) const {
   const Roster& world = world_.roster();
   Roster roster{.group = name.empty() ? absl::StrCat(FormatRanks(ranks), " of ",
                                                      world.group)
                                       : Printable(name, kMaxNameBytes),
-                .key = key,
+                .parent = &parent,
                 .epoch = world.epoch,
                 .segment_bytes = world.segment_bytes,
                 .inline_bytes = world.inline_bytes};
@@ -156,13 +207,47 @@ Groups::Subgroup& Groups::Create(uint64_t key, Family& parent,
     roster.Add(worker.id, worker.task, std::move(member));
   }
   roster.self = roster.FindWorker(world.local().id);
-  const int present = roster.local().ranks;
-  Subgroup& subgroup =
-      subgroups_[key] = {std::make_unique<Epoch>(std::move(roster), outbox_,
-                                                 journal_, team_, gpus_),
-                         std::move(ranks), present, &parent};
-  parent.children.insert(key);
+  return roster;
+}
 
+void Groups::Refuse(const Roster& roster, const Refusal& refusal,
+                    absl::Time now) {
+  OnRefusal(roster.key, refusal, now);
+  for (const Roster::Worker& worker : roster.workers) {
+    if (worker.id != roster.local().id)
+      outbox_.Send(worker.id, {roster.key, roster.epoch, refusal});
+  }
+}
+
+void Groups::OnRefusal(uint64_t key, const Refusal& refusal, absl::Time now) {
+  attempts_.NoteFailure(key, {refusal.error, now, refusal.parent_calls});
+  std::erase_if(early_,
+                [key](const EarlyFrame& early) { return early.key == key; });
+  if (const auto found = subgroups_.find(key); found != subgroups_.end())
+    found->second.epoch->Fail(refusal.error, now);
+}
+
+Opening Groups::Enter(int rank, Family& parent, Roster roster, absl::Time now) {
+  const uint64_t key = roster.key;
+  Subgroup& subgroup = subgroups_[key];
+  subgroup.present.insert(rank);
+  if (++subgroup.opened == 1) {
+    for (const Roster::Member& member : roster.members)
+      subgroup.ranks.push_back(member.world_rank);
+    subgroup.parent = &parent;
+    subgroup.epoch =
+        std::make_unique<Epoch>(std::move(roster), outbox_, journal_, team_,
+                                gpus_, last_errors_, Outside(key));
+    parent.children.insert(key);
+    CatchUp(key, now);
+  }
+  const Roster& made = subgroup.epoch->roster();
+  return {key, subgroup.RankOf(rank), subgroup.ranks,
+          made.InlineLimit(made.self)};
+}
+
+void Groups::CatchUp(uint64_t key, absl::Time now) {
+  const Subgroup& subgroup = subgroups_.at(key);
   Epoch& epoch = *subgroup.epoch;
   for (EarlyFrame& early : early_) {
     if (early.key == key)
@@ -170,12 +255,10 @@ Groups::Subgroup& Groups::Create(uint64_t key, Family& parent,
   }
   std::erase_if(early_,
                 [key](const EarlyFrame& early) { return early.key == key; });
-  for (const auto& [rank, departure] : parent.departures) {
-    TellOfDeparture(key, departure, now);
-  }
+  for (const int rank : subgroup.parent->oldest_first)
+    TellOfDeparture(key, subgroup.parent->departures.at(rank), now);
   for (const auto& [id, why] : lost_workers_) epoch.LoseWorker(id, why, now);
   if (!failure_.ok()) epoch.Fail(failure_, now);
-  return subgroup;
 }
 
 // Peers hear of the subgroups first, and then by the parent's departure of
@@ -185,6 +268,7 @@ bool Groups::Spread(Family& family, const Departure& departure,
   if (!family.departures.try_emplace(departure.rank, departure).second) {
     return false;
   }
+  family.oldest_first.push_back(departure.rank);
   for (auto next = family.children.begin(); next != family.children.end();) {
     TellOfDeparture(*next++, departure, now);
   }
@@ -200,10 +284,17 @@ void Groups::TellOfDeparture(uint64_t key, const Departure& departure,
   if (!roster.IsLocal(rank)) {
     return subgroup.epoch->Receive(
         roster.workers[roster.members[rank].worker].id,
-        Departure{rank, departure.deed, departure.orderly}, now);
+        Departure{.rank = rank,
+                  .deed = departure.deed,
+                  .orderly = departure.orderly,
+                  .cause = departure.cause},
+        now);
   }
   subgroup.epoch->Leave(rank, departure.deed, now);
-  if (--subgroup.present > 0) return;
+  subgroup.present.erase(departure.rank);
+  if (!subgroup.present.empty()) return;
+  if (subgroup.opened < roster.local().ranks)
+    attempts_.NoteFailure(key, {subgroup.epoch->error(), now});
   subgroup.parent->children.erase(key);
   subgroups_.erase(key);
 }
@@ -266,40 +357,80 @@ void Groups::Receive(int worker_id, uint64_t key, Frame::Body body,
     }
     return world_.Receive(worker_id, std::move(body), now);
   }
+  if (const auto* refusal = std::get_if<Refusal>(&body)) {
+    return OnRefusal(key, *refusal, now);
+  }
   const auto found = subgroups_.find(key);
   if (found == subgroups_.end()) {
-    return ReceiveUnknown(worker_id, key, std::move(body));
+    return ReceiveUnknown(worker_id, key, std::move(body), now);
   }
   Subgroup& subgroup = found->second;
   if (const auto* departure =
           DepartureIn(body, subgroup.epoch->roster(), worker_id)) {
-    Spread(
-        subgroup.family,
-        {subgroup.ranks[departure->rank], departure->deed, departure->orderly},
-        now);
+    Departure in_world = *departure;
+    in_world.rank = subgroup.ranks[departure->rank];
+    Spread(subgroup.family, in_world, now);
   }
   subgroup.epoch->Receive(worker_id, std::move(body), now);
 }
 
 // Until a subgroup's members have all met, a peer can only have asked to meet
 // or given up. All else is for one that has ended here.
-void Groups::ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body) {
+void Groups::ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body,
+                            absl::Time now) {
+  const Roster& world = world_.roster();
   if (const auto* inquiry = std::get_if<Inquiry>(&body)) {
-    outbox_.Send(worker_id,
-                 {key, world_.roster().epoch,
-                  Testimony{.id = inquiry->id, .no_such_group = true}});
-  } else if (IsCreation(body) || std::holds_alternative<Break>(body)) {
-    // A Break may be for a subgroup that never will be made here.
+    Testimony testimony{.id = inquiry->id, .no_such_group = true};
+    for (const int rank : world.RanksOn(world.self)) {
+      if (auto holdup = HoldupOutside(key, rank, now))
+        testimony.holdups.push_back(*std::move(holdup));
+    }
+    outbox_.Send(worker_id, {key, world.epoch, std::move(testimony)});
+  } else if (const auto* broke = std::get_if<Break>(&body)) {
+    attempts_.NoteFailure(key, {broke->error, now});
+    std::erase_if(early_,
+                  [key](const EarlyFrame& early) { return early.key == key; });
+  } else if (IsCreation(body) && !attempts_.HasFailed(key)) {
     if (early_.size() == size_t{16} * kMaxSubgroups) early_.pop_front();
     early_.push_back({worker_id, key, std::move(body)});
   }
+}
+
+std::optional<Testimony::Holdup> Groups::HoldupOutside(uint64_t key, int rank,
+                                                       absl::Time now) const {
+  std::optional<Testimony::Holdup> found;
+  const Epoch* own = Find(key);
+  ForEach([&](const Epoch& epoch) {
+    const Roster& roster = epoch.roster();
+    const std::vector<int> member = roster.FromWorld({rank});
+    if (&epoch == own || epoch.broken() || member.empty()) return;
+    auto holdup = epoch.inquest().TestifyElsewhere(
+        member.front() - roster.local().first_rank, now);
+    if (holdup && (!found || !holdup->absent)) found = std::move(holdup);
+  });
+  const absl::Status cause = last_errors_.Of(rank);
+  if (found || cause.ok()) return found;
+  const absl::string_view message = cause.message();
+  return Testimony::Holdup{
+      rank, true,
+      absl::StrCat("it had been told: ", message.substr(0, message.find('\n'))),
+      true, RanksAtFault(cause)};
+}
+
+Inquest::Elsewhere Groups::Outside(uint64_t key) const {
+  return [this, key](int rank, absl::Time now) {
+    return HoldupOutside(key, rank, now);
+  };
 }
 
 void Groups::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
   const Roster& world = world_.roster();
   const int worker = world.FindWorker(worker_id);
   if (worker < 0 || world_.has_exited(worker)) return;
-  lost_workers_.try_emplace(worker_id, why);
+  if (std::none_of(lost_workers_.begin(), lost_workers_.end(),
+                   [&](const auto& lost) { return lost.first == worker_id; })) {
+    lost_workers_.emplace_back(worker_id, why);
+  }
   world_.LoseWorker(worker_id, why, now);
   for (auto& entry : subgroups_)
     entry.second.epoch->LoseWorker(worker_id, why, now);

@@ -2,10 +2,9 @@
 // and its subgroups. It routes calls and frames to the right Epoch, and tells
 // all of them when a replica or a worker is gone. A state machine, as Epoch is.
 //
-// A subgroup needs no resolver. Its key is a hash of its parent's, its ranks,
-// its name, and how often each member has made that same subgroup before, so
-// its members work out the same key by themselves. A replica that leaves a
-// group leaves all subgroups of it, made or yet to be made.
+// A subgroup needs no resolver, as its members work out the same key by
+// themselves (attempts.h). A replica that leaves a group leaves all subgroups
+// of it, made or yet to be made.
 //
 // Ranks here are the world's.
 
@@ -19,14 +18,16 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "collectives/attempts.h"
 #include "collectives/epoch.h"
+#include "collectives/first_cause.h"
 #include "collectives/frame.h"
 #include "collectives/journal.h"
 #include "collectives/roster.h"
@@ -41,19 +42,38 @@ struct Opening {
   int64_t inline_bytes = 0;
 };
 
+// The subgroup that a replica asks for.
+struct SubgroupSpec {
+  uint64_t parent = 0;
+  std::vector<int> ranks;
+  std::string name;
+  // The replica's own reason why it cannot be made.
+  absl::Status refusal;
+};
+
 // The call in which a subgroup's members meet. Each submits it after Open.
 Submission CreationOf(const Opening& opening);
 
 class Groups {
  public:
+  // An error's ranks are the parent's.
+  struct Answer {
+    absl::StatusOr<Opening> opening;
+    absl::Duration delay;  // Before the replica may be told.
+  };
+
   // As Epoch.
   Groups(Roster world, Outbox& outbox, Journal& journal, Team& team,
          Gpus* gpus);
+  Groups(const Groups&) = delete;
+  Groups& operator=(const Groups&) = delete;
 
   // From local replicas. A `key` of 0 stands for the world.
-  absl::StatusOr<Opening> Open(int rank, uint64_t parent,
-                               std::vector<int> ranks, absl::string_view name,
-                               absl::Time now);
+  //
+  // If it `may_wait`, Open gives no answer to a replica that has come too late
+  // for an attempt that the others may repeat. Ask again, for up to kRetryWait.
+  std::optional<Answer> Open(int rank, const SubgroupSpec& spec, bool may_wait,
+                             absl::Time now);
   void Close(int rank, uint64_t key, absl::string_view how, absl::Time now);
   void Submit(int rank, Submission submission, absl::Time now);
   void Cancel(int rank, const Port& port, absl::Time now);
@@ -66,6 +86,11 @@ class Groups {
   void Fail(const absl::Status& error, absl::Time now);
   bool Advance(absl::Time now);
   void Tick(absl::Time now);
+
+  // For an error of a request that has reached no subgroup: notes that the
+  // replica is told it, and counts its ranks in the parent.
+  absl::Status Tell(int rank, uint64_t parent, const absl::Status& error,
+                    absl::Time now);
 
   const Epoch& world() const { return world_; }
   void ForEach(absl::FunctionRef<void(const Epoch&)> visit) const;
@@ -80,6 +105,7 @@ class Groups {
   // What passes from a group to its subgroups.
   struct Family {
     std::map<int, Departure> departures;  // By rank.
+    std::vector<int> oldest_first;        // Those ranks.
     std::set<uint64_t> children;
   };
 
@@ -89,26 +115,39 @@ class Groups {
 
     std::unique_ptr<Epoch> epoch;
     std::vector<int> ranks;
-    // The local members that have not left. It ends with the last of them, and
-    // so never before its own subgroups.
-    int present = 0;
+    // The local members that have opened it and not left. It ends with the last
+    // of them, and so never before its own subgroups.
+    std::set<int> present;
+    int opened = 0;
     Family* parent = nullptr;
     Family family;
   };
 
-  // A frame of a subgroup that no local replica has made yet.
+  // A peer's row for a subgroup that no local replica has made yet.
   struct EarlyFrame {
     int worker_id = 0;
     uint64_t key = 0;
     Frame::Body body;
   };
 
-  absl::StatusOr<Family*> FindParent(int rank, uint64_t key,
-                                     const std::vector<int>& ranks);
-  absl::Status Refuse(int rank, uint64_t key, const std::vector<int>& ranks);
-  Subgroup& Create(uint64_t key, Family& parent, std::vector<int> ranks,
-                   absl::string_view name, absl::Time now);
-  void ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body);
+  // Null if it has ended here.
+  const Epoch* Find(uint64_t key) const;
+  Family& FamilyOf(uint64_t key);
+  // As `look` in Attempts::Take.
+  std::optional<absl::Status> LookUp(uint64_t key) const;
+  Roster RosterOf(const Roster& parent, const std::vector<int>& ranks,
+                  absl::string_view name) const;
+  void Refuse(const Roster& roster, const Refusal& refusal, absl::Time now);
+  void OnRefusal(uint64_t key, const Refusal& refusal, absl::Time now);
+  Opening Enter(int rank, Family& parent, Roster roster, absl::Time now);
+  // Tells a new subgroup what has happened before.
+  void CatchUp(uint64_t key, absl::Time now);
+  void ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body,
+                      absl::Time now);
+  // What keeps a local replica from the calls of the group with this key.
+  std::optional<Testimony::Holdup> HoldupOutside(uint64_t key, int rank,
+                                                 absl::Time now) const;
+  Inquest::Elsewhere Outside(uint64_t key) const;
   // Records a departure from a group, and tells its subgroups. Returns whether
   // that was news.
   bool Spread(Family& family, const Departure& departure, absl::Time now);
@@ -119,15 +158,15 @@ class Groups {
   Journal& journal_;
   Team& team_;
   Gpus* const gpus_;
+  LastErrors last_errors_;
   Epoch world_;
   Family family_;
   std::map<uint64_t, Subgroup> subgroups_;
-  // By local replica: how often it has made each set of ranks and name.
-  std::vector<absl::flat_hash_map<uint64_t, uint64_t>> made_;
+  Attempts attempts_;
   std::deque<EarlyFrame> early_;
 
   // What a subgroup that is made later must hear of too.
-  std::map<int, std::string> lost_workers_;
+  std::vector<std::pair<int, std::string>> lost_workers_;  // Oldest first.
   absl::Status failure_;
 };
 

@@ -3,7 +3,8 @@
 //
 // A worker sends its row only when all its replicas have arrived, so a missing
 // row does not say which of them is missing. Before it blames anyone, this
-// worker asks. It looks into one call at a time.
+// worker asks. A replica that is absent because it waits for another passes the
+// blame on to that one. It looks into one call at a time.
 //
 // An Epoch owns it, and only its thread may call it.
 
@@ -11,7 +12,10 @@
 #define MUSTER_COLLECTIVES_INQUEST_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -28,14 +32,28 @@ namespace muster::collectives {
 inline constexpr absl::Duration kFirstWarning = absl::Seconds(10);
 inline constexpr absl::Duration kNextWarning = absl::Seconds(60);
 
+// What has become of a rank. The error is OK until it leaves.
+struct Exit {
+  absl::Status error;  // For its partners.
+  std::string deed;    // As in Departure.
+};
+
 class Inquest {
  public:
-  // `activity` is by local replica. All the arguments must outlive it.
+  using Holdup = Testimony::Holdup;
+  // What keeps a local replica, by its world rank, outside this group's calls.
+  using Elsewhere = std::function<std::optional<Holdup>(int, absl::Time now)>;
+
+  // `activity` is by local replica and `exits` by rank. All that it is given by
+  // reference must outlive it.
   Inquest(const Roster& roster, const RollCall& roll_call,
-          const std::vector<Activity>& activity, Outbox& outbox)
+          const std::vector<Activity>& activity, const std::vector<Exit>& exits,
+          Elsewhere elsewhere, Outbox& outbox)
       : roster_(roster),
         roll_call_(roll_call),
         activity_(activity),
+        exits_(exits),
+        elsewhere_(std::move(elsewhere)),
         outbox_(outbox) {}
 
   // These two return DEADLINE_EXCEEDED when the group must break.
@@ -43,6 +61,8 @@ class Inquest {
   absl::Status Hear(int worker, Testimony testimony, absl::Time now);
 
   Testimony Testify(const Inquiry& inquiry, absl::Time now) const;
+  // For another group's inquest: the calls of this one that keep a replica.
+  std::optional<Holdup> TestifyElsewhere(int local, absl::Time now) const;
 
  private:
   struct Case {
@@ -53,19 +73,30 @@ class Inquest {
     int awaited = 0;
   };
 
+  std::optional<Holdup> StallOf(int local, absl::Time now) const;
+  // Within its own group, a roll call is no excuse for missing another call.
+  std::optional<Holdup> WaitOf(int local, bool own_group) const;
+  std::string DescribeWait(const Call& call, int rank, bool own_group) const;
+
   const Call* FindCall(int64_t serial) const;
   void Open(const Call& call, absl::Time now);
   absl::Status Close(absl::Time now);
   std::vector<Finding> FindingsOf(const Call& call, const Case& closed) const;
+  // These two are by rank.
+  std::vector<const Holdup*> HoldupsIn(const Case& closed) const;
+  std::vector<bool> AwaitedBy(const Call& call,
+                              const std::vector<const Holdup*>& holdups) const;
 
   const Roster& roster_;
   const RollCall& roll_call_;
   const std::vector<Activity>& activity_;
+  const std::vector<Exit>& exits_;
+  const Elsewhere elsewhere_;
   Outbox& outbox_;
 
   std::optional<Case> case_;
   int64_t inquiries_ = 0;
-  absl::Time next_warning_ = absl::InfinitePast();
+  absl::Time warned_at_ = absl::InfinitePast();
   int64_t warned_of_ = 0;
 };
 

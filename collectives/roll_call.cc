@@ -8,6 +8,15 @@
 
 namespace muster::collectives {
 
+namespace {
+
+bool TakesOthersInputs(const Descriptor& descriptor) {
+  const Traits& traits = descriptor.traits();
+  return traits.joins || traits.from_root || !descriptor.dense_rows.empty();
+}
+
+}  // namespace
+
 void Submission::TurnAway(const absl::Status& error) const {
   if (descriptor.collective == Collective::kCommit) {
     port->Answer({.verdict = false}, {});
@@ -42,6 +51,13 @@ Call& RollCall::Enter(int rank, Submission submission, absl::Time now) {
   Call& call = CallAt(queue, submission.key, queue.entered[local]++);
   --call.missing_seats;
   ++unmatched_[local];
+  // A result that rides is handed over whether or not the replica reads it. So
+  // those that its own input does not bound take a lane, which waits for the
+  // replica, once they could add up to more than it may have in flight.
+  if (loads_[local].calls * roster_.inline_bytes > kMaxBytesInFlight &&
+      TakesOthersInputs(submission.descriptor)) {
+    call.rides = false;
+  }
   Seat(call, rank, std::move(submission), now);
   return call;
 }
@@ -60,7 +76,7 @@ void RollCall::Seat(Call& call, int rank, Submission submission,
   if (submission.port != nullptr) {
     const int64_t footprint = submission.footprint();
     call.seats[local] = {std::move(submission.port), now, submission.timeout,
-                         footprint};
+                         footprint, submission.asynchronous};
     ++loads_[local].calls;
     ++seated_;
     loads_[local].bytes += footprint;
@@ -164,10 +180,7 @@ void RollCall::Clear() {
 }
 
 bool RollCall::IsAbsent(int local, const Instance& instance) const {
-  if (!instance.key) {
-    return ordered_.entered.empty() ||
-           ordered_.entered[local] < instance.number;
-  }
+  if (!instance.key) return entered(local) < instance.number;
   // The peer lacks this worker's row, so it waits in the oldest call of the key
   // for which there is none yet, or in a later one.
   const auto queue = keyed_.find(*instance.key);

@@ -47,6 +47,8 @@ struct Submission {
   std::shared_ptr<Port> port;
   // The key of a subgroup, or 0 for the group that the replica connected to.
   uint64_t group = 0;
+  // Whether the replica may make other calls before it looks at the result.
+  bool asynchronous = false;
 };
 
 // One instance, as far as this worker knows it.
@@ -57,6 +59,7 @@ struct Call {
     absl::Time arrived;
     absl::Duration timeout;
     int64_t footprint = 0;
+    bool asynchronous = false;
   };
 
   // Any descriptor that has arrived, a local one for choice.
@@ -121,6 +124,11 @@ class RollCall {
 
   // Whether the local replica has yet to make the call that a peer waits in.
   bool IsAbsent(int local, const Instance& instance) const;
+
+  // How many calls without a key it has made.
+  int64_t entered(int local) const {
+    return ordered_.entered.empty() ? 0 : ordered_.entered[local];
+  }
 
   // What a local replica has in flight.
   struct Load {

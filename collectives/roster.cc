@@ -34,6 +34,18 @@ std::vector<int> Roster::RanksOn(int worker) const {
   return ranks;
 }
 
+std::vector<int> Roster::FromWorld(absl::Span<const int> world_ranks) const {
+  std::vector<int> ranks;
+  for (const int world_rank : world_ranks) {
+    const auto found = std::partition_point(
+        members.begin(), members.end(),
+        [&](const Member& member) { return member.world_rank < world_rank; });
+    if (found != members.end() && found->world_rank == world_rank)
+      ranks.push_back(static_cast<int>(found - members.begin()));
+  }
+  return ranks;
+}
+
 int64_t Roster::InlineLimit(int worker) const {
   return inline_bytes / num_workers() / workers[worker].ranks;
 }

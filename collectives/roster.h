@@ -44,6 +44,8 @@ struct Roster {
   // The worker with this id, or -1.
   int FindWorker(int id) const;
   std::vector<int> RanksOn(int worker) const;
+  // The ranks here of those world ranks that are members.
+  std::vector<int> FromWorld(absl::Span<const int> world_ranks) const;
 
   // The largest input with which a replica of `worker` rides in the roll call.
   int64_t InlineLimit(int worker) const;
@@ -53,6 +55,7 @@ struct Roster {
   std::string Describe(absl::Span<const int> ranks) const;
 
   std::string group;
+  const Roster* parent = nullptr;  // Of a subgroup, which it outlives.
   uint64_t key = 0;
   int64_t epoch = 0;
   std::vector<Worker> workers;

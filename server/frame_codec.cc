@@ -6,6 +6,7 @@
 
 #include "cluster/spec.h"
 #include "collectives/fault.h"
+#include "collectives/first_cause.h"
 #include "collectives/limits.h"
 #include "muster/v1/peer.pb.h"
 #include "server/call_codec.h"
@@ -32,6 +33,16 @@ c::Instance DecodeInstance(const Message& message) {
 template <typename Message>
 absl::Status DecodeError(const Message& message) {
   return message.has_error() ? Decode(message.error()) : absl::OkStatus();
+}
+
+template <typename Message>
+absl::Status DecodeCause(const Message& message) {
+  return message.has_cause() ? Decode(message.cause()) : absl::OkStatus();
+}
+
+template <typename Message>
+void EncodeCause(const absl::Status& cause, Message& message) {
+  if (!cause.ok()) Encode(cause, *message.mutable_cause());
 }
 
 // Fills in `message`, and keeps what goes into its data field.
@@ -101,12 +112,19 @@ struct BodyEncoder {
     out.set_orderly(departure.orderly);
     if (!departure.error.ok()) Encode(departure.error, *out.mutable_error());
     out.set_broken(departure.broken);
+    EncodeCause(departure.cause, out);
+    EncodeCause(c::CarriedBy(departure.error), message);
   }
   void operator()(const c::Farewell& /*farewell*/) {
     message.mutable_farewell();
   }
   void operator()(const c::Break& broke) {
     Encode(broke.error, *message.mutable_broken());
+    EncodeCause(c::CarriedBy(broke.error), message);
+  }
+  void operator()(const c::Refusal& refusal) {
+    Encode(refusal.error, *message.mutable_refusal()->mutable_error());
+    message.mutable_refusal()->set_parent_calls(refusal.parent_calls);
   }
   void operator()(const c::Inquiry& inquiry) {
     message.mutable_inquiry()->set_id(inquiry.id);
@@ -122,6 +140,7 @@ struct BodyEncoder {
       entry.set_absent(holdup.absent);
       entry.set_text(holdup.text);
       entry.set_waits(holdup.waits);
+      for (const int rank : holdup.waits_for) entry.add_waits_for(rank);
     }
   }
 
@@ -193,14 +212,19 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
     }
     case v1::Frame::kDeparture: {
       const v1::Frame::Departure& in = message.departure();
-      return c::Departure{in.rank(),
-                          c::Printable(in.deed(), c::kMaxReasonBytes),
-                          in.orderly(), DecodeError(in), in.broken()};
+      return c::Departure{
+          in.rank(),    c::Printable(in.deed(), c::kMaxReasonBytes),
+          in.orderly(), c::Carrying(DecodeError(in), DecodeCause(message)),
+          in.broken(),  DecodeCause(in)};
     }
     case v1::Frame::kFarewell:
       return c::Farewell{};
     case v1::Frame::kBroken:
-      return c::Break{Decode(message.broken())};
+      return c::Break{
+          c::Carrying(Decode(message.broken()), DecodeCause(message))};
+    case v1::Frame::kRefusal:
+      return c::Refusal{Decode(message.refusal().error()),
+                        message.refusal().parent_calls()};
     case v1::Frame::kInquiry:
       return c::Inquiry{message.inquiry().id(),
                         DecodeInstance(message.inquiry())};
@@ -210,7 +234,11 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
           .no_such_group = message.testimony().no_such_group()};
       for (const auto& holdup : message.testimony().holdups()) {
         testimony.holdups.push_back(
-            {holdup.rank(), holdup.absent(), holdup.text(), holdup.waits()});
+            {holdup.rank(),
+             holdup.absent(),
+             holdup.text(),
+             holdup.waits(),
+             {holdup.waits_for().begin(), holdup.waits_for().end()}});
       }
       return testimony;
     }

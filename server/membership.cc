@@ -99,11 +99,28 @@ void Membership::Ask(Replica& replica, int min_size, absl::Duration timeout,
                      absl::Time now) {
   ++replica.state.member.ticket;
   replica.state.waiting = true;
+  replica.repeats = false;
   replica.state.min_size = min_size;
   replica.asked = now;
   replica.timeout = timeout;
   replica.next_warning = now + collectives::kFirstWarning;
   SendReport();
+}
+
+void Membership::Repeat(int device, int min_size, absl::Duration timeout,
+                        absl::Time now) {
+  Replica& replica = *replicas_[device];
+  replica.repeats = true;
+  replica.state.min_size = min_size;
+  replica.asked = now;
+  replica.timeout = timeout;
+  SendReport();
+}
+
+void Membership::Confirm(int device, int64_t inline_bytes) {
+  Replica& replica = *replicas_[device];
+  replica.repeats = false;
+  replica.listener->OnJoined(Admission{*replica.rank, view_, inline_bytes});
 }
 
 void Membership::SetClaims(int device, std::vector<cluster::Claim> claims) {
@@ -143,7 +160,7 @@ std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
     replica->state.epoch = view_->epoch;
     replica->state.committed = view_->committed;
     replica->rank = rank;
-    replica->listener->OnJoined(Admission{rank, view_, inline_bytes});
+    if (!replica->repeats) Confirm(member.device, inline_bytes);
   }
   // The resolver's next standing is on its way; this one counted those
   // admitted.
@@ -188,6 +205,7 @@ void Membership::Tick(absl::Time now) {
         replica->state.epoch == 0 ? "connect" : "reform";
     if (now - replica->asked >= replica->timeout) {
       replica->state.waiting = false;
+      replica->repeats = false;
       must_report = true;
       replica->listener->OnJoined(
           ExplainWait(*replica,

@@ -57,6 +57,8 @@ class Membership {
     absl::Time asked;
     absl::Duration timeout;
     absl::Time next_warning;
+    // Whether it has repeated its request, and is not answered until Confirm.
+    bool repeats = false;
   };
 
   // All three must outlive it.
@@ -70,6 +72,10 @@ class Membership {
   // `committed` is how many steps the replica has seen commit in its epoch.
   void Reform(int device, int min_size, absl::Duration timeout,
               int64_t committed, absl::Time now);
+
+  // As Worker::RepeatReform. It asks for no further epoch.
+  void Repeat(int device, int min_size, absl::Duration timeout, absl::Time now);
+  void Confirm(int device, int64_t inline_bytes);
 
   void SetClaims(int device, std::vector<cluster::Claim> claims);
 

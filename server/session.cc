@@ -158,7 +158,8 @@ absl::Status Session::CheckUnused(uint64_t id) {
 absl::Status Session::Submit(const v1::Call& call, Bytes data) {
   if (absl::Status status = CheckUnused(call.id()); !status.ok()) return status;
   collectives::Submission submission{.descriptor = Decode(call.call()),
-                                     .group = call.group()};
+                                     .group = call.group(),
+                                     .asynchronous = call.asynchronous()};
   collectives::Descriptor& descriptor = submission.descriptor;
   if (call.has_key()) submission.key = call.key();
   if (descriptor.collective == collectives::Collective::kSubgroup) {
@@ -204,14 +205,17 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
   const uint64_t id = open.id();
   const absl::StatusOr<absl::Duration> timeout =
       DecodeTimeout(open.timeout_seconds());
-  if (!timeout.ok()) return timeout.status();
   if (absl::Status status = CheckUnused(id); !status.ok()) return status;
-  SubgroupRequest request{.parent = open.group(),
-                          .ranks = {open.ranks().begin(), open.ranks().end()},
-                          .name = open.name(),
-                          .timeout = *timeout};
+  SubgroupRequest request{
+      .spec = {.parent = open.group(),
+               .ranks = {open.ranks().begin(), open.ranks().end()},
+               .name = open.name(),
+               .refusal = timeout.ok() ? absl::OkStatus()
+                                       : absl::InvalidArgumentError(
+                                             "the timeout must be positive")},
+      .timeout = timeout.value_or(collectives::kDefaultTimeout)};
   if (open.has_group_key()) {
-    request.parent = 0;
+    request.spec.parent = 0;
     request.claim = {open.group_key(), open.group_size()};
   }
   request.port = calls_[id] =
@@ -248,12 +252,17 @@ absl::Status Session::Reform(const v1::Reform& reform) {
   const absl::StatusOr<absl::Duration> timeout =
       DecodeTimeout(reform.timeout_seconds());
   if (!timeout.ok()) return timeout.status();
-  if (joining_ || reform.min_size() < 0) {
-    return absl::InvalidArgumentError(
-        "A Reform came before the last was answered, or with a negative size.");
+  if (reform.min_size() < 0) {
+    return absl::InvalidArgumentError("A Reform came with a negative size.");
   }
+  if (joining_)
+    OnJoined(absl::CancelledError("A later Reform took its place."));
   joining_ = true;
-  worker_.Reform(*device_, reform.min_size(), *timeout, loop_.now());
+  if (reform.repeats()) {
+    worker_.RepeatReform(*device_, reform.min_size(), *timeout, loop_.now());
+  } else {
+    worker_.Reform(*device_, reform.min_size(), *timeout, loop_.now());
+  }
   return absl::OkStatus();
 }
 

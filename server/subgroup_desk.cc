@@ -45,7 +45,20 @@ absl::Status ExplainConflict(const collectives::Roster& world,
 
 void SubgroupDesk::Ask(int device, int rank, SubgroupRequest request,
                        absl::Time now) {
-  if (!request.claim) return Open(rank, std::move(request), now);
+  if (!request.claim) {
+    Waiter waiter{device, rank, std::move(request), now};
+    waiter.patience_ends =
+        now + std::min(collectives::kRetryWait, waiter.request.timeout);
+    if (!Serve(waiter, now)) waiters_.push_back(std::move(waiter));
+    return;
+  }
+  if (!request.spec.refusal.ok()) {
+    return request.port->Fail(
+        Fault(Code::kInvalidArgument,
+              absl::StrCat("Bad argument in ", NameOf(*request.claim), ": ",
+                           request.spec.refusal.message(), "."),
+              {rank}));
+  }
   const int size = groups_.world().roster().size();
   if (request.claim->size < 1 || request.claim->size > size) {
     return request.port->Fail(
@@ -68,36 +81,81 @@ void SubgroupDesk::Ask(int device, int rank, SubgroupRequest request,
   Announce(device);
 }
 
-void SubgroupDesk::Open(int rank, SubgroupRequest request, absl::Time now) {
-  const absl::StatusOr<collectives::Opening> opening = groups_.Open(
-      rank, request.parent, std::move(request.ranks), request.name, now);
-  if (!opening.ok()) return request.port->Fail(opening.status());
-  request.on_opened(*opening);
-  collectives::Submission creation = CreationOf(*opening);
-  creation.timeout = request.timeout;
+bool SubgroupDesk::Serve(Waiter& waiter, absl::Time now) {
+  if (waiter.request.claim) return ServeClaim(waiter, now);
+  if (waiter.refusal.ok()) return Open(waiter, now);
+  if (now < waiter.patience_ends) return false;
+  waiter.request.port->Fail(waiter.refusal);
+  return true;
+}
+
+bool SubgroupDesk::Open(Waiter& waiter, absl::Time now) {
+  SubgroupRequest& request = waiter.request;
+  const std::optional<collectives::Groups::Answer> answer =
+      groups_.Open(waiter.rank, request.spec,
+                   /*may_wait=*/now < waiter.patience_ends, now);
+  if (!answer) return false;
+  const absl::Duration left = request.timeout - (now - waiter.asked);
+  if (!answer->opening.ok()) {
+    waiter.refusal = answer->opening.status();
+    waiter.patience_ends = now + std::min(answer->delay, left);
+    if (now < waiter.patience_ends) return false;
+    request.port->Fail(waiter.refusal);
+    return true;
+  }
+  request.on_opened(*answer->opening);
+  collectives::Submission creation = CreationOf(*answer->opening);
+  creation.timeout = left;
   creation.port = std::move(request.port);
-  groups_.Submit(rank, std::move(creation), now);
+  groups_.Submit(waiter.rank, std::move(creation), now);
+  return true;
+}
+
+void SubgroupDesk::Tell(const Waiter& waiter, const absl::Status& error,
+                        absl::Time now) {
+  waiter.request.port->Fail(
+      waiter.refusal.ok()
+          ? groups_.Tell(waiter.rank, waiter.request.spec.parent, error, now)
+          : waiter.refusal);
+}
+
+void SubgroupDesk::Remove(Waiters::iterator waiter) {
+  const int device = waiter->device;
+  const bool claimed = waiter->request.claim.has_value();
+  waiters_.erase(waiter);
+  if (claimed) Announce(device);
 }
 
 void SubgroupDesk::Review(absl::Time now) {
   for (auto next = waiters_.begin(); next != waiters_.end();) {
     const auto waiter = next++;
-    if (!Serve(*waiter, now)) continue;
-    const int device = waiter->device;
-    waiters_.erase(waiter);
-    Announce(device);
+    if (Serve(*waiter, now)) Remove(waiter);
   }
 }
 
-void SubgroupDesk::Fail(std::optional<int> device, const absl::Status& error) {
+void SubgroupDesk::Fail(std::optional<int> device, const absl::Status& error,
+                        absl::Time now) {
   for (auto next = waiters_.begin(); next != waiters_.end();) {
     const auto waiter = next++;
-    const int own = waiter->device;
-    if (own != device.value_or(own)) continue;
-    waiter->request.port->Fail(error);
-    waiters_.erase(waiter);
-    Announce(own);
+    if (waiter->device != device.value_or(waiter->device)) continue;
+    Tell(*waiter, error, now);
+    Remove(waiter);
   }
+}
+
+void SubgroupDesk::Cancel(const collectives::Port& port, absl::Time now) {
+  const auto waiter = std::find_if(
+      waiters_.begin(), waiters_.end(),
+      [&](const Waiter& each) { return each.request.port.get() == &port; });
+  if (waiter == waiters_.end()) return;
+  Tell(*waiter,
+       Fault(Code::kCancelled,
+             absl::StrCat(
+                 "Abort: ", groups_.world().roster().Describe({waiter->rank}),
+                 " cancelled its wait for a subgroup."),
+             {waiter->rank}),
+       now);
+  Remove(waiter);
 }
 
 const cluster::Assembly* SubgroupDesk::AssemblyOf(const Waiter& waiter) const {
@@ -116,7 +174,7 @@ const cluster::Assembly* SubgroupDesk::AssemblyOf(const Waiter& waiter) const {
   return nullptr;
 }
 
-bool SubgroupDesk::Serve(Waiter& waiter, absl::Time now) {
+bool SubgroupDesk::ServeClaim(Waiter& waiter, absl::Time now) {
   SubgroupRequest& request = waiter.request;
   const std::string name = NameOf(*request.claim);
   const absl::Duration waited = now - waiter.asked;
@@ -127,11 +185,11 @@ bool SubgroupDesk::Serve(Waiter& waiter, absl::Time now) {
   } else if (assembly != nullptr && assembly->complete()) {
     error = CheckPlace(waiter, *assembly);
     if (error.ok()) {
-      request.ranks = assembly->ranks;
-      request.name = name;
-      request.timeout -= waited;
-      Open(waiter.rank, std::move(request), now);
-      return true;
+      request.spec = {.ranks = assembly->ranks, .name = name};
+      request.claim.reset();
+      Announce(waiter.device);
+      waiter.patience_ends = now + collectives::kRetryWait;
+      return Open(waiter, now);
     }
   } else if (waited >= request.timeout) {
     error =
@@ -142,7 +200,7 @@ bool SubgroupDesk::Serve(Waiter& waiter, absl::Time now) {
   }
 
   if (!error.ok()) {
-    request.port->Fail(error);
+    Tell(waiter, error, now);
   } else if (now >= waiter.next_warning) {
     waiter.next_warning = now + collectives::kNextWarning;
     request.port->Warn(
@@ -195,7 +253,8 @@ absl::Status SubgroupDesk::ExplainWait(const Waiter& waiter,
 void SubgroupDesk::Announce(int device) {
   std::vector<cluster::Claim> claims;
   for (const Waiter& waiter : waiters_) {
-    if (waiter.device == device) claims.push_back(*waiter.request.claim);
+    if (waiter.device == device && waiter.request.claim)
+      claims.push_back(*waiter.request.claim);
   }
   membership_.SetClaims(device, std::move(claims));
 }

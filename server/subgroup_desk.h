@@ -1,6 +1,7 @@
-// Where a worker's replicas ask for subgroups. One that names its ranks opens
-// at once. One that gives a key and a size waits here until the resolver has
-// found the members. A state machine; a Worker owns one for each epoch.
+// Where a worker's replicas ask for subgroups. One that gives a key and a size
+// waits here until the resolver has found the members. One that names its ranks
+// opens at once, unless it must wait for the reasons in collectives/attempts.h.
+// A state machine; a Worker owns one for each epoch.
 
 #ifndef MUSTER_SERVER_SUBGROUP_DESK_H_
 #define MUSTER_SERVER_SUBGROUP_DESK_H_
@@ -10,8 +11,6 @@
 #include <list>
 #include <memory>
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -25,10 +24,8 @@
 namespace muster::server {
 
 struct SubgroupRequest {
-  // A parent's key, the world's ranks and a name, or else a claim.
-  uint64_t parent = 0;
-  std::vector<int> ranks;
-  std::string name;
+  // A claim takes the place of the parent, the ranks and the name.
+  collectives::SubgroupSpec spec;
   std::optional<cluster::Claim> claim;
   absl::Duration timeout = collectives::kDefaultTimeout;
   // Hears how the members' meeting ended, after `on_opened` if it began.
@@ -45,8 +42,10 @@ class SubgroupDesk {
   void Ask(int device, int rank, SubgroupRequest request, absl::Time now);
   // Call it whenever the resolver's standing changes, and at every tick.
   void Review(absl::Time now);
-  // Fails the claims of one device, or of all.
-  void Fail(std::optional<int> device, const absl::Status& error);
+  // Fails the requests of one device, or of all.
+  void Fail(std::optional<int> device, const absl::Status& error,
+            absl::Time now);
+  void Cancel(const collectives::Port& port, absl::Time now);
 
  private:
   struct Waiter {
@@ -55,12 +54,20 @@ class SubgroupDesk {
     SubgroupRequest request;
     absl::Time asked;
     absl::Time next_warning;
+    // When it stops waiting for another attempt, or is told of its refusal.
+    absl::Time patience_ends;
+    absl::Status refusal;
   };
+  using Waiters = std::list<Waiter>;
 
-  void Open(int rank, SubgroupRequest request, absl::Time now);
   const cluster::Assembly* AssemblyOf(const Waiter& waiter) const;
-  // Returns whether the waiter has been answered.
+  // These three return whether the waiter has no more need of the desk.
   bool Serve(Waiter& waiter, absl::Time now);
+  bool ServeClaim(Waiter& waiter, absl::Time now);
+  bool Open(Waiter& waiter, absl::Time now);
+  // `error` counts its ranks in the world.
+  void Tell(const Waiter& waiter, const absl::Status& error, absl::Time now);
+  void Remove(Waiters::iterator waiter);
   absl::Status CheckPlace(const Waiter& waiter,
                           const cluster::Assembly& assembly) const;
   absl::Status ExplainWait(const Waiter& waiter,
@@ -69,7 +76,7 @@ class SubgroupDesk {
 
   collectives::Groups& groups_;
   Membership& membership_;
-  std::list<Waiter> waiters_;
+  Waiters waiters_;
 };
 
 }  // namespace muster::server

@@ -1,9 +1,11 @@
 #include "server/worker.h"
 
 #include <algorithm>
+#include <set>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
+#include "cluster/resolver.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 
@@ -13,11 +15,22 @@ namespace {
 using collectives::Frame;
 
 constexpr absl::string_view kWorld = "world";
+constexpr absl::string_view kLinksClosed = "has died or closed its connection";
+// How long other workers have to say why links have closed. The replicas are
+// owed an error within a second.
+constexpr absl::Duration kDoubt = absl::Milliseconds(400);
+// Those of an inquest count from 1.
+constexpr int64_t kWakingInquiry = 0;
 
 absl::Status MovedOn(int64_t epoch) {
   return absl::UnavailableError(absl::StrCat(
       "Group \"", kWorld, "\" has moved on to epoch ", epoch,
       " without this replica, which can join it again by reform."));
+}
+
+// An error of the world's last epoch, whose subgroups and their ranks are gone.
+absl::Status InGroup(uint64_t group, const absl::Status& error) {
+  return group == 0 ? error : absl::Status(error.code(), error.message());
 }
 
 int64_t FootprintOf(const Frame& frame) {
@@ -54,12 +67,17 @@ absl::StatusOr<int> Worker::Attach(const Application& application,
 
 void Worker::Submit(int device, collectives::Submission submission,
                     absl::Time now) {
-  if (!RankOf(device).ok()) return submission.TurnAway(RankOf(device).status());
+  if (!RankOf(device).ok()) {
+    return submission.TurnAway(
+        InGroup(submission.group, RankOf(device).status()));
+  }
   groups_->Submit(*RankOf(device), std::move(submission), now);
 }
 
 void Worker::Cancel(int device, const collectives::Port& port, absl::Time now) {
-  if (RankOf(device).ok()) groups_->Cancel(*RankOf(device), port, now);
+  if (!RankOf(device).ok()) return;
+  groups_->Cancel(*RankOf(device), port, now);
+  desk_->Cancel(port, now);
 }
 
 void Worker::Abort(int device, uint64_t group, absl::string_view reason,
@@ -68,7 +86,10 @@ void Worker::Abort(int device, uint64_t group, absl::string_view reason,
 }
 
 void Worker::Open(int device, SubgroupRequest request, absl::Time now) {
-  if (!RankOf(device).ok()) return request.port->Fail(RankOf(device).status());
+  if (!RankOf(device).ok()) {
+    return request.port->Fail(
+        InGroup(request.spec.parent, RankOf(device).status()));
+  }
   desk_->Ask(device, *RankOf(device), std::move(request), now);
 }
 
@@ -79,9 +100,25 @@ void Worker::Close(int device, uint64_t group, absl::string_view how,
 
 void Worker::Reform(int device, int min_size, absl::Duration timeout,
                     absl::Time now) {
-  Leave(device, "called reform", now);
+  Leave(device, collectives::kCalledReform, now);
   membership_.Reform(device, min_size, timeout, groups_ ? world().commits() : 0,
                      now);
+}
+
+void Worker::ReviewRepeats(absl::Time now) {
+  for (int device = 0; device < self_.devices.size(); ++device) {
+    const auto& replica = membership_.replicas()[device];
+    if (!replica || !replica->repeats || replica->state.waiting) continue;
+    const absl::Duration waited = now - replica->asked;
+    if (!replica->rank.ok() || !world().error().ok()) {
+      Reform(device, replica->state.min_size, replica->timeout - waited, now);
+    } else if (!world().calls().empty() ||
+               waited >=
+                   std::min(cluster::kReformGrace, replica->timeout / 2)) {
+      membership_.Confirm(device,
+                          world().roster().InlineLimit(world().roster().self));
+    }
+  }
 }
 
 void Worker::Detach(int device, absl::string_view how, absl::Time now) {
@@ -92,7 +129,7 @@ void Worker::Detach(int device, absl::string_view how, absl::Time now) {
 void Worker::Leave(int device, absl::string_view how, absl::Time now) {
   if (!RankOf(device).ok()) return;
   groups_->Leave(*RankOf(device), how, now);
-  desk_->Fail(device, world().error());
+  desk_->Fail(device, world().error(), now);
 }
 
 void Worker::OnLinksUp(int worker, uint64_t incarnation) {
@@ -102,14 +139,55 @@ void Worker::OnLinksUp(int worker, uint64_t incarnation) {
 
 void Worker::OnLinksDown(int worker, absl::Time now) {
   peers_.OnLinksDown(worker);
-  // Peers close their links to a worker that they have given up.
-  if (groups_ && now - woke_ < absl::Seconds(1)) {
+  if (!groups_ || now - woke_ >= absl::Seconds(1) ||
+      std::count(unanswered_.begin(), unanswered_.end(), worker) == 0) {
+    return Lose(worker, kLinksClosed, now);
+  }
+  if (in_doubt_.empty()) doubt_ends_ = now + kDoubt;
+  in_doubt_.push_back(worker);
+}
+
+// A worker that has given this one up answers no inquiry.
+void Worker::WakeUp(absl::Duration gap, absl::Time now) {
+  woke_ = now;
+  stopped_for_ = gap;
+  silent_for_ = now - next_heartbeat_ + cluster::HeartbeatInterval(self_.spec);
+  unanswered_.clear();
+  if (!groups_) return;
+  for (const collectives::Roster::Worker& worker : world().roster().workers) {
+    unanswered_.push_back(worker.id);
+    if (peers_.connected(worker.id))
+      network_.Send(worker.id, FrameOf(collectives::Inquiry{kWakingInquiry}));
+  }
+}
+
+// A worker that is still there has said by now whom it blames. Without such
+// word, it depends on whether this one was silent for long enough.
+void Worker::JudgeClosedLinks(absl::Time now) {
+  std::vector<int> closed = std::exchange(in_doubt_, {});
+  if (closed.empty()) return;
+  std::set<int> blamed;
+  const collectives::Roster& roster = world().roster();
+  for (const int rank : RanksAtFault(world().breakage())) {
+    if (rank >= 0 && rank < roster.size())
+      blamed.insert(roster.workers[roster.members[rank].worker].id);
+  }
+  for (const int worker : blamed) {
+    if (std::erase(closed, worker) > 0) Lose(worker, kLinksClosed, now);
+  }
+  std::erase_if(closed, [&](int worker) {
+    const int place = roster.FindWorker(worker);
+    return place < 0 || world().has_exited(place);
+  });
+  if (blamed.contains(self_.index) ||
+      (!closed.empty() &&
+       silent_for_ >= self_.spec.heartbeat_timeout - kTick)) {
     Lose(self_.index,
          absl::StrCat("was frozen for ",
                       collectives::FormatSeconds(stopped_for_)),
          now);
   }
-  Lose(worker, "has died or closed its connection", now);
+  for (const int worker : closed) Lose(worker, kLinksClosed, now);
 }
 
 void Worker::Lose(int worker, absl::string_view why, absl::Time now) {
@@ -126,6 +204,7 @@ void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
   if (frame.epoch <= epoch) {
     Deliver(worker, incarnation, std::move(frame), now);
   } else {
+    JudgeClosedLinks(now);
     if (groups_) groups_->Fail(MovedOn(frame.epoch), now);
     Hold({worker, incarnation, std::move(frame)}, now);
   }
@@ -165,6 +244,15 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
 
 void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
                      absl::Time now) {
+  if (const auto* answer = std::get_if<collectives::Testimony>(&frame.body);
+      answer != nullptr && answer->id == kWakingInquiry) {
+    std::erase(unanswered_, worker);
+  }
+  // Frames have been lost with its links, so all that counts is a Break.
+  if (std::count(in_doubt_.begin(), in_doubt_.end(), worker) > 0 &&
+      !std::holds_alternative<collectives::Break>(frame.body)) {
+    return;
+  }
   if (groups_ && frame.epoch == world().roster().epoch &&
       peers_.IsInView(worker, incarnation)) {
     groups_->Receive(worker, frame.group_key, std::move(frame.body), now);
@@ -174,8 +262,9 @@ void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
 void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   if (leaving_ || !view->Supersedes(membership_.view().get())) return;
   if (groups_) {
+    JudgeClosedLinks(now);
     groups_->Fail(MovedOn(view->epoch), now);
-    desk_->Fail(std::nullopt, world().error());
+    desk_->Fail(std::nullopt, world().error(), now);
     membership_.Dismiss(world().error(), world().commits());
     desk_.reset();
     groups_.reset();
@@ -236,15 +325,16 @@ void Worker::Tick(absl::Time now) {
   const absl::Duration interval = cluster::HeartbeatInterval(self_.spec);
   if (const absl::Duration gap = clock_.Advance(now);
       gap >= self_.spec.heartbeat_timeout - interval) {
-    woke_ = now;
-    stopped_for_ = gap;
+    WakeUp(gap, now);
   }
+  if (now >= doubt_ends_) JudgeClosedLinks(now);
   for (const PeerWatch::Loss& loss : peers_.TakeLosses()) {
     Lose(loss.worker, loss.why, now);
     // Closing sound links would read as a death, perhaps in the next epoch.
     if (!peers_.connected(loss.worker)) network_.ResetLinks(loss.worker);
   }
   membership_.Tick(now);
+  ReviewRepeats(now);
   if (groups_) {
     groups_->Tick(now);
     desk_->Review(now);
@@ -259,7 +349,7 @@ void Worker::Tick(absl::Time now) {
 
 void Worker::SendHeartbeat(int worker) {
   if (groups_ && world().broken()) {
-    network_.Send(worker, FrameOf(collectives::Break{world().error()}));
+    network_.Send(worker, FrameOf(collectives::Break{world().breakage()}));
   } else {
     network_.Send(worker, FrameOf(collectives::Heartbeat{}));
   }
@@ -267,6 +357,7 @@ void Worker::SendHeartbeat(int worker) {
 
 void Worker::SayFarewell() {
   leaving_ = true;
+  in_doubt_.clear();
   if (!groups_) return;
   const Frame farewell = FrameOf(collectives::Farewell{});
   for (const collectives::Roster::Worker& worker : world().roster().workers) {

@@ -53,8 +53,15 @@ class Worker {
              absl::Time now);
   void Open(int device, SubgroupRequest request, absl::Time now);
   void Close(int device, uint64_t group, absl::string_view how, absl::Time now);
-  // Not while the replica already waits for an epoch.
+  // It takes the place of an earlier Reform that has yet to be answered.
   void Reform(int device, int min_size, absl::Duration timeout, absl::Time now);
+  // For a replica whose wait for its last Reform was interrupted. The others
+  // may complete that one and go on, or may call Reform again, so it follows
+  // what they do.
+  void RepeatReform(int device, int min_size, absl::Duration timeout,
+                    absl::Time now) {
+    membership_.Repeat(device, min_size, timeout, now);
+  }
   // `how` completes "rank 2 ...": "left", "died".
   void Detach(int device, absl::string_view how, absl::Time now);
 
@@ -112,6 +119,9 @@ class Worker {
   void Deliver(int worker, uint64_t incarnation, collectives::Frame frame,
                absl::Time now);
   void Lose(int worker, absl::string_view why, absl::Time now);
+  void ReviewRepeats(absl::Time now);
+  void WakeUp(absl::Duration gap, absl::Time now);
+  void JudgeClosedLinks(absl::Time now);
   void SendHeartbeat(int worker);
   collectives::Frame FrameOf(collectives::Frame::Body body) const;
   collectives::Roster RosterOf(const cluster::View& view) const;
@@ -130,10 +140,17 @@ class Worker {
   std::vector<EarlyFrame> early_;
   std::vector<int64_t> early_bytes_;  // By worker.
   absl::Time next_heartbeat_ = absl::InfinitePast();
-  // When this worker last woke from being stopped, and how long that had
-  // lasted.
+  // When this worker last woke from being stopped, how long that had lasted,
+  // and for how long it had sent no heartbeat by then.
   absl::Time woke_ = absl::InfinitePast();
   absl::Duration stopped_for_;
+  absl::Duration silent_for_;
+  // The workers that have not shown since then that they still count on it.
+  std::vector<int> unanswered_;
+  // Those of them whose links have closed, either because they died or because
+  // they had given this one up, and when that is to be decided.
+  std::vector<int> in_doubt_;
+  absl::Time doubt_ends_;
 
   bool leaving_ = false;
   std::vector<int> unacknowledged_;

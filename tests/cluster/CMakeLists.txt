@@ -29,6 +29,7 @@ add_dependencies(testbed musterd test_replica)
 
 muster_test(cluster_test SUITE cluster
   SOURCES
+    blame_test.cc
     conformance_test.cc
     failure_test.cc
     gradients_test.cc

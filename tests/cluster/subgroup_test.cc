@@ -92,10 +92,9 @@ TEST(Subgroups, AMemberThatNeverComesIsNamed) {
   for (const int absent : {1, 2}) {
     const absl::Status error =
         groups[0].Subgroup({0, absent}, {.timeout = kShort}).status();
-    EXPECT_TRUE(Failed(error, Code::kDeadlineExceeded, {1}));
+    EXPECT_TRUE(Failed(error, Code::kDeadlineExceeded, {absent}));
     // It hears of that when it does come, and the next try works.
-    EXPECT_FALSE(
-        groups[absent].Subgroup({0, absent}, {.timeout = kPatience}).ok());
+    EXPECT_EQ(groups[absent].Subgroup({0, absent}).status(), error);
     Groups pair = SubgroupOf(groups, {0, absent});
     ExpectWorking(pair);
   }
@@ -128,7 +127,7 @@ TEST(Subgroups, ADeathBreaksOnlyThoseThatHoldTheDead) {
   EXPECT_TRUE(Failed(waiting.Wait(), Code::kUnavailable, {1}, {"worker:2"}));
   EXPECT_TRUE(Failed(holding[1].Barrier(), Code::kUnavailable, {1}));
   EXPECT_TRUE(
-      Failed(groups[0].Subgroup({0, 2}).status(), Code::kUnavailable, {1}));
+      Failed(groups[0].Subgroup({0, 2}).status(), Code::kUnavailable, {2}));
   ExpectWorking(spared);
 }
 
@@ -144,7 +143,7 @@ TEST(Subgroups, WhoLeavesAGroupLeavesItsSubgroupsMadeOrNot) {
     });
     parent[1].Close();
     EXPECT_TRUE(Failed(in_child.Wait(), Code::kUnavailable, {1}, {"left"}));
-    EXPECT_TRUE(Failed(making.get(), Code::kUnavailable, {0}, {"left"}));
+    EXPECT_TRUE(Failed(making.get(), Code::kUnavailable, {1}, {"left"}));
     EXPECT_TRUE(
         Failed(parent[0].Subgroup({0, 1}).status(), Code::kUnavailable, {1}));
     EXPECT_FALSE(child[1].Barrier().ok());
@@ -185,6 +184,79 @@ TEST(Subgroups, MoreThanTheLimitCanComeAndGo) {
   open.clear();
   Groups both = SubgroupOf(groups, {0, 1});
   ExpectWorking(both);
+}
+
+TEST(Subgroups, WorkWhenAllTryAgainAfterOneAloneWasRefused) {
+  const Testbed testbed({.devices = {1, 2}});
+  Groups groups = testbed.Connect();
+  Groups open;
+  while (open.size() < collectives::kMaxSubgroups) {
+    open.push_back(groups[1].Subgroup({1}).value());
+  }
+  EXPECT_TRUE(Failed(groups[1].Subgroup({0, 1, 2}).status(),
+                     Code::kResourceExhausted, {1}, {"4096 subgroups open"}));
+  open.clear();
+  EXPECT_OK(groups[1].CountJoiners().status());  // They have been closed.
+  Groups all = SubgroupOf(groups, {0, 1, 2});
+  ExpectWorking(all);
+}
+
+TEST(Subgroups, WorkWhenAllTryAgainAfterOneAloneTimedOut) {
+  const Testbed testbed({.devices = {2, 1}});
+  Groups groups = testbed.Connect();
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    EXPECT_TRUE(
+        Failed(groups[0].Subgroup({0, 1, 2}, {.timeout = kShort}).status(),
+               Code::kDeadlineExceeded, {1, 2}));
+  }
+  Groups all = SubgroupOf(groups, {0, 1, 2});
+  ExpectWorking(all);
+}
+
+TEST(Subgroups, AllMembersHearOfABadArgumentInTheParentsRanks) {
+  const Testbed testbed({.devices = {2, 1, 1}});
+  Groups groups = testbed.Connect();
+  Groups parent = SubgroupOf(groups, {1, 2, 3});
+  OnEach(parent, [](Group& group) {
+    if (group.rank() == 0) return;
+    const bool errs = group.rank() == 2;
+    EXPECT_TRUE(
+        Failed(group.Subgroup(errs ? std::vector{1, 2, 2} : std::vector{1, 2})
+                   .status(),
+               Code::kInvalidArgument, {2}, {"2 was given twice"}));
+    EXPECT_TRUE(Failed(
+        group
+            .Subgroup({1, 2},
+                      {.timeout = errs ? absl::ZeroDuration() : kPatience})
+            .status(),
+        Code::kInvalidArgument, {2}, {"timeout must be positive"}));
+    EXPECT_OK(group.Subgroup({1, 2})->Barrier());
+  });
+}
+
+TEST(Subgroups, ARefusalIsForgottenOnceTheParentHasGoneOn) {
+  const Testbed testbed({.devices = {1, 1}});
+  Groups groups = testbed.Connect();
+  EXPECT_FALSE(groups[1].Subgroup({0}).ok());
+  ExpectWorking(groups);
+  EXPECT_TRUE(Failed(groups[0].Subgroup({0, 1}, {.timeout = kShort}).status(),
+                     Code::kDeadlineExceeded, {1}));
+}
+
+TEST(Subgroups, ATimeoutSaysWhichOtherSubgroupAMemberWaitsFor) {
+  for (const std::vector<int>& devices : {std::vector{3}, {1, 1, 1}}) {
+    const Testbed testbed({.devices = devices});
+    Groups groups = testbed.Connect();
+    auto larger = std::async(std::launch::async, [&] {
+      return groups[1].Subgroup({0, 1, 2}).status();
+    });
+    testbed.AwaitCall(1);
+    EXPECT_TRUE(Failed(groups[0].Subgroup({0, 1}, {.timeout = kShort}).status(),
+                       Code::kDeadlineExceeded, {1},
+                       {"it waits to make the subgroup", "world ranks 0-2"}));
+    groups[2].Close();
+    EXPECT_TRUE(Failed(larger.get(), Code::kUnavailable, {2}));
+  }
 }
 
 TEST(Assemble, FindsTheMembersOfEachKey) {

@@ -133,6 +133,12 @@ void Testbed::AwaitJoining(int worker, int count) const {
   Require(Eventually(waiting), absl::StrCat("joiners on worker ", worker));
 }
 
+void Testbed::AwaitUnlinked(int worker, int peer) const {
+  Require(
+      Eventually([&] { return !StatusOf(worker).workers(peer).connected(); }),
+      absl::StrCat("worker ", worker, " to lose its links"));
+}
+
 void Testbed::AwaitBreak(int worker) const {
   const auto knows = [&] {
     const v1::WorkerStatus status = StatusOf(worker);

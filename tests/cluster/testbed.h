@@ -94,6 +94,7 @@ class Testbed {
   void AwaitJoining(int worker, int count) const;
   // Until the worker knows that its group is broken, or that it has none.
   void AwaitBreak(int worker) const;
+  void AwaitUnlinked(int worker, int peer) const;
   v1::WorkerStatus StatusOf(int worker) const;
 
   // From each worker to the others, while `work` runs.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "muster/error.h"
 
@@ -15,7 +16,7 @@ constexpr absl::Duration kPromptly = absl::Seconds(1);
 
 // Whether `fault` gives the worker `observer` a reason to blame another.
 bool Implicates(const Fault& fault, int observer, int blamed) {
-  if (fault.hits_replica()) return false;
+  if (fault.hits_replica() || fault.blameless) return false;
   if (fault.hits_pair()) return blamed == fault.host || blamed == fault.other;
   if (!fault.cuts()) return blamed == fault.host;
   // To each side it is the other that falls silent. Where the other side's word
@@ -23,6 +24,16 @@ bool Implicates(const Fault& fault, int observer, int blamed) {
   return fault.Cuts(blamed, observer) || fault.kind == Kind::kDeafen ||
          fault.lasts != absl::InfiniteDuration() ||
          (fault.kind == Kind::kMute && observer == fault.host);
+}
+
+// -1 for a rank that the subgroup does not have.
+std::vector<int> BlamedInWorld(const Receipt& receipt,
+                               const absl::Status& error) {
+  std::vector<int> ranks = RanksAtFault(error);
+  if (receipt.members.empty()) return ranks;
+  for (int& rank : ranks)
+    rank = rank < std::ssize(receipt.members) ? receipt.members[rank] : -1;
+  return ranks;
 }
 
 }  // namespace
@@ -188,14 +199,62 @@ void Audit::OnError(const Receipt& receipt, const Operation& operation,
   }
   const bool timeout = absl::IsDeadlineExceeded(error);
   ++(timeout ? tally_.timeouts : tally_.failures);
-  const bool aborted = absl::IsCancelled(error) && Has(Kind::kAbort);
+  const bool aborted =
+      absl::IsCancelled(error) && (Has(Kind::kAbort) || scenario_.fragile);
   if ((!timeout && !aborted && !absl::IsUnavailable(error)) ||
       !MayFail(receipt)) {
     complain("Needless failure");
   }
+  if (receipt.in_subgroup) ++tally_.subgroup_failures;
+  if (absl::StrContains(error.message(), "had been told"))
+    ++tally_.relayed_causes;
+  CheckBlame(receipt, error);
+}
+
+void Audit::CheckBlame(const Receipt& receipt, const absl::Status& error) {
+  const cluster::View& view = *epochs_.at(receipt.group_key).view;
+  const auto complain = [&](absl::string_view kind) {
+    Violate(
+        absl::StrCat(kind, ": r", receipt.pid, " is told: ", error.message()));
+  };
+  const std::vector<int> blamed = BlamedInWorld(receipt, error);
+  // A subgroup's timeout cannot follow a wait to a replica outside it. It names
+  // the members that wait, and says so.
+  const bool waits_outside =
+      receipt.in_subgroup && absl::IsDeadlineExceeded(error) &&
+      Has(Kind::kFreezeReplica) &&
+      (absl::StrContains(error.message(), "; it waits") ||
+       absl::StrContains(error.message(), "; it had been told"));
   for (const int rank : blamed) {
+    if (rank < 0) return complain("Wrong blame");
+    if (waits_outside) Suspect(view.members[rank].pid);
     if (!MayBlame(receipt, rank)) complain("Wrong blame");
   }
+  if (!blamed.empty() || !scenario_.fragile || faults_.size() != 1) return;
+  // The one at fault can only be outside the group, and the text names it.
+  bool named = absl::StrContains(error.message(), "has moved on");
+  // A frozen daemon is the only one to blame for its own calls' timeouts.
+  named |= absl::IsDeadlineExceeded(error) &&
+           replicas_[receipt.pid].daemon->thawed > receipt.submitted;
+  for (int rank = 0; std::cmp_less(rank, view.members.size()); ++rank) {
+    named |=
+        MayBlame(receipt, rank) && !receipt.members.empty() &&
+        !std::binary_search(receipt.members.begin(), receipt.members.end(),
+                            rank) &&
+        absl::StrContains(error.message(),
+                          absl::StrCat("worker:", view.members[rank].worker));
+  }
+  if (!named) complain("No blame");
+}
+
+void Audit::OnRefusal(const Receipt& receipt, std::optional<int> dissenter,
+                      const absl::Status& error) {
+  CheckEnd(receipt, /*succeeded=*/false);
+  ++tally_.refused_subgroups;
+  if (dissenter && BlamedInWorld(receipt, error) == std::vector{*dissenter})
+    return;
+  Violate(absl::StrCat("Wrong blame: r", receipt.pid,
+                       " is told: ", error.message()));
 }
 
 bool Audit::Has(Kind kind) const {
@@ -263,7 +322,7 @@ void Audit::CheckEnd(const Receipt& receipt, bool succeeded) {
   }
   // A daemon does not count its own freeze as its peers' silence.
   const absl::Time since =
-      std::max({receipt.submitted, last_fault_,
+      std::max({receipt.submitted, last_fault_, allowed_until_,
                 faults_.size() > 1 ? replicas_[receipt.pid].daemon->thawed
                                    : last_fault_});
   const absl::Time deadline =
@@ -289,7 +348,7 @@ void Audit::CheckTime(int pid, absl::Time deadline, absl::string_view what) {
 // Whether enough is left, or comes back, for some replica to finish the job.
 bool Audit::MustFinish() const {
   if (!harmed_) return true;
-  if (faults_.size() > 1) return false;
+  if (faults_.size() > 1 || scenario_.fragile) return false;
   const Fault& fault = faults_.front();
   if (fault.lasts < kJoinTimeout - kPromptly) return true;
   const int resolver = scenario_.resolver_host();

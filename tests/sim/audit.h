@@ -5,6 +5,7 @@
 #ifndef MUSTER_TESTS_SIM_AUDIT_H_
 #define MUSTER_TESTS_SIM_AUDIT_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -32,6 +33,10 @@ struct Receipt {
   bool pairwise = false;
   // Set by the audit, when the call reaches the daemon.
   absl::Time submitted;
+  // The world's ranks of the subgroup in which an error's ranks count, or none.
+  std::vector<int> members;
+  // Whether the call is of a subgroup, or makes one.
+  bool in_subgroup = false;
 };
 
 // What happened in a run, so that tests can tell that it reached far enough.
@@ -44,6 +49,13 @@ struct Tally {
   int rejoins = 0;
   // Times that a replica learned only by reform that its step had committed.
   int late_verdicts = 0;
+  int in_place = 0;  // Results that were written where they lie.
+  int in_place_failures = 0;
+  int subgroup_failures = 0;
+  int refused_subgroups = 0;
+  int quits_with_sends = 0;  // With a Send or a Recv in flight.
+  // Errors that name the first cause behind another replica's reaction to it.
+  int relayed_causes = 0;
 };
 
 class Audit {
@@ -72,6 +84,15 @@ class Audit {
   void OnVerdict(const Receipt& receipt, bool verdict);
   void OnError(const Receipt& receipt, const Operation& operation,
                const absl::Status& error);
+
+  // An attempt at a subgroup has failed for the bad argument of a world rank.
+  void OnRefusal(const Receipt& receipt, std::optional<int> dissenter,
+                 const absl::Status& error);
+  // Calls may take this much longer, as a replica is rightly kept waiting.
+  void Allow(absl::Duration wait) {
+    allowed_until_ = std::max(allowed_until_, timeline_.now() + wait);
+  }
+  void Count(int Tally::*count) { ++(tally_.*count); }
 
   void OnEnd();
 
@@ -116,6 +137,7 @@ class Audit {
   bool Has(Fault::Kind kind) const;
   bool MayBlame(const Receipt& receipt, int rank) const;
   bool MayFail(const Receipt& receipt) const;
+  void CheckBlame(const Receipt& receipt, const absl::Status& error);
   bool MustFinish() const;
   absl::Duration NoticeOf(const Fault& fault, const Receipt& receipt) const;
   void CheckRivals(const Epoch& epoch);
@@ -129,6 +151,7 @@ class Audit {
   std::vector<Fault> faults_;  // Those that have struck.
   absl::Time last_fault_ = absl::InfinitePast();
   absl::Time last_repair_ = absl::InfinitePast();
+  absl::Time allowed_until_ = absl::InfinitePast();
   // Whether any of them may be noticed at all.
   bool harmed_ = false;
   // By worker, and by what another worker it has been linked with.

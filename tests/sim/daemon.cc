@@ -8,6 +8,7 @@ namespace muster::sim {
 Daemon::Daemon(const Scenario& scenario, Wire& wire, Audit& audit, int host,
                uint64_t incarnation)
     : scenario_(scenario),
+      wire_(wire),
       timeline_(wire.timeline()),
       audit_(audit),
       host_(host) {
@@ -65,6 +66,7 @@ void Daemon::Wake() {
 void Daemon::Turn() {
   awake_ = false;
   if (worker_->Advance(now())) Wake();
+  if (scenario_.fragile && !stop_by_) return wire_.CountAsArrival();
   if (!stop_by_ || (!worker_->MayExit() && now() < *stop_by_)) return;
   timeline_.Trace("h", host_, " exits");
   audit_.OnExit(host_, worker_->MayExit());

@@ -63,6 +63,7 @@ class Daemon final : public Station,
   void Lose(int worker);
 
   const Scenario& scenario_;
+  Wire& wire_;
   Timeline& timeline_;
   Audit& audit_;
   const int host_;

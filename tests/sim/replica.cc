@@ -6,6 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "collectives/attempts.h"
+#include "collectives/first_cause.h"
 #include "collectives/port.h"
 #include "collectives/roll_call.h"
 
@@ -23,6 +26,8 @@ constexpr int kMostSetbacks = 4;
 constexpr int kMostWelcomes = 2;
 constexpr int kMostBacklog = 6;
 constexpr absl::Duration kStall = absl::Seconds(1);
+constexpr absl::Duration kMostReaction = absl::Milliseconds(10);
+constexpr absl::Duration kLateness = absl::Seconds(1);
 
 }  // namespace
 
@@ -32,10 +37,19 @@ class Replica::Port final : public collectives::Port {
   Port(Replica& replica, Operation operation)
       : replica_(replica),
         operation_(std::move(operation)),
-        receipt_{replica.pid_, replica.place_->rank,
-                 replica.place_->view->group_key, replica.committed_,
-                 operation_.collective == Collective::kSend},
-        input_(ToBytes(operation_.InputOf(replica.place_->rank))) {}
+        receipt_{.pid = replica.pid_,
+                 .rank = replica.RankIn(operation_.subgroup),
+                 .group_key = replica.place_->view->group_key,
+                 .step = replica.committed_,
+                 .pairwise = operation_.collective == Collective::kSend,
+                 .members = replica.MembersOf(operation_.subgroup),
+                 .in_subgroup = operation_.subgroup.has_value()},
+        input_(ToBytes(operation_.InputOf(receipt_.rank))) {
+    if (operation_.collective != Collective::kSubgroup) return;
+    const Subgroup& made = replica.script_.subgroups[*operation_.subgroup];
+    receipt_.members = replica.MembersOf(made.parent);
+    dissenter_ = made.dissenter;
+  }
 
   Receipt& receipt() { return receipt_; }
   const Bytes& input() const { return input_; }
@@ -53,10 +67,22 @@ class Replica::Port final : public collectives::Port {
   void Begin(const Outcome& outcome) override {
     Enter(State::kWaiting, State::kMoving);
     output_.resize(collectives::BytesOf(outcome.outputs) / sizeof(uint32_t));
+    if (overwrites_input()) output_ = ToValues(input_);
+  }
+
+  Mapped mapped() const override {
+    if (state_ != State::kMoving) OutOfTurn();
+    if (!in_shared_memory()) return {};
+    was_mapped_ = true;
+    auto* output = reinterpret_cast<std::byte*>(output_.data());
+    return {{overwrites_input() ? output : input_.data(),
+             static_cast<size_t>(input_.size())},
+            output};
   }
 
   Fetched Fetch(const Layout& input) override {
     Enter(State::kMoving, State::kMoving);
+    was_piped_ = true;
     auto fetched = std::make_shared<std::optional<Bytes>>();
     const Bytes bytes = input.Extract(input_);
     if (in_shared_memory()) {
@@ -79,6 +105,7 @@ class Replica::Port final : public collectives::Port {
 
   void Deliver(const Layout& output, const Bytes& bytes) override {
     Enter(State::kMoving, State::kMoving);
+    was_piped_ = true;
     const auto size = static_cast<int64_t>(output_.size() * sizeof(uint32_t));
     for (const collectives::Region& region : output.regions()) {
       if (region.FitsIn(size)) continue;
@@ -95,12 +122,26 @@ class Replica::Port final : public collectives::Port {
 
   void Finish() override {
     Enter(State::kMoving, State::kEnded);
+    if (is_in_place()) replica_.audit_.Count(&Tally::in_place);
     Succeed();
   }
 
   void Fail(const absl::Status& error) override {
     Enter(state_ == State::kMoving ? state_ : State::kWaiting, State::kEnded);
     if (!replica_.process_.alive) return;
+    if (operation_.collective == Collective::kSubgroup &&
+        absl::IsInvalidArgument(error)) {
+      replica_.audit_.OnRefusal(receipt_, dissenter_, error);
+      replica_.timeline_.Soon(
+          &replica_.process_,
+          [&replica = replica_, made = *operation_.subgroup] {
+            --replica.in_flight_;
+            replica.Open(made, /*first_attempt=*/false);
+          });
+      return;
+    }
+    if (is_in_place()) replica_.audit_.Count(&Tally::in_place_failures);
+    replica_.told_of_loss_ |= absl::IsUnavailable(error);
     replica_.audit_.OnError(receipt_, operation_, error);
     Tell(absl::IsInvalidArgument(error), error.message());
   }
@@ -114,14 +155,24 @@ class Replica::Port final : public collectives::Port {
     return operation_.collective == Collective::kCommit;
   }
   bool in_shared_memory() const {
-    return Mix(operation_.salt, replica_.pid_) % 2 == 0;
+    return operation_.salt % 3 == 0 ||
+           Mix(operation_.salt, replica_.pid_) % 2 == 0;
+  }
+  bool overwrites_input() const {
+    return operation_.collective == Collective::kAllReduce &&
+           operation_.salt % 2 == 0;
+  }
+  bool is_in_place() const {
+    return was_mapped_ && !was_piped_ && operation_.salt % 3 == 0;
   }
   std::byte* output_bytes() {
     return reinterpret_cast<std::byte*>(output_.data());
   }
 
   void Enter(State expected, State next) {
-    if (std::exchange(state_, next) == expected) return;
+    if (std::exchange(state_, next) != expected) OutOfTurn();
+  }
+  void OutOfTurn() const {
     replica_.audit_.Violate("Broken protocol: a port was called out of turn");
   }
 
@@ -134,8 +185,8 @@ class Replica::Port final : public collectives::Port {
     replica_.timeline_.Trace("r", replica_.pid_, " ends ",
                              TraitsOf(operation_.collective).name, ": ", text);
     replica_.timeline_.Soon(&replica_.process_,
-                            [&replica = replica_, commit = is_commit(), ok] {
-                              replica.OnCallEnded(commit, ok);
+                            [&replica = replica_, operation = operation_, ok] {
+                              replica.OnCallEnded(operation, ok);
                             });
   }
 
@@ -144,7 +195,10 @@ class Replica::Port final : public collectives::Port {
   Receipt receipt_;
   State state_ = State::kWaiting;
   Bytes input_;
-  Values output_;
+  mutable Values output_;
+  std::optional<int> dissenter_;  // Of the subgroup that it makes.
+  mutable bool was_mapped_ = false;
+  bool was_piped_ = false;
 };
 
 Replica::Replica(const Scenario& scenario, Timeline& timeline, Audit& audit,
@@ -194,6 +248,7 @@ void Replica::OnJoined(const absl::StatusOr<server::Admission>& admission) {
   if (!admission.ok()) {
     timeline_.Trace("r", pid_, " cannot join: ", admission.status().message());
     timeline_.Soon(&process_, [this] {
+      if (quitting_) return Detach(collectives::kLeft);
       setbacks_ += place_ ? 2 : kMostSetbacks;
       Reform();
     });
@@ -205,6 +260,7 @@ void Replica::OnJoined(const absl::StatusOr<server::Admission>& admission) {
                   admission->view->committed);
   timeline_.Soon(&process_, [this, place = *admission] {
     place_ = place;
+    if (quitting_) return Detach(collectives::kLeft);
     committed_ = place.view->committed;
     BeginStep();
   });
@@ -228,23 +284,94 @@ void Replica::BeginStep() {
     return Leave();
   }
   const cluster::View& view = *place_->view;
+  const uint64_t seed = Mix(Mix(scenario_.seed, view.group_key), committed_);
+  const auto size = static_cast<int>(view.members.size());
+  const int length = scenario_.most_length;
   script_ =
-      scenario_.script
-          ? *scenario_.script
-          : RandomScript(Mix(Mix(scenario_.seed, view.group_key), committed_),
-                         static_cast<int>(view.members.size()),
-                         scenario_.most_length);
+      scenario_.script ? *scenario_.script : RandomScript(seed, size, length);
+  if (scenario_.subgroups) AddSubgroups(seed, size, length, script_);
+  if (scenario_.rings) AddRing(seed, size, length, seed % 4 != 0, script_);
+  // A job that ends at once could take the resolver with it, before every
+  // worker has heard of the epoch.
+  if (scenario_.fragile && committed_ == 0)
+    script_.operations.insert(script_.operations.begin(), Operation());
   std::erase_if(script_.operations, [this](const Operation& operation) {
-    return !operation.Concerns(place_->rank);
+    const int rank = RankIn(operation.subgroup);
+    return rank < 0 || !operation.Concerns(rank);
   });
   step_ok_ = true;
+  next_subgroup_ = 0;
   timeline_.After(timeline_.random().UpTo(scenario_.pause), &process_,
                   [this] { Proceed(); });
 }
 
+std::vector<int> Replica::MembersOf(std::optional<int> subgroup) const {
+  return subgroup ? script_.subgroups[*subgroup].ranks : std::vector<int>();
+}
+
+int Replica::RankIn(std::optional<int> subgroup) const {
+  if (!subgroup) return place_->rank;
+  const std::vector<int> ranks = MembersOf(subgroup);
+  const auto found = std::find(ranks.begin(), ranks.end(), place_->rank);
+  return found == ranks.end() ? -1 : static_cast<int>(found - ranks.begin());
+}
+
+void Replica::Open(int subgroup, bool first_attempt) {
+  ++in_flight_;
+  const Subgroup& wanted = script_.subgroups[subgroup];
+  auto port = std::make_shared<Port>(
+      *this,
+      Operation{.collective = Collective::kSubgroup, .subgroup = subgroup});
+  server::SubgroupRequest request{
+      .spec = {.parent = wanted.parent ? keys_.at(*wanted.parent) : 0,
+               .ranks = wanted.ranks},
+      .timeout = kCallTimeout,
+      .port = port,
+      .on_opened = [this, subgroup](const collectives::Opening& opening) {
+        keys_[subgroup] = opening.key;
+      }};
+  const bool dissents = first_attempt && wanted.dissenter == place_->rank;
+  if (dissents) request.spec.ranks.push_back(place_->rank);
+  // An attempt that was opened and then refused must be closed.
+  const auto refused = keys_.extract(subgroup);
+  Request([this, port, request, dissents,
+           key = refused.empty() ? 0 : refused.mapped()] {
+    timeline_.Trace("r", pid_, " opens ",
+                    absl::StrJoin(request.spec.ranks, ","));
+    if (dissents) audit_.Allow(collectives::kRefusalDelay + server::kTick);
+    audit_.OnSubmit(port->receipt());
+    if (key != 0)
+      daemon_.worker().Close(device_, key, collectives::kLeft, timeline_.now());
+    daemon_.worker().Open(device_, request, timeline_.now());
+  });
+}
+
+void Replica::EndStep() {
+  // Children first, so that each closes by itself.
+  for (auto made = keys_.rbegin(); made != keys_.rend(); ++made) {
+    Request([this, key = made->second] {
+      daemon_.worker().Close(device_, key, collectives::kLeft, timeline_.now());
+    });
+  }
+  keys_.clear();
+  if (!scenario_.fragile) return Submit(script_.commit);
+  ++committed_;
+  BeginStep();
+}
+
 void Replica::Proceed() {
+  while (step_ok_ && next_subgroup_ < std::ssize(script_.subgroups)) {
+    const int next = next_subgroup_++;
+    if (RankIn(next) < 0) continue;
+    if (script_.subgroups[next].latecomer != place_->rank)
+      return Open(next, /*first_attempt=*/true);
+    audit_.Allow(kLateness);
+    return timeline_.After(kLateness, &process_, [this, next] {
+      Open(next, /*first_attempt=*/true);
+    });
+  }
   std::vector<Operation>& left = script_.operations;
-  if (left.empty() || !step_ok_) return Submit(script_.commit);
+  if (left.empty() || !step_ok_) return EndStep();
   do {
     const std::optional<int64_t> key =
         left[script_.at_once ? timeline_.random().Below(left.size()) : 0].key;
@@ -260,8 +387,11 @@ void Replica::Submit(const Operation& operation) {
   ++in_flight_;
   auto port = std::make_shared<Port>(*this, operation);
   collectives::Submission submission;
-  submission.descriptor = operation.DescriptorOf(place_->rank);
+  submission.descriptor = operation.DescriptorOf(port->receipt().rank);
+  if (operation.subgroup) submission.group = keys_.at(*operation.subgroup);
+  if (operation.collective == Collective::kSend) ++sends_in_flight_;
   submission.key = operation.key;
+  submission.asynchronous = script_.at_once;
   submission.timeout = kCallTimeout;
   submission.port = port;
   if (scenario_.script || !timeline_.random().OneIn(8)) {
@@ -280,9 +410,15 @@ void Replica::Submit(const Operation& operation) {
   });
 }
 
-void Replica::OnCallEnded(bool is_commit, bool ok) {
+void Replica::OnCallEnded(const Operation& operation, bool ok) {
   --in_flight_;
-  if (!is_commit) {
+  if (operation.collective == Collective::kSend) --sends_in_flight_;
+  if (quitting_) return;
+  if (scenario_.fragile && !ok) {
+    quitting_ = true;
+    timeline_.After(timeline_.random().UpTo(kMostReaction), &process_,
+                    [this] { Quit(); });
+  } else if (operation.collective != Collective::kCommit) {
     step_ok_ &= ok;
     if (in_flight_ == 0) Proceed();
   } else if (ok) {
@@ -296,19 +432,32 @@ void Replica::OnCallEnded(bool is_commit, bool ok) {
   }
 }
 
-void Replica::Leave() {
+// A death after a mere timeout or abort would be the replica's own fault.
+void Replica::Quit() {
+  if (sends_in_flight_ > 0) audit_.Count(&Tally::quits_with_sends);
+  const int way = timeline_.random().Below(4);
+  if (way == 0) return Reform();
+  if (way == 1) Abort();
+  Detach(way == 2 && told_of_loss_ ? "died" : collectives::kLeft);
+}
+
+void Replica::Leave() { Detach(collectives::kLeft); }
+
+void Replica::Detach(absl::string_view how) {
   process_.alive = false;
-  Request([this] {
-    timeline_.Trace("r", pid_, " leaves");
-    daemon_.worker().Detach(device_, "left", timeline_.now());
+  Request([this, how] {
+    timeline_.Trace("r", pid_, " has ", how);
+    daemon_.worker().Detach(device_, how, timeline_.now());
     left_ = true;
     on_left_();
   });
 }
 
 void Replica::Abort() {
-  Request(
-      [this] { daemon_.worker().Abort(device_, 0, "fault", timeline_.now()); });
+  const bool own = scenario_.fragile && !keys_.empty() && pid_ % 2 == 0;
+  Request([this, key = own ? keys_.begin()->second : 0] {
+    daemon_.worker().Abort(device_, key, "fault", timeline_.now());
+  });
 }
 
 void Replica::Crash() {

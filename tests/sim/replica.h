@@ -1,6 +1,7 @@
 // A simulated client, with its session. It runs a training loop: a few calls,
 // then a commit, and a reform unless that was true. It votes against a step to
-// let joiners in, and leaves when the job is done or it has tried enough.
+// let joiners in, and leaves when the job is done or it has tried enough. In a
+// fragile job it only makes the calls, and quits at its first error.
 //
 // A run owns it, and keeps it after its death.
 
@@ -9,9 +10,12 @@
 
 #include <cstdint>
 #include <list>
+#include <map>
 #include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "server/membership.h"
 #include "tests/sim/audit.h"
@@ -52,8 +56,16 @@ class Replica final : private server::Listener {
   void Reform();
   void BeginStep();
   void Proceed();
+  void EndStep();
+  // The world's ranks of one of the script's subgroups, or none for the world.
+  std::vector<int> MembersOf(std::optional<int> subgroup) const;
+  // -1 if it is no member.
+  int RankIn(std::optional<int> subgroup) const;
+  void Open(int subgroup, bool first_attempt);
   void Submit(const Operation& operation);
-  void OnCallEnded(bool is_commit, bool ok);
+  void OnCallEnded(const Operation& operation, bool ok);
+  void Quit();
+  void Detach(absl::string_view how);
 
   // Runs in the replica, and then tells the daemon that it has.
   void Owe(Action answer);
@@ -80,7 +92,13 @@ class Replica final : private server::Listener {
   int welcomes_ = 0;
 
   Script script_;  // What is left of the step.
+  int next_subgroup_ = 0;
+  // Of the subgroups that the daemon has opened for it in this step.
+  std::map<int, uint64_t> keys_;
   int in_flight_ = 0;
+  int sends_in_flight_ = 0;
+  bool quitting_ = false;
+  bool told_of_loss_ = false;
   bool step_ok_ = true;
 };
 

@@ -47,7 +47,9 @@ std::string Scenario::ToString() const {
   std::string text = absl::StrCat(
       "devices ", absl::StrJoin(devices, ","), "; resolver on h",
       resolver_host(), "; segments of ", tuning.segment_bytes, " B; inline to ",
-      tuning.inline_bytes, " B; ", steps, " steps; min_size ", min_size);
+      tuning.inline_bytes, " B; ", steps, " steps; min_size ", min_size,
+      subgroups ? "; subgroups" : "", rings ? "; rings" : "",
+      fragile ? "; fragile" : "");
   for (const Fault& fault : faults) {
     absl::StrAppend(&text, "\n  ", sim::ToString(fault));
   }
@@ -66,6 +68,9 @@ std::string ToString(const Fault& fault) {
   } else if (fault.hits_pair()) {
     absl::StrAppend(&text, " from h", fault.other);
   }
+  if (fault.orderly) text += " in good order";
+  if (fault.delay > absl::ZeroDuration())
+    absl::StrAppend(&text, " ", absl::FormatDuration(fault.delay), " late");
   return absl::StrCat(text, " at message ", fault.at_message, " for ",
                       absl::FormatDuration(fault.lasts));
 }

@@ -69,6 +69,12 @@ struct Fault {
   // Until the restart, the thaw or the repair. A freeze always ends, and an
   // abort or a reset takes no time.
   absl::Duration lasts = absl::InfiniteDuration();
+  // From that message until it strikes.
+  absl::Duration delay;
+  // Of kCrashReplica: the replica leaves in good order, but too early.
+  bool orderly = false;
+  // Of a freeze that is longer than kBrief: nobody may blame it all the same.
+  bool blameless = false;
 };
 
 // Sees, and may change, what arrives at a worker.
@@ -105,6 +111,13 @@ struct Scenario {
   int most_length = 64;
   // The most that a replica computes before each step.
   absl::Duration pause;
+  // Whether steps also have subgroups, and rings of sends.
+  bool subgroups = false;
+  bool rings = false;
+  // Replicas do not commit or recover. Each quits at its first error, in a way
+  // of its own, whatever it has in flight. A daemon's turns count as messages,
+  // so that faults also strike calls that send none.
+  bool fragile = false;
   // In place of random ones.
   std::optional<Script> script;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <numeric>
 #include <utility>
 
 #include "tests/sim/random.h"
@@ -182,6 +183,56 @@ Script RandomScript(uint64_t seed, int size, int most_length) {
   }
   if (random.OneIn(8)) script.commit.dissenter = random.Below(size);
   return script;
+}
+
+void AddSubgroups(uint64_t seed, int size, int most_length, Script& script) {
+  Random random(Mix(seed, 1));
+  std::vector<int> world(size);
+  std::iota(world.begin(), world.end(), 0);
+  for (int index = 0, count = 1 + random.Below(3); index < count; ++index) {
+    Subgroup subgroup;
+    if (index > 0 && random.OneIn(3)) subgroup.parent = random.Below(index);
+    subgroup.ranks =
+        subgroup.parent ? script.subgroups[*subgroup.parent].ranks : world;
+    std::vector<int>& ranks = subgroup.ranks;
+    for (int drop = random.Below(std::max<int>(ranks.size() - 1, 1)); drop > 0;
+         --drop) {
+      ranks.erase(ranks.begin() + random.Below(ranks.size()));
+    }
+    if (random.OneIn(10)) {
+      subgroup.dissenter = ranks[random.Below(ranks.size())];
+      if (random.OneIn(2))
+        subgroup.latecomer = ranks[random.Below(ranks.size())];
+    }
+    for (int calls = 1 + random.Below(3); calls > 0; --calls) {
+      Operation operation =
+          RandomOperation(random, static_cast<int>(ranks.size()), most_length);
+      operation.subgroup = index;
+      std::vector<Operation>& all = script.operations;
+      all.insert(all.begin() + random.Below(all.size() + 1), operation);
+    }
+    script.subgroups.push_back(std::move(subgroup));
+  }
+}
+
+void AddRing(uint64_t seed, int size, int most_length, bool alone,
+             Script& script) {
+  Random random(Mix(seed, 2));
+  if (alone) script.operations.clear();
+  std::optional<int> subgroup;
+  if (!script.subgroups.empty() && random.OneIn(2)) {
+    subgroup = random.Below(script.subgroups.size());
+    size = static_cast<int>(script.subgroups[*subgroup].ranks.size());
+  }
+  for (int rank = 0; rank < size && size > 1; ++rank) {
+    Operation send{.collective = Collective::kSend,
+                   .root = rank,
+                   .receiver = (rank + 1) % size,
+                   .salt = random.Next(),
+                   .subgroup = subgroup};
+    send.lengths.assign(size, random.Below(most_length + 1));
+    script.operations.push_back(std::move(send));
+  }
 }
 
 }  // namespace muster::sim

@@ -42,10 +42,24 @@ struct Operation {
   std::optional<int> dissenter;
   // Makes the data differ from every other call's.
   uint64_t salt = 0;
+  // Its place among the script's subgroups, in which its ranks then count.
+  std::optional<int> subgroup;
+};
+
+// Ranks are the world's.
+struct Subgroup {
+  std::vector<int> ranks;
+  std::optional<int> parent;  // An earlier subgroup.
+  // A member whose first attempt has a bad argument, and one that comes to that
+  // attempt too late.
+  std::optional<int> dissenter;
+  std::optional<int> latecomer;
 };
 
 // One turn of a training loop.
 struct Script {
+  // They are made before the operations, and closed after them.
+  std::vector<Subgroup> subgroups;
   std::vector<Operation> operations;
   // Whether all are made before any is awaited. Each replica then picks its own
   // order among those of different keys.
@@ -55,6 +69,14 @@ struct Script {
 
 // A group of `size` replicas, with tensors of up to `most_length`.
 Script RandomScript(uint64_t seed, int size, int most_length);
+
+// Adds overlapping and nested subgroups, with calls of their own.
+void AddSubgroups(uint64_t seed, int size, int most_length, Script& script);
+
+// Has each rank of some group send to the next. If `alone`, those take the
+// place of all other calls, so that no rank hears of a failure from afar.
+void AddRing(uint64_t seed, int size, int most_length, bool alone,
+             Script& script);
 
 }  // namespace muster::sim
 

@@ -7,6 +7,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
@@ -166,6 +167,116 @@ TEST(Sim, SeveralFaultsAtRandom) {
   campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins});
 }
 
+TEST(Sim, SubgroupsAcrossEpochs) {
+  Campaign campaign([](uint64_t seed) {
+    Scenario scenario = Small(seed);
+    scenario.subgroups = true;
+    return WithFaults(scenario, static_cast<int>(seed / 6 % 3));
+  });
+  campaign.Run(0, Scaled(400));
+  campaign.ExpectSome(
+      {&Tally::subgroup_failures, &Tally::refused_subgroups, &Tally::rejoins});
+}
+
+// One replica or daemon fails, and the others quit as they hear of it. No error
+// may blame any of those.
+Scenario Fragile(Scenario scenario) {
+  using Kind = Fault::Kind;
+  scenario.fragile = true;
+  scenario.min_size = 0;
+  scenario.stagger = absl::ZeroDuration();
+  scenario.pause = std::min(scenario.pause, absl::Milliseconds(1));
+  Random random(~scenario.seed);
+  const Kind kind =
+      random.Pick({Kind::kCrashReplica, Kind::kCrashReplica,
+                   Kind::kCrashReplica, Kind::kFreezeReplica, Kind::kAbort,
+                   Kind::kCrashDaemon, Kind::kStopDaemon, Kind::kFreezeDaemon});
+  const int64_t at_message = 1 + random.Below(Simulate(scenario).messages);
+  Fault fault =
+      MakeFault(scenario, kind, Fault::Length::kEndless, at_message, random);
+  fault.orderly = kind == Kind::kCrashReplica && random.OneIn(3);
+  scenario.faults = {fault};
+  return scenario;
+}
+
+Scenario Ring(uint64_t seed) {
+  Scenario scenario = RandomScenario(seed, 2 + static_cast<int>(seed % 4));
+  scenario.rings = true;
+  scenario.steps = 6;
+  return Fragile(scenario);
+}
+
+TEST(Sim, TheFirstCauseWinsAmongSends) {
+  Campaign campaign(Ring);
+  campaign.Run(0, Scaled(600));
+  campaign.ExpectSome(
+      {&Tally::quits_with_sends, &Tally::relayed_causes, &Tally::timeouts});
+}
+
+Scenario Overlapping(uint64_t seed) {
+  Scenario scenario = RandomScenario(seed, 2 + static_cast<int>(seed % 4));
+  scenario.subgroups = true;
+  scenario.rings = seed / 4 % 2 == 0;
+  return Fragile(scenario);
+}
+
+TEST(Sim, TheFirstCauseWinsAmongSubgroups) {
+  Campaign campaign(Overlapping);
+  campaign.Run(0, Scaled(600));
+  campaign.ExpectSome({&Tally::subgroup_failures, &Tally::refused_subgroups,
+                       &Tally::relayed_causes, &Tally::timeouts});
+}
+
+TEST(Sim, TheFirstCauseWinsInPlace) {
+  Campaign campaign([](uint64_t seed) {
+    Scenario scenario = RandomScenario(seed, 1);
+    scenario.devices = {2 + static_cast<int>(seed % 3)};
+    // A call in place then takes several turns.
+    scenario.tuning = {.segment_bytes = 16, .inline_bytes = 0};
+    scenario.most_length = 600;
+    scenario.steps = 2;
+    scenario.latency = absl::Microseconds(2);
+    scenario.subgroups = seed / 3 % 2 == 0;
+    scenario.rings = seed / 6 % 2 == 0;
+    return Fragile(scenario);
+  });
+  campaign.Run(0, Scaled(400));
+  campaign.ExpectSome({&Tally::in_place, &Tally::in_place_failures});
+}
+
+TEST(Sim, AWorkerThatWakesInTimeDoesNotBlameItself) {
+  Campaign campaign([](uint64_t seed) {
+    const int workers = 2 + static_cast<int>(seed % 3);
+    Scenario scenario = RandomScenario(seed, workers);
+    scenario.fragile = true;
+    scenario.min_size = 0;
+    scenario.stagger = absl::ZeroDuration();
+    scenario.pause = absl::Milliseconds(300);
+    scenario.steps = 30;
+    scenario.script = Script{.operations = {Operation()}};
+    Random random(~seed);
+    const int64_t messages = Simulate(scenario).messages;
+    // Its last frame is at most a step old, and so it is never given up.
+    const Fault stop{
+        .kind = Fault::Kind::kFreezeDaemon,
+        .at_message = messages / 4 + random.Below(messages / 4),
+        .lasts = absl::Seconds(4) + random.UpTo(absl::Seconds(0.4)),
+        .blameless = true};
+    // Of two workers, the one that dies must have had time to answer.
+    const absl::Duration least = absl::Seconds(workers == 2 ? 0.2 : 0);
+    const Fault death{
+        .kind = Fault::Kind::kCrashDaemon,
+        .at_message = stop.at_message,
+        .host = 1,
+        .delay = stop.lasts + least +
+                 random.UpTo(absl::Seconds(seed % 2 == 0 ? 0.8 : 0.001))};
+    scenario.faults = {stop, death};
+    return scenario;
+  });
+  campaign.Run(0, Scaled(120));
+  campaign.ExpectSome({&Tally::failures});
+}
+
 TEST(Sim, LargeGroups) {
   // A seed's last three digits are the number of workers.
   Campaign campaign([](uint64_t seed) {
@@ -211,6 +322,7 @@ TEST(Sim, CatchesPlantedBugs) {
     const char* name;
     Tap tap;
     const char* violation;
+    Family family = WithOneFault;
   };
   const Bug bugs[] = {
       {"frames of an old epoch are taken for new ones",
@@ -261,11 +373,38 @@ TEST(Sim, CatchesPlantedBugs) {
               });
             }},
        "Two epochs"},
+      {"a departure loses its cause",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              if (auto* departure = std::get_if<c::Departure>(&frame.body))
+                departure->cause = absl::OkStatus();
+              return true;
+            }},
+       "Wrong blame",
+       Ring},
+      {"a testimony does not say whom a replica waits for",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              if (auto* testimony = std::get_if<c::Testimony>(&frame.body)) {
+                for (auto& holdup : testimony->holdups)
+                  holdup.waits_for.clear();
+              }
+              return true;
+            }},
+       "Wrong blame",
+       Ring},
+      {"refusals of subgroups are dropped",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              return !std::holds_alternative<c::Refusal>(frame.body);
+            }},
+       "Hang",
+       Overlapping},
   };
   for (const Bug& bug : bugs) {
     bool caught = false;
     for (uint64_t seed = 0; seed < 5000 && !caught; ++seed) {
-      const Scenario sound = WithOneFault(seed);
+      const Scenario sound = bug.family(seed);
       Scenario planted = sound;
       planted.tap = bug.tap;
       caught = Simulate(planted).violation.starts_with(bug.violation) &&

@@ -109,11 +109,19 @@ void Simulation::StartDaemon(int host) {
 
 void Simulation::StartReplica(int host, int device) {
   Host& here = hosts_[host];
-  const auto stop_after_last = [&here] {
-    if (std::all_of(here.replicas.begin(), here.replicas.end(),
-                    [](const Replica* replica) { return replica->left(); })) {
-      here.daemon->Stop();
+  const auto stop_after_last = [this, &here] {
+    if (!std::all_of(here.replicas.begin(), here.replicas.end(),
+                     [](const Replica* replica) { return replica->left(); })) {
+      return;
     }
+    // Or it is killed with its container, which has nothing left to run.
+    if (!scenario_.fragile || timeline_.random().OneIn(2))
+      return here.daemon->Stop();
+    Plan(absl::Seconds(1), [this, daemon = here.daemon] {
+      timeline_.Trace("h", daemon->host(), " is killed");
+      daemon->Crash();
+      wire_.Retry();
+    });
   };
   here.replicas[device] = &replicas_.emplace_back(
       scenario_, timeline_, audit_, *here.daemon, device, stop_after_last);
@@ -138,9 +146,13 @@ void Simulation::RestartDaemon(int host) {
 
 void Simulation::OnArrival(int64_t count) {
   for (const Fault& fault : scenario_.faults) {
-    if (fault.at_message != count || !Strike(fault)) continue;
-    timeline_.Trace("FAULT ", ToString(fault));
-    audit_.OnFault(fault);
+    if (fault.at_message != count) continue;
+    const auto strike = [this, &fault] {
+      if (!Strike(fault)) return;
+      timeline_.Trace("FAULT ", ToString(fault));
+      audit_.OnFault(fault);
+    };
+    fault.delay > absl::ZeroDuration() ? Plan(fault.delay, strike) : strike();
   }
 }
 
@@ -162,7 +174,7 @@ bool Simulation::StrikeReplica(const Fault& fault) {
   if (fault.kind == Kind::kAbort) {
     replica.Abort();
   } else if (fault.kind == Kind::kCrashReplica) {
-    replica.Crash();
+    fault.orderly ? replica.Leave() : replica.Crash();
     Plan(fault.lasts, [this, &replica, daemon, device = fault.device] {
       RestartReplica(replica, *daemon, device);
     });

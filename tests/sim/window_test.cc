@@ -52,7 +52,9 @@ class UnansweredSum final : private collectives::Outbox {
   int segments_ = 0;
   collectives::Journal journal_;
   collectives::Team team_;
-  collectives::Epoch epoch_{TwoWorkers(), *this, journal_, team_, nullptr};
+  collectives::LastErrors last_errors_;
+  collectives::Epoch epoch_{TwoWorkers(), *this,        journal_, team_,
+                            nullptr,      last_errors_, nullptr};
 };
 
 TEST(Window, ItWidensWithEachLullUpToABound) {

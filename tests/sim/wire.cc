@@ -69,6 +69,9 @@ struct Describer {
     return "farewell";
   }
   std::string operator()(const c::Break& /*broke*/) const { return "break"; }
+  std::string operator()(const c::Refusal& /*refused*/) const {
+    return "refusal";
+  }
   std::string operator()(const c::Inquiry& /*asked*/) const {
     return "inquiry";
   }

@@ -78,6 +78,9 @@ class Wire {
   // Call it after a repair, a thaw or a crash.
   void Retry();
 
+  // Has something that is no message count as one.
+  void CountAsArrival() { on_arrival_(++arrivals_); }
+
   Timeline& timeline() const { return timeline_; }
   int64_t arrivals() const { return arrivals_; }
 

@@ -11,6 +11,12 @@ from muster._errors import text_of
 from muster._exit import at_exit
 
 
+def _rank_or_invalid(rank: Any) -> int:
+    """The daemon refuses -1, and tells the other members."""
+    is_rank = isinstance(rank, SupportsIndex) and 0 <= operator.index(rank) < 2**31
+    return operator.index(rank) if is_rank else -1
+
+
 class Group(Collectives):
     """What `connect` returns. It is thread-safe, and closes as a context manager."""
 
@@ -63,7 +69,7 @@ class Group(Collectives):
         self, ranks: Iterable[int], name: str = "", timeout: Seconds = None
     ) -> "Group":
         """A group of these ranks, in rising order. They call this, and no other."""
-        members: Sequence[int] = [operator.index(rank) for rank in ranks]
+        members: Sequence[int] = [_rank_or_invalid(rank) for rank in ranks]
         return self._adopt(self._group.subgroup(members, name, timeout))
 
     def assemble(
