@@ -53,6 +53,7 @@ struct Tally {
   int in_place_failures = 0;
   int subgroup_failures = 0;
   int refused_subgroups = 0;
+  int repeated_reforms = 0;
   int quits_with_sends = 0;  // With a Send or a Recv in flight.
   // Errors that name the first cause behind another replica's reaction to it.
   int relayed_causes = 0;

@@ -275,6 +275,12 @@ void Replica::Reform() {
     asked_ = timeline_.now();
     timeline_.Trace("r", pid_, " reforms");
     daemon_.worker().Reform(device_, scenario_.min_size, kJoinTimeout, asked_);
+    if (!scenario_.interruptions || !timeline_.random().OneIn(3)) return;
+    timeline_.Trace("r", pid_, " repeats that");
+    audit_.Allow(cluster::kReformGrace + server::kTick);
+    audit_.Count(&Tally::repeated_reforms);
+    daemon_.worker().RepeatReform(device_, scenario_.min_size, kJoinTimeout,
+                                  asked_);
   });
 }
 

@@ -114,6 +114,8 @@ struct Scenario {
   // Whether steps also have subgroups, and rings of sends.
   bool subgroups = false;
   bool rings = false;
+  // Whether some reforms are interrupted, and repeated at once.
+  bool interruptions = false;
   // Replicas do not commit or recover. Each quits at its first error, in a way
   // of its own, whatever it has in flight. A daemon's turns count as messages,
   // so that faults also strike calls that send none.

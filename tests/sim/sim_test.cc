@@ -178,6 +178,16 @@ TEST(Sim, SubgroupsAcrossEpochs) {
       {&Tally::subgroup_failures, &Tally::refused_subgroups, &Tally::rejoins});
 }
 
+TEST(Sim, InterruptedReforms) {
+  Campaign campaign([](uint64_t seed) {
+    Scenario scenario = Small(seed);
+    scenario.interruptions = true;
+    return WithFaults(scenario, 1);
+  });
+  campaign.Run(0, Scaled(300));
+  campaign.ExpectSome({&Tally::repeated_reforms, &Tally::rejoins});
+}
+
 // One replica or daemon fails, and the others quit as they hear of it. No error
 // may blame any of those.
 Scenario Fragile(Scenario scenario) {
