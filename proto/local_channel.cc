@@ -4,6 +4,7 @@
 #include <linux/magic.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -106,6 +107,12 @@ bool PeerIsTrusted(int socket) {
 }
 
 UniqueFd CreateSharedMemory(const char* name, int64_t size) {
+  // `ulimit -f` counts it as a file, and would end the process with SIGXFSZ.
+  if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
+                         static_cast<rlim_t>(size) > limit.rlim_cur) {
+    errno = EFBIG;
+    return {};
+  }
   UniqueFd fd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (fd.valid() && (ftruncate(fd.get(), size) != 0 ||
                      fcntl(fd.get(), F_ADD_SEALS,

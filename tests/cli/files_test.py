@@ -259,6 +259,13 @@ class FullDiskTest(FilesTest):
         self.on_small_disk("d0", self.JOB.format("all-reduce"))
         self.assert_folders_hold([sum(self.parts)] * 3)
 
+    def test_a_limit_on_file_size_changes_no_file(self):
+        limited = "sh -c '[ $RANK != 1 ] || ulimit -f 100; exec \"$@\"' - muster"
+        script = self.JOB.format("all-reduce").replace("-- muster", f"-- {limited}")
+        job = self.finish(self.start("sh", "-c", script), 1)
+        self.assert_each_rank_says(job, "d1/x.npy: File too large")
+        self.assert_folders_hold(self.parts)
+
     def test_a_full_device_replaces_no_file(self):
         for rank, target in enumerate(("d0/x.npy", "/dev/full", "d2/x.npy")):
             (self.folder / f"out{rank}.npy").symlink_to(target)
