@@ -52,15 +52,16 @@ class MessageSizeTest(GateTest):
 
     def test_no_method_buffers_a_large_request(self):
         large = padded(250 * MIB)
-        self.start_daemon()
-        before = self.peak_bytes()
         for method in METHODS:
             with self.subTest(method):
+                # In an older daemon, each thread's heap may keep an earlier peak.
+                self.start_daemon()
+                before = self.peak_bytes()
                 code = code_of(self.plain(), method, large)
                 if not method.endswith("/Enroll"):  # That ends at once.
                     self.assertEqual(code, EXHAUSTED)
                 self.assertLess(self.peak_bytes() - before, 200 * MIB)
-        self.assert_all_admit(self.plain())
+                self.assert_all_admit(self.plain())
 
     def test_nor_does_a_session_under_tls_that_has_attached(self):
         self.muster("certs", "ours")
