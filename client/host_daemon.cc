@@ -196,7 +196,7 @@ class Joiner {
       if (status.ok()) return status;
     }
     absl::StatusOr<v1::WorkerStatus> status =
-        FindWorker(key_, terms_.timeout, environment_);
+        FindOwnWorker(key_, terms_.timeout, environment_, found_.spec.security);
     if (!absl::IsUnavailable(status.status())) return status;
     return absl::UnavailableError(
         absl::StrCat("Cannot start a daemon, since its port or its socket is "

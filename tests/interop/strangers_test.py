@@ -225,6 +225,22 @@ class PeerTest(StrangerTest):
 
 
 class ListenerTest(StrangerTest):
+    def test_a_replica_does_not_take_a_strangers_daemon_for_its_own(self):
+        self.write_cluster_file(1)
+        self.daemon_as(NOBODY, "--cluster=cluster.json")
+        env = {"MUSTER_CLUSTER": "cluster.json"}
+        job = self.muster(*REDUCE, env=env, status=1)
+        self.assertRegex(job.err, f"held by user {NOBODY}.*MUSTER_SOCKET_USERS")
+        for consent in {"MUSTER_SOCKET_USERS": str(NOBODY)}, {"MUSTER_INSECURE": "1"}:
+            self.muster(*REDUCE, env=env | consent)
+
+    def test_nor_does_it_send_one_its_token(self):
+        (address,) = self.write_cluster_file(1)
+        listener = self.listener_of(NOBODY, address)
+        env = {"MUSTER_CLUSTER": "cluster.json", "MUSTER_TOKEN": TOKEN}
+        self.assertIn("held by user", self.muster(*REDUCE, env=env, status=1).err)
+        self.assert_was_sent_nothing(listener)
+
     def test_localhost_does_not_lead_to_a_stranger_on_ipv6(self):
         self.need_ipv6()
         if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
