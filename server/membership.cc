@@ -205,13 +205,13 @@ void Membership::Tick(absl::Time now) {
         replica->state.epoch == 0 ? "connect" : "reform";
     if (now - replica->asked >= replica->timeout) {
       replica->state.waiting = false;
-      replica->repeats = false;
       must_report = true;
       replica->listener->OnJoined(
           ExplainWait(*replica,
                       absl::StrCat("Timeout in ", call, " after ",
                                    FormatSeconds(replica->timeout), "."),
                       now));
+      replica->repeats = false;
     } else if (now >= replica->next_warning) {
       replica->next_warning = now + collectives::kNextWarning;
       const absl::Status warning =
@@ -241,8 +241,10 @@ absl::Status Membership::ExplainWait(const Replica& replica,
                                      absl::string_view headline,
                                      absl::Time now) const {
   const cluster::ClusterSpec& spec = self_.spec;
-  // The resolver answers every request at once, and then at every heartbeat.
-  if (!resolver_connected_ || standing_time_ < replica.asked ||
+  // The resolver answers every new request at once, and then at every
+  // heartbeat.
+  if (!resolver_connected_ ||
+      (standing_time_ < replica.asked && !replica.repeats) ||
       now - standing_time_ > 3 * cluster::HeartbeatInterval(spec)) {
     return absl::DeadlineExceededError(absl::StrCat(
         headline, "\n  the resolver (",

@@ -146,6 +146,17 @@ def test_a_repeated_reform_meets_the_others_first():
         assert replicas.each(lambda group: group.all_reduce(group.epoch)) == [4, 4]
 
 
+def test_a_reform_takes_the_place_of_an_interrupted_one():
+    with Replicas([1, 1]) as replicas:
+        first, _ = replicas.groups
+        with interrupted():
+            first.reform()
+        with fails(muster.Timeout, [1], "after 0.5 s"):
+            first.reform(timeout=0.5)
+        replicas.each(lambda group: group.reform())
+        assert replicas.each(lambda group: group.all_reduce(1)) == [2, 2]
+
+
 def test_ctrl_c_ends_an_assemble():
     with Replicas([1, 1]) as replicas, ThreadPoolExecutor(1) as thread:
         first, second = replicas.groups
