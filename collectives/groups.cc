@@ -357,6 +357,7 @@ void Groups::Receive(int worker_id, uint64_t key, Frame::Body body,
     }
     return world_.Receive(worker_id, std::move(body), now);
   }
+  if (!lost_workers_.empty() && IsCreation(body)) RepeatLoss(worker_id, key);
   if (const auto* refusal = std::get_if<Refusal>(&body)) {
     return OnRefusal(key, *refusal, now);
   }
@@ -372,6 +373,23 @@ void Groups::Receive(int worker_id, uint64_t key, Frame::Body body,
     Spread(subgroup.family, in_world, now);
   }
   subgroup.epoch->Receive(worker_id, std::move(body), now);
+}
+
+// A worker that was given up may not know, if its links were down at the time.
+void Groups::RepeatLoss(int worker_id, uint64_t key) {
+  const Roster& world = world_.roster();
+  for (const auto& [id, why] : lost_workers_) {
+    if (id != worker_id) continue;
+    const int worker = world.FindWorker(id);
+    const std::vector<int> ranks = world.RanksOn(worker);
+    const std::string message = absl::StrCat(
+        "Peer lost in group \"", world.group, "\": ", world.Describe(ranks),
+        " cannot be reached, as ", world.workers[worker].task, " ", why, ".");
+    outbox_.Send(id, {key, world.epoch,
+                      Break{Carrying(absl::UnavailableError(message),
+                                     Fault(absl::StatusCode::kUnavailable,
+                                           message, ranks))}});
+  }
 }
 
 // Until a subgroup's members have all met, a peer can only have asked to meet

@@ -142,6 +142,7 @@ class Groups {
   Opening Enter(int rank, Family& parent, Roster roster, absl::Time now);
   // Tells a new subgroup what has happened before.
   void CatchUp(uint64_t key, absl::Time now);
+  void RepeatLoss(int worker_id, uint64_t key);
   void ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body,
                       absl::Time now);
   // What keeps a local replica from the calls of the group with this key.

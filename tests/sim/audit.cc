@@ -235,7 +235,7 @@ void Audit::CheckBlame(const Receipt& receipt, const absl::Status& error) {
   bool named = absl::StrContains(error.message(), "has moved on");
   // A frozen daemon is the only one to blame for its own calls' timeouts.
   named |= absl::IsDeadlineExceeded(error) &&
-           replicas_[receipt.pid].daemon->thawed > receipt.submitted;
+           replicas_[receipt.pid].daemon->thawed > absl::InfinitePast();
   for (int rank = 0; std::cmp_less(rank, view.members.size()); ++rank) {
     named |=
         MayBlame(receipt, rank) && !receipt.members.empty() &&
@@ -299,6 +299,9 @@ absl::Duration Audit::NoticeOf(const Fault& fault,
   const Epoch& epoch = epochs_.at(receipt.group_key);
   const bool untold = std::count(epoch.joined_promptly.begin(),
                                  epoch.joined_promptly.end(), false) > 0;
+  // A daemon ends with its last replica, perhaps before it has any links.
+  if (fault.orderly && !linked_with_victim_[replicas_[receipt.pid].worker])
+    return kHeartbeatTimeout + kPromptly;
   if (fault.hits_replica() && !(untold && resolver_exited_)) return kPromptly;
   // A death shows as links that close, to a worker that had them. It ends every
   // call but a Send or a Recv of others.

@@ -174,6 +174,8 @@ TEST(Sim, SubgroupsAcrossEpochs) {
     return WithFaults(scenario, static_cast<int>(seed / 6 % 3));
   });
   campaign.Run(0, Scaled(400));
+  // Here a worker makes a subgroup with peers that have given it up.
+  campaign.Run(2302, 1);
   campaign.ExpectSome(
       {&Tally::subgroup_failures, &Tally::refused_subgroups, &Tally::rejoins});
 }
