@@ -22,6 +22,9 @@ namespace muster::client {
 // a call nothing for each of its tensors. The others are on shelves, each for
 // one kind of claim and for tensors of about one length, and sorted by address.
 // So a search looks only at the tensors that lie near its own.
+//
+// The columns of a matrix all lie near each other. Such narrow views are sorted
+// by their phase too, which is their address modulo the length of a row.
 class Claim::Registry {
  public:
   struct Conflict {
@@ -58,8 +61,8 @@ class Claim::Registry {
     for (const bool writes : {false, true}) {
       const Footprint& memory = MemoryOf(claim, writes);
       for (size_t part = 0; part < memory.parts(); ++part) {
-        shelves_[LabelOf(claim, writes, part)].insert(
-            {memory.begin(part), &claim, part});
+        const Label label = LabelOf(claim, writes, part);
+        shelves_[label].insert(EntryOf(claim, label, part));
       }
     }
   }
@@ -70,7 +73,7 @@ class Claim::Registry {
       const Footprint& memory = MemoryOf(claim, writes);
       for (size_t part = 0; part < memory.parts(); ++part) {
         const auto shelf = shelves_.find(LabelOf(claim, writes, part));
-        shelf->second.erase({memory.begin(part), &claim, part});
+        shelf->second.erase(EntryOf(claim, shelf->first, part));
         if (shelf->second.empty()) shelves_.erase(shelf);
       }
     }
@@ -97,17 +100,28 @@ class Claim::Registry {
 
  private:
   static constexpr size_t kMostListed = 8;
+  // A view is narrow if this many like it could interleave.
+  static constexpr uint64_t kLeastColumns = 16;
 
   struct Label {
     Order order = nullptr;
     bool waiting = false;
     bool writes = false;
+    // One less than a power of two.
     uintptr_t longest = 0;
+    // Both are 0 unless the views are narrow.
+    uint64_t period = 0;
+    uint64_t widest = 0;
 
+    // Narrow views that begin close together count as beginning at one address.
+    uintptr_t Round(uintptr_t address) const {
+      return period == 0 ? address : address & ~longest;
+    }
     auto operator<=>(const Label&) const = default;
   };
   struct Entry {
     uintptr_t begin = 0;
+    uint64_t phase = 0;
     const Claim* claim = nullptr;
     size_t part = 0;
 
@@ -122,8 +136,20 @@ class Claim::Registry {
   static Label LabelOf(const Claim& claim, bool writes, size_t part) {
     const Footprint& memory = MemoryOf(claim, writes);
     const uintptr_t length = memory.end(part) - memory.begin(part);
-    return {claim.order_, claim.waiting_, writes,
-            UINTPTR_MAX >> std::countl_zero(length)};
+    Label label = {claim.order_, claim.waiting_, writes,
+                   UINTPTR_MAX >> std::countl_zero(length)};
+    const uint64_t period = memory.PeriodOf(part);
+    if (period != 0 && memory.WidthIn(period, part) <= period / kLeastColumns) {
+      label.period = period;
+      label.widest = std::bit_ceil(memory.WidthIn(period, part));
+    }
+    return label;
+  }
+
+  static Entry EntryOf(const Claim& claim, const Label& label, size_t part) {
+    const uintptr_t begin = MemoryOf(claim, label.writes).begin(part);
+    return {label.Round(begin), label.period == 0 ? 0 : begin % label.period,
+            &claim, part};
   }
 
   // A claim that writes, or that reads, a byte of `memory`.
@@ -137,22 +163,34 @@ class Claim::Registry {
     for (const auto& [label, shelf] : shelves_) {
       if (label.writes != writes || !counts(label.order, label.waiting))
         continue;
-      if (const Claim* other = FindOn(label, shelf, memory)) return other;
+      for (size_t part = 0; part < memory.parts(); ++part) {
+        if (const Claim* other = FindOn(label, shelf, memory, part))
+          return other;
+      }
     }
     return nullptr;
   }
 
   static const Claim* FindOn(const Label& label, const Shelf& shelf,
-                             const Footprint& memory) {
-    for (size_t part = 0; part < memory.parts(); ++part) {
-      const uintptr_t begin = memory.begin(part);
-      for (auto next =
-               shelf.lower_bound({begin - std::min(label.longest, begin)});
-           next != shelf.end() && next->begin < memory.end(part); ++next) {
-        if (memory.Meets(part, MemoryOf(*next->claim, label.writes),
-                         next->part)) {
-          return next->claim;
-        }
+                             const Footprint& memory, size_t part) {
+    const uintptr_t begin = memory.begin(part);
+    // Only this many phases, from `first` on and around, can meet the part.
+    const uint64_t period = std::max<uint64_t>(label.period, 1);
+    const uint64_t first = (begin % period + period - label.widest) % period;
+    const uint64_t phases =
+        label.period == 0 ? 1 : label.widest + memory.WidthIn(period, part);
+
+    auto next = shelf.lower_bound(
+        {label.Round(begin - std::min(label.longest, begin))});
+    while (next != shelf.end() && next->begin < memory.end(part)) {
+      if ((next->phase + period - first) % period >= phases) {
+        next = shelf.lower_bound(next->phase < first ? Entry{next->begin, first}
+                                                     : Entry{next->begin + 1});
+      } else if (memory.Meets(part, MemoryOf(*next->claim, label.writes),
+                              next->part)) {
+        return next->claim;
+      } else {
+        ++next;
       }
     }
     return nullptr;

@@ -106,6 +106,19 @@ void Footprint::Add(const TensorView& view, int index) {
                       static_cast<uint32_t>(steps_.size() - first)});
 }
 
+uint64_t Footprint::PeriodOf(size_t part) const {
+  const absl::Span<const Step> steps = StepsOf(extents_[part]);
+  return steps.empty() ? 0 : steps.back().stride;
+}
+
+uint64_t Footprint::WidthIn(uint64_t period, const Extent& extent) const {
+  uint64_t width = extent.end - extent.begin;
+  for (const Step& step : StepsOf(extent)) {
+    if (step.stride % period == 0) width -= step.stride * step.last;
+  }
+  return width;
+}
+
 std::optional<std::pair<int, int>> Footprint::FindCollision() const {
   for (size_t first = 0, next = 1; next <= extents_.size(); ++next) {
     if (next < extents_.size() &&
@@ -142,10 +155,7 @@ std::optional<std::pair<int, int>> Footprint::FindCollision(
   for (const Extent& extent : cluster) {
     if (period == 0) break;
     const uint64_t phase = (extent.begin - cluster.front().begin) % period;
-    uint64_t width = extent.end - extent.begin;
-    for (const Step& step : StepsOf(extent)) {
-      if (step.stride % period == 0) width -= step.stride * step.last;
-    }
+    const uint64_t width = WidthIn(period, extent);
     if (phase + width > period) break;
     ranges.push_back({phase, phase + width, &extent});
   }

@@ -33,6 +33,12 @@ class Footprint {
   size_t parts() const { return extents_.size(); }
   uintptr_t begin(size_t part) const { return extents_[part].begin; }
   uintptr_t end(size_t part) const { return extents_[part].end; }
+  // A part's longest stride, or 0 if it has no gaps.
+  uint64_t PeriodOf(size_t part) const;
+  // Modulo `period`, its addresses are within this many bytes from its first.
+  uint64_t WidthIn(uint64_t period, size_t part) const {
+    return WidthIn(period, extents_[part]);
+  }
 
   // For each view, the index of the first that is the same one and has bytes,
   // or else its own. Empty if no view repeats another.
@@ -69,6 +75,7 @@ class Footprint {
   absl::Span<const Step> StepsOf(const Extent& extent) const {
     return absl::MakeConstSpan(steps_).subspan(extent.first_step, extent.steps);
   }
+  uint64_t WidthIn(uint64_t period, const Extent& extent) const;
   // Of extents whose ranges overlap, directly or by way of others.
   std::optional<std::pair<int, int>> FindCollision(
       absl::Span<const Extent> cluster) const;
