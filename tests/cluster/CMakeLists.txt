@@ -30,6 +30,7 @@ add_dependencies(testbed musterd test_replica)
 muster_test(cluster_test SUITE cluster
   SOURCES
     blame_test.cc
+    buffers_test.cc
     conformance_test.cc
     failure_test.cc
     gradients_test.cc
@@ -45,7 +46,7 @@ muster_test(cluster_test SUITE cluster
     strategy_test.cc
     subgroup_test.cc
     variable_test.cc
-  LIBRARIES testbed)
+  LIBRARIES testbed absl::cleanup)
 # Most of the compiler's time goes into GoogleTest's headers, and most of the
 # tests' into their daemons.
 set_target_properties(cluster_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
