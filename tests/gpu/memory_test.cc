@@ -37,6 +37,35 @@ Tensor Pooled(int64_t count, Gpu gpu) {
   return tensor;
 }
 
+TEST(GpuBuffers, CallsTakeTurnsAndARepeatedOutputIsWrittenOnce) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  OnEach(groups, [&](Group& group) {
+    for (const int64_t count : {int64_t{5}, kMapped}) {
+      const Tensor x = Upload(Ramp(count, group.rank()), group);
+      const std::vector<Tensor> tied = {x, x};
+      const auto first = group.AllReduceAsync(tied, {.out = tied});
+      const auto second = group.AllReduceAsync(tied, {.out = tied});
+      EXPECT_OK(group.Broadcast(tied, 1, {.out = tied}).status());
+      EXPECT_TRUE(Equals(x, Ramp(count, 2, 4)));
+    }
+  });
+}
+
+TEST(GpuBuffers, TheRootOfABroadcastMayBeExpanded) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  OnEach(groups, [&](Group& group) {
+    const Tensor memory = Upload(Ramp(20, 100 * group.rank()), group);
+    const Tensor rows = Tensor(memory.mutable_data(), DType::kInt32, {2, 10},
+                               {40 * group.rank(), 4})
+                            .On(memory.gpu());
+    ASSERT_OK(group.Broadcast(rows, 0, {.out = rows}).status());
+    EXPECT_TRUE(
+        Equals(memory.Slice(0, 10, 20), Ramp(10, group.rank() == 0 ? 10 : 0)));
+  });
+}
+
 TEST(GpuStreams, ACallWaitsForTheWorkBeforeItAndDoesNotBlockItsCaller) {
   const Testbed testbed(WithGpus({1, 1}));
   Groups groups = testbed.Connect();
