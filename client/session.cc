@@ -187,6 +187,7 @@ void Session::ReportOverdue(Claim::Order order) {
   v1::Request request;
   request.mutable_cancel()->set_call(oldest);
   request.mutable_cancel()->set_overdue(true);
+  Send(request);
 }
 
 void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {

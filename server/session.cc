@@ -84,7 +84,9 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     case v1::Request::kCancel:
       if (const auto call = calls_.find(request.cancel().call());
           call != calls_.end()) {
-        worker_.Cancel(*device_, *call->second, loop_.now());
+        request.cancel().overdue()
+            ? call->second->SetOverdue()
+            : worker_.Cancel(*device_, *call->second, loop_.now());
       }
       break;
     case v1::Request::kAbort:

@@ -308,6 +308,32 @@ def test_other_calls_may_share_only_what_they_read(trio, others):
         subgroup.close()
 
 
+def test_calls_in_flight_are_refused_just_if_they_overlap(pair):
+    random = np.random.default_rng(1)
+    memory = np.zeros((600, 203), np.int16)
+    taken, handles, expected = [], [], []
+    for key in range(1500):
+        row, column = random.integers(0, memory.shape)
+        rows, columns = random.choice([1, 2, 9, 40]), random.choice([1, 1, 3, 30])
+        view = memory[row :: random.choice([1, 1, -1, 3])][:rows, column:][:, :columns]
+        expected.append(any(np.shares_memory(view, other) for other in taken))
+        if not expected[-1]:
+            taken.append(view)
+        call = pair.groups[0].all_reduce(view, out=view, key=key, async_op=True)
+        handles.append((call, view.shape))
+    refused = []
+    for key, (call, shape) in enumerate(handles):
+        with contextlib.suppress(muster.Mismatch):
+            pair.groups[1].all_reduce(np.ones(shape, np.int16), key=key)
+        try:
+            call.result()
+            refused.append(False)
+        except muster.Mismatch:
+            refused.append(True)
+    assert refused == expected and 300 < sum(refused) < 1200
+    assert memory.sum() == sum(view.size for view in taken)
+
+
 def test_a_buffer_that_is_being_written_cannot_be_sent(pair):
     first, second = pair.groups
     x = np.ones(4)
@@ -344,6 +370,12 @@ def expect_failures(handles, *failure):
     for handle in handles:
         with fails(*failure):
             handle.result()
+
+
+def test_a_call_that_waits_its_turn_times_out_on_the_absent(pair):
+    handles = start_two(pair.groups[0], timeout=0.2)
+    # The first call's own timeout is a minute, which the text would give.
+    expect_failures(handles, muster.Timeout, [1], r"after \d(\.\d+)? s")
 
 
 def test_a_call_that_waits_its_turn_can_be_cancelled(pair):
