@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/channel.h"
+#include "cluster/address_search.h"
 
 namespace muster::client {
 namespace {
@@ -119,7 +120,15 @@ class RemoteChannel final : public Channel {
 }  // namespace
 
 std::unique_ptr<Channel> Channel::OpenRemote(const DaemonAddress& address) {
-  DaemonAddress::Connection connection = address.Connect();
+  DaemonAddress located = address;
+  if (address.tcp) {
+    const absl::StatusOr<cluster::Address> ip =
+        *cluster::AddressSearch({*address.tcp}).Await(absl::InfiniteDuration());
+    if (!ip.ok()) return nullptr;
+    located.tcp = *ip;
+    located.grpc_target = ip->ToGrpcTarget();
+  }
+  DaemonAddress::Connection connection = located.Connect();
   if (connection.channel == nullptr) return nullptr;
   return std::make_unique<RemoteChannel>(address, std::move(connection));
 }

@@ -9,13 +9,49 @@
 #include <future>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/daemon_address.h"
+#include "cluster/address_search.h"
+#include "cluster/stall_clock.h"
 #include "cluster/tls_probe.h"
 
 namespace muster::client {
+namespace {
+
+// Each with an IP address in place of its host's name.
+std::vector<absl::StatusOr<DaemonAddress>> LocateDaemons(
+    absl::Span<const std::string> texts, absl::Duration timeout) {
+  const absl::Time deadline = cluster::MonotonicNow() + timeout;
+  std::vector<absl::StatusOr<DaemonAddress>> addresses;
+  std::map<size_t, cluster::AddressSearch> searches;
+  for (const std::string& text : texts) {
+    const auto& address = addresses.emplace_back(DaemonAddress::Parse(text));
+    if (address.ok() && address->tcp) {
+      searches.try_emplace(addresses.size() - 1, std::vector{*address->tcp});
+    }
+  }
+  for (const auto& [index, search] : searches) {
+    absl::StatusOr<DaemonAddress>& address = addresses[index];
+    const auto found = search.Await(deadline - cluster::MonotonicNow());
+    if (!found) {
+      address = absl::UnavailableError(
+          absl::StrCat("no address of ", address->tcp->host,
+                       " was found within ", absl::FormatDuration(timeout),
+                       "; the name server or the host is silent"));
+    } else if (!found->ok()) {
+      address = absl::UnavailableError(found->status().message());
+    } else {
+      address = DaemonAddress::Parse((*found)->ToString());
+    }
+  }
+  return addresses;
+}
+
+}  // namespace
 
 std::vector<absl::StatusOr<v1::WorkerStatus>> GetWorkerStatus(
     absl::Span<const std::string> addresses, absl::Duration timeout,
@@ -29,12 +65,14 @@ std::vector<absl::StatusOr<v1::WorkerStatus>> GetWorkerStatus(
   };
   grpc::CompletionQueue queue;
   std::vector<Question> questions(addresses.size());
+  std::vector<absl::StatusOr<DaemonAddress>> located =
+      LocateDaemons(addresses, timeout);
   for (size_t i = 0; i < addresses.size(); ++i) {
     Question& question = questions[i];
     absl::StatusOr<DaemonAddress>& address = question.address;
-    address = DaemonAddress::Parse(addresses[i]);
+    address = std::move(located[i]);
     if (!address.ok()) {
-      question.status = {grpc::StatusCode::INVALID_ARGUMENT,
+      question.status = {static_cast<grpc::StatusCode>(address.status().code()),
                          std::string(address.status().message())};
       continue;
     }

@@ -4,6 +4,7 @@ find_package(yaml-cpp CONFIG REQUIRED)
 # The cluster spec, its sources, and the resolver.
 muster_library(muster_cluster
   address.cc
+  address_search.cc
   ancestor.cc
   assemblies.cc
   cluster_file.cc
@@ -31,7 +32,7 @@ muster_library(muster_cluster
 target_link_libraries(muster_cluster
   PUBLIC absl::cleanup absl::status absl::statusor absl::strings absl::time Threads::Threads
   # The target gained its namespace in yaml-cpp 0.8.
-  PRIVATE absl::span $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+  PRIVATE absl::span Threads::Threads $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 
 # Tokens, certificates and local users.
 muster_library(muster_security

@@ -126,7 +126,8 @@ bool HasPyTorchRanks(const Environment& environment) {
 }
 
 // `job` is the same on every host.
-Address ReadFirstWorker(VariableReader& reader, absl::string_view job) {
+Address ReadFirstWorker(VariableReader& reader, absl::string_view job,
+                        bool is_here) {
   const Environment& environment = reader.environment();
   const char* name =
       environment.Has("MUSTER_RESOLVER") ? "MUSTER_RESOLVER" : "MASTER_ADDR";
@@ -140,6 +141,7 @@ Address ReadFirstWorker(VariableReader& reader, absl::string_view job) {
   Address address = has_port || with_port.ok()
                         ? reader.Take(name, with_port)
                         : reader.HostAt(name, text, JobPort(reader, job, 0));
+  if (is_here && address.IsWildcard()) address.host = "127.0.0.1";
   reader.Require(!address.IsWildcard(), name, " is ", Quoted(text),
                  ", which other hosts cannot dial; name the host of rank 0");
   return address;
@@ -152,7 +154,7 @@ Discovery Meet(VariableReader& reader, std::string name, Launch launch,
   const std::string& job = found.spec.name;
   launch.enrolls = !launch.on_one_host();
   const Address first = launch.enrolls
-                            ? ReadFirstWorker(reader, job)
+                            ? ReadFirstWorker(reader, job, first_rank == 0)
                             : Address{"127.0.0.1", JobPort(reader, job, 0)};
   found.spec.workers = {{{"worker", 0}, first}};
   if (!launch.enrolls || first_rank == 0) found.spec.task = {"worker", 0};

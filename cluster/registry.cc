@@ -29,7 +29,8 @@ std::string JoinSome(std::vector<std::string> items) {
 
 }  // namespace
 
-absl::Status Registry::Add(Enrollment enrollment) {
+absl::Status Registry::Add(Enrollment enrollment,
+                           const std::string& first_host) {
   if (enrollment.cluster != own_.cluster) {
     return Misfit("A daemon of job ", Quoted(enrollment.cluster),
                   " cannot join another job, ", Quoted(own_.cluster), ".");
@@ -55,6 +56,9 @@ absl::Status Registry::Add(Enrollment enrollment) {
   if (absl::Status status = CheckFits(enrollment); !status.ok()) return status;
   enrolled_ += enrollment.local_size;
   hosts_[enrollment.first_rank] = enrollment;
+  if (!first_host.empty() && !Address{first_host}.IsLoopback()) {
+    first_hosts_[enrollment.first_rank] = first_host;
+  }
   return absl::OkStatus();
 }
 
@@ -98,12 +102,19 @@ void Registry::Remove(int first_rank) {
   if (complete() || found == hosts_.end()) return;
   enrolled_ -= found->second.local_size;
   hosts_.erase(found);
+  first_hosts_.erase(first_rank);
 }
 
 std::vector<Address> Registry::addresses() const {
   std::vector<Address> addresses;
   addresses.reserve(hosts_.size());
   for (const auto& [rank, host] : hosts_) addresses.push_back(host.address);
+  // A host that calls itself localhost is listed as the others call it.
+  for (Address& address : addresses) {
+    if (address.IsLoopback() && !first_hosts_.empty()) {
+      address.host = first_hosts_.begin()->second;
+    }
+  }
   return addresses;
 }
 

@@ -37,10 +37,11 @@ class Registry {
   Registry(Enrollment own, bool consecutive)
       : own_(std::move(own)), consecutive_(consecutive) {}
 
-  // The host in the address is the one that the daemon was seen to call from.
+  // The host in the address is the one that the daemon chose, or else was seen
+  // to call from. `first_host` is what it calls the first worker's host.
   // Once the list is complete it stays as it is, and only its own workers may
   // enroll again. The error is FAILED_PRECONDITION.
-  absl::Status Add(Enrollment enrollment);
+  absl::Status Add(Enrollment enrollment, const std::string& first_host = "");
   // For a daemon that has gone.
   void Remove(int first_rank);
 
@@ -56,8 +57,9 @@ class Registry {
 
   const Enrollment own_;
   const bool consecutive_;
-  std::map<int, Enrollment> hosts_;  // By first rank.
-  int enrolled_ = 0;                 // Processes.
+  std::map<int, Enrollment> hosts_;         // By first rank.
+  std::map<int, std::string> first_hosts_;  // By first rank too.
+  int enrolled_ = 0;                        // Processes.
 };
 
 }  // namespace muster::cluster

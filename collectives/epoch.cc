@@ -327,6 +327,18 @@ void Epoch::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
         now);
 }
 
+void Epoch::LoseLink(int worker_id, absl::string_view why, absl::Time now) {
+  const int worker = roster_.FindWorker(worker_id);
+  if (worker < 0 || has_exited(worker)) return;
+  std::vector<int> ranks = roster_.RanksOn(std::min(worker, roster_.self));
+  for (const int rank : roster_.RanksOn(std::max(worker, roster_.self))) {
+    ranks.push_back(rank);
+  }
+  Break(Blame(Code::kUnavailable, "Link stalled", ranks,
+              absl::StrCat("cannot reach each other, as ", why)),
+        now);
+}
+
 void Epoch::Break(const absl::Status& error, absl::Time now) {
   if (broken_) return;
   Fail(error, now);

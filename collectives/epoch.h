@@ -63,6 +63,8 @@ class Epoch {
   // From other workers. Neither minds one that is not in the group.
   void Receive(int worker_id, Frame::Body body, absl::Time now);
   void LoseWorker(int worker_id, absl::string_view why, absl::Time now);
+  // The worker is alive, so the ranks at both ends of the link are named.
+  void LoseLink(int worker_id, absl::string_view why, absl::Time now);
 
   // Fails every call, here and on the other workers.
   void Break(const absl::Status& error, absl::Time now);

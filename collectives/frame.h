@@ -156,7 +156,12 @@ struct Testimony {
   bool no_such_group = false;
 };
 
-struct Heartbeat {};
+// Each link has its own, so that one that stalls alone is noticed.
+struct Heartbeat {
+  bool on_data_link = false;
+  // The sender hears nothing on the other link. The receiver closes both.
+  bool other_link_stalled = false;
+};
 
 struct Frame {
   using Body = std::variant<Heartbeat, Row, Segment, Grant, Launch, Offer,
@@ -166,10 +171,12 @@ struct Frame {
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.
   bool urgent() const {
+    if (const auto* beat = std::get_if<Heartbeat>(&body)) {
+      return !beat->on_data_link;
+    }
     return std::holds_alternative<Break>(body) ||
            std::holds_alternative<Inquiry>(body) ||
-           std::holds_alternative<Testimony>(body) ||
-           std::holds_alternative<Heartbeat>(body);
+           std::holds_alternative<Testimony>(body);
   }
 
   uint64_t group_key = 0;

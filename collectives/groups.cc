@@ -257,6 +257,7 @@ void Groups::CatchUp(uint64_t key, absl::Time now) {
                 [key](const EarlyFrame& early) { return early.key == key; });
   for (const int rank : subgroup.parent->oldest_first)
     TellOfDeparture(key, subgroup.parent->departures.at(rank), now);
+  for (const auto& [id, why] : lost_links_) epoch.LoseLink(id, why, now);
   for (const auto& [id, why] : lost_workers_) epoch.LoseWorker(id, why, now);
   if (!failure_.ok()) epoch.Fail(failure_, now);
 }
@@ -452,6 +453,15 @@ void Groups::LoseWorker(int worker_id, absl::string_view why, absl::Time now) {
   world_.LoseWorker(worker_id, why, now);
   for (auto& entry : subgroups_)
     entry.second.epoch->LoseWorker(worker_id, why, now);
+}
+
+void Groups::LoseLink(int worker_id, absl::string_view why, absl::Time now) {
+  const int worker = world_.roster().FindWorker(worker_id);
+  if (worker < 0 || world_.has_exited(worker)) return;
+  lost_links_.try_emplace(worker_id, why);
+  world_.LoseLink(worker_id, why, now);
+  for (auto& entry : subgroups_)
+    entry.second.epoch->LoseLink(worker_id, why, now);
 }
 
 void Groups::Fail(const absl::Status& error, absl::Time now) {

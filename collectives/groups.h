@@ -83,6 +83,7 @@ class Groups {
   // As those of Epoch, for every group.
   void Receive(int worker_id, uint64_t key, Frame::Body body, absl::Time now);
   void LoseWorker(int worker_id, absl::string_view why, absl::Time now);
+  void LoseLink(int worker_id, absl::string_view why, absl::Time now);
   void Fail(const absl::Status& error, absl::Time now);
   bool Advance(absl::Time now);
   void Tick(absl::Time now);
@@ -167,6 +168,7 @@ class Groups {
   std::deque<EarlyFrame> early_;
 
   // What a subgroup that is made later must hear of too.
+  std::map<int, std::string> lost_links_;
   std::vector<std::pair<int, std::string>> lost_workers_;  // Oldest first.
   absl::Status failure_;
 };

@@ -12,6 +12,7 @@ target_link_libraries(muster_worker PUBLIC muster_cluster muster_collectives)
 # The bytes that daemons exchange, without gRPC.
 muster_library(muster_codecs
   call_codec.cc
+  contacts.cc
   envelope.cc
   frame_codec.cc
   resolver_codec.cc)
@@ -44,15 +45,18 @@ add_executable(musterd
   metrics.cc
   metrics_address.cc
   receive_limit.cc
+  own_addresses.cc
   remote_session.cc
   resolver_host.cc
   rpc_server.cc
   sentry.cc
   session.cc
   session_port.cc
+  status_relay.cc
   status_report.cc
   straggler_set.cc
   stream.cc
+  tcp_activity.cc
   tcp_connections.cc
   tcp_sockets.cc
   ties.cc

@@ -6,6 +6,7 @@
 #include "cluster/certificate.h"
 #include "cluster/diagnostic.h"
 #include "server/link.h"
+#include "server/own_addresses.h"
 
 namespace muster::server {
 namespace {
@@ -111,6 +112,11 @@ absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
   config.listen = listen.value_or(ListenAddressFor(*own));
   config.listen.host = config.listen.HostToLookUp();
   if (absl::Status status = Protect(environment, *own, config); !status.ok()) {
+    return status;
+  }
+  if (absl::Status status =
+          ChooseOwnAddresses(environment, listen.has_value(), config);
+      !status.ok()) {
     return status;
   }
   const absl::StatusOr<std::optional<cluster::Address>> metrics =

@@ -13,6 +13,7 @@
 #include "cluster/discovery.h"
 #include "cluster/guest_list.h"
 #include "cluster/spec.h"
+#include "server/contacts.h"
 #include "server/metrics_address.h"
 
 namespace muster::server {
@@ -34,6 +35,8 @@ struct DaemonConfig {
   // from the first worker.
   std::optional<cluster::Launch> launch;
   cluster::Address listen;
+  // Where it tells its peers that it listens. The worker is not filled in.
+  Contact contact;
   // Empty for the name that follows from the daemon's address.
   std::string socket;
   cluster::Credentials credentials;

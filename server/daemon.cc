@@ -25,6 +25,7 @@
 #include "server/remote_session.h"
 #include "server/resolver_host.h"
 #include "server/rpc_server.h"
+#include "server/status_relay.h"
 #include "server/status_report.h"
 #include "server/unix_listener.h"
 
@@ -61,10 +62,11 @@ class Daemon {
   void OnListed(const std::vector<cluster::Address>& addresses, int self);
   absl::Status TakePlace();
   cluster::Address OwnAddress() const;
+  Mesh::Routes ChooseRoutes() const;
   absl::Status NotHere(absl::string_view why) const;
   void AcceptSession(Stream stream);
-  absl::Status Describe(const v1::StatusRequest& request,
-                        v1::WorkerStatus& status);
+  void AnswerStatus(const v1::StatusRequest& request, StatusRelay::Reply reply);
+  v1::WorkerStatus Describe(const v1::StatusRequest& request);
   void Tick();
   void Turn();
   void Stop();
@@ -82,6 +84,7 @@ class Daemon {
   std::string awaited_ = "this daemon has yet to enroll";
   std::optional<ResolverHost> resolver_;
   std::optional<Mesh> mesh_;
+  std::optional<StatusRelay> relay_;
   std::unique_ptr<Metrics> metrics_;  // Null unless they are asked for.
   std::vector<std::unique_ptr<Session>> sessions_;
   Idler idler_;
@@ -109,7 +112,8 @@ absl::Status Daemon::Listen() {
   const absl::Time deadline = cluster::MonotonicNow() + kPortPatience;
   for (;;) {
     absl::StatusOr<std::unique_ptr<RpcServer>> server =
-        RpcServer::Start(config_.listen, config_.credentials, MakeHandlers());
+        RpcServer::Start(config_.listen, config_.credentials,
+                         config_.spec.heartbeat_timeout, MakeHandlers());
     if (server.ok()) {
       server_ = *std::move(server);
       return absl::OkStatus();
@@ -159,8 +163,8 @@ RpcServer::Handlers Daemon::MakeHandlers() {
                 "This daemon is not that of a launcher's rank 0."));
           },
       .status =
-          [this](const v1::StatusRequest& request, v1::WorkerStatus& status) {
-            return Describe(request, status);
+          [this](const v1::StatusRequest& request, StatusRelay::Reply reply) {
+            AnswerStatus(request, std::move(reply));
           }};
 }
 
@@ -172,10 +176,13 @@ absl::Status Daemon::NotHere(absl::string_view why) const {
 }
 
 void Daemon::Enroll() {
-  const cluster::Enrollment& own = *config_.launch->enrollment;
+  cluster::Enrollment own = *config_.launch->enrollment;
+  const Contact& contact = config_.contact;
+  if (contact.exclusive) own.address.host = contact.addresses[0].host;
   if (own.first_rank == 0) {
     registrar_.emplace(cluster::Registry(own, config_.launch->consecutive));
   }
+  if (!contact.exclusive) own.address.host.clear();
   enrollee_.emplace(
       loop(), config_.credentials,
       registrar_ ? OwnAddress() : config_.spec.workers[0].address, own,
@@ -229,9 +236,8 @@ absl::Status Daemon::TakePlace() {
     mesh_.emplace(loop(),
                   Identity{config_.spec, config_.index, incarnation_,
                            config_.spec.devices, gpus_.get()},
-                  resolver_ ? OwnAddress()
-                            : spec.resolver.value_or(spec.workers[0].address),
-                  config_.credentials);
+                  ChooseRoutes(), config_.credentials);
+    relay_.emplace(loop(), *mesh_, config_.credentials);
     if (config_.metrics) {
       auto metrics = Metrics::Serve(*config_.metrics, *mesh_);
       if (!metrics.ok()) return metrics.status();
@@ -258,6 +264,20 @@ cluster::Address Daemon::OwnAddress() const {
   return {own.IsWildcard() ? "127.0.0.1" : own.host, own.port};
 }
 
+Mesh::Routes Daemon::ChooseRoutes() const {
+  const cluster::ClusterSpec& spec = config_.spec;
+  Mesh::Routes routes = {
+      .resolver = resolver_ ? OwnAddress()
+                            : spec.resolver.value_or(spec.workers[0].address),
+      .contact = config_.contact};
+  routes.contact.worker = config_.index;
+  if (enrollee_) {
+    routes.resolver = enrollee_->reached();
+    routes.first_host = routes.resolver.host;
+  }
+  return routes;
+}
+
 void Daemon::AcceptSession(Stream stream) {
   if (!mesh_) {
     stream.Finish(
@@ -271,9 +291,23 @@ void Daemon::AcceptSession(Stream stream) {
   }
 }
 
-absl::Status Daemon::Describe(const v1::StatusRequest& request,
-                              v1::WorkerStatus& status) {
-  if (!mesh_ && !resolver_) return NotHere("");
+void Daemon::AnswerStatus(const v1::StatusRequest& request,
+                          StatusRelay::Reply reply) {
+  if (request.has_echo()) {
+    v1::WorkerStatus echo;
+    echo.set_echo(request.echo());
+    reply(std::move(echo));
+  } else if (request.relay_to().empty() && (mesh_ || resolver_)) {
+    reply(Describe(request));
+  } else if (relay_) {
+    relay_->Ask(request, std::move(reply));
+  } else {
+    reply(NotHere("This daemon is only the resolver, and asks no others."));
+  }
+}
+
+v1::WorkerStatus Daemon::Describe(const v1::StatusRequest& request) {
+  v1::WorkerStatus status;
   const cluster::ClusterSpec& spec = config_.spec;
   std::array<char, HOST_NAME_MAX + 1> host = {};
   gethostname(host.data(), host.size() - 1);
@@ -297,7 +331,7 @@ absl::Status Daemon::Describe(const v1::StatusRequest& request,
   } else {
     DescribeResolver(resolver_->resolver(), status);
   }
-  return absl::OkStatus();
+  return status;
 }
 
 void Daemon::Tick() {
@@ -305,6 +339,7 @@ void Daemon::Tick() {
   if (enrollee_) enrollee_->Tick();
   if (registrar_) registrar_->Tick();
   if (mesh_) mesh_->Tick();
+  if (relay_) relay_->Tick();
   if (metrics_) metrics_->Tick(loop().now());
   if (resolver_) resolver_->Tick();
   if (gpus_) gpus_->Tick(loop().now());
@@ -379,6 +414,7 @@ void Daemon::Stop() {
   }
   loop().SetTick(kTick, nullptr);
   metrics_.reset();
+  relay_.reset();
   mesh_.reset();
   resolver_.reset();
   // All that is owed has been done. gRPC's threads cannot be stopped, and

@@ -18,29 +18,43 @@ namespace {
 constexpr int64_t kMostEnrollmentBytes = 4096;
 constexpr int64_t kMostWorkerListBytes = int64_t{512} * cluster::kMaxWorkers;
 
-absl::StatusOr<cluster::Enrollment> DecodeEnrollment(
-    const collectives::Bytes& wire, const std::string& host) {
+struct EnrollmentForm {
+  cluster::Enrollment enrollment;
+  std::string first_host;
+};
+
+absl::StatusOr<EnrollmentForm> DecodeEnrollment(const collectives::Bytes& wire,
+                                                const std::string& seen_from) {
   v1::Enrollment message;
-  if (Unseal(wire, kMostEnrollmentBytes, message)) {
-    const absl::StatusOr<cluster::Address> address = cluster::Address::Parse(
+  const auto at = [&message](const std::string& host) {
+    return cluster::Address::Parse(
         cluster::Address{host, message.port()}.ToString());
-    if (address.ok()) {
-      return cluster::Enrollment{message.cluster(), message.size(),
-                                 message.first_rank(), message.local_size(),
-                                 *address};
+  };
+  if (Unseal(wire, kMostEnrollmentBytes, message) && !seen_from.empty()) {
+    const auto address =
+        at(message.host().empty() ? seen_from : message.host());
+    const auto first = at(message.first_host());
+    if (address.ok() && first.ok()) {
+      return EnrollmentForm{
+          {message.cluster(), message.size(), message.first_rank(),
+           message.local_size(), *address},
+          first->host};
     }
   }
   return absl::FailedPreconditionError(
       "A worker must enroll over TCP, with a valid Enrollment.");
 }
 
-Envelope EncodeEnrollment(const cluster::Enrollment& enrollment) {
+Envelope EncodeEnrollment(const cluster::Enrollment& enrollment,
+                          const std::string& first_host) {
   v1::Enrollment message;
   message.set_cluster(enrollment.cluster);
   message.set_size(enrollment.size);
   message.set_first_rank(enrollment.first_rank);
   message.set_local_size(enrollment.local_size);
   message.set_port(enrollment.address.port);
+  message.set_host(enrollment.address.host);
+  message.set_first_host(first_host);
   return Seal(message);
 }
 
@@ -89,16 +103,16 @@ class Registrar::Applicant final : private Stream::Handler {
  private:
   void OnMessage(const collectives::Bytes& message) override {
     if (enrolled()) return Leave();
-    const absl::StatusOr<cluster::Enrollment> enrollment =
+    const absl::StatusOr<EnrollmentForm> form =
         DecodeEnrollment(message, stream_.peer_host());
-    const absl::Status status = enrollment.ok()
-                                    ? registrar_.registry_.Add(*enrollment)
-                                    : enrollment.status();
+    const absl::Status status =
+        form.ok() ? registrar_.registry_.Add(form->enrollment, form->first_host)
+                  : form.status();
     if (!status.ok()) {
       stream_.Finish(status);
       return Leave();
     }
-    first_rank_ = enrollment->first_rank;
+    first_rank_ = form->enrollment.first_rank;
   }
   void OnEndOfMessages() override { Leave(); }
   void OnClosed(const absl::Status& /*status*/) override { Leave(); }
@@ -145,17 +159,19 @@ Enrollee::Enrollee(EventLoop& loop, const cluster::Credentials& credentials,
       enrollment_(std::move(enrollment)),
       events_(std::move(events)),
       dialer_(loop, credentials,
-              {.address = first,
+              {.candidates = {first},
                .method = kEnrollMethod,
-               .name = "the first worker",
-               .probes = true}) {}
+               .name = "the first worker"}) {}
 
 void Enrollee::Tick() {
   if (answered_ || !dialer_.due()) return;
-  if (stream_) return OnClosed(absl::UnavailableError("no answer"));
-  stream_ = dialer_.Dial();
+  if (stream_) return OnClosed(NoAnswer());
+  absl::StatusOr<Stream> stream = dialer_.Dial();
+  if (!stream.ok()) return OnClosed(stream.status());
+  if (!*stream) return;
+  stream_ = *std::move(stream);
   stream_.SetHandler(*this);
-  stream_.Write(EncodeEnrollment(enrollment_));
+  stream_.Write(EncodeEnrollment(enrollment_, first_.host));
 }
 
 void Enrollee::OnMessage(const collectives::Bytes& message) {
@@ -177,14 +193,20 @@ void Enrollee::OnMessage(const collectives::Bytes& message) {
 void Enrollee::OnClosed(const absl::Status& status) {
   stream_ = {};
   std::string refusal;
+  std::string hint;
   if (std::exchange(answered_, false)) {
     dialer_.OnLost();
   } else {
     refusal = dialer_.OnFailed(status);
+    if (dialer_.dialled().host.empty() && refusal.empty() &&
+        status != NoAnswer()) {
+      hint = absl::StrCat(", as ", status.message());
+    }
   }
   events_.waiting(absl::StrCat(
       "the daemon of rank 0 (", first_.ToString(),
-      refusal.empty() ? ") does not answer" : ") refuses this one: ", refusal));
+      refusal.empty() ? ") does not answer" : ") refuses this one: ", refusal,
+      hint));
 }
 
 }  // namespace muster::server

@@ -45,12 +45,15 @@ class Enrollee final : private Stream::Handler {
     std::function<void(const std::vector<cluster::Address>&, int self)> listed;
   };
 
-  // `credentials` must outlive it.
+  // `credentials` must outlive it. Unless the enrollment's address has a host,
+  // the worker is listed at the one that it is seen to call from.
   Enrollee(EventLoop& loop, const cluster::Credentials& credentials,
            const cluster::Address& first, cluster::Enrollment enrollment,
            Events events);
 
   void Tick();
+  // The IP address at which the first worker has answered.
+  const cluster::Address& reached() const { return dialer_.dialled(); }
 
  private:
   void OnMessage(const collectives::Bytes& message) override;

@@ -47,8 +47,10 @@ void EncodeCause(const absl::Status& cause, Message& message) {
 
 // Fills in `message`, and keeps what goes into its data field.
 struct BodyEncoder {
-  void operator()(const c::Heartbeat& /*heartbeat*/) {
-    message.mutable_heartbeat();
+  void operator()(const c::Heartbeat& heartbeat) {
+    v1::Frame::Heartbeat& out = *message.mutable_heartbeat();
+    out.set_on_data_link(heartbeat.on_data_link);
+    out.set_other_link_stalled(heartbeat.other_link_stalled);
   }
   void operator()(const c::Row& row) {
     v1::Frame::Row& out = *message.mutable_row();
@@ -173,7 +175,8 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
                                          c::Bytes data) {
   switch (message.body_case()) {
     case v1::Frame::kHeartbeat:
-      return c::Heartbeat{};
+      return c::Heartbeat{message.heartbeat().on_data_link(),
+                          message.heartbeat().other_link_stalled()};
     case v1::Frame::kRow:
       return DecodeRow(message.row(), std::move(data));
     case v1::Frame::kSegment: {

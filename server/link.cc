@@ -4,6 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "cluster/stall_clock.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "muster/v1/peer.pb.h"
@@ -11,6 +12,9 @@
 
 namespace muster::server {
 namespace {
+
+// The kernel keeps the times of a connection no finer than this.
+constexpr absl::Duration kKernelTick = absl::Milliseconds(10);
 
 std::string NameOf(const cluster::ClusterSpec& spec, int index) {
   return index == kResolverIndex ? "the resolver"
@@ -70,17 +74,12 @@ Link::Link(EventLoop& loop, const cluster::ClusterSpec& spec, Greeting greeting,
       greeting_(greeting),
       events_(std::move(events)) {}
 
-void Link::Dial(cluster::Address address, std::string method,
+void Link::Dial(Dialer::Target target,
                 const cluster::Credentials& credentials) {
-  // The log needs no word of a worker's second link. All workers dial the
-  // resolver, so its link shows any fault in their certificates.
-  dialer_.emplace(
-      loop_, credentials,
-      Dialer::Target{
-          .address = std::move(address),
-          .method = std::move(method),
-          .name = greeting_.control ? "" : NameOf(spec_, greeting_.to),
-          .probes = greeting_.to == kResolverIndex});
+  if (dialer_) return dialer_->SetCandidates(std::move(target.candidates));
+  // The log needs no word of a worker's second link.
+  target.name = greeting_.control ? "" : NameOf(spec_, greeting_.to);
+  dialer_.emplace(loop_, credentials, std::move(target));
   Tick();
 }
 
@@ -91,6 +90,7 @@ void Link::Adopt(Stream stream, uint64_t incarnation) {
 
 void Link::Open(Stream stream) {
   stream_ = std::move(stream);
+  opened_ = loop_.now();
   stream_.SetHandler(*this);
   stream_.Write(SealHello(spec_, greeting_));
 }
@@ -122,8 +122,23 @@ void Link::Reset() {
 
 void Link::Tick() {
   if (!dialer_ || up_ || !dialer_->due()) return;
-  if (stream_) return FailDial(absl::UnavailableError("no answer"));
-  Open(dialer_->Dial());
+  if (stream_) return FailDial(NoAnswer());
+  absl::StatusOr<Stream> stream = dialer_->Dial();
+  if (!stream.ok()) return FailDial(stream.status());
+  if (*stream) Open(*std::move(stream));
+}
+
+// gRPC does not say which socket is this link's. The side that dials has others
+// to the same address, but those carry heartbeats, or else are left over from
+// before this link.
+std::optional<absl::Duration> Link::SilenceIn(
+    const TcpActivity& activity) const {
+  if (dialer_) {
+    return activity.LongestSilence(
+        dialer_->dialled(), cluster::MonotonicNow() - opened_ + kKernelTick);
+  }
+  return activity.LongestSilence({stream_.peer_host(), stream_.peer_port()},
+                                 absl::InfiniteDuration());
 }
 
 void Link::OnMessage(const collectives::Bytes& message) {

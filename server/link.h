@@ -21,6 +21,7 @@
 #include "server/envelope.h"
 #include "server/event_loop.h"
 #include "server/stream.h"
+#include "server/tcp_activity.h"
 
 namespace muster::server {
 
@@ -52,9 +53,9 @@ class Link final : private Stream::Handler {
   Link& operator=(const Link&) = delete;
 
   // Makes this the side that dials, now and from then on. `credentials` must
-  // outlive it.
-  void Dial(cluster::Address address, std::string method,
-            const cluster::Credentials& credentials);
+  // outlive it. The target is named here. If it is called again, only the
+  // candidates change.
+  void Dial(Dialer::Target target, const cluster::Credentials& credentials);
   // Takes over a stream that the other side dialled. The link must be down.
   void Adopt(Stream stream, uint64_t incarnation);
 
@@ -64,6 +65,9 @@ class Link final : private Stream::Handler {
   void Reset();
   void DropWaiting() { waiting_.clear(); }
   void Tick();
+
+  // How long ago bytes last arrived on this link, which is up, or longer.
+  std::optional<absl::Duration> SilenceIn(const TcpActivity& activity) const;
 
   bool up() const { return up_; }
   // The other side's, as of when the link was last up.
@@ -83,6 +87,7 @@ class Link final : private Stream::Handler {
   const Events events_;
 
   Stream stream_;
+  absl::Time opened_;
   bool up_ = false;
   uint64_t incarnation_ = 0;
   std::vector<Envelope> waiting_;

@@ -95,8 +95,9 @@ absl::Status Serve(const Flags& flags, Ties& ties) {
 
 void PrepareProcess() {
   std::signal(SIGPIPE, SIG_IGN);
-  // A current gRPC would log every connection that a peer closes.
-  setenv("GRPC_VERBOSITY", "ERROR", /*replace=*/0);
+  // gRPC would log every failed handshake, of which the daemon gives the cause
+  // once, and a current one every connection that a peer closes.
+  setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
   // Distributions build it in, and it would slow each of gRPC's many locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // gRPC allocates its receive buffers afresh. By default glibc would hand them

@@ -24,12 +24,15 @@ struct Mesh::Peer {
 
   Link data;
   Link control;
+  Contact contact;
   int64_t epoch = 0;  // Of the last frame sent.
 };
 
-Mesh::Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver,
+Mesh::Mesh(EventLoop& loop, Identity identity, Routes routes,
            const cluster::Credentials& credentials)
     : loop_(loop),
+      routes_(std::move(routes)),
+      credentials_(credentials),
       worker_(std::move(identity), *this),
       peers_(self().spec.workers.size()),
       resolver_(loop, self().spec,
@@ -39,21 +42,67 @@ Mesh::Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver,
                 [this](const Greeting& greeting, Stream& stream) {
                   return Admit(greeting, stream);
                 }) {
-  resolver_.Dial(resolver, kRegisterMethod, credentials);
+  resolver_.Dial({{routes_.resolver}, kRegisterMethod}, credentials);
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
     if (worker == self().index) continue;
     peers_[worker] = std::make_unique<Peer>(*this, worker);
-    if (worker > self().index) continue;
-    for (const bool control : {false, true}) {
-      peers_[worker]->link(control).Dial(self().spec.workers[worker].address,
-                                         kLinkMethod, credentials);
-    }
+    if (routes_.contact.addresses.empty()) Dial(worker);
   }
 }
 
 Mesh::~Mesh() = default;
 
+std::vector<cluster::Address> Mesh::CandidatesOf(int daemon) const {
+  if (daemon == kResolverIndex) return {routes_.resolver};
+  const std::vector<cluster::WorkerSpec>& workers = self().spec.workers;
+  cluster::Address listed = workers[daemon].address;
+  if (!routes_.first_host.empty() && listed.host == workers[0].address.host) {
+    listed.host = routes_.first_host;
+  }
+  if (daemon == self().index) return {listed};
+  return peers_[daemon]->contact.Candidates(listed, routes_.contact);
+}
+
+void Mesh::Dial(int worker) {
+  if (worker > self().index) return;
+  // The resolver's link shows any fault in this worker's own credentials.
+  const Dialer::Target target = {
+      .candidates = CandidatesOf(worker),
+      .method = kLinkMethod,
+      .explains_credentials = [this] { return resolver_.up(); }};
+  peers_[worker]->data.Dial(target, credentials_);
+  peers_[worker]->control.Dial(target, credentials_);
+}
+
+bool Mesh::OnContacts(const collectives::Bytes& message) {
+  const std::vector<Contact> contacts =
+      DecodeContacts(message, static_cast<int>(peers_.size()));
+  for (const Contact& contact : contacts) {
+    if (contact.worker == self().index) continue;
+    peers_[contact.worker]->contact = contact;
+    Dial(contact.worker);
+  }
+  return !contacts.empty();
+}
+
+// A data link that is only slow is not to be taken for stalled.
+void Mesh::NoteSlowData() {
+  if (loop_.now() < next_sample_) return;
+  std::optional<TcpActivity> activity;
+  for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
+    if (!worker_.peers().IsDataLate(worker)) continue;
+    if (!activity) activity = TcpActivity::Sample();
+    if (const auto silence = peers_[worker]->data.SilenceIn(*activity)) {
+      worker_.OnDataBytes(worker, *silence);
+    }
+  }
+  if (activity) {
+    next_sample_ = loop_.now() + cluster::HeartbeatInterval(self().spec) / 2;
+  }
+}
+
 void Mesh::Tick() {
+  NoteSlowData();
   worker_.Tick(loop_.now());
   resolver_.Tick();
   for (const std::unique_ptr<Peer>& peer : peers_) {
@@ -89,12 +138,16 @@ Link::Events Mesh::PeerEvents(int worker, bool control) {
 }
 
 Link::Events Mesh::ResolverEvents() {
-  return {.up = [this] { worker_.OnResolverUp(); },
+  return {.up =
+              [this] {
+                resolver_.Send(EncodeContacts({routes_.contact}));
+                worker_.OnResolverUp();
+              },
           .message =
               [this](const collectives::Bytes& message) {
                 std::optional<Announcement> news =
                     DecodeAnnouncement(message, self().spec);
-                if (!news) return false;
+                if (!news) return OnContacts(message);
                 if (auto* standing = std::get_if<cluster::Standing>(&*news)) {
                   worker_.OnStanding(std::move(*standing), loop_.now());
                 } else {

@@ -9,10 +9,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "cluster/address.h"
+#include "server/contacts.h"
 #include "server/event_loop.h"
 #include "server/link.h"
 #include "server/network.h"
@@ -23,14 +25,27 @@ namespace muster::server {
 
 class Mesh final : private Network {
  public:
+  // How this worker reaches the others, and they reach it.
+  struct Routes {
+    cluster::Address resolver;
+    // If the workers have enrolled: what this host calls the first one's, which
+    // others may call by another name, or reach on another network.
+    std::string first_host;
+    // If it has addresses, no worker is dialled before its own is known.
+    Contact contact;
+  };
+
   // `credentials` must outlive it.
-  Mesh(EventLoop& loop, Identity identity, const cluster::Address& resolver,
+  Mesh(EventLoop& loop, Identity identity, Routes routes,
        const cluster::Credentials& credentials);
   ~Mesh() override;
 
   // Takes a stream of the Peer service.
   void Accept(Stream stream) { doorstep_.Add(std::move(stream)); }
   void Tick();
+
+  // Where a worker or the resolver may be, best first.
+  std::vector<cluster::Address> CandidatesOf(int daemon) const;
 
   Worker& worker() { return worker_; }
   const Worker& worker() const { return worker_; }
@@ -51,12 +66,18 @@ class Mesh final : private Network {
   Link::Events ResolverEvents();
   absl::Status Admit(const Greeting& greeting, Stream& stream);
   void Lose(int worker);
+  void Dial(int worker);
+  bool OnContacts(const collectives::Bytes& message);
+  void NoteSlowData();
 
   EventLoop& loop_;
+  const Routes routes_;
+  const cluster::Credentials& credentials_;
   Worker worker_;
   std::vector<std::unique_ptr<Peer>> peers_;  // Null for this worker.
   Link resolver_;
   Doorstep doorstep_;
+  absl::Time next_sample_ = absl::InfinitePast();
   int64_t frames_sent_ = 0;
   int64_t tensor_bytes_sent_ = 0;
 };

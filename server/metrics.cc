@@ -147,6 +147,9 @@ class StateMetrics {
         unlinked_(Gauges(registry, "muster_unlinked_workers",
                          "Workers to which this one has no link.")
                       .Add({})),
+        resolver_(Gauges(registry, "muster_resolver_connected",
+                         "1 if this worker has a link to the resolver, or 0.")
+                      .Add({})),
         oldest_(Gauges(registry, "muster_oldest_call_age_seconds",
                        "Age of the oldest call that has not ended, or 0.")
                     .Add({})),
@@ -165,6 +168,7 @@ class StateMetrics {
           peer != worker.self().index && !worker.peers().connected(peer);
     }
     unlinked_.Set(unlinked);
+    resolver_.Set(worker.membership().resolver_connected() ? 1 : 0);
     SampleGroups(worker.groups(), now);
     SampleWaits(worker.journal().waits(), now);
   }
@@ -210,6 +214,7 @@ class StateMetrics {
   Gauge& size_;
   Gauge& broken_;
   Gauge& unlinked_;
+  Gauge& resolver_;
   Gauge& oldest_;
   Counter& sent_;
   Family<Counter>& waits_;

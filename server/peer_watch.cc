@@ -1,5 +1,7 @@
 #include "server/peer_watch.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
 
@@ -18,23 +20,82 @@ PeerWatch::PeerWatch(const Identity& self, const cluster::StallClock& clock)
 void PeerWatch::OnLinksUp(int worker, uint64_t incarnation) {
   peers_[worker].connected = true;
   peers_[worker].incarnation = incarnation;
-  peers_[worker].heard = clock_.awake();
+  peers_[worker].data = peers_[worker].control = {.heard = clock_.awake()};
+  peers_[worker].stalled = false;
 }
 
 void PeerWatch::OnLinksDown(int worker) {
   peers_[worker].connected = false;
   peers_[worker].awaited = false;
+  peers_[worker].stalled = false;
 }
 
-void PeerWatch::OnFrame(int worker, uint64_t group_key) {
+void PeerWatch::OnFrame(int worker, uint64_t group_key, bool control) {
   Peer& peer = peers_[worker];
-  peer.heard = clock_.awake();
+  peer.link(control) = {.heard = clock_.awake()};
+  if (LinkState& other = peer.link(!control);
+      !other.left_behind && IsLongSilent(other)) {
+    other.left_behind = clock_.awake();
+  }
   // Once it is not awaited, only silence on both links gives it away. A worker
   // that has restarted knows the view too, but is not the one in it.
   if (group_key == group_key_ && peer.connected &&
       peer.incarnation == peer.in_view) {
     peer.awaited = false;
   }
+}
+
+void PeerWatch::OnDataBytes(int worker, absl::Duration ago) {
+  LinkState& data = peers_[worker].data;
+  data.heard = std::max(data.heard, clock_.awake() - ago);
+  if (!IsLongSilent(data)) data.left_behind.reset();
+}
+
+void PeerWatch::OnStall(int worker, bool control) {
+  peers_[worker].stalled = true;
+  peers_[worker].last_stall = Stall{control, clock_.awake(), group_key_};
+}
+
+bool PeerWatch::IsDataLate(int worker) const {
+  const Peer& peer = peers_[worker];
+  return peer.connected && clock_.awake() - peer.data.heard > 2 * interval();
+}
+
+bool PeerWatch::IsLongSilent(const LinkState& link) const {
+  return clock_.awake() - link.heard > 3 * interval();
+}
+
+// When a worker wakes or a network is repaired, one link is heard a moment
+// before the other, which is therefore given time to catch up.
+bool PeerWatch::HasStalled(const LinkState& link) const {
+  return clock_.awake() - link.heard > self_.spec.heartbeat_timeout &&
+         link.left_behind && clock_.awake() - *link.left_behind > interval();
+}
+
+std::string PeerWatch::DescribeStall(int worker) const {
+  const auto name = [this](int index) {
+    const auto& [task, address] = self_.spec.workers[index];
+    return absl::StrCat(task.ToString(), " at ", address.ToString());
+  };
+  return absl::StrCat(
+      "the ", peers_[worker].last_stall->control ? "control" : "data",
+      " link between ", name(std::min(worker, self_.index)), " and ",
+      name(std::max(worker, self_.index)), " has carried nothing for ",
+      collectives::FormatSeconds(self_.spec.heartbeat_timeout),
+      ", though both are alive. Check the firewalls and the MTU between them");
+}
+
+std::vector<int> PeerWatch::TakeStalls() {
+  std::vector<int> stalls;
+  for (int worker = 0; worker < static_cast<int>(peers_.size()); ++worker) {
+    const Peer& peer = peers_[worker];
+    if (peer.connected && !peer.stalled &&
+        (HasStalled(peer.data) || HasStalled(peer.control))) {
+      OnStall(worker, /*control=*/!HasStalled(peer.data));
+      stalls.push_back(worker);
+    }
+  }
+  return stalls;
 }
 
 void PeerWatch::OnView(const cluster::View& view) {
@@ -57,7 +118,10 @@ std::vector<PeerWatch::Loss> PeerWatch::TakeLosses() {
   for (int worker = 0; worker < static_cast<int>(peers_.size()); ++worker) {
     Peer& peer = peers_[worker];
     std::string why;
-    if (peer.connected && clock_.awake() - peer.heard > timeout) {
+    const absl::Duration heard = std::max(peer.data.heard, peer.control.heard);
+    if (peer.connected &&
+        (peer.stalled ? AgeOf(*peer.last_stall) > 2 * interval()
+                      : clock_.awake() - heard > timeout)) {
       why = absl::StrCat("has been silent for ",
                          collectives::FormatSeconds(timeout),
                          "; it is frozen or cut off");

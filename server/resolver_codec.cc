@@ -87,7 +87,9 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
                                             int worker,
                                             const cluster::ClusterSpec& spec) {
   v1::WorkerMessage message;
-  if (!Unseal(wire, wire.size(), message)) return std::nullopt;
+  if (!Unseal(wire, wire.size(), message) || !message.has_report()) {
+    return std::nullopt;
+  }
   const v1::Report& in = message.report();
   cluster::Report report{
       .devices = {in.cpus(), {in.gpus().begin(), in.gpus().end()}}};

@@ -1,6 +1,7 @@
 #include "server/resolver_host.h"
 
 #include <optional>
+#include <vector>
 
 #include "server/resolver_codec.h"
 
@@ -11,6 +12,7 @@ ResolverHost::ResolverHost(EventLoop& loop, const cluster::ClusterSpec& spec,
     : loop_(loop),
       spec_(spec),
       resolver_(spec, incarnation, *this),
+      contacts_(static_cast<int>(spec.workers.size())),
       doorstep_(spec, kResolverIndex,
                 [this](const Greeting& greeting, Stream& stream) {
                   return Admit(greeting, stream);
@@ -22,13 +24,20 @@ ResolverHost::ResolverHost(EventLoop& loop, const cluster::ClusterSpec& spec,
   }
 }
 
+void ResolverHost::Tick() {
+  resolver_.Tick(loop_.now());
+  for (int worker = 0; std::cmp_less(worker, links_.size()); ++worker) {
+    SendContacts(worker);
+  }
+}
+
 Link::Events ResolverHost::EventsOf(int worker) {
   return {.up = [] {},  // A worker counts as connected from its first report.
           .message =
               [this, worker](const collectives::Bytes& message) {
                 std::optional<cluster::Report> report =
                     DecodeReport(message, worker, spec_);
-                if (!report) return false;
+                if (!report) return OnContact(worker, message);
                 resolver_.OnReport(worker, *std::move(report), loop_.now());
                 return true;
               },
@@ -54,8 +63,24 @@ absl::Status ResolverHost::Admit(const Greeting& greeting, Stream& stream) {
   return absl::OkStatus();
 }
 
+bool ResolverHost::OnContact(int worker, const collectives::Bytes& message) {
+  std::vector<Contact> contacts =
+      DecodeContacts(message, static_cast<int>(links_.size()));
+  if (contacts.size() != 1 || contacts[0].worker != worker) return false;
+  contacts_.Add(std::move(contacts[0]));
+  SendContacts(worker);
+  return true;
+}
+
+void ResolverHost::SendContacts(int worker) {
+  if (!links_[worker].up()) return;
+  const std::vector<Contact> news = contacts_.TakeNews(worker);
+  if (!news.empty()) links_[worker].Send(EncodeContacts(news));
+}
+
 void ResolverHost::SendView(int worker,
                             std::shared_ptr<const cluster::View> view) {
+  SendContacts(worker);
   links_[worker].Send(EncodeView(*view));
 }
 

@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "cluster/resolver.h"
 #include "cluster/spec.h"
+#include "server/contacts.h"
 #include "server/event_loop.h"
 #include "server/link.h"
 #include "server/stream.h"
@@ -26,7 +27,7 @@ class ResolverHost final : private cluster::Resolver::Messenger {
 
   // Takes a stream of the Resolver service.
   void Accept(Stream stream) { doorstep_.Add(std::move(stream)); }
-  void Tick() { resolver_.Tick(loop_.now()); }
+  void Tick();
 
   const cluster::Resolver& resolver() const { return resolver_; }
 
@@ -37,10 +38,13 @@ class ResolverHost final : private cluster::Resolver::Messenger {
 
   Link::Events EventsOf(int worker);
   absl::Status Admit(const Greeting& greeting, Stream& stream);
+  bool OnContact(int worker, const collectives::Bytes& message);
+  void SendContacts(int worker);
 
   EventLoop& loop_;
   const cluster::ClusterSpec& spec_;
   cluster::Resolver resolver_;
+  ContactBook contacts_;
   std::deque<Link> links_;  // By worker.
   Doorstep doorstep_;
 };

@@ -38,15 +38,15 @@ using std::chrono_literals::operator""ms;
 
 // Only the last resort against a client that vanished and had not asked for
 // pulses. Daemons and the SDK have quicker heartbeats of their own.
-constexpr int kKeepaliveMs = 30'000;
+constexpr absl::Duration kLeastKeepalive = absl::Seconds(30);
 // For status, health and reflection, which take a thread per call.
 constexpr int kMostThreads = 64;
 
-void ConfigurePings(grpc::ServerBuilder& builder) {
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
+void ConfigurePings(grpc::ServerBuilder& builder, int keepalive_ms) {
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms);
   // A current gRPC goes by this one, and has no macro for it.
-  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", kKeepaliveMs);
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", keepalive_ms);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // A client may ping as often as it likes, with or without a call.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
@@ -66,13 +66,13 @@ class Server final
         handlers_(std::move(handlers)),
         gate_(credentials, connections_) {}
 
-  bool Listen() {
+  bool Listen(int keepalive_ms) {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     for (const auto& [key, value] : kTransportSettings) {
       builder.AddChannelArgument(key, value);
     }
-    ConfigurePings(builder);
+    ConfigurePings(builder, keepalive_ms);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
@@ -210,10 +210,10 @@ class Server final
     auto answer = promise->get_future();
     loop_->Post([this, promise, question = std::move(request)] {
       if (stopping_) return;
-      v1::WorkerStatus status;
-      const absl::Status error = handlers_.status(question, status);
-      if (!error.ok()) return promise->set_value(error);
-      promise->set_value(std::move(status));
+      handlers_.status(question,
+                       [promise](absl::StatusOr<v1::WorkerStatus> status) {
+                         promise->set_value(std::move(status));
+                       });
     });
     while (answer.wait_for(50ms) != std::future_status::ready) {
       if (stopping_ || context->IsCancelled()) {
@@ -249,13 +249,16 @@ class Server final
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     const cluster::Address& address, const cluster::Credentials& credentials,
-    Handlers handlers) {
+    absl::Duration heartbeat_timeout, Handlers handlers) {
+  // A link that closed before it was found stalled would look like a death.
+  const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(
+      std::max(kLeastKeepalive, 2 * heartbeat_timeout)));
   absl::StatusOr<std::vector<proto::UniqueFd>> sockets =
-      ListenOnTcp(address, kKeepaliveMs);
+      ListenOnTcp(address, keepalive_ms);
   if (!sockets.ok()) return sockets.status();
   auto server = std::make_unique<Server>(*std::move(sockets), credentials,
                                          std::move(handlers));
-  if (!server->Listen()) {
+  if (!server->Listen(keepalive_ms)) {
     return absl::UnavailableError(
         absl::StrCat("Cannot listen on ", address.ToString(), "."));
   }

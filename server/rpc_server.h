@@ -30,16 +30,19 @@ class RpcServer {
     Stream::Acceptor link;
     Stream::Acceptor registration;
     Stream::Acceptor enrollment;
-    std::function<absl::Status(const v1::StatusRequest&, v1::WorkerStatus&)>
+    // It may reply later.
+    std::function<void(const v1::StatusRequest&,
+                       std::function<void(absl::StatusOr<v1::WorkerStatus>)>)>
         status;
   };
 
   // Listens on `address`, whose host is an IP address, or is ALREADY_EXISTS if
   // the port is taken. No handler sees a call over TCP that the credentials do
-  // not admit.
+  // not admit. A connection is never closed for a silence that is shorter than
+  // `heartbeat_timeout`.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
       const cluster::Address& address, const cluster::Credentials& credentials,
-      Handlers handlers);
+      absl::Duration heartbeat_timeout, Handlers handlers);
 
   virtual ~RpcServer() = default;
 

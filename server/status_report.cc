@@ -66,6 +66,13 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
   }
 }
 
+void DescribeStall(const PeerWatch& peers, const PeerWatch::Stall& stall,
+                   v1::WorkerStatus::Stall& out) {
+  out.set_control(stall.control);
+  out.set_seconds_ago(absl::ToDoubleSeconds(peers.AgeOf(stall)));
+  out.set_in_this_epoch(stall.group_key == peers.group_key());
+}
+
 void DescribeCall(const collectives::Journal::Entry& entry, absl::Time now,
                   v1::RecentCall& call) {
   call.set_group(entry.group);
@@ -109,6 +116,9 @@ void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
     v1::WorkerStatus::Peer& peer = *status.mutable_workers(index);
     const bool is_self = index == worker.self().index;
     peer.set_connected(is_self || worker.peers().connected(index));
+    if (const auto& stall = worker.peers().last_stall(index)) {
+      DescribeStall(worker.peers(), *stall, *peer.mutable_stall());
+    }
     peer.set_devices(is_self                    ? worker.self().devices.size()
                      : standing.devices.empty() ? 0
                                                 : standing.devices[index]);

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -280,8 +281,7 @@ class Stream::DialledCall final : public Call {
     for (const auto& [key, value] : kTransportSettings) {
       arguments.SetInt(key, value);
     }
-    // A fresh channel has its own connection, and remembers neither a failed
-    // attempt nor a name that did not resolve.
+    // A fresh channel has its own connection, and remembers no failed attempt.
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
@@ -373,5 +373,11 @@ grpc::ServerContextBase& Stream::context() const {
 }
 
 std::string Stream::peer_host() const { return HostOfPeer(context().peer()); }
+
+int Stream::peer_port() const {
+  const std::string peer = context().peer();
+  int port = 0;
+  return absl::SimpleAtoi(peer.substr(peer.rfind(':') + 1), &port) ? port : 0;
+}
 
 }  // namespace muster::server

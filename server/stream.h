@@ -61,8 +61,8 @@ class Stream {
       std::function<void(grpc::ServerContext*, RawServerStream*, void* tag)>;
   using Acceptor = std::function<void(Stream)>;
 
-  // Calls `method` on a connection of its own, unless the credentials forbid
-  // it.
+  // Calls `method` at an IP address, on a connection of its own, unless the
+  // credentials forbid it.
   static Stream Dial(EventLoop& loop, const cluster::Address& address,
                      const std::string& method,
                      const cluster::Credentials& credentials);
@@ -88,6 +88,7 @@ class Stream {
   // Of an accepted stream.
   grpc::ServerContextBase& context() const;
   std::string peer_host() const;
+  int peer_port() const;
 
  private:
   class Call;

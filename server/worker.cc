@@ -138,6 +138,7 @@ void Worker::OnLinksUp(int worker, uint64_t incarnation) {
 }
 
 void Worker::OnLinksDown(int worker, absl::Time now) {
+  LoseIfStalled(worker, now);
   peers_.OnLinksDown(worker);
   if (!groups_ || now - woke_ >= absl::Seconds(1) ||
       std::count(unanswered_.begin(), unanswered_.end(), worker) == 0) {
@@ -195,12 +196,25 @@ void Worker::Lose(int worker, absl::string_view why, absl::Time now) {
   if (groups_) groups_->LoseWorker(worker, why, now);
 }
 
+// It comes before any other loss of the worker, which then only repeats it.
+void Worker::LoseIfStalled(int worker, absl::Time now) {
+  if (groups_ && peers_.stalled(worker)) {
+    groups_->LoseLink(worker, peers_.DescribeStall(worker), now);
+  }
+}
+
 void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
                      absl::Time now) {
   const bool farewell =
       std::holds_alternative<collectives::Farewell>(frame.body);
   const int64_t epoch = membership_.view() ? membership_.view()->epoch : 0;
-  peers_.OnFrame(worker, frame.group_key);
+  peers_.OnFrame(worker, frame.group_key, frame.urgent());
+  if (const auto* beat = std::get_if<collectives::Heartbeat>(&frame.body);
+      beat != nullptr && beat->other_link_stalled) {
+    peers_.OnStall(worker, /*control=*/beat->on_data_link);
+    OnLinksDown(worker, now);
+    return network_.ResetLinks(worker);
+  }
   if (frame.epoch <= epoch) {
     Deliver(worker, incarnation, std::move(frame), now);
   } else {
@@ -328,7 +342,16 @@ void Worker::Tick(absl::Time now) {
     WakeUp(gap, now);
   }
   if (now >= doubt_ends_) JudgeClosedLinks(now);
+  for (const int worker : peers_.TakeStalls()) {
+    // If this worker closed the links, the other would take that for its death.
+    network_.Send(worker,
+                  FrameOf(collectives::Heartbeat{
+                      .on_data_link = peers_.last_stall(worker)->control,
+                      .other_link_stalled = true}));
+    LoseIfStalled(worker, now);
+  }
   for (const PeerWatch::Loss& loss : peers_.TakeLosses()) {
+    LoseIfStalled(loss.worker, now);
     Lose(loss.worker, loss.why, now);
     // Closing sound links would read as a death, perhaps in the next epoch.
     if (!peers_.connected(loss.worker)) network_.ResetLinks(loss.worker);
@@ -348,6 +371,7 @@ void Worker::Tick(absl::Time now) {
 }
 
 void Worker::SendHeartbeat(int worker) {
+  network_.Send(worker, FrameOf(collectives::Heartbeat{.on_data_link = true}));
   if (groups_ && world().broken()) {
     network_.Send(worker, FrameOf(collectives::Break{world().breakage()}));
   } else {

@@ -72,6 +72,11 @@ class Worker {
   void OnFrame(int worker, uint64_t incarnation, collectives::Frame frame,
                absl::Time now);
 
+  // Part of a frame arrived on the data link that long ago.
+  void OnDataBytes(int worker, absl::Duration ago) {
+    peers_.OnDataBytes(worker, ago);
+  }
+
   // From the resolver. The view has passed Validate.
   void OnResolverUp() { membership_.OnResolverUp(); }
   void OnResolverDown(absl::string_view refusal = "") {
@@ -122,6 +127,7 @@ class Worker {
   void ReviewRepeats(absl::Time now);
   void WakeUp(absl::Duration gap, absl::Time now);
   void JudgeClosedLinks(absl::Time now);
+  void LoseIfStalled(int worker, absl::Time now);
   void SendHeartbeat(int worker);
   collectives::Frame FrameOf(collectives::Frame::Body body) const;
   collectives::Roster RosterOf(const cluster::View& view) const;

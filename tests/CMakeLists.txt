@@ -33,7 +33,7 @@ function(muster_python_test name)
   add_dependencies(${arg_SUITE}_suite ${arg_DEPENDS})
 endfunction()
 
-foreach(folder unit sim cluster gpu large interop cli launchers monitoring soak fuzz)
+foreach(folder unit sim cluster gpu large interop cli launchers network monitoring soak fuzz)
   add_subdirectory(${folder})
 endforeach()
 if(TARGET packages)

@@ -10,6 +10,7 @@ add_executable(muster_command
   cluster_state.cc
   console.cc
   doctor.cc
+  doctor_links.cc
   doctor_network.cc
   file_collectives.cc
   findings.cc

@@ -14,12 +14,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
+#include "client/cli/doctor_links.h"
 #include "client/cli/doctor_network.h"
 #include "client/cli/findings.h"
+#include "client/cli/inquiry.h"
 #include "client/daemons.h"
 #include "cluster/certificate.h"
 #include "cluster/credentials.h"
 #include "cluster/discovery.h"
+#include "cluster/interface.h"
 #include "collectives/gpu/cuda_library.h"
 #include "collectives/gpu/nccl_library.h"
 
@@ -118,10 +121,10 @@ void CheckTls(const cluster::Tls& tls, Findings& findings) {
   CheckSecret(absl::StrCat(tls.dir, "/", cluster::kKeyFile), findings);
 }
 
-// Returns what there is of the credentials.
-cluster::Credentials CheckSecurity(const cluster::Discovery& found,
-                                   const cluster::Environment& environment,
-                                   Findings& findings) {
+// Returns the credentials, or nothing if any daemon would refuse them.
+std::optional<cluster::Credentials> CheckSecurity(
+    const cluster::Discovery& found, const cluster::Environment& environment,
+    Findings& findings) {
   const absl::StatusOr<cluster::Security> security =
       cluster::ChooseSecurity(environment, found.spec.security);
   const absl::StatusOr<cluster::Credentials> credentials =
@@ -130,7 +133,7 @@ cluster::Credentials CheckSecurity(const cluster::Discovery& found,
     findings.Fail("security", credentials.status().message(),
                   "Mend or replace that. `muster certs` makes and renews "
                   "certificates.");
-    return {};
+    return std::nullopt;
   }
   if (credentials->tls) CheckTls(*credentials->tls, findings);
   if (!credentials->token.empty()) {
@@ -152,8 +155,24 @@ cluster::Credentials CheckSecurity(const cluster::Discovery& found,
     findings.Fail(
         "security", "there is neither TLS nor a token",
         cluster::CheckProtection(address, *credentials, *security).message());
+    return std::nullopt;
   }
-  return {};
+  return *credentials;
+}
+
+void CheckInterface(const cluster::Environment& environment,
+                    Findings& findings) {
+  const std::string names = environment.Get("MUSTER_INTERFACE");
+  if (names.empty()) return;
+  const absl::StatusOr<std::string> ip = cluster::AddressOfInterface(names);
+  if (ip.ok()) {
+    return findings.Pass(
+        "network",
+        absl::StrCat("MUSTER_INTERFACE has peers reach this worker at ", *ip));
+  }
+  findings.Fail("network",
+                absl::StrCat("MUSTER_INTERFACE: ", ip.status().message()),
+                "Name an interface of this host, or unset it.");
 }
 
 void CheckGpus(const cluster::Devices& devices, Findings& findings) {
@@ -194,6 +213,7 @@ void CheckGpus(const cluster::Devices& devices, Findings& findings) {
 }  // namespace
 
 int Doctor(const cluster::ClusterFlags& flags) {
+  SilenceGrpcLog();
   Findings findings;
   const cluster::Environment environment = flags.ToEnvironment();
   const absl::StatusOr<cluster::Discovery> found =
@@ -205,9 +225,13 @@ int Doctor(const cluster::ClusterFlags& flags) {
   }
   const std::optional<int> self = CheckTask(*found, environment, findings);
   CheckProgram(findings);
-  const cluster::Credentials credentials =
+  const std::optional<cluster::Credentials> credentials =
       CheckSecurity(*found, environment, findings);
+  CheckInterface(environment, findings);
   CheckNetwork(*found, self, credentials, findings);
+  if (found->launch || found->source == cluster::kDefaultSource) {
+    CheckRunningJobs(flags, findings);
+  }
   CheckGpus(found->spec.devices, findings);
   return findings.Finish();
 }

@@ -5,9 +5,10 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstring>
+#include <future>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -15,9 +16,12 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "client/cli/cluster_state.h"
+#include "client/cli/doctor_links.h"
 #include "client/worker_status.h"
+#include "cluster/address_search.h"
 #include "cluster/stall_clock.h"
 #include "proto/unique_fd.h"
 
@@ -26,6 +30,8 @@ namespace {
 
 constexpr absl::Duration kLookupTimeout = absl::Seconds(5);
 constexpr absl::Duration kReplyTimeout = absl::Seconds(3);
+// More than the largest packet of any network.
+constexpr size_t kEchoBytes = 16 << 10;
 
 // A daemon that the cluster should have.
 struct Patient {
@@ -38,6 +44,7 @@ struct Patient {
   bool is_here = false;
   absl::StatusOr<std::string> ip = NotAsked();
   absl::StatusOr<v1::WorkerStatus> status = NotAsked();
+  bool loses_large_packets = false;
 };
 
 std::vector<Patient> ListPatients(const cluster::ClusterSpec& spec,
@@ -54,43 +61,53 @@ std::vector<Patient> ListPatients(const cluster::ClusterSpec& spec,
 
 // All at once, and not for as long as a silent name server would have it.
 void LookUp(std::vector<Patient>& patients) {
-  struct Lookups {
-    addrinfo hints = {.ai_socktype = SOCK_STREAM};
-    std::vector<std::string> hosts;
-    std::vector<gaicb> requests;
-  };
-  // Never destroyed: a lookup that has not ended will still write to it.
-  static Lookups& lookups = *new Lookups;
-  lookups.hosts.resize(patients.size());
-  lookups.requests.resize(patients.size());
-  for (size_t i = 0; i < patients.size(); ++i) {
-    lookups.hosts[i] = patients[i].address.host;
-    gaicb* request = &lookups.requests[i];
-    request->ar_name = lookups.hosts[i].c_str();
-    request->ar_request = &lookups.hints;
-    getaddrinfo_a(GAI_NOWAIT, &request, 1, nullptr);
+  std::vector<cluster::AddressSearch> searches;
+  searches.reserve(patients.size());
+  for (const Patient& patient : patients) {
+    searches.emplace_back(std::vector{patient.address});
   }
   const absl::Time deadline = cluster::MonotonicNow() + kLookupTimeout;
   for (size_t i = 0; i < patients.size(); ++i) {
-    gaicb& request = lookups.requests[i];
-    while (gai_error(&request) == EAI_INPROGRESS &&
-           cluster::MonotonicNow() < deadline) {
-      absl::SleepFor(absl::Milliseconds(1));
+    const auto found = searches[i].Await(deadline - cluster::MonotonicNow());
+    if (!found) {
+      patients[i].ip = absl::UnavailableError(
+          " does not resolve: the name server does not answer");
+    } else if (!found->ok()) {
+      patients[i].ip = found->status();
+    } else {
+      patients[i].ip = (*found)->host;
     }
-    std::array<char, NI_MAXHOST> ip = {};
-    int error = gai_error(&request);
-    if (error == 0) {
-      const addrinfo* first = request.ar_result;
-      error = first == nullptr
-                  ? EAI_AGAIN
-                  : getnameinfo(first->ai_addr, first->ai_addrlen, ip.data(),
-                                ip.size(), nullptr, 0, NI_NUMERICHOST);
-    }
-    patients[i].ip = ip.data();
-    if (error == 0) continue;
-    patients[i].ip = absl::NotFoundError(error == EAI_INPROGRESS
-                                             ? "the name server does not answer"
-                                             : gai_strerror(error));
+  }
+}
+
+// Over TCP even on this host, since that is how peers come.
+void Examine(std::vector<Patient>& patients,
+             const cluster::Credentials& credentials) {
+  std::vector<Patient*> asked;
+  std::vector<std::string> addresses;
+  for (Patient& patient : patients) {
+    if (!patient.ip.ok()) continue;
+    asked.push_back(&patient);
+    addresses.push_back(
+        cluster::Address{*patient.ip, patient.address.port}.ToString());
+  }
+  const auto echo = [&](size_t bytes) {
+    v1::StatusRequest request;
+    request.set_echo(std::string(bytes, 'x'));
+    return client::GetWorkerStatus(addresses, kReplyTimeout, credentials,
+                                   request);
+  };
+  auto small = std::async(std::launch::async, echo, 0);
+  auto large = std::async(std::launch::async, echo, kEchoBytes);
+  auto statuses =
+      client::GetWorkerStatus(addresses, kReplyTimeout, credentials);
+  const auto small_echoes = small.get();
+  const auto large_echoes = large.get();
+  for (size_t i = 0; i < asked.size(); ++i) {
+    asked[i]->status = std::move(statuses[i]);
+    asked[i]->loses_large_packets =
+        small_echoes[i].ok() &&
+        absl::IsDeadlineExceeded(large_echoes[i].status());
   }
 }
 
@@ -108,8 +125,8 @@ void CheckNames(const cluster::Discovery& found,
       sound = false;
       findings.Fail(
           "names",
-          absl::StrCat(host, ", of ", patient.task,
-                       ", does not resolve: ", patient.ip.status().message()),
+          absl::StrCat(host, ", of ", patient.task, ",",
+                       absl::StripPrefix(patient.ip.status().message(), host)),
           found.source == "Kubernetes"
               ? "MUSTER_SERVICE must name the pods' headless Service, which "
                 "needs publishNotReadyAddresses: true."
@@ -165,19 +182,16 @@ void CheckOwnPort(const Patient& patient, Findings& findings) {
 void CheckSilent(const cluster::Discovery& found, const Patient& patient,
                  Findings& findings) {
   const absl::Status& error = patient.status.status();
-  if (absl::IsUnauthenticated(error)) {
-    return findings.Fail(
-        "security", absl::StrCat(patient.Title(), ": ", error.message()),
-        "Give every host the same token, and certificates of one authority.");
-  }
+  if (absl::IsUnauthenticated(error) || patient.loses_large_packets) return;
   if (patient.is_here) return CheckOwnPort(patient, findings);
   if (!patient.ip.ok()) return;
   if (!absl::StrContains(error.message(), "Connection refused")) {
     findings.Fail(
         "daemon",
         absl::StrCat(patient.Title(), " does not answer: ", error.message()),
-        "Check that its host is up, that no firewall drops the port, and that "
-        "what listens there is a musterd that is not frozen.");
+        "Check that its host is up, that no firewall drops the port or large "
+        "packets, and that what listens there is a musterd that is not "
+        "frozen.");
   } else if (found.launch) {
     findings.Pass("daemon",
                   absl::StrCat(patient.Title(),
@@ -199,24 +213,45 @@ bool ListsSameWorkers(const v1::WorkerStatus& status,
                     });
 }
 
-// A daemon that runs, and that `status` has no link with.
-const Patient* FindUnlinked(const v1::WorkerStatus& status,
-                            const std::vector<Patient>& patients) {
-  const int workers = std::min<int>(status.workers_size(), patients.size());
-  for (int index = 0; index < workers; ++index) {
-    if (patients[index].status.ok() && !status.workers(index).connected()) {
-      return &patients[index];
+std::string ListTitles(std::vector<std::string> titles) {
+  constexpr size_t kMostTitles = 4;
+  if (const size_t count = titles.size(); count > kMostTitles) {
+    titles.resize(kMostTitles);
+    titles.push_back(absl::StrCat("and ", count - kMostTitles, " more"));
+  }
+  return absl::StrJoin(titles, ", ");
+}
+
+// These faults are most often this host's, and then show with every daemon.
+void CheckSharedFaults(const std::vector<Patient>& patients,
+                       Findings& findings) {
+  std::map<std::string, std::vector<std::string>> refusing;  // By reason.
+  std::vector<std::string> losing;
+  for (const Patient& patient : patients) {
+    if (patient.loses_large_packets) losing.push_back(patient.Title());
+    if (absl::IsUnauthenticated(patient.status.status())) {
+      refusing[std::string(patient.status.status().message())].push_back(
+          patient.Title());
     }
   }
-  return nullptr;
+  for (const auto& [reason, titles] : refusing) {
+    findings.Fail(
+        "security", absl::StrCat(ListTitles(titles), ": ", reason),
+        "Give every host the same token, and certificates of one authority.");
+  }
+  if (losing.empty()) return;
+  findings.Fail("network",
+                absl::StrCat("large packets are lost between this host and ",
+                             ListTitles(losing),
+                             ", so links stall though small packets pass"),
+                "Give the hosts, and the switches and tunnels between them, "
+                "one MTU.");
 }
 
 void CheckRunning(const cluster::Discovery& found, const Patient& patient,
-                  const std::vector<Patient>& patients, Findings& findings) {
+                  Findings& findings) {
   const v1::WorkerStatus& status = *patient.status;
   const bool knows_all = !found.launch || !found.launch->enrolls;
-  const Patient* unlinked =
-      patient.task == kResolverTask ? nullptr : FindUnlinked(status, patients);
   if (status.cluster() != found.spec.name || status.task() != patient.task ||
       (knows_all && !ListsSameWorkers(status, found.spec))) {
     findings.Fail("daemon",
@@ -231,12 +266,6 @@ void CheckRunning(const cluster::Discovery& found, const Patient& patient,
         absl::StrCat(patient.Title(), " runs muster ", status.version(),
                      ", and this is " MUSTER_VERSION),
         "Install one release on every host.");
-  } else if (unlinked != nullptr) {
-    findings.Fail(
-        "daemon",
-        absl::StrCat(patient.Title(), " has no link with ", unlinked->Title()),
-        "Unless they have only just started, see their logs, and run `muster "
-        "doctor` on both hosts.");
   } else {
     findings.Pass(
         "daemon",
@@ -248,28 +277,27 @@ void CheckRunning(const cluster::Discovery& found, const Patient& patient,
 }  // namespace
 
 void CheckNetwork(const cluster::Discovery& found, std::optional<int> self,
-                  const cluster::Credentials& credentials, Findings& findings) {
+                  const std::optional<cluster::Credentials>& credentials,
+                  Findings& findings) {
   std::vector<Patient> patients = ListPatients(found.spec, self);
   LookUp(patients);
   CheckNames(found, patients, findings);
+  if (!credentials) return;
 
-  // Over TCP even on this host, since that is how peers come.
-  std::vector<std::string> addresses;
-  for (const Patient& patient : patients) {
-    if (patient.ip.ok()) addresses.push_back(patient.address.ToString());
-  }
-  auto statuses =
-      client::GetWorkerStatus(addresses, kReplyTimeout, credentials);
-  auto next = statuses.begin();
-  for (Patient& patient : patients) {
-    if (patient.ip.ok()) patient.status = std::move(*next++);
-  }
+  Examine(patients, *credentials);
+  CheckSharedFaults(patients, findings);
+  std::vector<Answer> answers;
   for (const Patient& patient : patients) {
     if (patient.status.ok()) {
-      CheckRunning(found, patient, patients, findings);
+      CheckRunning(found, patient, findings);
     } else {
       CheckSilent(found, patient, findings);
     }
+    answers.push_back(
+        {patient.task, patient.address.ToString(), patient.status});
+  }
+  for (const ClusterState& cluster : MergeAnswers(answers)) {
+    if (cluster.name == found.spec.name) CheckLinks(cluster, findings);
   }
 }
 

@@ -12,10 +12,11 @@
 
 namespace muster::cli {
 
-// `self` is this host's place among the workers, if it has one. It takes ten
-// seconds at most.
+// `self` is this host's place among the workers, if it has one. Without
+// `credentials`, whose fault has been reported, no daemon is asked.
 void CheckNetwork(const cluster::Discovery& found, std::optional<int> self,
-                  const cluster::Credentials& credentials, Findings& findings);
+                  const std::optional<cluster::Credentials>& credentials,
+                  Findings& findings);
 
 }  // namespace muster::cli
 

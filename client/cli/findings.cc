@@ -16,14 +16,12 @@ void Findings::Pass(absl::string_view topic, absl::string_view text) {
 
 void Findings::Warn(absl::string_view topic, absl::string_view text,
                     absl::string_view mend) {
-  ++warnings_;
-  Show("warn", topic, text, mend);
+  if (Show("warn", topic, text, mend)) ++warnings_;
 }
 
 void Findings::Fail(absl::string_view topic, absl::string_view text,
                     absl::string_view mend) {
-  ++failures_;
-  Show("FAIL", topic, text, mend);
+  if (Show("FAIL", topic, text, mend)) ++failures_;
 }
 
 int Findings::Finish() {
@@ -34,7 +32,7 @@ int Findings::Finish() {
   return failures_ == 0 ? 0 : kFailure;
 }
 
-void Findings::Show(const char* verdict, absl::string_view topic,
+bool Findings::Show(const char* verdict, absl::string_view topic,
                     absl::string_view text, absl::string_view mend) {
   constexpr size_t kMostBytes = 2048;
   std::string lines = absl::StrFormat("%-5s %-9s %s\n", verdict, topic,
@@ -43,8 +41,10 @@ void Findings::Show(const char* verdict, absl::string_view topic,
     absl::StrAppendFormat(&lines, "%16s%s\n", "",
                           collectives::Printable(mend, kMostBytes));
   }
+  if (!shown_.insert(lines).second) return false;
   // Finish meets the same error.
   Print(lines).IgnoreError();
+  return true;
 }
 
 }  // namespace muster::cli

@@ -3,13 +3,17 @@
 #ifndef MUSTER_CLIENT_CLI_FINDINGS_H_
 #define MUSTER_CLIENT_CLI_FINDINGS_H_
 
+#include <set>
+#include <string>
+
 #include "absl/strings/string_view.h"
 
 namespace muster::cli {
 
 class Findings {
  public:
-  // `topic` is one word. `mend` is a sentence that says what to do.
+  // `topic` is one word. `mend` is a sentence that says what to do. A
+  // finding that is made again is not shown or counted again.
   void Pass(absl::string_view topic, absl::string_view text);
   void Warn(absl::string_view topic, absl::string_view text,
             absl::string_view mend);
@@ -20,9 +24,11 @@ class Findings {
   int Finish();
 
  private:
-  void Show(const char* verdict, absl::string_view topic,
+  // Returns whether the finding is new.
+  bool Show(const char* verdict, absl::string_view topic,
             absl::string_view text, absl::string_view mend);
 
+  std::set<std::string> shown_;
   int warnings_ = 0;
   int failures_ = 0;
 };

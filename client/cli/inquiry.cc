@@ -1,7 +1,9 @@
 #include "client/cli/inquiry.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <fstream>
+#include <future>
 #include <set>
 #include <string>
 #include <utility>
@@ -63,9 +65,66 @@ absl::Status Explain(const absl::Status& error, absl::Duration timeout) {
   return error;
 }
 
+bool AnyAnswered(const std::vector<Answer>& daemons) {
+  return std::any_of(daemons.begin(), daemons.end(),
+                     [](const Answer& one) { return one.status.ok(); });
+}
+
+// The Unix socket of a worker of the cluster that has answered there, or "".
+std::string FindRelay(const ClusterState& cluster,
+                      const std::vector<Answer>& asked) {
+  for (const Answer& worker : cluster.daemons) {
+    if (!worker.status.ok() || worker.task == kResolverTask) continue;
+    for (const Answer& one : asked) {
+      if (!one.status.ok() ||
+          one.status->incarnation() != worker.status->incarnation()) {
+        continue;
+      }
+      std::string way = client::NearestWayTo(one.address);
+      if (absl::StartsWith(way, "unix:")) return way;
+    }
+  }
+  return "";
+}
+
+void AskBatchThrough(const std::string& relay, absl::Span<Answer> daemons,
+                     v1::StatusRequest request, absl::Duration timeout) {
+  for (const Answer& daemon : daemons) request.add_relay_to(daemon.task);
+  request.set_relay_timeout_ms(absl::ToInt64Milliseconds(timeout));
+  const absl::StatusOr<v1::WorkerStatus> reply =
+      client::GetWorkerStatus({relay}, 2 * timeout, {}, request).front();
+  for (int i = 0; i < std::ssize(daemons); ++i) {
+    if (!reply.ok() || i >= reply->relayed_size()) {
+      daemons[i].status = absl::UnavailableError(absl::StrCat(
+          "this host's daemon did not ask it: ",
+          reply.ok() ? "it is of an older release" : reply.status().message()));
+    } else if (const auto& said = reply->relayed(i); said.code() == 0) {
+      daemons[i].status = said.status();
+    } else {
+      daemons[i].status = Explain(
+          {static_cast<absl::StatusCode>(said.code()), said.error()}, timeout);
+    }
+  }
+}
+
+// A batch's answers must fit in one message.
+void AskThrough(const std::string& relay, absl::Span<Answer> daemons,
+                const v1::StatusRequest& request, absl::Duration timeout) {
+  constexpr size_t kBatch = 32;
+  std::vector<std::future<void>> batches;
+  for (size_t first = 0; first < daemons.size(); first += kBatch) {
+    batches.push_back(std::async(std::launch::async, AskBatchThrough, relay,
+                                 daemons.subspan(first, kBatch), request,
+                                 timeout));
+  }
+}
+
 }  // namespace
 
+void SilenceGrpcLog() { setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0); }
+
 absl::StatusOr<Inquiry> Inquiry::Create(const StatusFlags& flags) {
+  SilenceGrpcLog();
   const cluster::Environment environment = flags.ToEnvironment();
   const absl::StatusOr<cluster::Discovery> found =
       cluster::Discover(environment);
@@ -91,22 +150,43 @@ absl::StatusOr<Inquiry> Inquiry::Create(const StatusFlags& flags) {
 
 std::vector<ClusterState> Inquiry::Ask(const v1::StatusRequest& request,
                                        absl::Duration timeout) {
-  std::vector<Answer> found;
-  if (named_.empty()) found = DaemonsOnThisHost();
-  std::vector<Answer>& daemons = named_.empty() ? found : named_;
+  std::vector<Answer> daemons = named_.empty() ? DaemonsOnThisHost() : named_;
   AskEach(absl::MakeSpan(daemons), request, timeout);
-  if (!local_) {
-    const size_t asked = daemons.size();
-    for (const ClusterState& cluster : MergeAnswers(daemons)) {
-      for (const Answer& daemon : cluster.daemons) {
-        if (daemon.status.status() == NotAsked()) daemons.push_back(daemon);
+  if (!named_.empty() && !AnyAnswered(daemons)) {
+    for (const auto& [address, task] : learnt_) {
+      daemons.push_back({task, address});
+    }
+    AskEach(absl::MakeSpan(daemons).subspan(named_.size()), request, timeout);
+  }
+  if (!local_) AskOthers(daemons, request, timeout);
+  answered_ = AnyAnswered(daemons);
+  return MergeAnswers(daemons);
+}
+
+void Inquiry::AskOthers(std::vector<Answer>& daemons,
+                        const v1::StatusRequest& request,
+                        absl::Duration timeout) {
+  std::vector<Answer> direct;
+  for (const ClusterState& cluster : MergeAnswers(daemons)) {
+    const std::string relay = FindRelay(cluster, daemons);
+    std::vector<Answer> relayed;
+    for (const Answer& daemon : cluster.daemons) {
+      if (daemon.status.ok()) continue;
+      const absl::Status& error = daemon.status.status();
+      const bool unasked = error == NotAsked();
+      if (unasked) learnt_[daemon.address] = daemon.task;
+      if (!relay.empty() && (unasked || absl::IsUnauthenticated(error) ||
+                             error == credentials_.status())) {
+        relayed.push_back(daemon);
+      } else if (unasked) {
+        direct.push_back(daemon);
       }
     }
-    AskEach(absl::MakeSpan(daemons).subspan(asked), request, timeout);
+    AskThrough(relay, absl::MakeSpan(relayed), request, timeout);
+    daemons.insert(daemons.end(), relayed.begin(), relayed.end());
   }
-  answered_ = std::any_of(daemons.begin(), daemons.end(),
-                          [](const Answer& one) { return one.status.ok(); });
-  return MergeAnswers(daemons);
+  AskEach(absl::MakeSpan(direct), request, timeout);
+  daemons.insert(daemons.end(), direct.begin(), direct.end());
 }
 
 void Inquiry::AskEach(absl::Span<Answer> daemons,

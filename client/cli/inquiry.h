@@ -4,6 +4,8 @@
 #ifndef MUSTER_CLIENT_CLI_INQUIRY_H_
 #define MUSTER_CLIENT_CLI_INQUIRY_H_
 
+#include <map>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,13 +22,18 @@ inline constexpr char kNoDaemons[] =
     "No daemon of yours runs on this host. Name one elsewhere with --cluster "
     "FILE, --address HOST:PORT or MUSTER_ADDRESS.";
 
+// Keeps gRPC from logging each handshake that fails, for a command that gives
+// the cause itself. Call it before any daemon is asked.
+void SilenceGrpcLog();
+
 class Inquiry {
  public:
   static absl::StatusOr<Inquiry> Create(const StatusFlags& flags);
 
-  // Asks the daemons, and then the others that their answers name. It remembers
-  // those, so the first may be lost by the next time. Empty if nothing names a
-  // daemon, and none of this user's runs on this host.
+  // Asks the daemons, and then the others that their answers name, through a
+  // worker on this host if there is one. It remembers those, so the first may
+  // be lost by the next time. Empty if nothing names a daemon, and none of this
+  // user's runs on this host.
   std::vector<ClusterState> Ask(const v1::StatusRequest& request = {},
                                 absl::Duration timeout = absl::Seconds(1));
 
@@ -39,7 +46,12 @@ class Inquiry {
   void AskEach(absl::Span<Answer> daemons, const v1::StatusRequest& request,
                absl::Duration timeout) const;
 
+  // Adds the answers of the rest of each cluster.
+  void AskOthers(std::vector<Answer>& daemons, const v1::StatusRequest& request,
+                 absl::Duration timeout);
+
   std::vector<Answer> named_;
+  std::map<std::string, std::string> learnt_;  // Tasks, by address.
   // An error matters only to a daemon that must be asked over TCP.
   absl::StatusOr<cluster::Credentials> credentials_;
   bool local_ = false;

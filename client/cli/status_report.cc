@@ -60,9 +60,17 @@ std::vector<std::string> Unlinked(const v1::WorkerStatus& status) {
   return tasks;
 }
 
+const char* LinkName(const v1::WorkerStatus::Stall& stall) {
+  return stall.control() ? "control" : "data";
+}
+
 void AppendDaemon(const Answer& daemon, std::string& text) {
   absl::StrAppend(&text, "  ", daemon.task.empty() ? "daemon" : daemon.task,
                   " at ", OnOneLine(daemon.address));
+  if (daemon.status.status() == NotAsked()) {
+    text += " was not asked\n";
+    return;
+  }
   if (!daemon.status.ok()) {
     absl::StrAppend(&text, " is NOT ANSWERING: ",
                     OnOneLine(daemon.status.status().message()), "\n");
@@ -75,6 +83,12 @@ void AppendDaemon(const Answer& daemon, std::string& text) {
     absl::StrAppend(&text, " has no link to ", absl::StrJoin(tasks, ", "));
   }
   text += '\n';
+  for (const auto& peer : status.workers()) {
+    if (!peer.stall().in_this_epoch()) continue;
+    absl::StrAppendFormat(&text, "    its %s link to %s STALLED %.1f s ago\n",
+                          LinkName(peer.stall()), peer.task(),
+                          peer.stall().seconds_ago());
+  }
   for (const v1::DeviceStatus& device : status.devices()) {
     absl::StrAppend(&text, "    ", device.name(), "  ",
                     absl::StrReplaceAll(StateName(device), {{"_", " "}}));
@@ -146,10 +160,25 @@ void AppendGroup(const GroupState& group, std::string& text) {
   }
 }
 
+Json StallsJson(const v1::WorkerStatus& status) {
+  Json stalls = Json::array();
+  for (const auto& peer : status.workers()) {
+    if (!peer.stall().in_this_epoch()) continue;
+    stalls.push_back({{"to", peer.task()},
+                      {"link", LinkName(peer.stall())},
+                      {"seconds_ago", peer.stall().seconds_ago()}});
+  }
+  return stalls;
+}
+
 Json DaemonJson(const Answer& daemon) {
   Json json = {{"task", daemon.task},
                {"address", daemon.address},
                {"answering", daemon.status.ok()}};
+  if (daemon.status.status() == NotAsked()) {
+    json["answering"] = nullptr;
+    return json;
+  }
   if (!daemon.status.ok()) {
     json["error"] = std::string(daemon.status.status().message());
     return json;
@@ -159,6 +188,7 @@ Json DaemonJson(const Answer& daemon) {
                {"pid", status.pid()},
                {"socket", status.socket()},
                {"no_link_to", Unlinked(status)},
+               {"stalled_links", StallsJson(status)},
                {"frames_sent", status.frames_sent()},
                {"tensor_bytes_sent", status.tensor_bytes_sent()},
                {"devices", Json::array()}});

@@ -23,7 +23,10 @@ constexpr absl::Duration kTraceTimeout = absl::Seconds(5);
 void SayWhoIsLeftOut(const std::vector<ClusterState>& clusters) {
   for (const ClusterState& cluster : clusters) {
     for (const Answer& daemon : cluster.daemons) {
-      if (daemon.status.ok() || daemon.task == kResolverTask) continue;
+      if (daemon.status.ok() || daemon.status.status() == NotAsked() ||
+          daemon.task == kResolverTask) {
+        continue;
+      }
       Say(absl::StrCat(daemon.task.empty() ? "The daemon" : daemon.task, " at ",
                        daemon.address, " is not answering: ",
                        daemon.status.status().message()));

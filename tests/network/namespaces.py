@@ -189,3 +189,8 @@ def why_unavailable() -> str:
     except OSError as error:
         return f"needs network namespaces, iproute2 and nftables ({error})"
     return ""
+
+
+if __name__ == "__main__" and why_unavailable():
+    print(why_unavailable())
+    raise SystemExit(1)

@@ -52,6 +52,7 @@ void Audit::OnFault(const Fault& fault) {
   if (fault.cuts() && fault.lasts != absl::InfiniteDuration()) {
     last_repair_ = std::max(last_repair_, last_fault_ + fault.lasts);
   }
+  victim_was_linked_ = linked_[fault.host][fault.other];
   linked_with_victim_.clear();
   for (const std::vector<bool>& peers : linked_) {
     linked_with_victim_.push_back(peers[fault.host]);
@@ -229,6 +230,13 @@ void Audit::CheckBlame(const Receipt& receipt, const absl::Status& error) {
     if (rank < 0) return complain("Wrong blame");
     if (waits_outside) Suspect(view.members[rank].pid);
     if (!MayBlame(receipt, rank)) complain("Wrong blame");
+  }
+  // Until both have their links, two workers exchange no heartbeats.
+  if (faults_.size() == 1 && Has(Kind::kStall) &&
+      linked_with_victim_[faults_[0].other] && victim_was_linked_ &&
+      (absl::StrContains(error.message(), "has died") ||
+       absl::StrContains(error.message(), "is frozen"))) {
+    complain("A stall taken for a death");
   }
   if (!blamed.empty() || !scenario_.fragile || faults_.size() != 1) return;
   // The one at fault can only be outside the group, and the text names it.

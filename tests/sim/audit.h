@@ -158,6 +158,7 @@ class Audit {
   // By worker, and by what another worker it has been linked with.
   std::vector<std::vector<bool>> linked_;
   std::vector<bool> linked_with_victim_;
+  bool victim_was_linked_ = false;            // With the fault's other host.
   std::map<int, absl::Time> half_link_down_;  // By worker.
 
   std::vector<Replica> replicas_ = {{}};  // By pid, from 1.

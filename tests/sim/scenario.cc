@@ -57,10 +57,11 @@ std::string Scenario::ToString() const {
 }
 
 std::string ToString(const Fault& fault) {
-  static constexpr std::array<const char*, Fault::kKinds> kNames = {
+  static constexpr std::array<const char*, Fault::kKinds + 1> kNames = {
       "crash replica", "freeze replica", "abort on", "crash daemon",
       "stop daemon",   "freeze daemon",  "reset",    "isolate",
-      "split after",   "mute",           "deafen",   "cut"};
+      "split after",   "mute",           "deafen",   "cut",
+      "stall"};
   std::string text =
       absl::StrCat(kNames[static_cast<int>(fault.kind)], " h", fault.host);
   if (fault.hits_replica()) {

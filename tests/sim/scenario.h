@@ -39,14 +39,17 @@ struct Fault {
     kMute,     // Cuts only what it sends.
     kDeafen,   // Cuts only what it receives.
     kCutPair,  // Cuts it off from `other` alone.
+    kStall,    // Holds up one connection with `other`, one way or both.
   };
+  // Those before kStall, which has campaigns of its own.
   static constexpr int kKinds = 12;
   enum class Length : uint8_t { kShort, kLong, kEndless };
   static constexpr int kLengths = 3;
 
   bool hits_replica() const { return kind <= Kind::kAbort; }
   bool hits_pair() const {
-    return kind == Kind::kReset || kind == Kind::kCutPair;
+    return kind == Kind::kReset || kind == Kind::kCutPair ||
+           kind == Kind::kStall;
   }
   bool ends_daemon() const {
     return kind == Kind::kCrashDaemon || kind == Kind::kStopDaemon;

@@ -159,6 +159,21 @@ TEST(Sim, OneFaultAtRandom) {
   campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins});
 }
 
+TEST(Sim, OneConnectionStalls) {
+  Campaign campaign([](uint64_t seed) {
+    Scenario scenario = RandomScenario(seed, 2 + static_cast<int>(seed % 4));
+    Random random(~seed);
+    const auto length =
+        static_cast<Fault::Length>(random.Below(Fault::kLengths));
+    const int64_t at_message = 1 + random.Below(Simulate(scenario).messages);
+    scenario.faults = {
+        MakeFault(scenario, Fault::Kind::kStall, length, at_message, random)};
+    return scenario;
+  });
+  campaign.Run(0, Scaled(600));
+  campaign.ExpectSome({&Tally::results, &Tally::failures});
+}
+
 TEST(Sim, SeveralFaultsAtRandom) {
   Campaign campaign([](uint64_t seed) {
     return WithFaults(Small(seed), 2 + static_cast<int>(seed / 6 % 3));

@@ -50,6 +50,7 @@ class Simulation {
   bool Strike(const Fault& fault);
   bool StrikeReplica(const Fault& fault);
   bool StrikeDaemon(const Fault& fault);
+  bool Stall(const Fault& fault);
   void Cut(const Fault& fault, int change);
 
   const Scenario& scenario_;
@@ -159,6 +160,7 @@ void Simulation::OnArrival(int64_t count) {
 bool Simulation::Strike(const Fault& fault) {
   if (fault.hits_replica()) return StrikeReplica(fault);
   if (fault.kind == Kind::kReset) return wire_.Reset(fault.host, fault.other);
+  if (fault.kind == Kind::kStall) return Stall(fault);
   if (!fault.cuts()) return StrikeDaemon(fault);
   Cut(fault, 1);
   Plan(fault.lasts, [this, &fault] { Cut(fault, -1); });
@@ -211,6 +213,21 @@ bool Simulation::StrikeDaemon(const Fault& fault) {
       wire_.Retry();
     });
   }
+  return true;
+}
+
+bool Simulation::Stall(const Fault& fault) {
+  Socket* socket = wire_.PickConnection(fault.host, fault.other);
+  if (socket == nullptr) return false;
+  const auto hold = [socket, both = timeline_.random().OneIn(2)](int change) {
+    socket->stalls += change;
+    if (both) socket->peer->stalls += change;
+  };
+  hold(1);
+  Plan(fault.lasts, [this, hold] {
+    hold(-1);
+    wire_.Retry();
+  });
   return true;
 }
 

@@ -116,7 +116,7 @@ void Wire::HangUp(Socket& socket) {
   Write(socket, Hangup{});
 }
 
-bool Wire::Reset(int host, int other) {
+Socket* Wire::PickConnection(int host, int other) {
   std::vector<Socket*> open;
   for (Socket& socket : sockets_) {
     if (socket.host == host && socket.peer->host == other &&
@@ -124,8 +124,12 @@ bool Wire::Reset(int host, int other) {
       open.push_back(&socket);
     }
   }
-  if (open.empty()) return false;
-  Socket* chosen = open[timeline_.random().Below(open.size())];
+  return open.empty() ? nullptr : open[timeline_.random().Below(open.size())];
+}
+
+bool Wire::Reset(int host, int other) {
+  Socket* chosen = PickConnection(host, other);
+  if (chosen == nullptr) return false;
   HangUp(*chosen);
   HangUp(*chosen->peer);
   return true;
@@ -163,7 +167,8 @@ void Wire::Transmit(Socket& socket) {
 
 void Wire::Arrive(Socket& from) {
   Socket& to = *from.peer;
-  if (cuts_[from.host][to.host] > 0 || (!to.closed && IsFrozen(to.host))) {
+  if (from.stalls > 0 || cuts_[from.host][to.host] > 0 ||
+      (!to.closed && IsFrozen(to.host))) {
     held_.emplace_back([this, &from] { Arrive(from); });
     return;
   }

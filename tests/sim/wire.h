@@ -42,6 +42,7 @@ struct Socket {
   Socket* peer = nullptr;
   Link* link = nullptr;  // Null before it is accepted, and once it is closed.
   bool closed = false;
+  int stalls = 0;  // While there are any, nothing that it sends arrives.
   bool in_transit = false;  // Whether the first of `outgoing` is.
   std::list<Message> outgoing;
 };
@@ -73,6 +74,8 @@ class Wire {
   // Loses what is queued on one connection between the hosts, and tells both
   // ends that it has closed. Returns whether there was one.
   bool Reset(int host, int other);
+  // The host's end of one open connection between the two, if there is one.
+  Socket* PickConnection(int host, int other);
   // Adds one cut in one direction, or with -1 repairs one.
   void Cut(int from, int to, int change) { cuts_[from][to] += change; }
   // Call it after a repair, a thaw or a crash.

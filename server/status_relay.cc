@@ -1,0 +1,139 @@
+#include "server/status_relay.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/fault.h"
+#include "collectives/limits.h"
+#include "server/dialer.h"
+#include "server/envelope.h"
+
+namespace muster::server {
+namespace {
+
+constexpr absl::Duration kLongestRelay = absl::Seconds(30);
+// Each has a connection of its own.
+constexpr size_t kMostQuestions = size_t{4} * cluster::kMaxWorkers;
+
+absl::StatusOr<int> IndexOfDaemon(const cluster::ClusterSpec& spec,
+                                  const std::string& task) {
+  if (task == "resolver" && spec.resolver) return kResolverIndex;
+  const absl::StatusOr<cluster::Task> parsed = cluster::Task::Parse(task);
+  if (!parsed.ok()) return parsed.status();
+  return spec.IndexOf(*parsed);
+}
+
+}  // namespace
+
+class StatusRelay::Question final : private Stream::Handler {
+ public:
+  // `answer` must outlive it.
+  Question(StatusRelay& relay, int daemon, Envelope request,
+           v1::WorkerStatus::Relayed& answer)
+      : dialer_(relay.loop_, relay.credentials_,
+                {.candidates = relay.mesh_.CandidatesOf(daemon),
+                 .method = "/muster.v1.Worker/GetStatus"}),
+        request_(std::move(request)),
+        answer_(answer) {}
+
+  bool answered() const { return answer_.has_status() || answer_.code() != 0; }
+
+  void Tick(bool overdue) {
+    if (answered()) return;
+    if (overdue) return OnClosed(absl::DeadlineExceededError("no reply"));
+    if (stream_) return;
+    absl::StatusOr<Stream> stream = dialer_.Dial();
+    if (!stream.ok()) return OnClosed(stream.status());
+    if (!*stream) return;
+    stream_ = *std::move(stream);
+    stream_.SetHandler(*this);
+    stream_.Write(request_);
+  }
+
+ private:
+  void OnMessage(const collectives::Bytes& message) override {
+    stream_ = {};
+    if (!Unseal(message, message.size(), *answer_.mutable_status())) {
+      OnEndOfMessages();
+    }
+  }
+  void OnEndOfMessages() override { OnClosed(absl::OkStatus()); }
+  void OnClosed(const absl::Status& status) override {
+    stream_ = {};
+    const absl::Status error =
+        status.ok() ? absl::UnknownError("it sent no status") : status;
+    answer_.clear_status();
+    answer_.set_code(static_cast<int>(error.code()));
+    answer_.set_error(
+        collectives::Printable(error.message(), collectives::kMaxReasonBytes));
+  }
+
+  Dialer dialer_;
+  const Envelope request_;
+  v1::WorkerStatus::Relayed& answer_;
+  Stream stream_;
+};
+
+struct StatusRelay::Errand {
+  Reply reply;
+  absl::Time deadline;
+  v1::WorkerStatus answers;
+  std::list<Question> questions;
+};
+
+StatusRelay::StatusRelay(EventLoop& loop, const Mesh& mesh,
+                         const cluster::Credentials& credentials)
+    : loop_(loop), mesh_(mesh), credentials_(credentials) {}
+
+StatusRelay::~StatusRelay() = default;
+
+void StatusRelay::Ask(const v1::StatusRequest& request, Reply reply) {
+  size_t questions = request.relay_to_size();
+  for (const Errand& errand : errands_) questions += errand.questions.size();
+  if (questions > kMostQuestions) {
+    return reply(absl::ResourceExhaustedError(absl::StrCat(
+        "A daemon asks at most ", kMostQuestions, " others at once.")));
+  }
+  std::vector<int> daemons;
+  for (const std::string& task : request.relay_to()) {
+    const auto index = IndexOfDaemon(mesh_.worker().self().spec, task);
+    if (!index.ok()) return reply(index.status());
+    daemons.push_back(*index);
+  }
+  v1::StatusRequest onward;
+  onward.set_all_recent_calls(request.all_recent_calls());
+
+  Errand& errand = errands_.emplace_back();
+  errand.reply = std::move(reply);
+  errand.deadline =
+      loop_.now() +
+      std::min(absl::Milliseconds(request.relay_timeout_ms()), kLongestRelay);
+  for (const int daemon : daemons) {
+    errand.questions
+        .emplace_back(*this, daemon, Seal(onward),
+                      *errand.answers.add_relayed())
+        .Tick(/*overdue=*/false);
+  }
+}
+
+void StatusRelay::Tick() {
+  for (auto errand = errands_.begin(); errand != errands_.end();) {
+    bool done = true;
+    for (Question& question : errand->questions) {
+      question.Tick(loop_.now() >= errand->deadline);
+      done &= question.answered();
+    }
+    if (!done) {
+      ++errand;
+      continue;
+    }
+    errand->reply(std::move(errand->answers));
+    errand = errands_.erase(errand);
+  }
+}
+
+}  // namespace muster::server
