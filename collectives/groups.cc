@@ -29,6 +29,15 @@ const Departure* DepartureIn(const Frame::Body& body, const Roster& roster,
   return sound ? departure : nullptr;
 }
 
+// A departure keeps its order among the calls of other groups, as a Break does
+// not.
+absl::Status BreakageIn(const Frame::Body& body) {
+  if (const auto* broke = std::get_if<Break>(&body)) return broke->error;
+  const auto* departure = std::get_if<Departure>(&body);
+  return departure != nullptr && departure->broken ? departure->error
+                                                   : absl::OkStatus();
+}
+
 bool IsCreation(const Frame::Body& body) {
   const auto* row = std::get_if<Row>(&body);
   return row != nullptr && !row->descriptors.empty() &&
@@ -405,8 +414,8 @@ void Groups::ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body,
         testimony.holdups.push_back(*std::move(holdup));
     }
     outbox_.Send(worker_id, {key, world.epoch, std::move(testimony)});
-  } else if (const auto* broke = std::get_if<Break>(&body)) {
-    attempts_.NoteFailure(key, {broke->error, now});
+  } else if (const absl::Status error = BreakageIn(body); !error.ok()) {
+    attempts_.NoteFailure(key, {error, now});
     std::erase_if(early_,
                   [key](const EarlyFrame& early) { return early.key == key; });
   } else if (IsCreation(body) && !attempts_.HasFailed(key)) {

@@ -93,6 +93,7 @@ TEST(Subgroups, AMemberThatNeverComesIsNamed) {
     const absl::Status error =
         groups[0].Subgroup({0, absent}, {.timeout = kShort}).status();
     EXPECT_TRUE(Failed(error, Code::kDeadlineExceeded, {absent}));
+    ExpectWorking(groups);
     // It hears of that when it does come, and the next try works.
     EXPECT_EQ(groups[absent].Subgroup({0, absent}).status(), error);
     Groups pair = SubgroupOf(groups, {0, absent});
