@@ -341,7 +341,8 @@ absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
 }
 
 absl::StatusOr<HostDaemon> JoinGivenJob(
-    const cluster::Environment::Variables& variables, absl::Duration timeout) {
+    const cluster::Environment::Variables& variables, bool is_extra,
+    absl::Duration timeout) {
   cluster::Environment environment = cluster::Environment::OfThisProcess();
   // It would make the variables pass for those of `muster run`.
   environment.Set("MUSTER_DAEMON_PID", "");
@@ -353,6 +354,21 @@ absl::StatusOr<HostDaemon> JoinGivenJob(
   environment.Set(cluster::kGivenVariables, names);
   absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
   if (!found.ok()) return found.status();
+  // The caller's token is for a job whose user has not chosen one.
+  if (variables.contains("MUSTER_TOKEN") &&
+      !found->spec.security.token_file.empty()) {
+    environment.Set("MUSTER_TOKEN", "");
+  }
+  if (is_extra && !found->launch) {
+    const absl::StatusOr<cluster::Security> security =
+        cluster::ChooseSecurity(environment, found->spec.security);
+    if (!security.ok()) return security.status();
+    environment.Override("MUSTER_TLS_DIR", security->tls_dir);
+    environment.Override("MUSTER_TOKEN_FILE", security->token_file);
+    environment.Set("MUSTER_CLUSTER", "");
+    found = cluster::Discover(environment);
+    if (!found.ok()) return found.status();
+  }
   if (found->source == cluster::kDefaultSource) {
     return absl::InvalidArgumentError(
         "The variables describe no job. It takes RANK, WORLD_SIZE, LOCAL_RANK "

@@ -41,9 +41,11 @@ absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
 // For a caller that has learnt of its job in another way, as from PyTorch's
 // store, and describes it with torchrun's `variables`. Of the process's own
 // variables only the MUSTER_* settings count, and `variables` may replace those
-// too. Even a job of one gets a daemon.
+// too. Even a job of one gets a daemon. One that `is_extra` leaves the workers
+// that a cluster file lists to the main job, and takes only their credentials.
 absl::StatusOr<HostDaemon> JoinGivenJob(
-    const cluster::Environment::Variables& variables, absl::Duration timeout);
+    const cluster::Environment::Variables& variables, bool is_extra,
+    absl::Duration timeout);
 
 // Says on stderr why a process that chose no daemon is in a group of `size` 1,
 // if a launcher's variables show a larger job.

@@ -9,7 +9,7 @@ from replicas import PATIENCE, script, started
 
 PROGRAM = """
     import json, sys
-    address, device = muster._native.join_daemon(json.loads(sys.argv[1]), None)
+    address, device = muster._native.join_daemon(json.loads(sys.argv[1]), False, None)
     assert address and device
     with muster.connect(address, device) as group:
         print(group.rank, group.all_gather(np.array([group.rank + 5])).tolist())

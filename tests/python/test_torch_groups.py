@@ -63,12 +63,37 @@ def form_the_world(job):
 
 
 def test_musters_own_settings_apply():
-    run_ranks(use_the_port, 3, {"MUSTER_PORT": str(free_port())})
+    port = free_port()
+    run_ranks(use_the_port, 3, {"MUSTER_PORT": str(port)}, port=port)
 
 
-def use_the_port(job):
+def test_a_cluster_file_lists_the_workers_of_the_world(tmp_path):
+    port, file = free_port(), tmp_path / "cluster.yaml"
+    file.write_text(f'cluster: {{worker: ["127.0.0.1:{port}"]}}\ndevices: 3\n')
+    run_ranks(use_the_port, 3, {"MUSTER_CLUSTER": str(file)}, port=port)
+
+
+def test_a_cluster_files_token_is_kept(tmp_path):
+    port, file = free_port(), tmp_path / "cluster.yaml"
+    (tmp_path / "token").write_text("0123456789abcdef" * 4)
+    file.write_text(
+        f'cluster: {{worker: ["127.0.0.1:{port}"]}}\nsecurity: {{token_file: token}}\n'
+    )
+    run_ranks(ask_with_the_token, 1, {"MUSTER_CLUSTER": str(file)}, port=port)
+
+
+def ask_with_the_token(job, port):
     job.init()
-    socket.create_connection(("127.0.0.1", int(os.environ["MUSTER_PORT"]))).close()
+    token = "0123456789abcdef" * 4
+    with pytest.raises(muster.Error, match="device"):  # It is let in, and finds none.
+        muster.connect(
+            f"127.0.0.1:{port}", "cpu:1", 30, shared_memory=False, token=token
+        )
+
+
+def use_the_port(job, port):
+    job.init()
+    socket.create_connection(("127.0.0.1", port)).close()
     if not needs_unsorted_groups.args[0]:  # Its daemon must take another port.
         assert_members(dist.new_group([2, 0, 1], sort_ranks=False), [2, 0, 1])
     dist.barrier()

@@ -38,11 +38,12 @@ GroupHandle Connect(const std::string& address, const std::string& device,
 
 // The address and the device, for a job that `variables` describe.
 std::pair<std::string, std::string> JoinDaemon(
-    const std::map<std::string, std::string>& variables, nb::handle timeout) {
+    const std::map<std::string, std::string>& variables, bool is_extra,
+    nb::handle timeout) {
   const absl::Duration patience =
       ValueOf(client::TimeoutOrDefault(ValueOf(TimeoutFrom(timeout))));
-  const client::HostDaemon daemon = ValueOf(
-      WithoutGil([&] { return client::JoinGivenJob(variables, patience); }));
+  const client::HostDaemon daemon = ValueOf(WithoutGil(
+      [&] { return client::JoinGivenJob(variables, is_extra, patience); }));
   return {daemon.address, daemon.device};
 }
 
@@ -195,7 +196,7 @@ void BindGroups(nb::module_& module) {
   BindMembership(group);
   module.def("connect", Connect, nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg(), nb::arg(), nb::arg());
-  module.def("join_daemon", JoinDaemon, nb::arg(), nb::arg().none());
+  module.def("join_daemon", JoinDaemon, nb::arg(), nb::arg(), nb::arg().none());
 
   nb::class_<LocalCluster>(module, "LocalCluster")
       .def_static("start",

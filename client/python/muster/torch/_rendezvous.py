@@ -70,7 +70,8 @@ def join(
             "MASTER_ADDR": terms["address"],
             **_settings(records, global_ranks, len(runs[node]), terms["token"]),
         }
-        address, device = _native.join_daemon(variables, timeout)
+        is_extra = _is_second(records) or not _is_world(global_ranks)
+        address, device = _native.join_daemon(variables, is_extra, timeout)
 
     group = connect(address, device or local_rank, timeout)
     if (group.rank, group.size) != (rank, size):
@@ -108,6 +109,16 @@ def _terms_for(told: list[Any]) -> dict[str, str]:
     return {"address": _address.own_address(ranks), "token": _TOKEN}
 
 
+def _is_world(global_ranks: list[int]) -> bool:
+    """Whether these are all ranks, in order."""
+    size = dist.get_world_size() if dist.is_initialized() else len(global_ranks)
+    return global_ranks == list(range(size))
+
+
+def _is_second(records: list[_Record]) -> bool:
+    return any(record.has_daemon for record in records)
+
+
 def _settings(
     records: list[_Record], global_ranks: list[int], local_size: int, token: str
 ) -> dict[str, str]:
@@ -119,11 +130,9 @@ def _settings(
     settings = {"MUSTER_INTERFACE": _address.interface_for(ranks)}
     if not any(os.environ.get(name) for name in _PROTECTIONS):
         settings["MUSTER_TOKEN"] = token
-    world_size = dist.get_world_size() if dist.is_initialized() else len(records)
-    is_world = global_ranks == list(range(world_size))
+    is_world, is_second = _is_world(global_ranks), _is_second(records)
     if not (is_world and os.environ.get("MUSTER_DEVICES")):
         settings["MUSTER_DEVICES"] = str(local_size)
-    is_second = any(record.has_daemon for record in records)
     # Groups of other ranks may be forming on this host too.
     is_local_part = not is_world and len({rank.network for rank in ranks}) == 1
     if is_second or is_local_part:
