@@ -3,7 +3,9 @@
 import inspect
 import json
 import os
+import re
 import socket
+from pathlib import Path
 
 import pytest
 from replicas import fails
@@ -60,6 +62,14 @@ def test_other_launchers_variables_are_ignored(variables, size):
 def form_the_world(job):
     job.init()
     assert_members(None, list(range(job.size)))
+
+
+@on_ranks(2)
+def test_a_job_on_one_host_leaves_no_token_in_the_store(job):
+    job.init()
+    dist.barrier()
+    stored = Path(job.folder, "store").read_bytes()
+    assert b'"address"' in stored and not re.search(rb"[0-9a-f]{64}", stored)
 
 
 def test_musters_own_settings_apply():

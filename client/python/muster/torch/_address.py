@@ -33,23 +33,20 @@ def own_whereabouts(store: Any) -> Whereabouts:
 
 
 def interface_for(ranks: list[Whereabouts]) -> str:
-    """muster's own setting, or where there are other hosts to reach, Gloo's."""
+    """muster's own setting, or else Gloo's. A job on one host stays on loopback."""
     has_others = len({rank.network for rank in ranks}) > 1
-    gloos = os.environ.get("GLOO_SOCKET_IFNAME", "") if has_others else ""
-    return os.environ.get("MUSTER_INTERFACE") or gloos
+    default = os.environ.get("GLOO_SOCKET_IFNAME", "") if has_others else "lo"
+    return os.environ.get("MUSTER_INTERFACE") or default
 
 
 def own_address(ranks: list[Whereabouts]) -> str:
     """On rank 0."""
     if interface := interface_for(ranks):
         return _native.address_of_interface(interface)
-    elsewhere = [rank for rank in ranks if rank.network != ranks[0].network]
-    if not elsewhere:
-        return "127.0.0.1"
     if source := _source_toward(ranks[0].store_host):
         return source
     # The store is on this host, so the others have a name for it.
-    names = (rank.store_host for rank in elsewhere)
+    names = (rank.store_host for rank in ranks if rank.network != ranks[0].network)
     return next((name for name in names if not _is_self(name)), socket.gethostname())
 
 

@@ -105,8 +105,12 @@ def _parsed(told: list[Any]) -> list[_Record]:
 
 def _terms_for(told: list[Any]) -> dict[str, str]:
     """Rank 0 says where the daemons meet, and with which token."""
-    ranks = [record.whereabouts for record in _parsed(told)]
-    return {"address": _address.own_address(ranks), "token": _TOKEN}
+    records = _parsed(told)
+    address = _address.own_address([record.whereabouts for record in records])
+    # Others can read the store, and a job's only daemon makes a token of its own.
+    has_peers = len({record.place for record in records}) > 1
+    needs_token = has_peers or os.environ.get("MUSTER_CLUSTER")
+    return {"address": address, "token": _TOKEN if needs_token else ""}
 
 
 def _is_world(global_ranks: list[int]) -> bool:
@@ -128,7 +132,7 @@ def _settings(
     """
     ranks = [record.whereabouts for record in records]
     settings = {"MUSTER_INTERFACE": _address.interface_for(ranks)}
-    if not any(os.environ.get(name) for name in _PROTECTIONS):
+    if token and not any(os.environ.get(name) for name in _PROTECTIONS):
         settings["MUSTER_TOKEN"] = token
     is_world, is_second = _is_world(global_ranks), _is_second(records)
     if not (is_world and os.environ.get("MUSTER_DEVICES")):
