@@ -337,7 +337,9 @@ v1::WorkerStatus Daemon::Describe(const v1::StatusRequest& request) {
 void Daemon::Tick() {
   stopping_ |= !ties_.Hold();
   if (enrollee_) enrollee_->Tick();
-  if (registrar_) registrar_->Tick();
+  if (registrar_) {
+    registrar_->Tick(loop().now(), cluster::HeartbeatInterval(config_.spec));
+  }
   if (mesh_) mesh_->Tick();
   if (relay_) relay_->Tick();
   if (metrics_) metrics_->Tick(loop().now());

@@ -46,9 +46,12 @@ absl::StatusOr<Stream> Dialer::Dial() {
     }
   } else if (found->ok()) {
     dialled_ = **found;
-  } else if (!has_old || absl::IsNotFound(found->status())) {
+  } else if (absl::IsNotFound(found->status()) ||
+             (!has_old && last_resorts_.empty())) {
     dialled_ = {};
     return absl::UnavailableError(found->status().message());
+  } else if (!has_old) {
+    dialled_ = last_resorts_.back();
   }
   next_attempt_ = loop_.now() + kDialTimeout;
   return Stream::Dial(loop_, dialled_, target_.method, credentials_);

@@ -85,6 +85,10 @@ class Registrar::Applicant final : private Stream::Handler {
 
   bool enrolled() const { return first_rank_.has_value(); }
 
+  void SendHeartbeat() {
+    if (enrolled()) stream_.Write(Seal(v1::WorkerList()));
+  }
+
   // `missing` is empty once the list is complete.
   void Tell(const std::string& missing) {
     if (!enrolled() || std::exchange(told_, missing) == missing) return;
@@ -146,7 +150,11 @@ void Registrar::Accept(Stream stream) {
   applicants_.emplace_back(*this, std::move(stream));
 }
 
-void Registrar::Tick() {
+void Registrar::Tick(absl::Time now, absl::Duration heartbeat_interval) {
+  if (now >= next_heartbeat_) {
+    next_heartbeat_ = now + heartbeat_interval;
+    for (Applicant& applicant : applicants_) applicant.SendHeartbeat();
+  }
   const std::string missing =
       registry_.complete() ? "" : registry_.DescribeMissing();
   for (Applicant& applicant : applicants_) applicant.Tell(missing);
@@ -177,6 +185,7 @@ void Enrollee::Tick() {
 void Enrollee::OnMessage(const collectives::Bytes& message) {
   v1::WorkerList list;
   const bool parsed = Unseal(message, kMostWorkerListBytes, list).has_value();
+  if (parsed && list.ByteSizeLong() == 0) return;  // A heartbeat.
   const std::vector<cluster::Address> addresses = DecodeAddresses(list);
   if (!parsed || addresses.empty() == list.missing().empty()) {
     answered_ = false;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "cluster/credentials.h"
 #include "cluster/registry.h"
 #include "server/dialer.h"
@@ -26,13 +27,16 @@ class Registrar {
 
   void Accept(Stream stream);
   // Tells the workers what has changed.
-  void Tick();
+  // It sends heartbeats too, since a link to the same address would take this
+  // connection's silence for its own.
+  void Tick(absl::Time now, absl::Duration heartbeat_interval);
 
  private:
   class Applicant;
 
   cluster::Registry registry_;
   std::list<Applicant> applicants_;
+  absl::Time next_heartbeat_ = absl::InfinitePast();
 };
 
 // Every worker's end. It stays enrolled, so that a first worker that restarts

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "cluster/stall_clock.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "server/dialer.h"
@@ -34,7 +35,8 @@ class StatusRelay::Question final : private Stream::Handler {
   // `answer` must outlive it.
   Question(StatusRelay& relay, int daemon, Envelope request,
            v1::WorkerStatus::Relayed& answer)
-      : dialer_(relay.loop_, relay.credentials_,
+      : loop_(relay.loop_),
+        dialer_(relay.loop_, relay.credentials_,
                 {.candidates = relay.mesh_.CandidatesOf(daemon),
                  .method = "/muster.v1.Worker/GetStatus"}),
         request_(std::move(request)),
@@ -45,7 +47,9 @@ class StatusRelay::Question final : private Stream::Handler {
   void Tick(bool overdue) {
     if (answered()) return;
     if (overdue) return OnClosed(absl::DeadlineExceededError("no reply"));
-    if (stream_) return;
+    // Many dials in one turn of the loop would hold up the heartbeats.
+    constexpr absl::Duration kLongestTurn = absl::Milliseconds(20);
+    if (stream_ || cluster::MonotonicNow() - loop_.now() > kLongestTurn) return;
     absl::StatusOr<Stream> stream = dialer_.Dial();
     if (!stream.ok()) return OnClosed(stream.status());
     if (!*stream) return;
@@ -72,6 +76,7 @@ class StatusRelay::Question final : private Stream::Handler {
         collectives::Printable(error.message(), collectives::kMaxReasonBytes));
   }
 
+  const EventLoop& loop_;
   Dialer dialer_;
   const Envelope request_;
   v1::WorkerStatus::Relayed& answer_;

@@ -23,6 +23,7 @@
 #include "cluster/credentials.h"
 #include "cluster/discovery.h"
 #include "cluster/interface.h"
+#include "cluster/job_size.h"
 #include "collectives/gpu/cuda_library.h"
 #include "collectives/gpu/nccl_library.h"
 
@@ -222,6 +223,12 @@ int Doctor(const cluster::ClusterFlags& flags) {
     findings.Fail("cluster", found.status().message(),
                   "The other checks need a cluster, so mend this first.");
     return findings.Finish();
+  }
+  if (!environment.Has("MUSTER_ADDRESS")) {
+    const absl::Status alone = cluster::CheckNoUnknownJob(environment, *found);
+    if (!alone.ok()) {
+      findings.Fail("job", alone.message(), "Until then, no replica connects.");
+    }
   }
   const std::optional<int> self = CheckTask(*found, environment, findings);
   CheckProgram(findings);

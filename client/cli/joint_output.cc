@@ -99,7 +99,7 @@ absl::Status CommitJointly(Group& group, client::OutputFile& file) {
   const absl::StatusOr<StepReports> reports =
       ExchangeReports(group, "rename the output", file.path(), own);
   const absl::Status all = FirstProblems(reports);
-  if (all.ok()) return all;
+  if (all.ok()) return absl::OkStatus();
   if (!reports.ok()) {
     return InDoubt(own.ok() ? all : WithLine(own, all.message()), file.path(),
                    own.ok());
