@@ -72,12 +72,13 @@ void HeldCalls::Add(CallSpec spec, const std::shared_ptr<Call>& call) {
   entry->spec = std::move(spec);
 
   const Lock lock(mutex_);
+  // First, so that a failure to start it leaves no call without an owner.
+  if (!thread_.joinable())
+    thread_ = cluster::StartBackgroundThread([this] { Run(); });
   Queue& queue = queues_[call->order];
   queue.next_look = std::min(queue.next_look, entry->deadline);
   queue.entries.push_back(std::move(entry));
   holding_ = changed_ = true;
-  if (!thread_.joinable())
-    thread_ = cluster::StartBackgroundThread([this] { Run(); });
   wake_.notify_one();
 }
 

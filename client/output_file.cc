@@ -17,6 +17,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 
@@ -38,6 +39,16 @@ bool IsInProc(const fs::path& path) {
   struct statfs info = {};
   return statfs(FolderOf(path).c_str(), &info) == 0 &&
          info.f_type == PROC_SUPER_MAGIC;
+}
+
+// The descriptor of this process that such a link stands for, or -1.
+int OwnDescriptorAt(const fs::path& link) {
+  std::error_code ignored;
+  int number = 0;
+  return fs::equivalent(FolderOf(link), "/proc/self/fd", ignored) &&
+                 absl::SimpleAtoi(link.filename().string(), &number)
+             ? number
+             : -1;
 }
 
 std::string DescribeErrno(int error) {
@@ -74,7 +85,12 @@ absl::Status OutputFile::Prepare() {
 
 absl::Status OutputFile::Write(NextPiece next_piece) {
   if (direct_) {
-    file_ = open(path_.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC | O_NOCTTY);
+    // To open a file anew would erase what a shell's `>>` is to keep.
+    std::error_code ignored;
+    file_ =
+        inherited_ >= 0 && fs::is_regular_file(path_, ignored)
+            ? fcntl(inherited_, F_DUPFD_CLOEXEC, 0)
+            : open(path_.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC | O_NOCTTY);
     if (file_ < 0) return LastError();
   }
   for (auto piece = next_piece(); !piece.empty(); piece = next_piece()) {
@@ -114,11 +130,15 @@ absl::Status OutputFile::Commit() {
 void OutputFile::FollowLinks() {
   // The kernel's own bound, which stat has just checked.
   constexpr int kMaxLinks = 40;
-  for (int links = 0; links < kMaxLinks && !direct_; ++links) {
+  for (int links = 0; links < kMaxLinks; ++links) {
     std::error_code not_a_link;
     const fs::path next = fs::read_symlink(target_, not_a_link);
     if (not_a_link) return;
-    direct_ = IsInProc(target_);
+    if (IsInProc(target_)) {
+      direct_ = true;
+      inherited_ = OwnDescriptorAt(target_);
+      return;
+    }
     target_ = target_.parent_path() / next;
   }
 }

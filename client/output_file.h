@@ -51,6 +51,8 @@ class OutputFile {
   const std::string& path() const { return path_; }
   // After Prepare: whether Write changes the path itself.
   bool direct() const { return direct_; }
+  // The descriptor of this process that the path stands for, or -1.
+  int inherited() const { return inherited_; }
 
  private:
   void FollowLinks();
@@ -67,6 +69,7 @@ class OutputFile {
   std::filesystem::path temporary_;
   std::optional<mode_t> replaced_mode_;
   bool direct_ = false;
+  int inherited_ = -1;
   int file_ = -1;
 };
 

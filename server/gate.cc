@@ -83,7 +83,7 @@ absl::Status Gate::Check(const grpc::ServerContextBase& call) {
     return absl::OkStatus();
   }
   // gRPC forgets the peer of a call that has been cancelled.
-  const absl::Status gone = absl::UnauthenticatedError("The caller has gone.");
+  absl::Status gone = absl::UnauthenticatedError("The caller has gone.");
   if (HostOfPeer(peer).empty()) return gone;
   absl::Status status;
   if (ChecksUsers()) {

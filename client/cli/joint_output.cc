@@ -1,6 +1,10 @@
 #include "client/cli/joint_output.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <csignal>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -12,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "client/npy.h"
 #include "client/output_file.h"
+#include "proto/unique_fd.h"
 
 namespace muster::cli {
 namespace {
@@ -94,6 +99,31 @@ absl::Status InDoubt(const absl::Status& error, const std::string& path,
                           "each rank that is alive says so for its own."));
 }
 
+// A pipe's reader may wait for its end before it reads another rank's output.
+void EndInheritedOutput(int descriptor) {
+  if (descriptor < 0 || descriptor == STDERR_FILENO) return;
+  const proto::UniqueFd null(open("/dev/null", O_WRONLY | O_CLOEXEC));
+  dup2(null.get(), descriptor);
+}
+
+void SayInterruptedInDoubt(int signal) {
+  constexpr absl::string_view kText =
+      "muster: Interrupted during the vote or after it. Any rank's output may "
+      "have been replaced, so look before you try again.\n";
+  [[maybe_unused]] const ssize_t written =
+      write(STDERR_FILENO, kText.data(), kText.size());
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
+// From the last vote on, a signal must not end the process without a word.
+void SpeakAtSignals() {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    if (std::signal(signal, SayInterruptedInDoubt) == SIG_IGN)
+      std::signal(signal, SIG_IGN);
+  }
+}
+
 absl::Status CommitJointly(Group& group, client::OutputFile& file) {
   const absl::Status own = file.Commit();
   const absl::StatusOr<StepReports> reports =
@@ -125,6 +155,8 @@ absl::Status WriteNpyJointly(Group& group, const std::string& path,
 
   if (file.direct()) own = client::WriteNpy(file, tensor);
   if (own.ok()) own = file.Close();
+  EndInheritedOutput(file.inherited());
+  SpeakAtSignals();
   const absl::StatusOr<StepReports> reports =
       ExchangeReports(group, "close the output", path, own);
   all = FirstProblems(reports);

@@ -195,6 +195,17 @@ class RefusalTest(FilesTest):
         job = self.muster("run", "--workers", 2, "--", "sh", "-c", script)
         self.assert_all_are_told(job, "--op", "avg")
 
+    def test_one_reader_may_take_the_ranks_pipes_in_turn(self):
+        part = values(0, 100_000)  # More than a pipe holds.
+        np.save(self.folder / "x.npy", part)
+        address = self.reserve_address()
+        self.start("musterd", "--listen", address, "--devices=2")
+        call = f"<(muster all-reduce x.npy -o /dev/stdout --address {address})"
+        self.finish(self.start("bash", "-c", f"cat {call} {call} >both"))
+        with open(self.folder / "both", "rb") as both:
+            for _ in range(2):
+                np.testing.assert_array_equal(np.load(both), 2 * part)
+
     def test_a_failure_leaves_an_older_output_alone(self):
         self.save([values(0, 3), values(1, 4)])
         (self.folder / "out.npy").write_text("older")

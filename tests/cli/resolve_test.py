@@ -171,6 +171,9 @@ class DoctorTest(CommandTest):
         self.assert_fails(report, "version", "is musterd 0.0.1", "MUSTER_DAEMON")
         self.assert_fails(report, "gpus", "", "GPUs")
 
+        report = self.muster("doctor", status=1, env={"FLUX_JOB_SIZE": "2"}).out
+        self.assert_fails(report, "job", "FLUX_JOB_SIZE", "no replica connects")
+
         (self.folder / "cluster.json").write_text('{"clutser": {}}')
         self.assert_fails(self.doctor(status=1), "cluster", "did you mean", "first")
 

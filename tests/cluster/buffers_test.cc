@@ -14,7 +14,7 @@ namespace {
 
 // Each element is its index times `factor`.
 Tensor Multiples(Group& group, Memory memory, int64_t count, int64_t factor) {
-  const Tensor tensor = Allocate(group, memory, {count}, DType::kInt64);
+  Tensor tensor = Allocate(group, memory, {count}, DType::kInt64);
   for (int64_t i = 0; i < count; ++i)
     tensor.mutable_values<int64_t>()[i] = i * factor;
   return tensor;

@@ -307,6 +307,16 @@ TEST_F(NpyTest, WritesDirectlyToAFifoOrAnOpenFile) {
   close(file);
 }
 
+TEST_F(NpyTest, AnOpenFileKeepsWhatItHolds) {
+  const std::string log = Create("log", "earlier");
+  const int file = open(log.c_str(), O_WRONLY | O_APPEND);
+  EXPECT_EQ(WriteNpy(absl::StrCat("/dev/fd/", file), Counting()),
+            absl::OkStatus());
+  close(file);
+  EXPECT_EQ(WriteNpy(Path("alone"), Counting()), absl::OkStatus());
+  EXPECT_EQ(Contents(log), "earlier" + Contents(Path("alone")));
+}
+
 using NpyDeathTest = NpyTest;
 
 TEST_F(NpyDeathTest, AFailedOrKilledWriteLeavesTheOldFile) {
