@@ -62,7 +62,7 @@ class TrainingTest(CommandTest):
     def test_refusals(self):
         self.assertIn("TPUs are not supported", self.train("tpu", 1).err)
         alone = self.train("multi_worker_mirrored", 1, env={"WORLD_SIZE": "2"})
-        self.assertIn("MUSTER_ADDRESS names no daemon", alone.err)
+        self.assertIn("WORLD_SIZE says that this process is one of 2", alone.err)
 
 
 class ElasticTrainingTest(CommandTest):
