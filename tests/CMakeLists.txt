@@ -1,14 +1,23 @@
 find_package(GTest CONFIG REQUIRED)
 
-# muster_test(NAME SUITE suite SOURCES ... LIBRARIES ...)
-# One GoogleTest program, which `ctest -L suite` runs.
+# muster_test(NAME [HALVED] SUITE suite SOURCES ... LIBRARIES ...)
+# One GoogleTest program, which `ctest -L suite` runs. One that mostly waits is HALVED
+# into two tests, which can run at once.
 function(muster_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SUITE" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "HALVED" "SUITE" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 900)
+  if(arg_HALVED)
+    foreach(half 0 1)
+      add_test(NAME ${name}_${half} COMMAND ${CMAKE_COMMAND} -E env GTEST_TOTAL_SHARDS=2
+        GTEST_SHARD_INDEX=${half} $<TARGET_FILE:${name}> --gtest_brief=1)
+      set_tests_properties(${name}_${half} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 900)
+    endforeach()
+  else()
+    add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+    set_tests_properties(${name} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 900)
+  endif()
   if(NOT TARGET ${arg_SUITE}_suite)
     add_custom_target(${arg_SUITE}_suite)
   endif()

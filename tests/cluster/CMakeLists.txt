@@ -27,7 +27,7 @@ target_compile_definitions(testbed
     MUSTER_TEST_REPLICA="$<TARGET_FILE:test_replica>")
 add_dependencies(testbed musterd test_replica)
 
-muster_test(cluster_test SUITE cluster
+muster_test(cluster_test HALVED SUITE cluster
   SOURCES
     blame_test.cc
     buffers_test.cc
