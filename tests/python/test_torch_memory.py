@@ -136,6 +136,25 @@ def test_a_copy_of_an_input_waits_for_the_call_that_writes_it(job):
 
 
 @on_ranks(2)
+def test_a_copy_is_made_again_if_a_call_ends_just_after_it(job):
+    job.init()
+    x, share, cat = torch.ones(1), torch.zeros(1), torch.cat
+    if job.rank == 1:
+        job.wait_for("copied")
+    earlier = dist.all_reduce(x, async_op=True)
+
+    def copy_and_let_it_end(tensors):
+        copy = cat(tensors)
+        job.post("copied")
+        earlier.wait()
+        return copy
+
+    torch.cat = copy_and_let_it_end
+    dist.reduce_scatter(share, [x, x])
+    assert share.item() == 4
+
+
+@on_ranks(2)
 def test_calls_on_other_parts_of_a_buffer_do_not_wait(job):
     job.init()
     whole = torch.zeros(3, 2, 2).permute(2, 1, 0)  # Interleaved.

@@ -89,9 +89,7 @@ class Calls:
     ) -> Any:
         """Runs the plan that `make(*args)` gives. A send or a recv has no `opts`."""
         self.membership.check()
-        plan = self._plan(name, access, make, args)
-        if _turns.wait_for_turn(access, plan.copies):
-            plan = self._plan(name, access, make, args)  # Its copies were too early.
+        plan = _turns.plan_in_turn(access, lambda: self._plan(name, access, make, args))
         timeout = self._timeout
         if opts is not None:
             self._collectives += 1

@@ -6,10 +6,12 @@ with it wait for each other here. One record serves all groups of the process.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from muster import _native
 from muster._tensors import from_array
+from muster.torch._plans import Plan
 from muster.torch._work import Work
 
 
@@ -72,23 +74,27 @@ def _share_bytes(one: Any, other: Any) -> bool:
 # Every use of these is one operation on the dict, which needs no lock.
 _in_flight: dict[Work, Access] = {}
 _copying: dict[Work, Access] = {}
+_last_end = object()  # A new one whenever a call ends.
 
 
-def wait_for_turn(access: Access, copies: bool) -> bool:
-    """Returns whether there was a call to wait for."""
-    others = _in_flight if copies else _copying
-    if not others:
-        return False
-    ahead = [work for work, its in others.copy().items() if access.conflicts_with(its)]
-    for work in ahead:
-        work.settle()
-    return bool(ahead)
+def plan_in_turn(access: Access, make_plan: Callable[[], Plan]) -> Plan:
+    """Waits for the calls in conflict, and gives a plan that has seen their writes."""
+    last_end = _last_end
+    plan = make_plan()
+    if others := _in_flight if plan.copies else _copying:
+        for work, its in others.copy().items():
+            if access.conflicts_with(its):
+                work.settle()
+    # A call that has ended since, waited for or not, may have written after the copy.
+    return make_plan() if plan.copies and _last_end is not last_end else plan
 
 
 def hold_turn(work: Work, access: Access, copies: bool) -> None:
     """Until the work ends."""
 
     def release() -> None:
+        global _last_end
+        _last_end = object()
         del _in_flight[work]
         _copying.pop(work, None)
 
