@@ -23,7 +23,9 @@ Replica::Replica(const ConnectOptions& options,
 Replica::~Replica() {
   if (reaped()) return;
   CloseInput();
-  EXPECT_EQ(End(SIGCONT), "exit 0");
+  // The leak checker stops the threads of a process that exits, and waits for
+  // ever if a SIGCONT gets in between.
+  EXPECT_EQ(End(IsFrozen(pid()) ? SIGCONT : 0), "exit 0");
 }
 
 void Replica::Tell(absl::string_view command, int64_t number,

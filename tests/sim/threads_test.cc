@@ -21,6 +21,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "cluster/resolver.h"
 #include "collectives/cpu_quota.h"
@@ -171,6 +172,16 @@ class Inbox {
   std::deque<std::function<void()>> tasks_;
 };
 
+// Copies an error in full, as a link does. Copies of one status count their
+// references inside Abseil's library, which ThreadSanitizer cannot see into.
+void Unshare(absl::Status& error) {
+  absl::Status copy(error.code(), error.message());
+  error.ForEachPayload([&](absl::string_view name, const absl::Cord& value) {
+    copy.SetPayload(name, absl::Cord(std::string(value)));
+  });
+  error = copy;
+}
+
 // A thread for each worker and one for the resolver. The clock stands still, so
 // that nothing times out however slow the machine is.
 class ThreadedCluster final : private cluster::Resolver::Messenger {
@@ -223,6 +234,15 @@ class ThreadedCluster final : private cluster::Resolver::Messenger {
           worker({Spec(), index, kIncarnation, kDevices}, *this) {}
 
     void Send(int to, collectives::Frame frame) override {
+      if (auto* broke = std::get_if<collectives::Break>(&frame.body)) {
+        Unshare(broke->error);
+      } else if (auto* left =
+                     std::get_if<collectives::Departure>(&frame.body)) {
+        Unshare(left->error);
+        Unshare(left->cause);
+      } else if (auto* ack = std::get_if<collectives::Receipt>(&frame.body)) {
+        Unshare(ack->error);
+      }
       all.Post(to, [from = self,
                     frame = std::move(frame)](server::Worker& peer) mutable {
         peer.OnFrame(from, kIncarnation, std::move(frame), kNow);
