@@ -1,7 +1,8 @@
 // The memory of one tensor from Group::Empty. It keeps no descriptor open.
 //
-// A forked child would share its pages with the parent, and so could change the
-// parent's calls. The child gets a copy-on-write mapping of them instead.
+// A forked child would share its pages with the parent: it could change the
+// parent's calls, and would see the parent's later writes. So each fork copies
+// the memory for the child.
 //
 // Tensors own it. Thread-safe.
 
@@ -26,7 +27,9 @@ class SharedMemory {
   int64_t size() const { return shared_.size(); }
 
   // As proto::Mapping::Detach.
-  bool Detach(int64_t offset, int64_t size);
+  bool Detach(int64_t offset, int64_t size) const {
+    return shared_.Detach(offset, size);
+  }
 
  private:
   struct Registry;
@@ -34,14 +37,13 @@ class SharedMemory {
   SharedMemory(int fd, int64_t size) : shared_(fd, size) {}
 
   static Registry& GetRegistry();
-  // In a forked child.
-  void MakePrivate();
+  // Before a fork, and after it in the parent and in the child.
+  void MakeCopy();
+  void DropCopy();
+  void AdoptCopy();
 
   const proto::Mapping shared_;
-  // The registry's lock guards these two. The first is the mapping that a child
-  // moves into the shared one's place, as it has no descriptor to make one.
-  void* for_child_ = nullptr;
-  bool detached_ = false;
+  void* copy_ = nullptr;  // Only during a fork.
 };
 
 }  // namespace muster::client

@@ -424,6 +424,24 @@ def test_a_forked_child_writes_to_its_own_copy_of_shared_memory():
     assert output_of(*script(program)).split() == ["299999.0", "-1.0", "0", "True"]
 
 
+def test_a_forked_child_does_not_see_later_writes_to_shared_memory():
+    program = """
+        import os
+        group = muster.connect()
+        x = group.empty(300_000, np.float64)
+        x[:] = np.arange(300_000)
+        written, say_written = os.pipe()
+        if os.fork() == 0:
+            os.read(written, 1)
+            print((x == np.arange(300_000)).all(), flush=True)
+            os._exit(0)
+        x[:] = -1
+        os.write(say_written, b"x")
+        os.wait()
+    """
+    assert output_of(*script(program)).split() == ["True"]
+
+
 def test_shared_tensors_take_no_descriptors():
     program = """
         import resource
