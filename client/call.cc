@@ -260,6 +260,7 @@ void Call::ReleaseMemory() {
 
 absl::Status Call::Adopt(const v1::Outcome& outcome) {
   verdict = outcome.verdict();
+  voters.assign(outcome.voters().begin(), outcome.voters().end());
   sender = outcome.source();
   if (adapter != nullptr && std::count(outcome.densified().begin(),
                                        outcome.densified().end(), true) > 0) {

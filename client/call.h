@@ -149,6 +149,7 @@ struct Call {
   int sender = 0;
   std::string note;  // As in v1::Outcome.
   bool verdict = false;
+  std::vector<int> voters;
   int64_t bytes_taken = 0;
   std::atomic<double> progress = 0;
   absl::Status status;

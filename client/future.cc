@@ -1,5 +1,7 @@
 #include "muster/future.h"
 
+#include <numeric>
+
 #include "client/call.h"
 #include "client/session.h"
 
@@ -28,7 +30,14 @@ bool AnyFuture::WaitFor(absl::Duration duration) const {
 
 void AnyFuture::Cancel() const { session_->Cancel(*call_); }
 
-bool AnyFuture::unanimous() const { return Wait().ok() && call_->verdict; }
+std::vector<int> AnyFuture::voters() const {
+  if (!Wait().ok()) return {};
+  if (!call_->verdict) return call_->voters;
+  std::vector<int> all(call_->subgroup ? call_->subgroup->ranks.size()
+                                       : session_->place().size);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
 
 double AnyFuture::progress() const { return call_->progress; }
 

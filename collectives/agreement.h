@@ -24,6 +24,9 @@ struct Outcome {
   std::vector<int64_t> lengths;
   // Of a commit: whether every replica voted for it.
   bool verdict = false;
+  // Of an all-reduce or an all-gather: the ranks that set their vote, if only
+  // some did.
+  std::vector<int> voters;
   // Of a Recv: the sender.
   int source = 0;
   // For each sparse tensor, whether it is summed in dense form. If not, its two

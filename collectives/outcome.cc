@@ -102,9 +102,12 @@ absl::InlinedVector<Outcome, 1> OutcomesOf(const Table& table, Path path) {
   outcome.outputs = ReducedSpecs(lead);
   if (traits.joins) Join(table, outcome);
   if (!lead.dense_rows.empty()) AddSparse(table, path, outcome);
-  outcome.verdict =
-      std::all_of(table.begin(), table.end(),
-                  [](const auto& descriptor) { return descriptor->vote; });
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    if (table[rank]->vote) outcome.voters.push_back(rank);
+  }
+  outcome.verdict = outcome.voters.size() == table.size();
+  if (outcome.verdict || lead.collective == Collective::kCommit)
+    outcome.voters.clear();
   return outcomes;
 }
 

@@ -15,6 +15,7 @@ void EncodeOutcome(const collectives::Outcome& outcome, bool with_outputs,
   message.mutable_lengths()->Add(outcome.lengths.begin(),
                                  outcome.lengths.end());
   message.set_verdict(outcome.verdict);
+  message.mutable_voters()->Add(outcome.voters.begin(), outcome.voters.end());
   message.set_source(outcome.source);
   for (const bool densified : outcome.densified)
     message.add_densified(densified);

@@ -73,9 +73,8 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
   // Past `ulimit -f`, a write then fails with an error that all can be told.
   std::signal(SIGXFSZ, SIG_IGN);
   // Only commands vote. A program in the group would not take part in more.
-  const absl::Status written = call.unanimous()
-                                   ? WriteNpyJointly(*group, output, *result)
-                                   : client::WriteNpy(output, *result);
+  const absl::Status written =
+      WriteNpyJointly(*group, call.voters(), output, *result);
   return written.ok() ? 0 : Fail(written);
 }
 

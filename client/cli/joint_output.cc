@@ -30,16 +30,23 @@ struct StepReport {
 };
 using StepReports = std::vector<StepReport>;
 
-// Returns every replica's report, starting with this one's. It fails only if
+// The replicas that write, as a group, and their ranks in the whole one.
+struct Writers {
+  Group& group;
+  const std::vector<int>& ranks;
+};
+
+// Returns every writer's report, starting with this one's. It fails only if
 // the group breaks.
-absl::StatusOr<StepReports> ExchangeReports(Group& group, const char* step,
+absl::StatusOr<StepReports> ExchangeReports(const Writers& writers,
+                                            const char* step,
                                             const std::string& path,
                                             const absl::Status& own) {
   const std::string text = path + '\0' + std::string(own.message());
   const std::vector<uint8_t> bytes(text.begin(), text.end());
   std::vector<int64_t> sizes;
-  const absl::StatusOr<Tensor> all =
-      group.AllGather(TensorView(bytes), {.name = step, .sizes = &sizes});
+  const absl::StatusOr<Tensor> all = writers.group.AllGather(
+      TensorView(bytes), {.name = step, .sizes = &sizes});
   if (!all.ok()) return all.status();
 
   StepReports reports;
@@ -48,10 +55,11 @@ absl::StatusOr<StepReports> ExchangeReports(Group& group, const char* step,
     const std::pair<std::string, std::string> parts =
         absl::StrSplit(absl::string_view(next, size), absl::MaxSplits('\0', 1));
     reports.push_back(
-        {static_cast<int>(reports.size()), parts.first, parts.second});
+        {writers.ranks[reports.size()], parts.first, parts.second});
     next += size;
   }
-  std::rotate(reports.begin(), reports.begin() + group.rank(), reports.end());
+  std::rotate(reports.begin(), reports.begin() + writers.group.rank(),
+              reports.end());
   return reports;
 }
 
@@ -124,10 +132,10 @@ void SpeakAtSignals() {
   }
 }
 
-absl::Status CommitJointly(Group& group, client::OutputFile& file) {
+absl::Status CommitJointly(const Writers& writers, client::OutputFile& file) {
   const absl::Status own = file.Commit();
   const absl::StatusOr<StepReports> reports =
-      ExchangeReports(group, "rename the output", file.path(), own);
+      ExchangeReports(writers, "rename the output", file.path(), own);
   const absl::Status all = FirstProblems(reports);
   if (all.ok()) return absl::OkStatus();
   if (!reports.ok()) {
@@ -139,18 +147,16 @@ absl::Status CommitJointly(Group& group, client::OutputFile& file) {
                         ".\nUnchanged: ", ListOutputs(*reports, false), "."));
 }
 
-}  // namespace
-
 // The first vote may wait long for a slow disk. Until it is over the file has
 // no name, so that a kill leaves nothing behind, and what is written directly
 // is not touched. Those steps can fail too, and so there is a second vote.
-absl::Status WriteNpyJointly(Group& group, const std::string& path,
-                             const TensorView& tensor) {
+absl::Status WriteWithVotes(const Writers& writers, const std::string& path,
+                            const TensorView& tensor) {
   client::OutputFile file(path);
   absl::Status own = file.Prepare();
   if (own.ok() && !file.direct()) own = client::WriteNpy(file, tensor);
   absl::Status all =
-      FirstProblems(ExchangeReports(group, "write the output", path, own));
+      FirstProblems(ExchangeReports(writers, "write the output", path, own));
   if (!all.ok()) return WithLine(all, "No file has changed.");
 
   if (file.direct()) own = client::WriteNpy(file, tensor);
@@ -158,11 +164,24 @@ absl::Status WriteNpyJointly(Group& group, const std::string& path,
   EndInheritedOutput(file.inherited());
   SpeakAtSignals();
   const absl::StatusOr<StepReports> reports =
-      ExchangeReports(group, "close the output", path, own);
+      ExchangeReports(writers, "close the output", path, own);
   all = FirstProblems(reports);
-  if (all.ok()) return CommitJointly(group, file);
+  if (all.ok()) return CommitJointly(writers, file);
   return reports.ok() ? WithLine(all, "No file has been replaced.")
                       : InDoubt(all, path, file.direct());
+}
+
+}  // namespace
+
+absl::Status WriteNpyJointly(Group& group, const std::vector<int>& writers,
+                             const std::string& path,
+                             const TensorView& tensor) {
+  if (std::ssize(writers) == group.size())
+    return WriteWithVotes({group, writers}, path, tensor);
+  absl::StatusOr<Group> subgroup = group.Subgroup(writers);
+  if (!subgroup.ok())
+    return WithLine(subgroup.status(), "No file has changed.");
+  return WriteWithVotes({*subgroup, writers}, path, tensor);
 }
 
 }  // namespace muster::cli

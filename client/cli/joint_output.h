@@ -6,17 +6,18 @@
 #define MUSTER_CLIENT_CLI_JOINT_OUTPUT_H_
 
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "muster/group.h"
 
 namespace muster::cli {
 
-// Every replica calls it with a path of its own, or the same one. Each writes
-// and syncs its .npy file, and none renames it until all have. An error reaches
-// every replica, and says which files have changed.
-absl::Status WriteNpyJointly(Group& group, const std::string& path,
-                             const TensorView& tensor);
+// Each of `writers` calls it with a path of its own, or the same one. Each
+// writes and syncs its .npy file, and none renames it until all have. An error
+// reaches every writer, and says which files have changed.
+absl::Status WriteNpyJointly(Group& group, const std::vector<int>& writers,
+                             const std::string& path, const TensorView& tensor);
 
 }  // namespace muster::cli
 

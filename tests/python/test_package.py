@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -33,6 +34,28 @@ def test_the_daemon_is_the_wheels():
                     print(os.readlink(f"/proc/{pid}/exe"))
     """
     assert output_of(*script(program)) == f"{PACKAGE / 'musterd'}\n"
+
+
+def test_commands_vote_among_themselves_beside_a_python_replica(tmp_path):
+    for rank in range(3):
+        np.save(tmp_path / f"{rank}.npy", np.full(100_000, rank))
+    program = f"""
+        import os
+        rank = os.environ["RANK"]
+        if rank == "0":
+            raise SystemExit(muster.connect().all_reduce(np.load("0.npy"))[0] != 3)
+        output = "/dev/full" if rank == "2" else "1.npy"
+        os.execl({MUSTER!r}, "muster", "all-reduce", rank + ".npy", "-o", output)
+    """
+    job = subprocess.run(
+        [MUSTER, "run", "--workers", "3", "--keep-going", "--", *script(program)],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert job.stderr.count("Rank 2: Cannot write /dev/full") == 2, job.stderr
+    assert (np.load(tmp_path / "1.npy") == 1).all()
 
 
 def test_commands_and_python_replicas_share_a_group(tmp_path):

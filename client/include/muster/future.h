@@ -13,6 +13,7 @@
 #include <exception>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -49,9 +50,9 @@ class AnyFuture {
   // in place on memory from Group::Empty reports only those two.
   double progress() const;
 
-  // Waits until an AllReduce or an AllGather ends, and returns whether it
-  // succeeded with `vote` set on every replica.
-  bool unanimous() const;
+  // Waits until an AllReduce or an AllGather ends, and returns the ranks that
+  // set `vote` in it, or none if it has failed.
+  std::vector<int> voters() const;
 
  protected:
   AnyFuture(std::shared_ptr<client::Session> session,

@@ -86,7 +86,7 @@ struct ReduceOptions {
   // kFloat16 or kBFloat16: float32 sums and means travel between workers in
   // that type. docs/collectives.md gives the error bound.
   std::optional<DType> compression;
-  // A flag that travels with the call, for Future::unanimous.
+  // A flag that travels with the call, for Future::voters.
   bool vote = false;
 };
 
