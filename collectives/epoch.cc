@@ -220,6 +220,12 @@ void Epoch::Tick(absl::Time now) {
   }
 }
 
+void Epoch::ExtendTimeouts(int rank, absl::Duration by) {
+  for (Call& call : roll_call_.calls()) {
+    call.seats[rank - roster_.local().first_rank].timeout += by;
+  }
+}
+
 void Epoch::Cancel(int rank, const Port& port, absl::Time now) {
   for (const Call& call : roll_call_.calls()) {
     if (call.seats[rank - roster_.local().first_rank].port.get() != &port) {

@@ -75,6 +75,8 @@ class Epoch {
   bool Advance(absl::Time now);
   // Watches timeouts. Call it about every 50 ms.
   void Tick(absl::Time now);
+  // Gives a local replica's calls in flight that much longer.
+  void ExtendTimeouts(int rank, absl::Duration by);
 
   const Roster& roster() const { return roster_; }
   // Why new calls fail, if they do.

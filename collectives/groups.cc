@@ -490,6 +490,20 @@ void Groups::Tick(absl::Time now) {
   for (auto& entry : subgroups_) entry.second.epoch->Tick(now);
 }
 
+void Groups::ExtendTimeouts(int rank, absl::Duration by) {
+  world_.ExtendTimeouts(rank, by);
+  for (auto& [key, subgroup] : subgroups_) {
+    const int member = subgroup.RankOf(rank);
+    if (member >= 0) subgroup.epoch->ExtendTimeouts(member, by);
+  }
+}
+
+bool Groups::AreAllBroken() const {
+  bool broken = true;
+  ForEach([&](const Epoch& epoch) { broken &= epoch.broken(); });
+  return broken;
+}
+
 void Groups::ForEach(absl::FunctionRef<void(const Epoch&)> visit) const {
   visit(world_);
   for (const auto& entry : subgroups_) visit(*entry.second.epoch);

@@ -87,6 +87,7 @@ class Groups {
   void Fail(const absl::Status& error, absl::Time now);
   bool Advance(absl::Time now);
   void Tick(absl::Time now);
+  void ExtendTimeouts(int rank, absl::Duration by);
 
   // For an error of a request that has reached no subgroup: notes that the
   // replica is told it, and counts its ranks in the parent.
@@ -95,6 +96,7 @@ class Groups {
 
   const Epoch& world() const { return world_; }
   void ForEach(absl::FunctionRef<void(const Epoch&)> visit) const;
+  bool AreAllBroken() const;
   // Whether a local replica is in any call.
   bool in_call() const;
   // Why nobody should wait for `count` of the world's replicas to come

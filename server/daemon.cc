@@ -340,6 +340,8 @@ void Daemon::Tick() {
   if (registrar_) {
     registrar_->Tick(loop().now(), cluster::HeartbeatInterval(config_.spec));
   }
+  // Before the worker, whose timeouts they may extend.
+  for (const auto& session : sessions_) session->Tick();
   if (mesh_) mesh_->Tick();
   if (relay_) relay_->Tick();
   if (metrics_) metrics_->Tick(loop().now());
@@ -347,7 +349,6 @@ void Daemon::Tick() {
   if (gpus_) gpus_->Tick(loop().now());
   server_->Tick();
   if (listener_) listener_->Tick();
-  for (const auto& session : sessions_) session->Tick();
 }
 
 void Daemon::Turn() {

@@ -226,6 +226,11 @@ void Membership::Tick(absl::Time now) {
   if (must_report) SendReport();
 }
 
+void Membership::ExtendTimeout(int device, absl::Duration by) {
+  replicas_[device]->timeout += by;
+  replicas_[device]->next_warning += by;
+}
+
 void Membership::SendReport(bool with_view) {
   reported_ = clock_.awake();
   if (!resolver_connected_) return;

@@ -92,6 +92,7 @@ class Membership {
   void OnResolverDown(absl::string_view refusal);
   void OnStanding(cluster::Standing standing, absl::Time now);
   void Tick(absl::Time now);
+  void ExtendTimeout(int device, absl::Duration by);
 
   // By device.
   const std::vector<std::optional<Replica>>& replicas() const {

@@ -40,7 +40,8 @@ Session::Session(EventLoop& loop, Worker& worker,
     : loop_(loop),
       worker_(worker),
       courier_(loop, *this, std::move(staging)),
-      abandoned_(abandoned) {}
+      abandoned_(abandoned),
+      ticked_(loop.now()) {}
 
 Session::~Session() = default;
 
@@ -356,6 +357,13 @@ void Session::Settle() {
 }
 
 void Session::Tick() {
+  // A client that asked for pulses gives up a daemon that is silent for this
+  // long. One that is still there was stopped with it, as by Ctrl-Z.
+  const absl::Duration gap = loop_.now() - std::exchange(ticked_, loop_.now());
+  if (gap > worker_.self().spec.heartbeat_timeout && next_pulse_ && device_ &&
+      !ended_) {
+    worker_.ExtendTimeouts(*device_, gap);
+  }
   silence_ += kTick;
   if (!ended_ && next_pulse_ && loop_.now() >= *next_pulse_) SendPulse();
 }

@@ -139,6 +139,7 @@ class Session : protected Carrier, private Listener {
   // The groups that must be aborted because that has failed, and why.
   std::vector<std::pair<uint64_t, absl::Status>> faults_;
 
+  absl::Time ticked_;
   std::optional<absl::Time> next_pulse_;  // If the client asked for pulses.
   // Counted in ticks, so that the daemon's own stalls are not held against it.
   absl::Duration silence_;

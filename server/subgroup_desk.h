@@ -42,6 +42,11 @@ class SubgroupDesk {
   void Ask(int device, int rank, SubgroupRequest request, absl::Time now);
   // Call it whenever the resolver's standing changes, and at every tick.
   void Review(absl::Time now);
+  void ExtendTimeouts(int device, absl::Duration by) {
+    for (Waiter& waiter : waiters_) {
+      if (waiter.device == device) waiter.request.timeout += by;
+    }
+  }
   // Fails the requests of one device, or of all.
   void Fail(std::optional<int> device, const absl::Status& error,
             absl::Time now);

@@ -62,6 +62,7 @@ Worker::Worker(Identity self, Network& network)
 absl::StatusOr<int> Worker::Attach(const Application& application,
                                    Listener& listener, absl::Time now) {
   if (leaving_) return absl::UnavailableError("The daemon is shutting down.");
+  RenewUnprovenLinks();
   return membership_.Attach(application, listener, now);
 }
 
@@ -101,6 +102,7 @@ void Worker::Close(int device, uint64_t group, absl::string_view how,
 void Worker::Reform(int device, int min_size, absl::Duration timeout,
                     absl::Time now) {
   Leave(device, collectives::kCalledReform, now);
+  RenewUnprovenLinks();
   membership_.Reform(device, min_size, timeout, groups_ ? world().commits() : 0,
                      now);
 }
@@ -119,6 +121,13 @@ void Worker::ReviewRepeats(absl::Time now) {
                           world().roster().InlineLimit(world().roster().self));
     }
   }
+}
+
+void Worker::ExtendTimeouts(int device, absl::Duration by) {
+  membership_.ExtendTimeout(device, by);
+  if (!RankOf(device).ok()) return;
+  groups_->ExtendTimeouts(*RankOf(device), by);
+  desk_->ExtendTimeouts(device, by);
 }
 
 void Worker::Detach(int device, absl::string_view how, absl::Time now) {
@@ -140,6 +149,7 @@ void Worker::OnLinksUp(int worker, uint64_t incarnation) {
 void Worker::OnLinksDown(int worker, absl::Time now) {
   LoseIfStalled(worker, now);
   peers_.OnLinksDown(worker);
+  std::erase(unproven_, worker);
   if (!groups_ || now - woke_ >= absl::Seconds(1) ||
       std::count(unanswered_.begin(), unanswered_.end(), worker) == 0) {
     return Lose(worker, kLinksClosed, now);
@@ -155,10 +165,24 @@ void Worker::WakeUp(absl::Duration gap, absl::Time now) {
   silent_for_ = now - next_heartbeat_ + cluster::HeartbeatInterval(self_.spec);
   unanswered_.clear();
   if (!groups_) return;
+  unproven_.clear();
   for (const collectives::Roster::Worker& worker : world().roster().workers) {
     unanswered_.push_back(worker.id);
-    if (peers_.connected(worker.id))
-      network_.Send(worker.id, FrameOf(collectives::Inquiry{kWakingInquiry}));
+    if (!peers_.connected(worker.id)) continue;
+    network_.Send(worker.id, FrameOf(collectives::Inquiry{kWakingInquiry}));
+    if (silent_for_ >= self_.spec.heartbeat_timeout - kTick)
+      unproven_.push_back(worker.id);
+  }
+}
+
+// A worker that has given this one up has closed their links. If packets were
+// lost meanwhile, TCP may take seconds to say so, and an epoch that began on
+// those links would fail at once.
+void Worker::RenewUnprovenLinks() {
+  if (groups_ && !groups_->AreAllBroken()) return;
+  for (const int worker : std::exchange(unproven_, {})) {
+    network_.ResetLinks(worker);
+    peers_.OnLinksDown(worker);
   }
 }
 
@@ -261,6 +285,7 @@ void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
   if (const auto* answer = std::get_if<collectives::Testimony>(&frame.body);
       answer != nullptr && answer->id == kWakingInquiry) {
     std::erase(unanswered_, worker);
+    std::erase(unproven_, worker);
   }
   // Frames have been lost with its links, so all that counts is a Break.
   if (std::count(in_doubt_.begin(), in_doubt_.end(), worker) > 0 &&
@@ -286,6 +311,7 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   peers_.OnView(*view);
   int64_t inline_bytes = 0;
   if (peers_.IsInView(self_.index, self_.incarnation)) {
+    unproven_.clear();
     groups_.emplace(RosterOf(*view), network_, journal_, team_, self_.gpus);
     desk_.emplace(*groups_, membership_);
     inline_bytes = world().roster().InlineLimit(world().roster().self);

@@ -62,6 +62,8 @@ class Worker {
                     absl::Time now) {
     membership_.Repeat(device, min_size, timeout, now);
   }
+  // Gives all that the replica waits for that much longer.
+  void ExtendTimeouts(int device, absl::Duration by);
   // `how` completes "rank 2 ...": "left", "died".
   void Detach(int device, absl::string_view how, absl::Time now);
 
@@ -126,6 +128,7 @@ class Worker {
   void Lose(int worker, absl::string_view why, absl::Time now);
   void ReviewRepeats(absl::Time now);
   void WakeUp(absl::Duration gap, absl::Time now);
+  void RenewUnprovenLinks();
   void JudgeClosedLinks(absl::Time now);
   void LoseIfStalled(int worker, absl::Time now);
   void SendHeartbeat(int worker);
@@ -153,6 +156,9 @@ class Worker {
   absl::Duration silent_for_;
   // The workers that have not shown since then that they still count on it.
   std::vector<int> unanswered_;
+  // Those of them that have had time to give this one up, and whose links still
+  // seem to be open.
+  std::vector<int> unproven_;
   // Those of them whose links have closed, either because they died or because
   // they had given this one up, and when that is to be decided.
   std::vector<int> in_doubt_;

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 from commands import CommandTest, children_of, stat_of
 
@@ -265,6 +266,11 @@ class SuspendTest(RunTest):
         stats = map(stat_of, descendants_of(job.process.pid))
         return [stat[0] for stat in stats if stat]
 
+    def status_text(self):
+        status = self.start("muster", "status")
+        status.process.wait()
+        return status.out
+
     def suspend(self, job):
         """Returns the launcher's pid."""
         (launcher,) = children_of(job.process.pid)
@@ -286,6 +292,17 @@ class SuspendTest(RunTest):
             os.killpg(launcher, signal.SIGCONT)
             self.until(lambda: "T" not in self.states(job))
         with open(self.folder / "go", "r+b", buffering=0):
+            self.assertEqual(self.finish(job).err, "")
+
+    def test_a_suspension_does_not_count_towards_a_timeout(self):
+        os.mkfifo(self.folder / "go")
+        script = f"[ $RANK = 0 ] || : <go; MUSTER_TIMEOUT=5s {JOIN}"
+        job = self.launch("--devices 2", script)
+        self.until(lambda: "waiting" in self.status_text())
+        launcher = self.suspend(job)
+        time.sleep(6)
+        os.killpg(launcher, signal.SIGCONT)
+        with open(self.folder / "go", "wb"):
             self.assertEqual(self.finish(job).err, "")
 
     def test_a_suspended_job_that_is_killed_leaves_nothing(self):

@@ -1,6 +1,8 @@
 """A link that stalls is named, and no live worker is said to have died."""
 
 import re
+import signal
+import time
 
 from hosts import PORT, HostsTest, torchrun
 
@@ -85,6 +87,21 @@ class StallsTest(HostsTest):
         ]
         self.assert_stalled(jobs, "data")
         self.assert_doctor_finds(self.a, "data")
+
+    def test_a_worker_that_wakes_does_not_rejoin_on_links_that_were_closed(self):
+        cluster = self.write_cluster(heartbeat_timeout="2s")
+        sleeper = self.start_daemons(cluster)[2].process
+        jobs = [self.start_on(host, *LOOP, **cluster) for host in self.hosts]
+        ports = self.ports_from_c_to_b()
+        sleeper.send_signal(signal.SIGSTOP)
+        # So c never hears that b has closed them.
+        for port in ports:
+            self.c.drop(f"tcp dport {port}")
+        for job in jobs:
+            self.finish(job, 1)
+        time.sleep(1)  # The workers find the silence at different heartbeats.
+        sleeper.send_signal(signal.SIGCONT)
+        self.assert_gathers([cluster] * 3)
 
     def test_a_link_that_is_only_slow_is_not_stalled(self):
         # A segment takes twice the heartbeat timeout to cross it.
