@@ -35,8 +35,8 @@ muster_library(muster
   sparse_sum.cc
   stand_ins.cc
   strategy/attachment.cc
-  strategy/crew.cc
-  strategy/debrief.cc
+  strategy/replica_threads.cc
+  strategy/failure_exchange.cc
   strategy/device_scope.cc
   strategy/input.cc
   strategy/strategy.cc

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/arithmetic.h"
 #include "client/gpu/gpu_call.h"
-#include "client/gpu/host_detour.h"
+#include "client/gpu/host_staged_call.h"
 #include "client/overlaps.h"
 #include "collectives/descriptor.h"
 #include "collectives/fault.h"

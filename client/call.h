@@ -27,7 +27,7 @@
 namespace muster::client {
 
 class GpuCall;
-class HostDetour;
+class HostStagedCall;
 
 // A replica's place in a subgroup.
 struct Subgroup {
@@ -126,7 +126,7 @@ struct Call {
   TensorSpace<Tensor> outputs;
   // With tensors on a GPU, it has one of these.
   std::unique_ptr<GpuCall> gpu;
-  std::unique_ptr<HostDetour> detour;
+  std::unique_ptr<HostStagedCall> detour;
   Claim::Order order = nullptr;
   // Inputs that the call has replaced. Were they freed while they are claimed,
   // a new tensor at their address would be taken for one of them.

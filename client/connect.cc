@@ -170,7 +170,7 @@ class Connector {
 absl::StatusOr<v1::WorkerStatus> AwaitWorker(
     const std::string& address, absl::Duration timeout,
     const cluster::Environment& environment,
-    const std::optional<cluster::GuestList>& local_users) {
+    const std::optional<cluster::SocketAcl>& local_users) {
   const absl::Time deadline =
       cluster::MonotonicNow() + std::min(kDaemonPatience, timeout);
   for (;;) {
@@ -211,10 +211,10 @@ absl::StatusOr<v1::WorkerStatus> FindOwnWorker(
       cluster::ChooseSecurity(environment, file);
   if (!security.ok()) return security.status();
   if (security->insecure) return FindWorker(address, timeout, environment);
-  const absl::StatusOr<cluster::GuestList> guests =
-      cluster::GuestList::Parse(security->socket_users);
-  if (!guests.ok()) return guests.status();
-  return AwaitWorker(address, timeout, environment, *guests);
+  const absl::StatusOr<cluster::SocketAcl> acl =
+      cluster::SocketAcl::Parse(security->socket_users);
+  if (!acl.ok()) return acl.status();
+  return AwaitWorker(address, timeout, environment, *acl);
 }
 
 Connection Connect(const ConnectOptions& given) {

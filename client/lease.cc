@@ -21,7 +21,7 @@
 #include "cluster/stall_clock.h"
 #include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
-#include "collectives/inquest.h"
+#include "collectives/stall_inspector.h"
 #include "proto/lease.h"
 #include "proto/local_channel.h"
 
@@ -41,16 +41,16 @@ bool AwaitNews(const Lease& lease, int milliseconds) {
 
 // What lasts as long as the process. A forked child has a new one, and never
 // touches its parent's.
-class Holdings {
+class HeldLeases {
  public:
-  static Holdings& OfThisProcess() {
-    static std::atomic<Holdings*> current = [] {
+  static HeldLeases& OfThisProcess() {
+    static std::atomic<HeldLeases*> current = [] {
       std::atexit([] { OfThisProcess().Release(); });
-      return new Holdings;
+      return new HeldLeases;
     }();
-    Holdings* known = current;
+    HeldLeases* known = current;
     if (known->generation_ == ForkGeneration()) return *known;
-    auto fresh = std::make_unique<Holdings>();
+    auto fresh = std::make_unique<HeldLeases>();
     return current.compare_exchange_strong(known, fresh.get())
                ? *fresh.release()
                : *known;
@@ -96,11 +96,11 @@ Lease NewLeaseSocket() {
   });
 }
 
-class Lessee {
+class LeaseTaker {
  public:
   using Start = absl::FunctionRef<absl::StatusOr<Process>(int)>;
 
-  Lessee(const LeaseTerms& terms, Start start)
+  LeaseTaker(const LeaseTerms& terms, Start start)
       : terms_(terms),
         start_(start),
         address_(*proto::SocketAddress::Parse(terms.name)) {}
@@ -159,7 +159,7 @@ class Lessee {
     if (!started_) return absl::OkStatus();
     absl::StatusOr<Process> daemon = start_(listener->fd());
     if (!daemon.ok()) return daemon.status();
-    Holdings::OfThisProcess().Keep(*std::move(daemon));
+    HeldLeases::OfThisProcess().Keep(*std::move(daemon));
     return absl::OkStatus();
   }
 
@@ -183,7 +183,7 @@ class Lessee {
         return absl::OkStatus();
       case proto::LeaseNews::kReady:
         socket_ = text;
-        Holdings::OfThisProcess().Keep(terms_.name, std::move(lease_));
+        HeldLeases::OfThisProcess().Keep(terms_.name, std::move(lease_));
         return absl::OkStatus();
       default:
         return absl::UnavailableError(
@@ -207,7 +207,7 @@ class Lessee {
 absl::StatusOr<std::string> TakeLease(
     const LeaseTerms& terms,
     absl::FunctionRef<absl::StatusOr<Process>(int listener)> start) {
-  return Lessee(terms, start).Take();
+  return LeaseTaker(terms, start).Take();
 }
 
 }  // namespace muster::client

@@ -26,7 +26,7 @@
 #include "absl/time/time.h"
 #include "client/call.h"
 #include "client/channel.h"
-#include "client/gpu/gpu_link.h"
+#include "client/gpu/gpu_ipc_cache.h"
 #include "client/held_calls.h"
 #include "client/shared_buffers.h"
 #include "cluster/stall_clock.h"
@@ -136,8 +136,8 @@ class Session {
   // In gpu/session_gpu.cc. These need the lock.
   void FindGpu();
   bool SharesGpu(Lock& lock);
-  absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> Borrow(Lock& lock,
-                                                              int64_t bytes);
+  absl::StatusOr<std::shared_ptr<const GpuIpcCache::DaemonBuffer>> Borrow(
+      Lock& lock, int64_t bytes);
   void DropIdleStaging(Lock& lock);
   // These take it themselves. Route gives a call with tensors on a GPU its way
   // to the daemon, and Stage readies one that goes there directly.
@@ -152,7 +152,7 @@ class Session {
   // Constant once attached. The link is null unless the device is a GPU that
   // this process can see.
   std::string device_;
-  std::unique_ptr<GpuLink> gpu_link_;
+  std::unique_ptr<GpuIpcCache> gpu_link_;
   std::atomic<int64_t> losses_ = 0;
 
   std::mutex mutex_;  // Guards all below.

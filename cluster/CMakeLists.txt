@@ -6,7 +6,7 @@ muster_library(muster_cluster
   address.cc
   address_search.cc
   ancestor.cc
-  assemblies.cc
+  pending_groups.cc
   cluster_file.cc
   device.cc
   devices.cc
@@ -39,7 +39,7 @@ muster_library(muster_security
   authority.cc
   certificate.cc
   credentials.cc
-  guest_list.cc
+  socket_acl.cc
   openssl.cc
   tcp_owners.cc
   tls_probe.cc)

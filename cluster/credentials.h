@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "cluster/environment.h"
-#include "cluster/guest_list.h"
+#include "cluster/socket_acl.h"
 #include "cluster/spec.h"
 
 namespace muster::cluster {
@@ -46,7 +46,7 @@ struct Credentials {
   std::string token;
   // If it is set, only these users may listen at a loopback port that this
   // process calls without TLS, or call one that it serves without any secret.
-  std::optional<GuestList> local_users;
+  std::optional<SocketAcl> local_users;
 };
 
 // `file`, with the settings that the environment has in place of its own.

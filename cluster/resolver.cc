@@ -9,13 +9,13 @@
 
 namespace muster::cluster {
 
-Resolver::Resolver(ClusterSpec spec, uint64_t incarnation, Messenger& messenger)
+Resolver::Resolver(ClusterSpec spec, uint64_t incarnation, Outbox& outbox)
     : spec_(std::move(spec)),
       incarnation_(incarnation),
-      messenger_(messenger),
+      outbox_(outbox),
       clock_(HeartbeatInterval(spec_)),
       workers_(spec_.workers.size()) {
-  UpdateStanding();
+  UpdateJoinStatus();
 }
 
 void Resolver::OnReport(int worker, Report report, absl::Time now) {
@@ -26,14 +26,14 @@ void Resolver::OnReport(int worker, Report report, absl::Time now) {
     if (report.view && (!newest_ || report.view->epoch > newest_->epoch)) {
       Adopt(report.view);
     } else if (newest_ && newest_->Supersedes(report.view.get())) {
-      messenger_.SendView(worker, newest_);
+      outbox_.SendView(worker, newest_);
     }
   }
   entry.connected = true;
   entry.devices = report.devices;
   entry.replicas = std::move(report.replicas);
   Decide(now);
-  messenger_.SendStanding(worker, standing_);
+  outbox_.SendJoinStatus(worker, join_status_);
 }
 
 void Resolver::OnDisconnect(int worker, absl::Time now) {
@@ -48,7 +48,7 @@ void Resolver::Tick(absl::Time now) {
   for (int worker = 0; worker < count; ++worker) {
     if (connected(worker) &&
         clock_.awake() - workers_[worker].heard > spec_.heartbeat_timeout) {
-      messenger_.Disconnect(worker);
+      outbox_.Disconnect(worker);
       OnDisconnect(worker, now);
     }
   }
@@ -56,7 +56,7 @@ void Resolver::Tick(absl::Time now) {
   if (now < next_announcement_) return;
   next_announcement_ = now + HeartbeatInterval(spec_);
   for (int worker = 0; worker < count; ++worker) {
-    if (connected(worker)) messenger_.SendStanding(worker, standing_);
+    if (connected(worker)) outbox_.SendJoinStatus(worker, join_status_);
   }
 }
 
@@ -88,9 +88,9 @@ bool Resolver::MustHearFrom(int worker) const {
 void Resolver::Adopt(std::shared_ptr<const View> view) {
   newest_ = std::move(view);
   quorum_since_.reset();
-  assemblies_ = {};
+  pending_groups_ = {};
   for (int worker = 0; worker < static_cast<int>(workers_.size()); ++worker) {
-    if (connected(worker)) messenger_.SendView(worker, newest_);
+    if (connected(worker)) outbox_.SendView(worker, newest_);
   }
 }
 
@@ -124,7 +124,7 @@ void Resolver::Decide(absl::Time now) {
   } else {
     quorum_since_.reset();
   }
-  UpdateStanding();
+  UpdateJoinStatus();
 }
 
 // The waiting replicas that may form an epoch without all configured ones.
@@ -167,38 +167,40 @@ void Resolver::Grant(const Candidates& members) {
   Adopt(std::move(view));
 }
 
-std::vector<Assemblies::Claimant> Resolver::Claimants() const {
-  std::vector<Assemblies::Claimant> claimants;
+std::vector<PendingGroups::Requester> Resolver::Requesters() const {
+  std::vector<PendingGroups::Requester> requesters;
   for (const Worker& entry : workers_) {
     for (const Report::Replica& replica : entry.replicas) {
-      if (replica.claims.empty() || !IsMember(replica) ||
+      if (replica.join_requests.empty() || !IsMember(replica) ||
           replica.epoch != newest_->epoch) {
         continue;
       }
       const int rank =
           newest_->RankAt(replica.member.worker, replica.member.device);
-      for (const Claim& claim : replica.claims)
-        claimants.push_back({rank, claim});
+      for (const JoinRequest& join_request : replica.join_requests)
+        requesters.push_back({rank, join_request});
     }
   }
-  return claimants;
+  return requesters;
 }
 
-void Resolver::UpdateStanding() {
+void Resolver::UpdateJoinStatus() {
   constexpr int kMostLines = 8;
-  Standing standing{.assemblies = assemblies_.Update(Claimants())};
-  if (!standing.assemblies.empty()) standing.group_key = newest_->group_key;
+  JoinStatus join_status{.pending_groups =
+                             pending_groups_.Update(Requesters())};
+  if (!join_status.pending_groups.empty())
+    join_status.group_key = newest_->group_key;
   int lines = 0;
   const auto say = [&](const auto& make_line) {
     if (++lines <= kMostLines) {
-      absl::StrAppend(&standing.missing, "\n  ", make_line());
+      absl::StrAppend(&join_status.missing, "\n  ", make_line());
     }
   };
   int place = 0;
   for (int worker = 0; worker < static_cast<int>(workers_.size()); ++worker) {
     const Worker& entry = workers_[worker];
     const WorkerSpec& spec = spec_.workers[worker];
-    standing.devices.push_back(entry.devices.size());
+    join_status.devices.push_back(entry.devices.size());
     if (!entry.connected) {
       say([&] {
         return absl::StrCat(spec.task.ToString(), " (", spec.address.ToString(),
@@ -214,11 +216,11 @@ void Resolver::UpdateStanding() {
               ? &*replica++
               : nullptr;
       if (attached != nullptr && IsWaiting(*attached)) {
-        if (!IsMember(*attached)) ++standing.joiners;
+        if (!IsMember(*attached)) ++join_status.joiners;
         continue;
       }
       const int rank = newest_ ? newest_->RankAt(worker, device) : place;
-      if (rank >= 0) standing.missing_ranks.push_back(rank);
+      if (rank >= 0) join_status.missing_ranks.push_back(rank);
       if (!entry.connected) continue;
       say([&] {
         return attached != nullptr
@@ -231,10 +233,11 @@ void Resolver::UpdateStanding() {
     }
   }
   if (lines > kMostLines) {
-    absl::StrAppend(&standing.missing, "\n  and ", lines - kMostLines, " more");
+    absl::StrAppend(&join_status.missing, "\n  and ", lines - kMostLines,
+                    " more");
   }
-  if (standing == standing_) return;
-  standing_ = std::move(standing);
+  if (join_status == join_status_) return;
+  join_status_ = std::move(join_status);
   // At the next tick, so that many changes at once cost each worker one
   // message.
   next_announcement_ = absl::InfinitePast();

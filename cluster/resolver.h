@@ -2,7 +2,7 @@
 //
 // Its state is soft. All that it knows comes from the workers' reports, so one
 // that restarts catches up from them. It is a state machine: events and the
-// time come in as arguments, and it speaks through a Messenger. One thread
+// time come in as arguments, and it speaks through an Outbox. One thread
 // calls it.
 //
 // Two epochs never run at once. The next one holds either every configured
@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "cluster/assemblies.h"
+#include "cluster/pending_groups.h"
 #include "cluster/spec.h"
 #include "cluster/stall_clock.h"
 #include "cluster/view.h"
@@ -32,16 +32,16 @@ inline constexpr absl::Duration kReformGrace = absl::Seconds(5);
 class Resolver {
  public:
   // No method blocks or calls back into the resolver.
-  class Messenger {
+  class Outbox {
    public:
-    virtual ~Messenger() = default;
+    virtual ~Outbox() = default;
     virtual void SendView(int worker, std::shared_ptr<const View> view) = 0;
-    virtual void SendStanding(int worker, const Standing& standing) = 0;
+    virtual void SendJoinStatus(int worker, const JoinStatus& join_status) = 0;
     virtual void Disconnect(int worker) = 0;
   };
 
   // `incarnation` must differ from every earlier resolver's.
-  Resolver(ClusterSpec spec, uint64_t incarnation, Messenger& messenger);
+  Resolver(ClusterSpec spec, uint64_t incarnation, Outbox& outbox);
 
   // The report has passed Validate.
   void OnReport(int worker, Report report, absl::Time now);
@@ -50,7 +50,7 @@ class Resolver {
   void Tick(absl::Time now);
 
   bool connected(int worker) const { return workers_[worker].connected; }
-  const Standing& standing() const { return standing_; }
+  const JoinStatus& join_status() const { return join_status_; }
 
  private:
   struct Worker {
@@ -69,12 +69,12 @@ class Resolver {
   void Decide(absl::Time now);
   std::optional<Candidates> FindQuorum(Candidates waiting) const;
   void Grant(const Candidates& members);
-  void UpdateStanding();
-  std::vector<Assemblies::Claimant> Claimants() const;
+  void UpdateJoinStatus();
+  std::vector<PendingGroups::Requester> Requesters() const;
 
   const ClusterSpec spec_;
   const uint64_t incarnation_;
-  Messenger& messenger_;
+  Outbox& outbox_;
   StallClock clock_;
 
   std::vector<Worker> workers_;
@@ -82,9 +82,9 @@ class Resolver {
   // Whether no worker can know of a view that this resolver does not.
   bool caught_up_ = false;
   std::optional<absl::Time> quorum_since_;
-  Assemblies assemblies_;
+  PendingGroups pending_groups_;
 
-  Standing standing_;
+  JoinStatus join_status_;
   absl::Time next_announcement_ = absl::InfinitePast();
 };
 

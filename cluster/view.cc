@@ -45,12 +45,12 @@ bool View::Supersedes(const View* other) const {
          (epoch == other->epoch && group_key != other->group_key);
 }
 
-bool Assembly::conflicts() const {
+bool PendingGroup::conflicts() const {
   return std::adjacent_find(sizes.begin(), sizes.end(), std::not_equal_to()) !=
          sizes.end();
 }
 
-bool Assembly::complete() const {
+bool PendingGroup::complete() const {
   return !sizes.empty() && !conflicts() &&
          std::cmp_equal(ranks.size(), sizes[0]);
 }
@@ -83,7 +83,8 @@ absl::Status Validate(const Report& report, int worker,
              replica.member.device > previous &&
              replica.member.device < report.devices.size() &&
              replica.min_size >= 0 && IsCount(replica.epoch) &&
-             IsCount(replica.committed) && replica.claims.size() <= kMaxClaims;
+             IsCount(replica.committed) &&
+             replica.join_requests.size() <= kMaxJoinRequests;
     previous = replica.member.device;
   }
   if (!sound) return absl::InvalidArgumentError("a malformed report");

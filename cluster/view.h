@@ -65,20 +65,20 @@ struct View {
 };
 
 // A replica's wish to be in the subgroup of this key and size.
-struct Claim {
-  bool operator==(const Claim&) const = default;
+struct JoinRequest {
+  bool operator==(const JoinRequest&) const = default;
 
   int64_t key = 0;
   int size = 0;
 };
 
 // How many one replica may wait on at once.
-inline constexpr int kMaxClaims = 256;
+inline constexpr int kMaxJoinRequests = 256;
 
 // The replicas that have claimed a key, in order of rank, and the size that
 // each gave.
-struct Assembly {
-  bool operator==(const Assembly&) const = default;
+struct PendingGroup {
+  bool operator==(const PendingGroup&) const = default;
   bool conflicts() const;
   bool complete() const;
 
@@ -99,7 +99,7 @@ struct Report {
     int64_t epoch = 0;
     int64_t committed = 0;
     // Those that it has made in that epoch, and still waits on.
-    std::vector<Claim> claims;
+    std::vector<JoinRequest> join_requests;
   };
 
   Devices devices;
@@ -109,15 +109,15 @@ struct Report {
 };
 
 // Why there is no next epoch yet, and how far subgroups have assembled.
-struct Standing {
-  bool operator==(const Standing&) const = default;
+struct JoinStatus {
+  bool operator==(const JoinStatus&) const = default;
 
   std::vector<int> devices;  // By worker; 0 if it has never reported.
   int joiners = 0;
   std::string missing;  // Each line starts with a newline and an indent.
   std::vector<int> missing_ranks;
   // One for each key that a member of the view with this key still claims.
-  std::vector<Assembly> assemblies;
+  std::vector<PendingGroup> pending_groups;
   uint64_t group_key = 0;
 };
 

@@ -23,28 +23,28 @@ muster_library(muster_collectives
   bytes.cc
   cpu_quota.cc
   descriptor.cc
-  epoch.cc
+  group_state.cc
   epoch_nccl.cc
   epoch_pairs.cc
   fault.cc
   first_cause.cc
   flexible_inputs.cc
   fold.cc
-  groups.cc
+  group_table.cc
   in_place.cc
   inline_call.cc
-  inquest.cc
-  lane.cc
+  stall_inspector.cc
+  pipeline.cc
   layout.cc
-  mailroom.cc
+  match_queue.cc
   mismatch.cc
   outcome.cc
   plan.cc
   roll_call.cc
-  roster.cc
+  group_view.cc
   schedule.cc
   step.cc
-  team.cc)
+  thread_pool.cc)
 target_link_libraries(muster_collectives
   PUBLIC muster_tensors absl::flat_hash_map absl::function_ref absl::time
   PRIVATE absl::cord absl::int128 absl::str_format Threads::Threads)

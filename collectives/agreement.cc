@@ -14,15 +14,15 @@
 namespace muster::collectives {
 namespace {
 
-absl::Status CheckArguments(const Roster& roster, const Instance& instance,
+absl::Status CheckArguments(const GroupView& view, const Instance& instance,
                             const Table& table) {
   std::vector<Finding> findings;
   absl::StatusCode code = absl::StatusCode::kOk;
   // A replica that refuses a call may not have said which one it was.
   const Descriptor* sound = nullptr;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+  for (int rank = 0; rank < view.size(); ++rank) {
     if (table[rank] == nullptr) continue;
-    const absl::Status status = Validate(*table[rank], rank, roster.size());
+    const absl::Status status = Validate(*table[rank], rank, view.size());
     if (status.ok()) {
       if (sound == nullptr) sound = table[rank].get();
       continue;
@@ -37,9 +37,9 @@ absl::Status CheckArguments(const Roster& roster, const Instance& instance,
                                                      : "Bad argument";
   const Descriptor& titled =
       sound != nullptr ? *sound : *table[findings[0].rank];
-  return Report(
-      code, absl::StrCat(what, " in ", Title(roster, titled, instance), "."),
-      roster, findings);
+  return ErrorWithFindings(
+      code, absl::StrCat(what, " in ", Title(view, titled, instance), "."),
+      view, findings);
 }
 
 bool HasFlexibleInputs(const Table& table) {
@@ -79,25 +79,25 @@ std::string CompareOutputs(const Descriptor& descriptor, const Specs& result) {
                               ToString(*wanted)));
 }
 
-absl::Status ReportOutputs(const Roster& roster, const Descriptor& descriptor,
+absl::Status ReportOutputs(const GroupView& view, const Descriptor& descriptor,
                            const Instance& instance,
                            const std::vector<Finding>& findings) {
-  return Report(absl::StatusCode::kInvalidArgument,
-                absl::StrCat("Output mismatch in ",
-                             Title(roster, descriptor, instance), "."),
-                roster, findings);
+  return ErrorWithFindings(absl::StatusCode::kInvalidArgument,
+                           absl::StrCat("Output mismatch in ",
+                                        Title(view, descriptor, instance), "."),
+                           view, findings);
 }
 
-absl::Status CheckOutputs(const Roster& roster, const Instance& instance,
+absl::Status CheckOutputs(const GroupView& view, const Instance& instance,
                           const Table& table, const Agreement& agreement) {
   if (!std::all_of(agreement.outcomes.begin(), agreement.outcomes.end(),
                    WithinLimits)) {
     return absl::ResourceExhaustedError(absl::StrCat(
-        "Limit exceeded in ", Title(roster, *table[0], instance),
+        "Limit exceeded in ", Title(view, *table[0], instance),
         ": the result would be larger than ", kMaxCallBytes, " bytes."));
   }
   std::vector<Finding> findings;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+  for (int rank = 0; rank < view.size(); ++rank) {
     const Descriptor& descriptor = *table[rank];
     std::string text = CompareOutputs(descriptor, agreement.For(rank).outputs);
     if (descriptor.collective == Collective::kScatter &&
@@ -107,75 +107,74 @@ absl::Status CheckOutputs(const Roster& roster, const Instance& instance,
     }
     if (!text.empty()) findings.push_back({rank, true, std::move(text)});
   }
-  return findings.empty()
-             ? absl::OkStatus()
-             : ReportOutputs(roster, *table[0], instance, findings);
+  return findings.empty() ? absl::OkStatus()
+                          : ReportOutputs(view, *table[0], instance, findings);
 }
 
-bool AreSmall(const Roster& roster, const Table& table) {
-  for (int rank = 0; rank < roster.size(); ++rank) {
+bool AreSmall(const GroupView& view, const Table& table) {
+  for (int rank = 0; rank < view.size(); ++rank) {
     if (InputBytesOf(*table[rank]) >
-        roster.InlineLimit(roster.members[rank].worker)) {
+        view.InlineLimit(view.members[rank].worker)) {
       return false;
     }
   }
   return true;
 }
 
-Path ChoosePath(const Roster& roster, const Table& table, bool rides) {
-  if (TakesNccl(roster, table)) return Path::kNccl;
+Path ChoosePath(const GroupView& view, const Table& table, bool is_inline) {
+  if (TakesNccl(view, table)) return Path::kNccl;
   // Replicas that ask for a ring or for padding get it at any size. Output for
-  // a GPU must wait for its stream, which only a lane can do.
-  const bool is_inline =
-      rides && table[0]->hint != Hint::kRing && !table[0]->padded &&
+  // a GPU must wait for its stream, which only a pipeline can do.
+  const bool stays_inline =
+      is_inline && table[0]->hint != Hint::kRing && !table[0]->padded &&
       std::none_of(table.begin(), table.end(),
                    [](const auto& descriptor) { return descriptor->on_gpu; });
-  return is_inline ? Path::kInline : Path::kLane;
+  return stays_inline ? Path::kInline : Path::kPipeline;
 }
 
 // For valid descriptors, whose inputs are taken as they are.
-absl::StatusOr<Agreement> AgreeAsGiven(const Roster& roster,
+absl::StatusOr<Agreement> AgreeAsGiven(const GroupView& view,
                                        const Instance& instance,
-                                       const Table& table, bool rides) {
+                                       const Table& table, bool is_inline) {
   for (size_t rank = 1; rank < table.size(); ++rank) {
     if (!Matches(*table[rank - 1], *table[rank])) {
-      return ExplainMismatch(roster, instance, table);
+      return ExplainMismatch(view, instance, table);
     }
   }
-  const Path path = ChoosePath(roster, table, rides);
+  const Path path = ChoosePath(view, table, is_inline);
   // Whether small inputs did ride depends on what else was in flight, and a
   // result must not.
-  const bool small = AreSmall(roster, table);
+  const bool small = AreSmall(view, table);
   Agreement agreement{path, OutcomesOf(table, small ? Path::kInline : path)};
   agreement.small = small;
-  if (absl::Status status = CheckOutputs(roster, instance, table, agreement);
+  if (absl::Status status = CheckOutputs(view, instance, table, agreement);
       !status.ok()) {
     return status;
   }
   return agreement;
 }
 
-absl::StatusOr<Agreement> AgreeAdapted(const Roster& roster,
+absl::StatusOr<Agreement> AgreeAdapted(const GroupView& view,
                                        const Instance& instance,
-                                       const Table& given, bool rides) {
+                                       const Table& given, bool is_inline) {
   auto [table, objections] = AdaptInputs(given);
   if (!objections.empty()) {
-    return Report(absl::StatusCode::kInvalidArgument,
-                  absl::StrCat("Bad argument in ",
-                               Title(roster, *given[0], instance), "."),
-                  roster, objections);
+    return ErrorWithFindings(
+        absl::StatusCode::kInvalidArgument,
+        absl::StrCat("Bad argument in ", Title(view, *given[0], instance), "."),
+        view, objections);
   }
   // An input may have grown past a limit.
-  if (absl::Status status = CheckArguments(roster, instance, table);
+  if (absl::Status status = CheckArguments(view, instance, table);
       !status.ok()) {
     return status;
   }
-  for (int rank = 0; rank < roster.size(); ++rank)
-    rides &= !MustConvert(*given[rank], *table[rank]);
+  for (int rank = 0; rank < view.size(); ++rank)
+    is_inline &= !MustConvert(*given[rank], *table[rank]);
   absl::StatusOr<Agreement> agreement =
-      AgreeAsGiven(roster, instance, table, rides);
+      AgreeAsGiven(view, instance, table, is_inline);
   if (!agreement.ok()) return agreement;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+  for (int rank = 0; rank < view.size(); ++rank) {
     const bool converts = MustConvert(*given[rank], *table[rank]);
     if (!converts && !HasPlaceholder(*given[rank])) continue;
     if (agreement->outcomes.size() < given.size())
@@ -192,41 +191,41 @@ absl::StatusOr<Agreement> AgreeAdapted(const Roster& roster,
   return agreement;
 }
 
-absl::StatusOr<Outcome> AgreePairAsGiven(const Roster& roster,
+absl::StatusOr<Outcome> AgreeSendAsGiven(const GroupView& view,
                                          const Table& table, int from, int to) {
   const Descriptor& send = *table[from];
-  if (!Matches(send, *table[to])) return ExplainMismatch(roster, {}, table);
+  if (!Matches(send, *table[to])) return ExplainMismatch(view, {}, table);
   for (const int rank : {from, to}) {
     std::string text =
         CompareOutputs(*table[rank], rank == to ? send.inputs : Specs());
     if (text.empty()) continue;
-    return ReportOutputs(roster, send, {}, {{rank, true, std::move(text)}});
+    return ReportOutputs(view, send, {}, {{rank, true, std::move(text)}});
   }
   return Outcome{.outputs = send.inputs, .source = from};
 }
 
 }  // namespace
 
-absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
-                                const Table& table, bool rides) {
-  if (absl::Status status = CheckArguments(roster, instance, table);
+absl::StatusOr<Agreement> Agree(const GroupView& view, const Instance& instance,
+                                const Table& table, bool is_inline) {
+  if (absl::Status status = CheckArguments(view, instance, table);
       !status.ok()) {
     return status;
   }
   return HasFlexibleInputs(table)
-             ? AgreeAdapted(roster, instance, table, rides)
-             : AgreeAsGiven(roster, instance, table, rides);
+             ? AgreeAdapted(view, instance, table, is_inline)
+             : AgreeAsGiven(view, instance, table, is_inline);
 }
 
-absl::StatusOr<Outcome> AgreePair(const Roster& roster, const Table& table,
+absl::StatusOr<Outcome> AgreeSend(const GroupView& view, const Table& table,
                                   int from, int to) {
-  if (absl::Status status = CheckArguments(roster, {}, table); !status.ok()) {
+  if (absl::Status status = CheckArguments(view, {}, table); !status.ok()) {
     return status;
   }
   if (!HasPlaceholder(*table[to]))
-    return AgreePairAsGiven(roster, table, from, to);
+    return AgreeSendAsGiven(view, table, from, to);
   absl::StatusOr<Outcome> outcome =
-      AgreePairAsGiven(roster, AdaptInputs(table).table, from, to);
+      AgreeSendAsGiven(view, AdaptInputs(table).table, from, to);
   if (outcome.ok()) outcome->note = NoteOf(table[from]);
   return outcome;
 }

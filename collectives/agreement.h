@@ -12,7 +12,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "collectives/descriptor.h"
-#include "collectives/roster.h"
+#include "collectives/group_view.h"
 
 namespace muster::collectives {
 
@@ -44,14 +44,14 @@ struct Outcome {
 
 // Whether all workers have every input from the roll call, or must move them:
 // by the CPU engine, or by NCCL.
-enum class Path : uint8_t { kInline, kLane, kNccl };
+enum class Path : uint8_t { kInline, kPipeline, kNccl };
 
 struct Agreement {
   const Outcome& For(int rank) const {
     return outcomes[outcomes.size() == 1 ? 0 : rank];
   }
 
-  Path path = Path::kLane;
+  Path path = Path::kPipeline;
   // By rank, or a single one if all get the same.
   absl::InlinedVector<Outcome, 1> outcomes;
   // If any input is flexible, the table as it is once they have adapted.
@@ -63,13 +63,13 @@ struct Agreement {
 
 // The agreement, or else one error that names the ranks and fields at fault. It
 // looks for bad arguments, then for disagreement, then for outputs that cannot
-// hold the result. `rides` is whether all inputs came with the table.
-absl::StatusOr<Agreement> Agree(const Roster& roster, const Instance& instance,
-                                const Table& table, bool rides);
+// hold the result. `is_inline` is whether all inputs came with the table.
+absl::StatusOr<Agreement> Agree(const GroupView& view, const Instance& instance,
+                                const Table& table, bool is_inline);
 
 // The same for a Send and its Recv, which alone are in the table. It returns
 // the receiver's outcome; the sender's is empty.
-absl::StatusOr<Outcome> AgreePair(const Roster& roster, const Table& table,
+absl::StatusOr<Outcome> AgreeSend(const GroupView& view, const Table& table,
                                   int from, int to);
 
 }  // namespace muster::collectives

@@ -11,7 +11,7 @@
 // - A later request waits for up to kRetryWait for another member to try again,
 //   and joins that attempt. Only if none does is it told of the failure.
 //
-// Groups owns it, and only its thread may call it.
+// GroupTable owns it, and only its thread may call it.
 
 #ifndef MUSTER_COLLECTIVES_ATTEMPTS_H_
 #define MUSTER_COLLECTIVES_ATTEMPTS_H_

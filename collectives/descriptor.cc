@@ -26,8 +26,8 @@ constexpr std::array<Traits, 14> kTraits = {{
     {.name = "scatter", .cuts = true, .from_root = true},
     {.name = "reduce_scatter", .reduces = true, .cuts = true},
     {.name = "all_to_all", .joins = true, .cuts = true},
-    {.name = "send", .pairwise = true},
-    {.name = "recv", .pairwise = true},
+    {.name = "send", .point_to_point = true},
+    {.name = "recv", .point_to_point = true},
     {.name = "the creation"},
 }};
 
@@ -233,7 +233,7 @@ absl::Status ValidateRoot(const Descriptor& descriptor, int rank, int size) {
     return Invalid("there is no rank ", descriptor.root, " in a group of ",
                    size);
   }
-  if (traits.pairwise && descriptor.root == rank) {
+  if (traits.point_to_point && descriptor.root == rank) {
     return Invalid("a replica cannot send to itself");
   }
   return absl::OkStatus();
@@ -328,7 +328,7 @@ std::string Title(const Descriptor& descriptor, const Instance& instance) {
                     "\"");
   }
   if (instance.key) absl::StrAppend(&title, " with key ", *instance.key);
-  if (traits.pairwise) {
+  if (traits.point_to_point) {
     absl::StrAppend(
         &title, descriptor.collective == Collective::kSend ? " to " : " from ",
         descriptor.root == kAll ? "any rank" : FormatRanks({descriptor.root}),

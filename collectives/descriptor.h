@@ -43,8 +43,8 @@ enum class Collective : uint8_t {
 // Stands for every rank, or every worker. As a Recv's root, it is any rank.
 inline constexpr int kAll = -1;
 
-// What moves a call's tensors. The values are those of muster.v1.Engine.
-enum class Engine : uint8_t { kNone, kCpu, kNccl };
+// What moves a call's tensors. The values are those of muster.v1.EngineKind.
+enum class EngineKind : uint8_t { kNone, kCpu, kNccl };
 
 // What a collective makes of a descriptor. It ignores the other fields.
 struct Traits {
@@ -59,10 +59,10 @@ struct Traits {
   bool from_root = false;
   bool to_root = false;
   // Concerns the replica and the root alone, and matches by `tag`.
-  bool pairwise = false;
+  bool point_to_point = false;
 
   bool has_axis() const { return joins || cuts; }
-  bool has_root() const { return from_root || to_root || pairwise; }
+  bool has_root() const { return from_root || to_root || point_to_point; }
 };
 
 const Traits& TraitsOf(Collective collective);

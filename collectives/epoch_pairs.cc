@@ -1,31 +1,31 @@
-// An Epoch's Sends and Recvs. Their roll call has two voices: the sender's
-// worker makes an Offer, and the receiver's worker checks it and returns a
-// Receipt.
+// A GroupState's Sends and Recvs. Their roll call has two voices: the sender's
+// worker makes a SendRequest, and the receiver's worker checks it and returns a
+// SendAck.
 
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/epoch.h"
 #include "collectives/fault.h"
 #include "collectives/gpu/engine_choice.h"
-#include "collectives/gpu/nccl_lane.h"
+#include "collectives/gpu/nccl_engine.h"
+#include "collectives/group_state.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
 
 namespace muster::collectives {
 
-void Epoch::SubmitPair(int rank, Submission submission, absl::Time now) {
+void GroupState::SubmitPair(int rank, Submission submission, absl::Time now) {
   // With no partner, there is nobody else to tell.
   const Descriptor& descriptor = submission.descriptor;
-  absl::Status status = ValidateRoot(descriptor, rank, roster_.size());
+  absl::Status status = ValidateRoot(descriptor, rank, view_.size());
   if (submission.key) {
     status.Update(absl::InvalidArgumentError("it takes a tag, and no key"));
   }
   if (!status.ok()) {
-    return submission.port->Fail(Report(
+    return submission.buffers->Fail(ErrorWithFindings(
         status.code(),
-        absl::StrCat("Bad argument in ", Title(roster_, descriptor, {}), "."),
-        roster_, {{rank, true, std::string(status.message())}}));
+        absl::StrCat("Bad argument in ", Title(view_, descriptor, {}), "."),
+        view_, {{rank, true, std::string(status.message())}}));
   }
   if (status = PartnerError(rank, descriptor.root); !status.ok()) {
     return TurnAway(rank, submission, status, now);
@@ -34,150 +34,158 @@ void Epoch::SubmitPair(int rank, Submission submission, absl::Time now) {
   Call& call = roll_call_.EnterAlone(rank, std::move(submission), now);
   NoteActivity(rank, call, now);
   if (call.table[rank]->collective == Collective::kRecv) {
-    if (std::optional<Offer> offer = mailroom_.Ask(rank, call)) {
-      Match(*offer, call, now);
+    if (std::optional<SendRequest> send_request =
+            match_queue_.Ask(rank, call)) {
+      Match(*send_request, call, now);
     }
     return;
   }
-  mailroom_.Expect(call);
-  Offer offer = {call.serial, rank, call.table[rank], call.inputs[rank]};
-  const int worker = roster_.members[*call.partner].worker;
-  if (worker != roster_.self) return Send(worker, std::move(offer));
-  if (Call* recv = mailroom_.Post(offer)) Match(offer, *recv, now);
+  match_queue_.Expect(call);
+  SendRequest send_request = {call.serial, rank, call.table[rank],
+                              call.inputs[rank]};
+  const int worker = view_.members[*call.partner].worker;
+  if (worker != view_.self) return Send(worker, std::move(send_request));
+  if (Call* recv = match_queue_.Post(send_request))
+    Match(send_request, *recv, now);
 }
 
 // A Recv from any rank may have been waiting for the very one that died, but
 // not for one that left in good order, since a Send ends only once it is
 // received.
-absl::Status Epoch::PartnerError(int rank, int partner) const {
+absl::Status GroupState::PartnerError(int rank, int partner) const {
   if (partner != kAll) return left_[partner].error;
   if (!disorder_.ok()) return disorder_;
-  for (int other = 0; other < roster_.size(); ++other) {
+  for (int other = 0; other < view_.size(); ++other) {
     if (other != rank && left_[other].error.ok()) return absl::OkStatus();
   }
   return error_;
 }
 
-void Epoch::FailIfForsaken(Call& call, absl::Time now) {
+void GroupState::FailIfForsaken(Call& call, absl::Time now) {
   if (call.missing_rows == 0) return;
-  int rank = roster_.local().first_rank;
+  int rank = view_.local().first_rank;
   while (call.table[rank] == nullptr) ++rank;
   const absl::Status error = PartnerError(rank, *call.partner);
   if (error.ok()) return;
-  if (mailroom_.TakeSend(call.serial) == nullptr)
-    mailroom_.Withdraw(rank, call);
+  if (match_queue_.TakeSend(call.serial) == nullptr)
+    match_queue_.Withdraw(rank, call);
   FailCall(call, error, now);
   roll_call_.Drop(call);
 }
 
-void Epoch::On(int worker, Offer offer, absl::Time now) {
-  const Descriptor& send = *offer.descriptor;
-  const bool sound = IsOn(worker, offer.rank) &&
-                     IsOn(roster_.self, send.root) &&
-                     send.collective == Collective::kSend &&
-                     mailroom_.BytesFrom(offer.rank) <= 2 * kMaxBytesInFlight &&
-                     (!offer.input || !Validate(send).ok() ||
-                      offer.input->size() == InputBytesOf(send));
+void GroupState::On(int worker, SendRequest send_request, absl::Time now) {
+  const Descriptor& send = *send_request.descriptor;
+  const bool sound =
+      IsOn(worker, send_request.rank) && IsOn(view_.self, send.root) &&
+      send.collective == Collective::kSend &&
+      match_queue_.BytesFrom(send_request.rank) <= 2 * kMaxBytesInFlight &&
+      (!send_request.input || !Validate(send).ok() ||
+       send_request.input->size() == InputBytesOf(send));
   if (!sound) return Reject(worker, "a malformed offer", now);
   // The sender is about to hear that its partner has left.
   if (!left_[send.root].error.ok()) return;
-  if (offer.input) offer.input = offer.input->Copy();
-  if (Call* recv = mailroom_.Post(offer)) Match(offer, *recv, now);
+  if (send_request.input) send_request.input = send_request.input->Copy();
+  if (Call* recv = match_queue_.Post(send_request))
+    Match(send_request, *recv, now);
 }
 
-void Epoch::Match(const Offer& offer, Call& recv, absl::Time now) {
-  recv.table[offer.rank] = offer.descriptor;
+void GroupState::Match(const SendRequest& send_request, Call& recv,
+                       absl::Time now) {
+  recv.table[send_request.rank] = send_request.descriptor;
   recv.missing_rows = 0;
   recv.agreed = now;
-  absl::StatusOr<Outcome> outcome =
-      AgreePair(roster_, recv.table, offer.rank, offer.descriptor->root);
-  const int to = offer.descriptor->root;
-  // Only a lane waits for a receiver that does not read, and holds its senders
-  // back meanwhile.
+  absl::StatusOr<Outcome> outcome = AgreeSend(
+      view_, recv.table, send_request.rank, send_request.descriptor->root);
+  const int to = send_request.descriptor->root;
+  // Only a pipeline waits for a receiver that does not read, and holds its
+  // senders back meanwhile.
   const bool moves =
-      outcome.ok() && InputBytesOf(*offer.descriptor) > 0 &&
-      (!offer.input || recv.table[to]->on_gpu ||
-       recv.seats[to - roster_.local().first_rank].port->Backlogged());
-  if (moves && error_.ok() && TakesNccl(roster_, recv.table)) {
+      outcome.ok() && InputBytesOf(*send_request.descriptor) > 0 &&
+      (!send_request.input || recv.table[to]->on_gpu ||
+       recv.participants[to - view_.local().first_rank].buffers->Backlogged());
+  if (moves && error_.ok() && TakesNccl(view_, recv.table)) {
     Nccl().Connect();
-    matched_.push_back({offer, &recv, *std::move(outcome)});
+    matched_.push_back({send_request, &recv, *std::move(outcome)});
   } else {
-    Accept(offer, recv, outcome, moves ? Engine::kCpu : Engine::kNone, now);
+    Accept(send_request, recv, outcome,
+           moves ? EngineKind::kCpu : EngineKind::kNone, now);
   }
 }
 
-void Epoch::Accept(const Offer& offer, Call& recv,
-                   const absl::StatusOr<Outcome>& outcome, Engine engine,
-                   absl::Time now) {
-  const int from = offer.rank;
-  const int to = offer.descriptor->root;
-  const int worker = roster_.members[from].worker;
-  const bool moves = engine != Engine::kNone;
-  if (worker != roster_.self) {
-    Send(worker, Receipt{offer.id, outcome.status(), engine});
+void GroupState::Accept(const SendRequest& send_request, Call& recv,
+                        const absl::StatusOr<Outcome>& outcome,
+                        EngineKind engine, absl::Time now) {
+  const int from = send_request.rank;
+  const int to = send_request.descriptor->root;
+  const int worker = view_.members[from].worker;
+  const bool moves = engine != EngineKind::kNone;
+  if (worker != view_.self) {
+    Send(worker, SendAck{send_request.id, outcome.status(), engine});
   } else if (!moves) {
-    On(worker, Receipt{offer.id, outcome.status()}, now);
+    On(worker, SendAck{send_request.id, outcome.status()}, now);
   } else {
     // Both ends are here, and become one call.
-    Call& send = *mailroom_.TakeSend(offer.id);
-    const int local = from - roster_.local().first_rank;
-    recv.seats[local] = std::move(send.seats[local]);
-    recv.seats[local].port->Begin({});
+    Call& send = *match_queue_.TakeSend(send_request.id);
+    const int local = from - view_.local().first_rank;
+    recv.participants[local] = std::move(send.participants[local]);
+    recv.participants[local].buffers->Begin({});
     roll_call_.Drop(send);
   }
 
   if (moves) {
-    recv.seats[to - roster_.local().first_rank].port->Begin(*outcome);
-    return MovePair(recv, offer.id, from, to, engine);
+    recv.participants[to - view_.local().first_rank].buffers->Begin(*outcome);
+    return MovePair(recv, send_request.id, from, to, engine);
   }
   if (outcome.ok()) {
-    recv.engine = Engine::kCpu;
-    End(recv, absl::StatusCode::kOk, now, [&](int /*rank*/, Port& port) {
-      port.Answer(*outcome, offer.input.value_or(Bytes()));
-    });
+    recv.engine = EngineKind::kCpu;
+    End(recv, absl::StatusCode::kOk, now,
+        [&](int /*rank*/, CallBuffers& buffers) {
+          buffers.Answer(*outcome, send_request.input.value_or(Bytes()));
+        });
   } else {
     FailCall(recv, outcome.status(), now);
   }
   roll_call_.Drop(recv);
 }
 
-void Epoch::MovePair(Call& call, int64_t id, int from, int to, Engine engine) {
-  Plan plan = MakePairPlan(roster_, from, to, InputBytesOf(*call.table[from]));
-  std::vector<int> workers = {roster_.members[from].worker,
-                              roster_.members[to].worker};
+void GroupState::MovePair(Call& call, int64_t id, int from, int to,
+                          EngineKind engine) {
+  Plan plan = MakeSendPlan(view_, from, to, InputBytesOf(*call.table[from]));
+  std::vector<int> workers = {view_.members[from].worker,
+                              view_.members[to].worker};
   call.engine = engine;
-  if (engine == Engine::kCpu)
+  if (engine == EngineKind::kCpu)
     return PairLane(workers[0], workers[1]).Add(call, std::move(plan));
   if (workers[0] == workers[1]) workers.pop_back();
   Nccl().Add(call, std::move(plan), {{.number = id}, from}, std::move(workers));
 }
 
-void Epoch::On(int worker, const Receipt& receipt, absl::Time now) {
-  Call* send = mailroom_.TakeSend(receipt.id);
+void GroupState::On(int worker, const SendAck& send_ack, absl::Time now) {
+  Call* send = match_queue_.TakeSend(send_ack.id);
   if (send == nullptr || !IsOn(worker, *send->partner)) {
     return Reject(worker, "a receipt for no offer", now);
   }
-  int from = roster_.local().first_rank;
+  int from = view_.local().first_rank;
   while (send->table[from] == nullptr) ++from;
-  const bool sound = receipt.engine == Engine::kNone
+  const bool sound = send_ack.engine == EngineKind::kNone
                          ? send->inputs[from].has_value()
                          : InputBytesOf(*send->table[from]) > 0 &&
-                               (receipt.engine == Engine::kCpu ||
-                                TakesNccl(roster_, send->table));
-  if (receipt.error.ok() && !sound)
+                               (send_ack.engine == EngineKind::kCpu ||
+                                TakesNccl(view_, send->table));
+  if (send_ack.error.ok() && !sound)
     return Reject(worker, "a receipt for the wrong engine", now);
   send->agreed = now;
-  if (!receipt.error.ok()) {
-    FailCall(*send, receipt.error, now);
-  } else if (receipt.engine == Engine::kNone) {
-    send->engine = Engine::kCpu;
+  if (!send_ack.error.ok()) {
+    FailCall(*send, send_ack.error, now);
+  } else if (send_ack.engine == EngineKind::kNone) {
+    send->engine = EngineKind::kCpu;
     End(*send, absl::StatusCode::kOk, now,
-        [](int /*rank*/, Port& port) { port.Answer({}, {}); });
+        [](int /*rank*/, CallBuffers& buffers) { buffers.Answer({}, {}); });
   } else {
     send->missing_rows = 0;
-    send->seats[from - roster_.local().first_rank].port->Begin({});
-    MovePair(*send, receipt.id, from, *send->partner, receipt.engine);
-    // It has arrived, as far as an inquest is concerned.
+    send->participants[from - view_.local().first_rank].buffers->Begin({});
+    MovePair(*send, send_ack.id, from, *send->partner, send_ack.engine);
+    // It has arrived, as far as a stall inspection is concerned.
     send->table[*send->partner] = send->table[from];
     return;
   }

@@ -45,24 +45,24 @@ absl::Status Carrying(absl::Status error, const absl::Status& cause) {
   return error;
 }
 
-absl::Status CauseOf(const Roster& roster, const absl::Status& error) {
+absl::Status CauseOf(const GroupView& view, const absl::Status& error) {
   if (absl::Status carried = CarriedBy(error); !carried.ok()) return carried;
   std::vector<int> ranks;
   for (const int rank : RanksAtFault(error)) {
-    if (rank >= 0 && rank < roster.size())
-      ranks.push_back(roster.members[rank].world_rank);
+    if (rank >= 0 && rank < view.size())
+      ranks.push_back(view.members[rank].world_rank);
   }
   return Fault(error.code(), error.message(), ranks);
 }
 
-absl::Status Following(const Roster& roster, const absl::Status& error,
+absl::Status Following(const GroupView& view, const absl::Status& error,
                        const absl::Status& cause) {
   if (cause.ok()) return error;
   return Carrying(Fault(error.code(),
                         absl::StrCat(error.message(), "\n  It had been told: ",
                                      absl::StrReplaceAll(cause.message(),
                                                          {{"\n", "\n  "}})),
-                        roster.FromWorld(RanksAtFault(cause))),
+                        view.FromWorld(RanksAtFault(cause))),
                   cause);
 }
 

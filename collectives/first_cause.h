@@ -14,7 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
-#include "collectives/roster.h"
+#include "collectives/group_view.h"
 
 namespace muster::collectives {
 
@@ -23,11 +23,11 @@ inline constexpr absl::string_view kLeft = "left";
 inline constexpr absl::string_view kCalledReform = "called reform";
 
 // The cause of an error of the group: the one that it carries, or else itself.
-absl::Status CauseOf(const Roster& roster, const absl::Status& error);
+absl::Status CauseOf(const GroupView& view, const absl::Status& error);
 
 // `error`, which a replica brought about after it was told of `cause`. It
 // quotes the cause, carries it, and blames the members that the cause blames.
-absl::Status Following(const Roster& roster, const absl::Status& error,
+absl::Status Following(const GroupView& view, const absl::Status& error,
                        const absl::Status& cause);
 
 // These two let a carried cause cross the wire. OK stands for none.
@@ -35,8 +35,8 @@ absl::Status CarriedBy(const absl::Status& error);
 absl::Status Carrying(absl::Status error, const absl::Status& cause);
 
 // The errors that a worker's replicas have been told, in any group, and may be
-// reacting to. Ranks are the world's. Groups owns it, and only its thread may
-// call it.
+// reacting to. Ranks are the world's. GroupTable owns it, and only its thread
+// may call it.
 class LastErrors {
  public:
   // In rising order of weight.

@@ -357,7 +357,7 @@ Adapted AdaptInputs(const Table& table) {
     if (descriptor == nullptr) continue;
     if (descriptor->collective == Collective::kSend)
       return AdaptToSource(table, *descriptor);
-    if (descriptor->traits().pairwise) continue;
+    if (descriptor->traits().point_to_point) continue;
     return descriptor->traits().from_root
                ? AdaptToSource(table, *table[descriptor->root])
                : AdaptToEachOther(table);

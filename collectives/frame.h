@@ -25,8 +25,8 @@ struct Row {
   Table descriptors;
   // Their inputs one after another, if all are small enough to ride along.
   std::optional<Bytes> inputs;
-  // As in Grant, for the lane that this call would take.
-  int64_t grant = 0;
+  // As in Credit, for the pipeline that this call would take.
+  int64_t credit = 0;
   int latest = 0;  // Which of the worker's replicas came last.
 };
 
@@ -38,40 +38,41 @@ struct Segment {
     kAccumulator,  // To be combined.
   };
 
-  int lane = 0;
+  int pipeline = 0;
   int64_t stripe = 0;
   int block = 0;
   Form form = Form::kFinal;
   Bytes bytes;
-  int64_t grant = 0;  // As in Grant.
+  int64_t credit = 0;  // As in Credit.
 };
 
 // The sender has room for segments of the stripes below `limit`.
-struct Grant {
-  int lane = 0;
+struct Credit {
+  int pipeline = 0;
   int64_t limit = 0;
 };
 
 // From the first worker: the oldest call of this key that has tensors to move
-// is next in the keyed lane.
-struct Launch {
+// is next in the keyed pipeline.
+struct NextKeyed {
   int64_t key = 0;
 };
 
 // A replica's Send, for the worker of the rank that it names.
-struct Offer {
+struct SendRequest {
   int64_t id = 0;
   int rank = 0;
   std::shared_ptr<const Descriptor> descriptor;
   std::optional<Bytes> input;  // If it is small enough to ride along.
 };
 
-// A Recv has matched an Offer. Unless an engine has its bytes to move, the call
-// is over. For the CPU engine, it is next in the lane between the two workers.
-struct Receipt {
+// A Recv has matched a SendRequest. Unless an engine has its bytes to move, the
+// call is over. For the CPU engine, it is next in the pipeline between the two
+// workers.
+struct SendAck {
   int64_t id = 0;
   absl::Status error;
-  Engine engine = Engine::kNone;
+  EngineKind engine = EngineKind::kNone;
 };
 
 // From the first worker: NCCL's unique id for this group and epoch. To it, and
@@ -83,16 +84,16 @@ struct NcclId {
 // The sender's progress with an NCCL call, for the call's other workers.
 struct NcclVote {
   // Calls with one ticket are voted on first in, first out. A Send has its
-  // offer's id for a number.
-  struct Ticket {
-    auto operator<=>(const Ticket&) const = default;
+  // send request's id for a number.
+  struct CallId {
+    auto operator<=>(const CallId&) const = default;
 
     Instance instance;
     std::optional<int> sender;
   };
   static constexpr int64_t kFinished = 0;
 
-  Ticket ticket;
+  CallId call;
   // A proposal for the LaunchQueue, which says that the sender could launch.
   int64_t stamp = kFinished;
 };
@@ -101,14 +102,14 @@ struct NcclVote {
 // go on, as do Sends and Recvs between other replicas, and all others fail.
 struct Departure {
   int rank = 0;
-  std::string deed;  // Completes "rank 2 ...".
+  std::string event;  // Completes "rank 2 ...".
   // Whether it said that it was leaving, and neither for the next epoch nor
   // because it had been told of a loss.
   bool orderly = false;
   // Why the sender's calls fail, which may be an earlier departure.
   absl::Status error;
   // Whether all calls must fail. The Break that says so may never be read, if
-  // this frame is followed by a Farewell.
+  // this frame is followed by a Goodbye.
   bool broken = false;
   // The first cause of the error that it had been told, if it leaves for one.
   absl::Status cause;
@@ -116,7 +117,7 @@ struct Departure {
 
 // The sender is exiting. Its replicas have left, and it has sent all that it
 // owes.
-struct Farewell {};
+struct Goodbye {};
 
 // Every call of the epoch fails with `error`. It also takes the place of a
 // broken epoch's heartbeats, for a peer whose link was down at the time.
@@ -131,14 +132,14 @@ struct Refusal {
 };
 
 // Asks which of the receiver's replicas hold up a call.
-struct Inquiry {
+struct StallQuery {
   int64_t id = 0;
   Instance instance;
 };
 
-struct Testimony {
+struct StallReport {
   // Its ranks are the world's.
-  struct Holdup {
+  struct StalledRank {
     int rank = 0;
     // Whether it has yet to make the call, or else has stopped moving tensors.
     bool absent = false;
@@ -150,9 +151,9 @@ struct Testimony {
   };
 
   int64_t id = 0;
-  std::vector<Holdup> holdups;
+  std::vector<StalledRank> stalled_ranks;
   // None of the sender's replicas has made the subgroup, so all are absent.
-  // The holdups then say what any of its replicas does instead.
+  // The stalled ranks then say what any of its replicas does instead.
   bool no_such_group = false;
 };
 
@@ -164,9 +165,9 @@ struct Heartbeat {
 };
 
 struct Frame {
-  using Body = std::variant<Heartbeat, Row, Segment, Grant, Launch, Offer,
-                            Receipt, NcclId, NcclVote, Departure, Farewell,
-                            Break, Refusal, Inquiry, Testimony>;
+  using Body = std::variant<Heartbeat, Row, Segment, Credit, NextKeyed,
+                            SendRequest, SendAck, NcclId, NcclVote, Departure,
+                            Goodbye, Break, Refusal, StallQuery, StallReport>;
 
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.
@@ -175,8 +176,8 @@ struct Frame {
       return !beat->on_data_link;
     }
     return std::holds_alternative<Break>(body) ||
-           std::holds_alternative<Inquiry>(body) ||
-           std::holds_alternative<Testimony>(body);
+           std::holds_alternative<StallQuery>(body) ||
+           std::holds_alternative<StallReport>(body);
   }
 
   uint64_t group_key = 0;

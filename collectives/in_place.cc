@@ -20,10 +20,10 @@ constexpr int64_t kBytesPerThread = int64_t{4} << 20;
 constexpr int64_t kMostThreads = 8;
 
 // How often the pass copies each place of a stripe, in all its blocks.
-int64_t CopiesOf(const Roster& roster, const Pass& pass) {
+int64_t CopiesOf(const GroupView& view, const Pass& pass) {
   int64_t copies = 0;
   for (const Block& block : pass.blocks)
-    copies += block.source == kAll || block.target == kAll ? roster.size() : 1;
+    copies += block.source == kAll || block.target == kAll ? view.size() : 1;
   return copies;
 }
 
@@ -35,15 +35,16 @@ int64_t UnitsIn(int64_t bytes, const Pass& pass) {
 class Spaces {
  public:
   explicit Spaces(const Call& call) {
-    for (const Call::Seat& seat : call.seats)
-      mapped_.push_back(seat.port ? seat.port->mapped() : Port::Mapped());
+    for (const Call::LocalParticipant& participant : call.participants)
+      mapped_.push_back(participant.buffers ? participant.buffers->mapped()
+                                            : CallBuffers::Mapped());
   }
 
   bool Hold(const Block& block) const {
-    for (const Port::Mapped& source : Of(block.source)) {
+    for (const CallBuffers::Mapped& source : Of(block.source)) {
       if (block.from.size() > 0 && source.input.empty()) return false;
     }
-    for (const Port::Mapped& target : Of(block.target)) {
+    for (const CallBuffers::Mapped& target : Of(block.target)) {
       if (block.to.size() > 0 && target.output == nullptr) return false;
     }
     return true;
@@ -58,10 +59,10 @@ class Spaces {
         block.to.Slice(begin * pass.output_unit(), end * pass.output_unit());
     if (to.size() == 0) return;  // It is past the block's end, or all padding.
     Operands operands;
-    for (const Port::Mapped& source : Of(block.source))
+    for (const CallBuffers::Mapped& source : Of(block.source))
       operands.push_back({.bytes = from.Extract({source.input, nullptr})});
     absl::InlinedVector<std::byte*, 8> outputs;
-    for (const Port::Mapped& target : Of(block.target))
+    for (const CallBuffers::Mapped& target : Of(block.target))
       outputs.push_back(target.output);
     if (pass.kernel == nullptr) {
       for (std::byte* output : outputs) to.Spread(operands[0].bytes, output);
@@ -72,39 +73,39 @@ class Spaces {
   }
 
  private:
-  absl::Span<const Port::Mapped> Of(int rank) const {
+  absl::Span<const CallBuffers::Mapped> Of(int rank) const {
     if (rank == kAll) return mapped_;
     return {&mapped_[rank], 1};
   }
 
-  absl::InlinedVector<Port::Mapped, 8> mapped_;
+  absl::InlinedVector<CallBuffers::Mapped, 8> mapped_;
 };
 
 }  // namespace
 
-std::optional<int64_t> InPlaceLength(const Roster& roster, const Call& call,
+std::optional<int64_t> InPlaceLength(const GroupView& view, const Call& call,
                                      const Pass& pass) {
-  if (roster.num_workers() > 1) return std::nullopt;
+  if (view.num_workers() > 1) return std::nullopt;
   const Spaces spaces(call);
   for (const Block& block : pass.blocks) {
     if (!spaces.Hold(block)) return std::nullopt;
   }
   // Whole cache lines, so that threads share none.
-  const int64_t bytes = kBytesAtOnce / CopiesOf(roster, pass) / 64 * 64;
+  const int64_t bytes = kBytesAtOnce / CopiesOf(view, pass) / 64 * 64;
   // Small segments make for many stripes here too.
-  return UnitsIn(std::min(bytes, 64 * roster.segment_bytes), pass);
+  return UnitsIn(std::min(bytes, 64 * view.segment_bytes), pass);
 }
 
-void RunInPlace(const Roster& roster, const Call& call, const Pass& pass,
-                int64_t begin, int64_t end, Team& team) {
+void RunInPlace(const GroupView& view, const Call& call, const Pass& pass,
+                int64_t begin, int64_t end, ThreadPool& pool) {
   const Spaces spaces(call);
   const int64_t length = UnitsIn(kPieceBytes, pass);
   const int64_t blocks = std::ssize(pass.blocks);
   const int64_t bytes =
-      (end - begin) * pass.partial_unit() * CopiesOf(roster, pass);
-  const auto threads = static_cast<int>(std::min<int64_t>(
-      {bytes / kBytesPerThread, roster.size(), kMostThreads}));
-  team.ForEach((end - begin + length - 1) / length * blocks, threads,
+      (end - begin) * pass.partial_unit() * CopiesOf(view, pass);
+  const auto threads = static_cast<int>(
+      std::min<int64_t>({bytes / kBytesPerThread, view.size(), kMostThreads}));
+  pool.ForEach((end - begin + length - 1) / length * blocks, threads,
                [&](int64_t piece) {
                  const int64_t first = begin + piece / blocks * length;
                  spaces.Run(pass, pass.blocks[piece % blocks], first,

@@ -9,21 +9,21 @@
 #include <cstdint>
 #include <optional>
 
+#include "collectives/group_view.h"
 #include "collectives/plan.h"
 #include "collectives/roll_call.h"
-#include "collectives/roster.h"
-#include "collectives/team.h"
+#include "collectives/thread_pool.h"
 
 namespace muster::collectives {
 
 // How many units of each block to run at once, if the pass can run in place.
 // The call's ports have heard Begin.
-std::optional<int64_t> InPlaceLength(const Roster& roster, const Call& call,
+std::optional<int64_t> InPlaceLength(const GroupView& view, const Call& call,
                                      const Pass& pass);
 
 // Runs the units [begin, end) of each block, as far as it has them.
-void RunInPlace(const Roster& roster, const Call& call, const Pass& pass,
-                int64_t begin, int64_t end, Team& team);
+void RunInPlace(const GroupView& view, const Call& call, const Pass& pass,
+                int64_t begin, int64_t end, ThreadPool& pool);
 
 }  // namespace muster::collectives
 

@@ -7,14 +7,14 @@
 #include <cstdint>
 
 #include "collectives/bytes.h"
+#include "collectives/group_view.h"
 #include "collectives/plan.h"
 #include "collectives/roll_call.h"
-#include "collectives/roster.h"
 
 namespace muster::collectives {
 
 // The output of `rank`, which has `size` bytes.
-Bytes RunInline(const Roster& roster, const Call& call, const Plan& plan,
+Bytes RunInline(const GroupView& view, const Call& call, const Plan& plan,
                 int rank, int64_t size);
 
 }  // namespace muster::collectives

@@ -52,7 +52,7 @@ constexpr std::array<Field, 12> kFields = {{
     {"Collective", "collectives",
      [](D a, D b) {
        return a.collective == b.collective ||
-              (a.traits().pairwise && b.traits().pairwise);
+              (a.traits().point_to_point && b.traits().point_to_point);
      },
      [](D d) { return std::string(d.traits().name); }},
     {"Name", "names", [](D a, D b) { return a.name == b.name; },
@@ -78,7 +78,7 @@ constexpr std::array<Field, 12> kFields = {{
     {"Root", "roots",
      [](D a, D b) {
        return !a.traits().has_root() || !b.traits().has_root() ||
-              a.traits().pairwise || a.root == b.root;
+              a.traits().point_to_point || a.root == b.root;
      },
      [](D d) { return absl::StrCat("root ", d.root); }},
     {"Shape", "dense shapes",
@@ -134,7 +134,8 @@ int UnequalDimension(D a, D b, size_t tensor) {
 // The first tensor that differs in dtype or shape.
 int UnequalTensor(D a, D b) {
   // Those who take what comes need not know what that is.
-  if (a.collective == Collective::kScatter || a.traits().pairwise) return kNone;
+  if (a.collective == Collective::kScatter || a.traits().point_to_point)
+    return kNone;
   for (size_t i = 0; i < std::min(a.inputs.size(), b.inputs.size()); ++i) {
     if (a.inputs[i].dtype != b.inputs[i].dtype ||
         a.inputs[i].shape.size() != b.inputs[i].shape.size() ||
@@ -258,7 +259,7 @@ bool Matches(const Descriptor& a, const Descriptor& b) {
          UnequalTensor(a, b) == kNone;
 }
 
-absl::Status ExplainMismatch(const Roster& roster, const Instance& instance,
+absl::Status ExplainMismatch(const GroupView& view, const Instance& instance,
                              const Table& table) {
   const Descriptor& majority = *table[FindMajority(table)];
   Differences differences(majority);
@@ -266,22 +267,24 @@ absl::Status ExplainMismatch(const Roster& roster, const Instance& instance,
     if (descriptor != nullptr) differences.Add(*descriptor);
   }
   std::vector<Finding> findings;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+  for (int rank = 0; rank < view.size(); ++rank) {
     if (table[rank] == nullptr) continue;
     findings.push_back({.rank = rank,
                         .at_fault = !Matches(majority, *table[rank]),
                         .text = differences.Show(*table[rank])});
   }
-  return Report(absl::StatusCode::kInvalidArgument,
-                absl::StrCat(differences.title(), " mismatch in ",
-                             Title(roster, majority, instance), ": ",
-                             differences.subjects(), " must be equal."),
-                roster, findings);
+  return ErrorWithFindings(
+      absl::StatusCode::kInvalidArgument,
+      absl::StrCat(differences.title(), " mismatch in ",
+                   Title(view, majority, instance), ": ",
+                   differences.subjects(), " must be equal."),
+      view, findings);
 }
 
-absl::Status Report(absl::StatusCode code, absl::string_view headline,
-                    const Roster& roster,
-                    const std::vector<Finding>& findings) {
+absl::Status ErrorWithFindings(absl::StatusCode code,
+                               absl::string_view headline,
+                               const GroupView& view,
+                               const std::vector<Finding>& findings) {
   struct Line {
     const Finding* finding;
     std::vector<int> ranks;
@@ -310,7 +313,7 @@ absl::Status Report(absl::StatusCode code, absl::string_view headline,
       continue;
     }
     absl::StrAppend(&message, "\n  ",
-                    line.finding->at_fault ? roster.Describe(line.ranks)
+                    line.finding->at_fault ? view.Describe(line.ranks)
                                            : FormatRanks(line.ranks),
                     ": ", line.finding->text);
   }
@@ -318,9 +321,9 @@ absl::Status Report(absl::StatusCode code, absl::string_view headline,
   return Fault(code, message, at_fault);
 }
 
-std::string Title(const Roster& roster, const Descriptor& descriptor,
+std::string Title(const GroupView& view, const Descriptor& descriptor,
                   const Instance& instance) {
-  return absl::StrCat(Title(descriptor, instance), " of group \"", roster.group,
+  return absl::StrCat(Title(descriptor, instance), " of group \"", view.name,
                       "\"");
 }
 

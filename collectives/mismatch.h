@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "collectives/descriptor.h"
-#include "collectives/roster.h"
+#include "collectives/group_view.h"
 
 namespace muster::collectives {
 
@@ -20,7 +20,7 @@ bool Matches(const Descriptor& a, const Descriptor& b);
 // The error for a table in which not all descriptors match. It blames the ranks
 // outside the largest set that does; of equal sets, the lowest rank's wins.
 // Ranks that have no part in the call are null.
-absl::Status ExplainMismatch(const Roster& roster, const Instance& instance,
+absl::Status ExplainMismatch(const GroupView& view, const Instance& instance,
                              const Table& table);
 
 // What one rank said or did, as a line under an error's headline.
@@ -32,11 +32,13 @@ struct Finding {
 
 // The headline, then a line for each set of ranks with the same finding. The
 // findings come in rank order.
-absl::Status Report(absl::StatusCode code, absl::string_view headline,
-                    const Roster& roster, const std::vector<Finding>& findings);
+absl::Status ErrorWithFindings(absl::StatusCode code,
+                               absl::string_view headline,
+                               const GroupView& view,
+                               const std::vector<Finding>& findings);
 
 // `all_gather #41 (axis 0) of group "world"`.
-std::string Title(const Roster& roster, const Descriptor& descriptor,
+std::string Title(const GroupView& view, const Descriptor& descriptor,
                   const Instance& instance);
 
 }  // namespace muster::collectives

@@ -66,7 +66,7 @@ bool IsCheaperDense(const TensorSpec& gathered, const TensorSpec& dense) {
 void AddSparse(const Table& table, Path path, Outcome& outcome) {
   const Descriptor& first = *table[0];
   const bool may_densify =
-      path == Path::kLane &&
+      path == Path::kPipeline &&
       std::all_of(table.begin(), table.end(), [](const auto& descriptor) {
         return descriptor->can_densify;
       });

@@ -46,14 +46,14 @@ class Cursor {
 
 class Planner {
  public:
-  Planner(const Roster& roster, const Table& table, const Agreement& agreement)
-      : roster_(roster),
+  Planner(const GroupView& view, const Table& table, const Agreement& agreement)
+      : view_(view),
         table_(table),
         agreement_(agreement),
         traits_(table[0]->traits()),
         lead_(*table[traits_.from_root ? table[0]->root : 0]),
         target_(traits_.to_root ? lead_.root : kAll),
-        size_(roster.size()) {}
+        size_(view.size()) {}
 
   Plan Make() && {
     if (traits_.reduces) {
@@ -78,7 +78,7 @@ class Planner {
   }
 
  private:
-  int WorkerOf(int rank) const { return roster_.members[rank].worker; }
+  int WorkerOf(int rank) const { return view_.members[rank].worker; }
   const Outcome& outcome() const {
     return agreement_.For(target_ == kAll ? 0 : target_);
   }
@@ -123,7 +123,7 @@ class Planner {
     const Layout whole(0, InputBytesOf(lead_));
     Pass& pass = plan_.emplace_back();
     pass.blocks.push_back(Moving(lead_.root, whole, kAll, whole));
-    if (roster_.num_workers() > 2) ShareOut(pass, WorkerOf(lead_.root));
+    if (view_.num_workers() > 2) ShareOut(pass, WorkerOf(lead_.root));
   }
 
   // One block from each rank that cuts (the root, or all) to each rank.
@@ -156,7 +156,7 @@ class Planner {
   Pass& PassFor(const Kernel* kernel, int blocks, bool may_compress = true) {
     const Kernel* codec =
         may_compress && lead_.compression && kernel->input == DType::kFloat32 &&
-                roster_.num_workers() > 1 && !agreement_.small &&
+                view_.num_workers() > 1 && !agreement_.small &&
                 agreement_.path != Path::kNccl
             ? FindKernel(*lead_.compression, ReduceOp::kSum)
             : nullptr;
@@ -229,11 +229,11 @@ class Planner {
   // between cache lines. Inputs that are on every worker already need no
   // sharing, and NCCL does its own.
   void ShareOut(Pass& pass, int spared) const {
-    if (agreement_.path != Path::kLane) return;
+    if (agreement_.path != Path::kPipeline) return;
     constexpr int64_t kGrain = 64;
     const Block whole = std::move(pass.blocks.front());
     const int64_t grains = (whole.length + kGrain - 1) / kGrain;
-    const int shares = roster_.num_workers() - (spared == kNobody ? 0 : 1);
+    const int shares = view_.num_workers() - (spared == kNobody ? 0 : 1);
     const auto cut = [&](int64_t share) {
       return std::min(whole.length, grains * share / shares * kGrain);
     };
@@ -253,7 +253,7 @@ class Planner {
     }
   }
 
-  const Roster& roster_;
+  const GroupView& view_;
   const Table& table_;
   const Agreement& agreement_;
   const Traits& traits_;
@@ -266,24 +266,24 @@ class Planner {
 
 }  // namespace
 
-Plan MakePlan(const Roster& roster, const Table& table,
+Plan MakePlan(const GroupView& view, const Table& table,
               const Agreement& agreement) {
-  return Planner(roster, agreement.adapted.empty() ? table : agreement.adapted,
+  return Planner(view, agreement.adapted.empty() ? table : agreement.adapted,
                  agreement)
       .Make();
 }
 
-Plan MakePairPlan(const Roster& roster, int from, int to, int64_t bytes) {
+Plan MakeSendPlan(const GroupView& view, int from, int to, int64_t bytes) {
   const Layout whole(0, bytes);
   Plan plan(1);
   plan[0].blocks.push_back(
-      {from, whole, to, whole, bytes, roster.members[from].worker});
+      {from, whole, to, whole, bytes, view.members[from].worker});
   return plan;
 }
 
-Schedule ScheduleOf(const Roster& roster, const Pass& pass) {
+Schedule ScheduleOf(const GroupView& view, const Pass& pass) {
   const auto worker_of = [&](int rank) {
-    return rank == kAll ? kAll : roster.members[rank].worker;
+    return rank == kAll ? kAll : view.members[rank].worker;
   };
   std::vector<Route> routes;
   routes.reserve(pass.blocks.size());
@@ -291,8 +291,8 @@ Schedule ScheduleOf(const Roster& roster, const Pass& pass) {
     routes.push_back(
         {worker_of(block.source), block.home, worker_of(block.target)});
   }
-  return pass.ring ? RingSchedule(roster.num_workers(), routes)
-                   : DirectSchedule(roster.num_workers(), routes);
+  return pass.ring ? RingSchedule(view.num_workers(), routes)
+                   : DirectSchedule(view.num_workers(), routes);
 }
 
 }  // namespace muster::collectives

@@ -10,9 +10,9 @@
 #include "absl/container/inlined_vector.h"
 #include "collectives/agreement.h"
 #include "collectives/descriptor.h"
+#include "collectives/group_view.h"
 #include "collectives/kernels.h"
 #include "collectives/layout.h"
-#include "collectives/roster.h"
 #include "collectives/schedule.h"
 
 namespace muster::collectives {
@@ -53,13 +53,13 @@ struct Pass {
 using Plan = absl::InlinedVector<Pass, 1>;
 
 // The plan for a table that Agree has accepted.
-Plan MakePlan(const Roster& roster, const Table& table,
+Plan MakePlan(const GroupView& view, const Table& table,
               const Agreement& agreement);
 
 // The plan for a Send of `bytes`, of which there are some.
-Plan MakePairPlan(const Roster& roster, int from, int to, int64_t bytes);
+Plan MakeSendPlan(const GroupView& view, int from, int to, int64_t bytes);
 
-Schedule ScheduleOf(const Roster& roster, const Pass& pass);
+Schedule ScheduleOf(const GroupView& view, const Pass& pass);
 
 }  // namespace muster::collectives
 

@@ -19,46 +19,47 @@ bool TakesOthersInputs(const Descriptor& descriptor) {
 
 void Submission::TurnAway(const absl::Status& error) const {
   if (descriptor.collective == Collective::kCommit) {
-    port->Answer({.verdict = false}, {});
+    buffers->Answer({.verdict = false}, {});
   } else {
-    port->Fail(error);
+    buffers->Fail(error);
   }
 }
 
-const Descriptor& Call::AnyDescriptor(const Roster& roster) const {
-  int rank = roster.local().first_rank;
-  while (table[rank] == nullptr) rank = (rank + 1) % roster.size();
+const Descriptor& Call::AnyDescriptor(const GroupView& view) const {
+  int rank = view.local().first_rank;
+  while (table[rank] == nullptr) rank = (rank + 1) % view.size();
   return *table[rank];
 }
 
 absl::Duration Call::Waited(absl::Time now) const {
   absl::Duration longest;
-  for (const Seat& seat : seats) {
-    if (seat.port != nullptr) longest = std::max(longest, now - seat.arrived);
+  for (const LocalParticipant& participant : participants) {
+    if (participant.buffers != nullptr)
+      longest = std::max(longest, now - participant.arrived);
   }
   return longest;
 }
 
-RollCall::RollCall(const Roster& roster)
-    : roster_(roster),
-      loads_(roster.local().ranks),
-      unmatched_(roster.local().ranks),
-      row_bytes_(roster.num_workers()) {}
+RollCall::RollCall(const GroupView& view)
+    : view_(view),
+      loads_(view.local().ranks),
+      unmatched_(view.local().ranks),
+      row_bytes_(view.num_workers()) {}
 
 Call& RollCall::Enter(int rank, Submission submission, absl::Time now) {
-  const int local = rank - roster_.local().first_rank;
+  const int local = rank - view_.local().first_rank;
   Queue& queue = QueueOf(submission.key);
   Call& call = CallAt(queue, submission.key, queue.entered[local]++);
-  --call.missing_seats;
+  --call.missing_locals;
   ++unmatched_[local];
   // A result that rides is handed over whether or not the replica reads it. So
-  // those that its own input does not bound take a lane, which waits for the
-  // replica, once they could add up to more than it may have in flight.
-  if (loads_[local].calls * roster_.inline_bytes > kMaxBytesInFlight &&
+  // those that its own input does not bound take a pipeline, which waits for
+  // the replica, once they could add up to more than it may have in flight.
+  if (loads_[local].calls * view_.inline_bytes > kMaxBytesInFlight &&
       TakesOthersInputs(submission.descriptor)) {
-    call.rides = false;
+    call.is_inline = false;
   }
-  Seat(call, rank, std::move(submission), now);
+  LocalParticipant(call, rank, std::move(submission), now);
   return call;
 }
 
@@ -66,50 +67,51 @@ Call& RollCall::EnterAlone(int rank, Submission submission, absl::Time now) {
   Call& call = NewCall();
   call.missing_rows = 1;
   call.partner = submission.descriptor.root;
-  Seat(call, rank, std::move(submission), now);
+  LocalParticipant(call, rank, std::move(submission), now);
   return call;
 }
 
-void RollCall::Seat(Call& call, int rank, Submission submission,
-                    absl::Time now) {
-  const int local = rank - roster_.local().first_rank;
-  if (submission.port != nullptr) {
+void RollCall::LocalParticipant(Call& call, int rank, Submission submission,
+                                absl::Time now) {
+  const int local = rank - view_.local().first_rank;
+  if (submission.buffers != nullptr) {
     const int64_t footprint = submission.footprint();
-    call.seats[local] = {std::move(submission.port), now, submission.timeout,
-                         footprint, submission.asynchronous};
+    call.participants[local] = {std::move(submission.buffers), now,
+                                submission.timeout, footprint,
+                                submission.asynchronous};
     ++loads_[local].calls;
-    ++seated_;
+    ++in_flight_;
     loads_[local].bytes += footprint;
   }
   if (InputBytesOf(submission.descriptor) == 0) submission.input.emplace();
   if (submission.input &&
-      submission.input->size() <= roster_.InlineLimit(roster_.self)) {
+      submission.input->size() <= view_.InlineLimit(view_.self)) {
     call.inputs[rank] = std::move(submission.input);
   }
   call.table[rank] =
       std::make_shared<const Descriptor>(std::move(submission.descriptor));
 }
 
-Row RollCall::Speak(Call& call) {
-  const int first = roster_.local().first_rank;
-  const int end = first + roster_.local().ranks;
+Row RollCall::MakeRow(Call& call) {
+  const int first = view_.local().first_rank;
+  const int end = first + view_.local().ranks;
   int64_t bytes = 0;
   for (int rank = first; rank < end; ++rank) {
     if (rank > first && *call.table[rank] == *call.table[rank - 1]) {
       call.table[rank] = call.table[rank - 1];
     }
-    call.rides &= call.inputs[rank].has_value();
-    if (call.rides) bytes += call.inputs[rank]->size();
+    call.is_inline &= call.inputs[rank].has_value();
+    if (call.is_inline) bytes += call.inputs[rank]->size();
   }
   CountRow(call);
 
   Row row{.instance = call.instance};
-  if (roster_.num_workers() == 1) return row;
+  if (view_.num_workers() == 1) return row;
   row.descriptors.assign(call.table.begin() + first, call.table.begin() + end);
   // Once any worker's inputs stay behind, the rest have no use for these.
-  if (call.rides && end == first + 1) {
+  if (call.is_inline && end == first + 1) {
     row.inputs = call.inputs[first];
-  } else if (call.rides) {
+  } else if (call.is_inline) {
     Buffer joined = Buffer::Allocate(bytes);
     std::byte* at = joined.data;
     for (int rank = first; rank < end; ++rank) {
@@ -121,8 +123,8 @@ Row RollCall::Speak(Call& call) {
   return row;
 }
 
-absl::StatusOr<Call*> RollCall::Hear(int worker, Row row) {
-  const Roster::Worker& peer = roster_.workers[worker];
+absl::StatusOr<Call*> RollCall::AddRow(int worker, Row row) {
+  const GroupView::Worker& peer = view_.workers[worker];
   if (std::cmp_not_equal(row.descriptors.size(), peer.ranks)) {
     return absl::InternalError("a row with the wrong number of replicas");
   }
@@ -139,7 +141,7 @@ absl::StatusOr<Call*> RollCall::Hear(int worker, Row row) {
     return absl::InternalError("a row out of order");
   }
 
-  call.rides &= row.inputs.has_value();
+  call.is_inline &= row.inputs.has_value();
   if (row.inputs) {
     const Bytes inputs = row.inputs->Copy();
     int64_t offset = 0;
@@ -163,14 +165,14 @@ absl::StatusOr<Call*> RollCall::Hear(int worker, Row row) {
   return &call;
 }
 
-std::shared_ptr<Port> RollCall::Unseat(Call& call, int local) {
-  Call::Seat& seat = call.seats[local];
-  if (seat.port != nullptr) {
+std::shared_ptr<CallBuffers> RollCall::Release(Call& call, int local) {
+  Call::LocalParticipant& participant = call.participants[local];
+  if (participant.buffers != nullptr) {
     --loads_[local].calls;
-    --seated_;
-    loads_[local].bytes -= seat.footprint;
+    --in_flight_;
+    loads_[local].bytes -= participant.footprint;
   }
-  return std::move(seat.port);
+  return std::move(participant.buffers);
 }
 
 void RollCall::Clear() {
@@ -191,8 +193,8 @@ bool RollCall::IsAbsent(int local, const Instance& instance) const {
 
 RollCall::Queue& RollCall::QueueOf(std::optional<int64_t> key) {
   Queue& queue = key ? keyed_[*key] : ordered_;
-  queue.entered.resize(roster_.local().ranks);
-  queue.heard.resize(roster_.num_workers());
+  queue.entered.resize(view_.local().ranks);
+  queue.heard.resize(view_.num_workers());
   return queue;
 }
 
@@ -202,8 +204,8 @@ Call& RollCall::CallAt(Queue& queue, std::optional<int64_t> key,
   if (place < queue.calls.size()) return *queue.calls[place];
   Call& call = NewCall();
   call.instance = {.key = key, .number = key ? 0 : index + 1};
-  call.missing_seats = roster_.local().ranks;
-  call.missing_rows = roster_.num_workers();
+  call.missing_locals = view_.local().ranks;
+  call.missing_rows = view_.num_workers();
   queue.calls.push_back(&call);
   return call;
 }
@@ -212,9 +214,9 @@ Call& RollCall::NewCall() {
   Call& call = calls_.emplace_back();
   call.serial = ++serials_;
   call.position = std::prev(calls_.end());
-  call.table.resize(roster_.size());
-  call.inputs.resize(roster_.size());
-  call.seats.resize(roster_.local().ranks);
+  call.table.resize(view_.size());
+  call.inputs.resize(view_.size());
+  call.participants.resize(view_.local().ranks);
   return call;
 }
 
@@ -228,14 +230,13 @@ void RollCall::CountRow(Call& call) {
     keyed_.erase(*call.instance.key);
   }
   for (int& count : unmatched_) --count;
-  for (int worker = 0; worker < roster_.num_workers(); ++worker) {
-    if (worker != roster_.self)
-      row_bytes_[worker] -= RowFootprint(call, worker);
+  for (int worker = 0; worker < view_.num_workers(); ++worker) {
+    if (worker != view_.self) row_bytes_[worker] -= RowFootprint(call, worker);
   }
 }
 
 int64_t RollCall::RowFootprint(const Call& call, int worker) const {
-  const Roster::Worker& peer = roster_.workers[worker];
+  const GroupView::Worker& peer = view_.workers[worker];
   int64_t bytes = 0;
   for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks;
        ++rank) {

@@ -5,7 +5,7 @@
 // submission of a key belongs with every worker's n-th row of it. Calls without
 // a key are one more such queue. A key with no call waiting is forgotten.
 //
-// An Epoch owns it, and only its thread may call it.
+// A GroupState owns it, and only its thread may call it.
 
 #ifndef MUSTER_COLLECTIVES_ROLL_CALL_H_
 #define MUSTER_COLLECTIVES_ROLL_CALL_H_
@@ -22,11 +22,11 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/bytes.h"
+#include "collectives/call_buffers.h"
 #include "collectives/descriptor.h"
 #include "collectives/frame.h"
+#include "collectives/group_view.h"
 #include "collectives/limits.h"
-#include "collectives/port.h"
-#include "collectives/roster.h"
 
 namespace muster::collectives {
 
@@ -44,7 +44,7 @@ struct Submission {
   absl::Duration timeout = kDefaultTimeout;
   // The whole input, if it came with the call.
   std::optional<Bytes> input;
-  std::shared_ptr<Port> port;
+  std::shared_ptr<CallBuffers> buffers;
   // The key of a subgroup, or 0 for the group that the replica connected to.
   uint64_t group = 0;
   // Whether the replica may make other calls before it looks at the result.
@@ -53,9 +53,9 @@ struct Submission {
 
 // One instance, as far as this worker knows it.
 struct Call {
-  struct Seat {
+  struct LocalParticipant {
     // Null before the replica arrives, and once it has been answered.
-    std::shared_ptr<Port> port;
+    std::shared_ptr<CallBuffers> buffers;
     absl::Time arrived;
     absl::Duration timeout;
     int64_t footprint = 0;
@@ -63,10 +63,10 @@ struct Call {
   };
 
   // Any descriptor that has arrived, a local one for choice.
-  const Descriptor& AnyDescriptor(const Roster& roster) const;
+  const Descriptor& AnyDescriptor(const GroupView& view) const;
   // How long the first local replica that is still in the call has waited.
   absl::Duration Waited(absl::Time now) const;
-  bool HasRow(const Roster::Worker& worker) const {
+  bool HasRow(const GroupView::Worker& worker) const {
     return table[worker.first_rank] != nullptr;
   }
 
@@ -81,12 +81,12 @@ struct Call {
   Table table;
   absl::InlinedVector<std::optional<Bytes>, 2> inputs;
   // By local replica.
-  absl::InlinedVector<Seat, 1> seats;
-  int missing_seats = 0;
+  absl::InlinedVector<LocalParticipant, 1> participants;
+  int missing_locals = 0;
   int missing_rows = 0;  // This worker's own included.
   // Whether every row so far has brought its inputs.
-  bool rides = true;
-  Engine engine = Engine::kNone;
+  bool is_inline = true;
+  EngineKind engine = EngineKind::kNone;
   absl::Time agreed;  // When it got that.
   // Of a Send or a Recv, which lacks one row until it is matched: the other
   // rank, or kAll for any.
@@ -98,7 +98,7 @@ struct Call {
 
 class RollCall {
  public:
-  explicit RollCall(const Roster& roster);
+  explicit RollCall(const GroupView& view);
 
   // Seats the replica in its next call of the key. The descriptor is valid, or
   // one from Refusing.
@@ -107,13 +107,13 @@ class RollCall {
   Call& EnterAlone(int rank, Submission submission, absl::Time now);
 
   // This worker's row, for a call in which the last seat was just taken.
-  Row Speak(Call& call);
+  Row MakeRow(Call& call);
 
   // Adds a peer's row. The error says what no sound peer would have sent.
-  absl::StatusOr<Call*> Hear(int worker, Row row);
+  absl::StatusOr<Call*> AddRow(int worker, Row row);
 
   // Frees a seat, and returns its port.
-  std::shared_ptr<Port> Unseat(Call& call, int local);
+  std::shared_ptr<CallBuffers> Release(Call& call, int local);
   // Forgets a call whose table is complete and whose seats are free.
   void Drop(const Call& call) { calls_.erase(call.position); }
   void Clear();
@@ -137,7 +137,7 @@ class RollCall {
   };
   const Load& load(int local) const { return loads_[local]; }
   // The calls in flight of all of them.
-  int seated() const { return seated_; }
+  int in_flight() const { return in_flight_; }
   // Its calls that still wait for a row, answered or not.
   int unmatched(int local) const { return unmatched_[local]; }
 
@@ -153,17 +153,18 @@ class RollCall {
   Queue& QueueOf(std::optional<int64_t> key);
   Call& CallAt(Queue& queue, std::optional<int64_t> key, int64_t index);
   Call& NewCall();
-  void Seat(Call& call, int rank, Submission submission, absl::Time now);
+  void LocalParticipant(Call& call, int rank, Submission submission,
+                        absl::Time now);
   void CountRow(Call& call);
   int64_t RowFootprint(const Call& call, int worker) const;
 
-  const Roster& roster_;
+  const GroupView& view_;
   std::list<Call> calls_;
   int64_t serials_ = 0;
   Queue ordered_;
   absl::flat_hash_map<int64_t, Queue> keyed_;
   std::vector<Load> loads_;
-  int seated_ = 0;
+  int in_flight_ = 0;
   std::vector<int> unmatched_;
   // By worker: what its rows occupy in incomplete tables.
   std::vector<int64_t> row_bytes_;

@@ -8,9 +8,9 @@ namespace {
 using Kind = Transfer::Kind;
 
 // Adds one block's transfers to a schedule, which grows as needed.
-class Journey {
+class BlockRouter {
  public:
-  Journey(Schedule& schedule, int block, const Route& route)
+  BlockRouter(Schedule& schedule, int block, const Route& route)
       : schedule_(schedule), block_(block), route_(route) {}
 
   void Combine(int round, int from, int to) {
@@ -39,20 +39,20 @@ Schedule DirectSchedule(int workers, absl::Span<const Route> routes) {
   Schedule schedule;
   for (int block = 0; block < static_cast<int>(routes.size()); ++block) {
     const auto& [origin, home, destination] = routes[block];
-    Journey journey(schedule, block, routes[block]);
+    BlockRouter router(schedule, block, routes[block]);
     if (origin == kAll) {
-      for (int from = 0; from < workers; ++from) journey.Combine(0, from, home);
+      for (int from = 0; from < workers; ++from) router.Combine(0, from, home);
     } else {
-      journey.Copy(0, origin, home);
+      router.Copy(0, origin, home);
     }
     if (destination == kAll) {
       // Each home starts with its own neighbour, so that they do not all send
       // to the same worker at once.
       for (int step = 1; step < workers; ++step) {
-        journey.Copy(1, home, (home + step) % workers);
+        router.Copy(1, home, (home + step) % workers);
       }
     } else {
-      journey.Copy(1, home, destination);
+      router.Copy(1, home, destination);
     }
   }
   return schedule;
@@ -65,17 +65,17 @@ Schedule RingSchedule(int workers, absl::Span<const Route> routes) {
   Schedule schedule;
   for (int block = 0; block < static_cast<int>(routes.size()); ++block) {
     const auto& [origin, home, destination] = routes[block];
-    Journey journey(schedule, block, routes[block]);
+    BlockRouter router(schedule, block, routes[block]);
     const int start = origin == kAll ? home : origin;
     const auto after = [&](int steps) { return (start + steps) % workers; };
     int round = 0;
     for (int step = 1; origin == kAll && step < workers; ++step) {
-      journey.Combine(round++, after(step), after(step + 1));
+      router.Combine(round++, after(step), after(step + 1));
     }
     for (int step = 1; destination == kAll && step < workers; ++step) {
-      journey.Copy(round++, after(step - 1), after(step));
+      router.Copy(round++, after(step - 1), after(step));
     }
-    if (destination != kAll) journey.Copy(round, start, destination);
+    if (destination != kAll) router.Copy(round, start, destination);
   }
   return schedule;
 }

@@ -8,8 +8,8 @@
 namespace muster::collectives {
 namespace {
 
-bool IsSourcedHere(const Roster& roster, const Block& block) {
-  return block.source == kAll || roster.IsLocal(block.source);
+bool IsSourcedHere(const GroupView& view, const Block& block) {
+  return block.source == kAll || view.IsLocal(block.source);
 }
 
 // Whether these float32 values may travel as `narrow`. float16 rounds 65520 to
@@ -38,28 +38,29 @@ bool FitIn(DType narrow, const std::byte* floats, int64_t count) {
 
 }  // namespace
 
-bool Step::IsNeeded(const Roster& roster, const Block& block,
+bool Step::IsNeeded(const GroupView& view, const Block& block,
                     const Role& role) {
-  return IsSourcedHere(roster, block) || role.copy_from != kNobody;
+  return IsSourcedHere(view, block) || role.copy_from != kNobody;
 }
 
-Step::Step(const Roster& roster, const Call& call, const Pass& pass,
+Step::Step(const GroupView& view, const Call& call, const Pass& pass,
            const Block& block, const Role& role, int64_t begin, int64_t end)
-    : roster_(roster),
+    : view_(view),
       call_(call),
       pass_(pass),
       block_(block),
       role_(role),
       begin_(begin),
       length_(end - begin),
-      must_produce_(IsSourcedHere(roster, block)),
+      must_produce_(IsSourcedHere(view, block)),
       must_relay_(role.copy_from != kNobody) {
   if (!must_produce_) return;
   const Layout input =
       block.from.Slice(begin * pass.input_unit(), end * pass.input_unit());
   if (input.size() == 0) return;  // All padding.
-  for (const Call::Seat& seat : SeatsOf(block.source)) {
-    inputs_.push_back(seat.port->Fetch(input));
+  for (const Call::LocalParticipant& participant :
+       ParticipantsOf(block.source)) {
+    inputs_.push_back(participant.buffers->ReadInput(input));
   }
 }
 
@@ -92,16 +93,17 @@ bool Step::Accept(int worker, Segment::Form form, Bytes bytes) {
   return true;
 }
 
-bool Step::fetching() const {
-  return std::any_of(
-      inputs_.begin(), inputs_.end(),
-      [](const Port::Fetched& input) { return !input->has_value(); });
+bool Step::awaits_input() const {
+  return std::any_of(inputs_.begin(), inputs_.end(),
+                     [](const CallBuffers::PendingInput& input) {
+                       return !input->has_value();
+                     });
 }
 
 int64_t Step::Run(Sender send) {
   int64_t units = 0;
   if (must_produce_ && partials_.size() == role_.combine_from.size() &&
-      !fetching()) {
+      !awaits_input()) {
     if (pass_.kernel == nullptr) {
       Move(send);
     } else {
@@ -121,10 +123,10 @@ int64_t Step::Run(Sender send) {
   return units * pass_.output_unit();
 }
 
-absl::Span<const Call::Seat> Step::SeatsOf(int rank) const {
-  if (rank == kAll) return call_.seats;
-  if (!roster_.IsLocal(rank)) return {};
-  return {&call_.seats[rank - roster_.local().first_rank], 1};
+absl::Span<const Call::LocalParticipant> Step::ParticipantsOf(int rank) const {
+  if (rank == kAll) return call_.participants;
+  if (!view_.IsLocal(rank)) return {};
+  return {&call_.participants[rank - view_.local().first_rank], 1};
 }
 
 Layout Step::OutputLayout() const {
@@ -170,9 +172,9 @@ void Step::Reduce(Sender send) {
   Operands operands = std::move(partials_);
   auto place = std::partition_point(
       operands.begin(), operands.end(),
-      [this](const Operand& other) { return other.worker < roster_.self; });
-  for (const Port::Fetched& input : inputs_) {
-    place = operands.insert(place, {roster_.self, false, **input}) + 1;
+      [this](const Operand& other) { return other.worker < view_.self; });
+  for (const CallBuffers::PendingInput& input : inputs_) {
+    place = operands.insert(place, {view_.self, false, **input}) + 1;
   }
 
   if (role_.combine_to == kNobody) {
@@ -191,10 +193,11 @@ void Step::Reduce(Sender send) {
 
 void Step::Conclude(const Operands& operands, Sender send) {
   const Layout output = OutputLayout();
-  const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
+  const absl::Span<const Call::LocalParticipant> targets =
+      ParticipantsOf(block_.target);
   if (targets.empty() || pass_.codec != nullptr) {
     Buffer result = Buffer::Allocate(output.size());
-    FoldFinal(*pass_.kernel, operands, length_, roster_.size(), {result.data});
+    FoldFinal(*pass_.kernel, operands, length_, view_.size(), {result.data});
     // Local replicas get the compressed result too, so that all have the same
     // bits.
     return Distribute(Compress(std::move(result).Seal()), send);
@@ -204,26 +207,29 @@ void Step::Conclude(const Operands& operands, Sender send) {
   // target always has a place, from which those that have none get a copy.
   absl::InlinedVector<Bytes, 8> results;
   absl::InlinedVector<std::byte*, 8> places;
-  for (const Call::Seat& seat : targets) {
-    const Bytes& input = **inputs_[&seat - call_.seats.data()];
+  for (const Call::LocalParticipant& participant : targets) {
+    const Bytes& input = **inputs_[&participant - call_.participants.data()];
     std::optional<Buffer> place;
-    if (input.size() == output.size()) place = seat.port->Reclaim(input);
-    if (!place && places.empty()) place = seat.port->Reserve(output);
+    if (input.size() == output.size())
+      place = participant.buffers->Reclaim(input);
+    if (!place && places.empty()) place = participant.buffers->Reserve(output);
     if (place) places.push_back(place->data);
     results.push_back(place ? std::move(*place).Seal() : results.front());
   }
-  FoldFinal(*pass_.kernel, operands, length_, roster_.size(), places);
+  FoldFinal(*pass_.kernel, operands, length_, view_.size(), places);
   for (size_t i = 0; i < targets.size(); ++i)
-    targets[i].port->Deliver(output, results[i]);
+    targets[i].buffers->WriteOutput(output, results[i]);
   SendOn(results.front(), send);
 }
 
 void Step::Distribute(const Bytes& result, Sender send) {
   const Layout output = OutputLayout();
-  const absl::Span<const Call::Seat> targets = SeatsOf(block_.target);
+  const absl::Span<const Call::LocalParticipant> targets =
+      ParticipantsOf(block_.target);
   if (output.size() > 0 && !targets.empty()) {
     const Bytes trimmed = Expand(result).Slice(0, output.size());
-    for (const Call::Seat& seat : targets) seat.port->Deliver(output, trimmed);
+    for (const Call::LocalParticipant& participant : targets)
+      participant.buffers->WriteOutput(output, trimmed);
   }
   SendOn(result, send);
 }

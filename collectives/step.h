@@ -1,7 +1,7 @@
 // One worker's work on one segment of one block: fetch it from local replicas,
 // fold it with what peers send, pass it on, and deliver the result.
 //
-// A Lane owns it, and only its thread may call it.
+// A Pipeline owns it, and only its thread may call it.
 
 #ifndef MUSTER_COLLECTIVES_STEP_H_
 #define MUSTER_COLLECTIVES_STEP_H_
@@ -13,12 +13,12 @@
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "collectives/bytes.h"
+#include "collectives/call_buffers.h"
 #include "collectives/fold.h"
 #include "collectives/frame.h"
+#include "collectives/group_view.h"
 #include "collectives/plan.h"
-#include "collectives/port.h"
 #include "collectives/roll_call.h"
-#include "collectives/roster.h"
 #include "collectives/schedule.h"
 
 namespace muster::collectives {
@@ -28,19 +28,19 @@ class Step {
   using Sender = absl::FunctionRef<void(int worker, Segment::Form, Bytes)>;
 
   // Whether this worker has any part in the block.
-  static bool IsNeeded(const Roster& roster, const Block& block,
+  static bool IsNeeded(const GroupView& view, const Block& block,
                        const Role& role);
 
   // Starts on the units [begin, end) of the block. The arguments must outlive
   // it.
-  Step(const Roster& roster, const Call& call, const Pass& pass,
+  Step(const GroupView& view, const Call& call, const Pass& pass,
        const Block& block, const Role& role, int64_t begin, int64_t end);
 
   // Takes a peer's segment, or returns false if none such is due.
   bool Accept(int worker, Segment::Form form, Bytes bytes);
 
   // Whether local replicas have yet to supply their inputs.
-  bool fetching() const;
+  bool awaits_input() const;
 
   // Does all that can be done now, and returns how many bytes that took.
   int64_t Run(Sender send);
@@ -49,7 +49,7 @@ class Step {
 
  private:
   // The seats of `rank`, of all if it is kAll, or none if it is elsewhere.
-  absl::Span<const Call::Seat> SeatsOf(int rank) const;
+  absl::Span<const Call::LocalParticipant> ParticipantsOf(int rank) const;
   Layout OutputLayout() const;
   // These three change nothing unless the pass has a codec.
   int64_t WireUnit(int64_t unit) const;
@@ -62,7 +62,7 @@ class Step {
   void Distribute(const Bytes& result, Sender send);
   void SendOn(const Bytes& result, Sender send) const;
 
-  const Roster& roster_;
+  const GroupView& view_;
   const Call& call_;
   const Pass& pass_;
   const Block& block_;
@@ -74,7 +74,7 @@ class Step {
   // result that a peer made.
   bool must_produce_;
   bool must_relay_;
-  absl::InlinedVector<Port::Fetched, 2> inputs_;
+  absl::InlinedVector<CallBuffers::PendingInput, 2> inputs_;
   Operands partials_;
   std::optional<Bytes> result_;
 };

@@ -4,8 +4,8 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 # What a daemon decides, without gRPC or protobuf. The simulator drives it too.
 muster_library(muster_worker
   membership.cc
-  peer_watch.cc
-  subgroup_desk.cc
+  failure_detector.cc
+  subgroup_rendezvous.cc
   worker.cc)
 target_link_libraries(muster_worker PUBLIC muster_cluster muster_collectives)
 
@@ -13,7 +13,7 @@ target_link_libraries(muster_worker PUBLIC muster_cluster muster_collectives)
 muster_library(muster_codecs
   call_codec.cc
   contacts.cc
-  envelope.cc
+  wire_message.cc
   frame_codec.cc
   resolver_codec.cc)
 target_link_libraries(muster_codecs PUBLIC muster_worker muster_daemon_messages)
@@ -27,16 +27,16 @@ target_link_libraries(muster_client_memory PUBLIC muster_cluster muster_collecti
 
 add_executable(musterd
   accept_loop.cc
-  client_port.cc
+  client_buffers.cc
   configuration.cc
-  courier.cc
+  segment_transfer.cc
   daemon.cc
   dialer.cc
   enrollment.cc
   event_loop.cc
-  gate.cc
+  authenticator.cc
   health.cc
-  idler.cc
+  spin_policy.cc
   leases.cc
   link.cc
   local_session.cc
@@ -49,9 +49,9 @@ add_executable(musterd
   remote_session.cc
   resolver_host.cc
   rpc_server.cc
-  sentry.cc
+  auth_interceptor.cc
   session.cc
-  session_port.cc
+  host_buffers.cc
   status_relay.cc
   status_report.cc
   straggler_set.cc
@@ -59,7 +59,7 @@ add_executable(musterd
   tcp_activity.cc
   tcp_connections.cc
   tcp_sockets.cc
-  ties.cc
+  lifetime.cc
   unix_listener.cc)
 # It needs <linux/tcp.h>, which clashes with <netinet/tcp.h>.
 set_source_files_properties(receive_limit.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

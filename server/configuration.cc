@@ -56,15 +56,15 @@ absl::Status Protect(const cluster::Environment& environment,
   const absl::StatusOr<cluster::Security> security =
       cluster::ChooseSecurity(environment, config.spec.security);
   if (!security.ok()) return security.status();
-  absl::StatusOr<cluster::GuestList> guests =
-      cluster::GuestList::Parse(security->socket_users);
-  if (!guests.ok()) return guests.status();
-  config.guests = *std::move(guests);
+  absl::StatusOr<cluster::SocketAcl> acl =
+      cluster::SocketAcl::Parse(security->socket_users);
+  if (!acl.ok()) return acl.status();
+  config.acl = *std::move(acl);
   absl::StatusOr<cluster::Credentials> credentials =
       cluster::ReadCredentials(environment, *security);
   if (!credentials.ok()) return credentials.status();
   config.credentials = *std::move(credentials);
-  if (!security->insecure) config.credentials.local_users = config.guests;
+  if (!security->insecure) config.credentials.local_users = config.acl;
 
   if (const std::optional<cluster::Tls>& tls = config.credentials.tls) {
     const absl::Status serves = cluster::VerifyCertificate(

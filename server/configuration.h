@@ -11,7 +11,7 @@
 #include "cluster/address.h"
 #include "cluster/credentials.h"
 #include "cluster/discovery.h"
-#include "cluster/guest_list.h"
+#include "cluster/socket_acl.h"
 #include "cluster/spec.h"
 #include "server/contacts.h"
 #include "server/metrics_address.h"
@@ -40,7 +40,7 @@ struct DaemonConfig {
   // Empty for the name that follows from the daemon's address.
   std::string socket;
   cluster::Credentials credentials;
-  cluster::GuestList guests;
+  cluster::SocketAcl acl;
   std::optional<cluster::Address> metrics;
 };
 

@@ -25,7 +25,7 @@ std::vector<cluster::Address> Contact::Candidates(
 }
 
 // A WorkerMessage and a ResolverMessage have this field under the same number.
-Envelope EncodeContacts(const std::vector<Contact>& contacts) {
+WireMessage EncodeContacts(const std::vector<Contact>& contacts) {
   v1::ResolverMessage message;
   for (const Contact& contact : contacts) {
     v1::Contacts::Contact& out = *message.mutable_contacts()->add_contacts();
@@ -35,13 +35,13 @@ Envelope EncodeContacts(const std::vector<Contact>& contacts) {
       out.add_addresses(address.ToString());
     }
   }
-  return Seal(message);
+  return Serialize(message);
 }
 
 std::vector<Contact> DecodeContacts(const collectives::Bytes& wire,
                                     int workers) {
   v1::ResolverMessage message;
-  if (!Unseal(wire, wire.size(), message)) return {};
+  if (!Parse(wire, wire.size(), message)) return {};
   std::vector<Contact> contacts;
   for (const v1::Contacts::Contact& in : message.contacts().contacts()) {
     if (in.worker() < 0 || in.worker() >= workers ||

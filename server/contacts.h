@@ -10,7 +10,7 @@
 
 #include "cluster/address.h"
 #include "collectives/bytes.h"
-#include "server/envelope.h"
+#include "server/wire_message.h"
 
 namespace muster::server {
 
@@ -31,7 +31,7 @@ struct Contact {
 };
 
 // From a worker to the resolver, or the other way.
-Envelope EncodeContacts(const std::vector<Contact>& contacts);
+WireMessage EncodeContacts(const std::vector<Contact>& contacts);
 // Empty if the message is another, or makes no sense for that many workers.
 std::vector<Contact> DecodeContacts(const collectives::Bytes& wire,
                                     int workers);

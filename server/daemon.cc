@@ -17,7 +17,6 @@
 #include "cluster/stall_clock.h"
 #include "collectives/gpu/gpus.h"
 #include "server/enrollment.h"
-#include "server/idler.h"
 #include "server/local_session.h"
 #include "server/log.h"
 #include "server/mesh.h"
@@ -25,6 +24,7 @@
 #include "server/remote_session.h"
 #include "server/resolver_host.h"
 #include "server/rpc_server.h"
+#include "server/spin_policy.h"
 #include "server/status_relay.h"
 #include "server/status_report.h"
 #include "server/unix_listener.h"
@@ -33,9 +33,9 @@ namespace muster::server {
 namespace {
 
 // When a launcher restarts a job, the last daemon has the port until it has
-// said its farewells.
+// said its goodbyes.
 constexpr absl::Duration kPortPatience = absl::Seconds(8);
-static_assert(kPortPatience > kFarewellTimeout);
+static_assert(kPortPatience > kGoodbyeTimeout);
 // Sessions that have yet to take a device count too.
 constexpr size_t kMostSessions = size_t{4} * cluster::kMaxDevicesPerWorker;
 
@@ -47,8 +47,8 @@ const char* DescribeProtection(const cluster::Credentials& credentials) {
 
 class Daemon {
  public:
-  Daemon(const DaemonConfig& config, Ties& ties)
-      : config_(config), ties_(ties) {}
+  Daemon(const DaemonConfig& config, Lifetime& lifetime)
+      : config_(config), lifetime_(lifetime) {}
 
   absl::Status Start();
   absl::Status Run();
@@ -73,21 +73,21 @@ class Daemon {
 
   // Its workers and index change once, if the daemon must enroll to learn them.
   DaemonConfig config_;
-  Ties& ties_;
+  Lifetime& lifetime_;
   const uint64_t incarnation_ = absl::ToUnixMicros(absl::Now());
   std::unique_ptr<collectives::Gpus> gpus_;  // Null without any.
   std::unique_ptr<RpcServer> server_;
   std::unique_ptr<UnixSocket> socket_;
   std::optional<UnixListener> listener_;
-  std::optional<Registrar> registrar_;
-  std::optional<Enrollee> enrollee_;
+  std::optional<EnrollmentServer> enrollment_server_;
+  std::optional<EnrollmentClient> enrollment_client_;
   std::string awaited_ = "this daemon has yet to enroll";
   std::optional<ResolverHost> resolver_;
   std::optional<Mesh> mesh_;
   std::optional<StatusRelay> relay_;
   std::unique_ptr<Metrics> metrics_;  // Null unless they are asked for.
   std::vector<std::unique_ptr<Session>> sessions_;
-  Idler idler_;
+  SpinPolicy spin_policy_;
   bool stopping_ = false;
   absl::Status failure_;
 };
@@ -118,22 +118,22 @@ absl::Status Daemon::Listen() {
       server_ = *std::move(server);
       return absl::OkStatus();
     }
-    if (!absl::IsAlreadyExists(server.status()) || !ties_.leased() ||
-        cluster::MonotonicNow() >= deadline || !ties_.Hold()) {
+    if (!absl::IsAlreadyExists(server.status()) || !lifetime_.leased() ||
+        cluster::MonotonicNow() >= deadline || !lifetime_.Hold()) {
       return server.status();
     }
-    ties_.OnWaiting(absl::StrCat("this host's daemon waits for ",
-                                 config_.listen.ToString(),
-                                 ", which is in use"));
+    lifetime_.OnWaiting(absl::StrCat("this host's daemon waits for ",
+                                     config_.listen.ToString(),
+                                     ", which is in use"));
     absl::SleepFor(kTick);
   }
 }
 
 absl::Status Daemon::Start() {
-  const int signals = ties_.CatchSignals();
+  const int signals = lifetime_.CatchSignals();
   if (absl::Status status = OpenGpus(); !status.ok()) return status;
   if (absl::Status status = Listen(); !status.ok()) return status;
-  loop().Watch(signals, [this] { stopping_ |= !ties_.Hold(); });
+  loop().Watch(signals, [this] { stopping_ |= !lifetime_.Hold(); });
   loop().SetTick(kTick, [this] { Tick(); });
   if (config_.launch) {
     Enroll();
@@ -158,7 +158,8 @@ RpcServer::Handlers Daemon::MakeHandlers() {
           },
       .enrollment =
           [this](Stream stream) {
-            if (registrar_) return registrar_->Accept(std::move(stream));
+            if (enrollment_server_)
+              return enrollment_server_->Accept(std::move(stream));
             stream.Finish(absl::FailedPreconditionError(
                 "This daemon is not that of a launcher's rank 0."));
           },
@@ -180,17 +181,18 @@ void Daemon::Enroll() {
   const Contact& contact = config_.contact;
   if (contact.exclusive) own.address.host = contact.addresses[0].host;
   if (own.first_rank == 0) {
-    registrar_.emplace(cluster::Registry(own, config_.launch->consecutive));
+    enrollment_server_.emplace(
+        cluster::Registry(own, config_.launch->consecutive));
   }
   if (!contact.exclusive) own.address.host.clear();
-  enrollee_.emplace(
+  enrollment_client_.emplace(
       loop(), config_.credentials,
-      registrar_ ? OwnAddress() : config_.spec.workers[0].address, own,
-      Enrollee::Events{
+      enrollment_server_ ? OwnAddress() : config_.spec.workers[0].address, own,
+      EnrollmentClient::Events{
           .waiting =
               [this](const std::string& why) {
                 awaited_ = why;
-                if (!mesh_) ties_.OnWaiting(why);
+                if (!mesh_) lifetime_.OnWaiting(why);
               },
           .listed = [this](const auto& addresses,
                            int self) { OnListed(addresses, self); }});
@@ -223,7 +225,7 @@ absl::Status Daemon::TakePlace() {
             .ToString());
   }
   absl::StatusOr<std::unique_ptr<UnixSocket>> socket =
-      UnixSocket::Bind(config_.socket, /*open_to_all=*/!config_.guests.empty());
+      UnixSocket::Bind(config_.socket, /*open_to_all=*/!config_.acl.empty());
   if (!socket.ok()) return socket.status();
   socket_ = *std::move(socket);
 
@@ -249,12 +251,12 @@ absl::Status Daemon::TakePlace() {
           loop(), mesh_->worker(), std::move(fd), std::move(mapping)));
     };
   }
-  listener_.emplace(loop(), *socket_, config_.guests, incarnation_,
+  listener_.emplace(loop(), *socket_, config_.acl, incarnation_,
                     std::move(handlers));
   LogInfo(absl::StrCat("Listening on ", config_.listen.ToString(),
                        DescribeProtection(config_.credentials), " and ",
                        config_.socket, "."));
-  ties_.OnReady(config_.socket);
+  lifetime_.OnReady(config_.socket);
   return absl::OkStatus();
 }
 
@@ -271,8 +273,8 @@ Mesh::Routes Daemon::ChooseRoutes() const {
                             : spec.resolver.value_or(spec.workers[0].address),
       .contact = config_.contact};
   routes.contact.worker = config_.index;
-  if (enrollee_) {
-    routes.resolver = enrollee_->reached();
+  if (enrollment_client_) {
+    routes.resolver = enrollment_client_->reached();
     routes.first_host = routes.resolver.host;
   }
   return routes;
@@ -335,10 +337,11 @@ v1::WorkerStatus Daemon::Describe(const v1::StatusRequest& request) {
 }
 
 void Daemon::Tick() {
-  stopping_ |= !ties_.Hold();
-  if (enrollee_) enrollee_->Tick();
-  if (registrar_) {
-    registrar_->Tick(loop().now(), cluster::HeartbeatInterval(config_.spec));
+  stopping_ |= !lifetime_.Hold();
+  if (enrollment_client_) enrollment_client_->Tick();
+  if (enrollment_server_) {
+    enrollment_server_->Tick(loop().now(),
+                             cluster::HeartbeatInterval(config_.spec));
   }
   // Before the worker, whose timeouts they may extend.
   for (const auto& session : sessions_) session->Tick();
@@ -363,12 +366,12 @@ void Daemon::Turn() {
   }
   std::erase_if(sessions_, [](const auto& session) { return session->gone(); });
   const bool busy = worked || (gpus_ && gpus_->working());
-  if (busy) idler_.NoteWork(loop().now());
+  if (busy) spin_policy_.NoteWork(loop().now());
 
-  const bool spins = busy || idler_.Spins(loop().now());
+  const bool spins = busy || spin_policy_.Spins(loop().now());
   const bool sleeps = !spins && std::all_of(sessions_.begin(), sessions_.end(),
                                             [](const auto& session) {
-                                              return session->Doze();
+                                              return session->PrepareToSleep();
                                             });
   const bool in_call = mesh_ && mesh_->worker().in_call();
   const bool happened = server_->Poll(!sleeps    ? absl::ZeroDuration()
@@ -378,8 +381,8 @@ void Daemon::Turn() {
     for (const auto& session : sessions_) session->WakeUp();
   }
   // Heartbeats alone are no reason to spin.
-  if (happened && in_call) idler_.NoteWork(loop().now());
-  if (spins && !worked && !happened) idler_.Yield(sessions_);
+  if (happened && in_call) spin_policy_.NoteWork(loop().now());
+  if (spins && !worked && !happened) spin_policy_.Yield(sessions_);
 }
 
 absl::Status Daemon::Run() {
@@ -390,19 +393,21 @@ absl::Status Daemon::Run() {
 
 void Daemon::Stop() {
   if (failure_.ok()) LogInfo("Shutting down.");
-  enrollee_.reset();
-  registrar_.reset();
+  enrollment_client_.reset();
+  enrollment_server_.reset();
   server_->StopServing();
   listener_.reset();
   socket_.reset();
   // With its lease gone, a process whose session is open is on its way out.
-  const char* deed =
-      ties_.outlived() ? "exited" : "lost its daemon, which was told to stop,";
-  const auto end_sessions = [this, deed] {
+  const char* event = lifetime_.outlived()
+                          ? "exited"
+                          : "lost its daemon, which was told to stop,";
+  const auto end_sessions = [this, event] {
     for (;; Turn()) {
-      std::erase_if(sessions_, [deed](const auto& session) {
+      std::erase_if(sessions_, [event](const auto& session) {
         session->Poll();  // It may have just left.
-        session->End(absl::UnavailableError("The daemon has shut down."), deed);
+        session->End(absl::UnavailableError("The daemon has shut down."),
+                     event);
         return session->gone();
       });
       if (sessions_.empty()) return;
@@ -410,8 +415,8 @@ void Daemon::Stop() {
   };
   end_sessions();
   if (mesh_) {
-    mesh_->worker().SayFarewell();
-    const absl::Time limit = loop().now() + kFarewellTimeout;
+    mesh_->worker().SayGoodbye();
+    const absl::Time limit = loop().now() + kGoodbyeTimeout;
     while (!mesh_->worker().MayExit() && loop().now() < limit) Turn();
     end_sessions();
   }
@@ -430,8 +435,8 @@ void Daemon::Stop() {
 
 }  // namespace
 
-absl::Status RunDaemon(const DaemonConfig& config, Ties& ties) {
-  Daemon daemon(config, ties);
+absl::Status RunDaemon(const DaemonConfig& config, Lifetime& lifetime) {
+  Daemon daemon(config, lifetime);
   const absl::Status started = daemon.Start();
   return started.ok() ? daemon.Run() : started;
 }

@@ -6,13 +6,13 @@
 
 #include "absl/status/status.h"
 #include "server/configuration.h"
-#include "server/ties.h"
+#include "server/lifetime.h"
 
 namespace muster::server {
 
 // Serves for as long as the ties hold, and returns an error only if it cannot
 // take its place in the cluster. The process must not have started a thread.
-absl::Status RunDaemon(const DaemonConfig& config, Ties& ties);
+absl::Status RunDaemon(const DaemonConfig& config, Lifetime& lifetime);
 
 }  // namespace muster::server
 

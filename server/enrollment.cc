@@ -9,8 +9,8 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "muster/v1/resolver.pb.h"
-#include "server/envelope.h"
 #include "server/methods.h"
+#include "server/wire_message.h"
 
 namespace muster::server {
 namespace {
@@ -30,7 +30,7 @@ absl::StatusOr<EnrollmentForm> DecodeEnrollment(const collectives::Bytes& wire,
     return cluster::Address::Parse(
         cluster::Address{host, message.port()}.ToString());
   };
-  if (Unseal(wire, kMostEnrollmentBytes, message) && !seen_from.empty()) {
+  if (Parse(wire, kMostEnrollmentBytes, message) && !seen_from.empty()) {
     const auto address =
         at(message.host().empty() ? seen_from : message.host());
     const auto first = at(message.first_host());
@@ -45,8 +45,8 @@ absl::StatusOr<EnrollmentForm> DecodeEnrollment(const collectives::Bytes& wire,
       "A worker must enroll over TCP, with a valid Enrollment.");
 }
 
-Envelope EncodeEnrollment(const cluster::Enrollment& enrollment,
-                          const std::string& first_host) {
+WireMessage EncodeEnrollment(const cluster::Enrollment& enrollment,
+                             const std::string& first_host) {
   v1::Enrollment message;
   message.set_cluster(enrollment.cluster);
   message.set_size(enrollment.size);
@@ -55,7 +55,7 @@ Envelope EncodeEnrollment(const cluster::Enrollment& enrollment,
   message.set_port(enrollment.address.port);
   message.set_host(enrollment.address.host);
   message.set_first_host(first_host);
-  return Seal(message);
+  return Serialize(message);
 }
 
 // Empty if it makes no sense.
@@ -76,23 +76,23 @@ std::vector<cluster::Address> DecodeAddresses(const v1::WorkerList& list) {
 
 }  // namespace
 
-class Registrar::Applicant final : private Stream::Handler {
+class EnrollmentServer::PendingWorker final : private Stream::Handler {
  public:
-  Applicant(Registrar& registrar, Stream stream)
-      : registrar_(registrar), stream_(std::move(stream)) {
+  PendingWorker(EnrollmentServer& server, Stream stream)
+      : enrollment_server_(server), stream_(std::move(stream)) {
     stream_.SetHandler(*this);
   }
 
   bool enrolled() const { return first_rank_.has_value(); }
 
   void SendHeartbeat() {
-    if (enrolled()) stream_.Write(Seal(v1::WorkerList()));
+    if (enrolled()) stream_.Write(Serialize(v1::WorkerList()));
   }
 
   // `missing` is empty once the list is complete.
   void Tell(const std::string& missing) {
     if (!enrolled() || std::exchange(told_, missing) == missing) return;
-    const cluster::Registry& registry = registrar_.registry_;
+    const cluster::Registry& registry = enrollment_server_.registry_;
     v1::WorkerList list;
     list.set_missing(missing);
     if (registry.complete()) {
@@ -101,7 +101,7 @@ class Registrar::Applicant final : private Stream::Handler {
         list.add_addresses(address.ToString());
       }
     }
-    stream_.Write(Seal(list));
+    stream_.Write(Serialize(list));
   }
 
  private:
@@ -109,9 +109,10 @@ class Registrar::Applicant final : private Stream::Handler {
     if (enrolled()) return Leave();
     const absl::StatusOr<EnrollmentForm> form =
         DecodeEnrollment(message, stream_.peer_host());
-    const absl::Status status =
-        form.ok() ? registrar_.registry_.Add(form->enrollment, form->first_host)
-                  : form.status();
+    const absl::Status status = form.ok()
+                                    ? enrollment_server_.registry_.Add(
+                                          form->enrollment, form->first_host)
+                                    : form.status();
     if (!status.ok()) {
       stream_.Finish(status);
       return Leave();
@@ -122,47 +123,49 @@ class Registrar::Applicant final : private Stream::Handler {
   void OnClosed(const absl::Status& /*status*/) override { Leave(); }
 
   void Leave() {
-    if (enrolled()) registrar_.registry_.Remove(*first_rank_);
-    registrar_.applicants_.remove_if(
-        [self = this](const Applicant& other) { return &other == self; });
+    if (enrolled()) enrollment_server_.registry_.Remove(*first_rank_);
+    enrollment_server_.pending_.remove_if(
+        [self = this](const PendingWorker& other) { return &other == self; });
   }
 
-  Registrar& registrar_;
+  EnrollmentServer& enrollment_server_;
   Stream stream_;
   std::optional<int> first_rank_;
   std::optional<std::string> told_;
 };
 
-Registrar::Registrar(cluster::Registry registry)
+EnrollmentServer::EnrollmentServer(cluster::Registry registry)
     : registry_(std::move(registry)) {}
 
-Registrar::~Registrar() = default;
+EnrollmentServer::~EnrollmentServer() = default;
 
-void Registrar::Accept(Stream stream) {
-  if (applicants_.size() >= size_t{2} * cluster::kMaxWorkers) {
+void EnrollmentServer::Accept(Stream stream) {
+  if (pending_.size() >= size_t{2} * cluster::kMaxWorkers) {
     // The oldest that has yet to speak is the likeliest never to.
-    const auto silent =
-        std::find_if(applicants_.begin(), applicants_.end(),
-                     [](const Applicant& other) { return !other.enrolled(); });
-    if (silent == applicants_.end()) return;
-    applicants_.erase(silent);
+    const auto silent = std::find_if(
+        pending_.begin(), pending_.end(),
+        [](const PendingWorker& other) { return !other.enrolled(); });
+    if (silent == pending_.end()) return;
+    pending_.erase(silent);
   }
-  applicants_.emplace_back(*this, std::move(stream));
+  pending_.emplace_back(*this, std::move(stream));
 }
 
-void Registrar::Tick(absl::Time now, absl::Duration heartbeat_interval) {
+void EnrollmentServer::Tick(absl::Time now, absl::Duration heartbeat_interval) {
   if (now >= next_heartbeat_) {
     next_heartbeat_ = now + heartbeat_interval;
-    for (Applicant& applicant : applicants_) applicant.SendHeartbeat();
+    for (PendingWorker& worker : pending_) worker.SendHeartbeat();
   }
   const std::string missing =
       registry_.complete() ? "" : registry_.DescribeMissing();
-  for (Applicant& applicant : applicants_) applicant.Tell(missing);
+  for (PendingWorker& worker : pending_) worker.Tell(missing);
 }
 
-Enrollee::Enrollee(EventLoop& loop, const cluster::Credentials& credentials,
-                   const cluster::Address& first,
-                   cluster::Enrollment enrollment, Events events)
+EnrollmentClient::EnrollmentClient(EventLoop& loop,
+                                   const cluster::Credentials& credentials,
+                                   const cluster::Address& first,
+                                   cluster::Enrollment enrollment,
+                                   Events events)
     : first_(first),
       enrollment_(std::move(enrollment)),
       events_(std::move(events)),
@@ -171,7 +174,7 @@ Enrollee::Enrollee(EventLoop& loop, const cluster::Credentials& credentials,
                .method = kEnrollMethod,
                .name = "the first worker"}) {}
 
-void Enrollee::Tick() {
+void EnrollmentClient::Tick() {
   if (answered_ || !dialer_.due()) return;
   if (stream_) return OnClosed(NoAnswer());
   absl::StatusOr<Stream> stream = dialer_.Dial();
@@ -182,9 +185,9 @@ void Enrollee::Tick() {
   stream_.Write(EncodeEnrollment(enrollment_, first_.host));
 }
 
-void Enrollee::OnMessage(const collectives::Bytes& message) {
+void EnrollmentClient::OnMessage(const collectives::Bytes& message) {
   v1::WorkerList list;
-  const bool parsed = Unseal(message, kMostWorkerListBytes, list).has_value();
+  const bool parsed = Parse(message, kMostWorkerListBytes, list).has_value();
   if (parsed && list.ByteSizeLong() == 0) return;  // A heartbeat.
   const std::vector<cluster::Address> addresses = DecodeAddresses(list);
   if (!parsed || addresses.empty() == list.missing().empty()) {
@@ -199,7 +202,7 @@ void Enrollee::OnMessage(const collectives::Bytes& message) {
       collectives::Printable(list.missing(), collectives::kMaxReasonBytes));
 }
 
-void Enrollee::OnClosed(const absl::Status& status) {
+void EnrollmentClient::OnClosed(const absl::Status& status) {
   stream_ = {};
   std::string refusal;
   std::string hint;

@@ -20,10 +20,10 @@
 namespace muster::server {
 
 // The first worker's end.
-class Registrar {
+class EnrollmentServer {
  public:
-  explicit Registrar(cluster::Registry registry);
-  ~Registrar();
+  explicit EnrollmentServer(cluster::Registry registry);
+  ~EnrollmentServer();
 
   void Accept(Stream stream);
   // Tells the workers what has changed.
@@ -32,16 +32,16 @@ class Registrar {
   void Tick(absl::Time now, absl::Duration heartbeat_interval);
 
  private:
-  class Applicant;
+  class PendingWorker;
 
   cluster::Registry registry_;
-  std::list<Applicant> applicants_;
+  std::list<PendingWorker> pending_;
   absl::Time next_heartbeat_ = absl::InfinitePast();
 };
 
 // Every worker's end. It stays enrolled, so that a first worker that restarts
 // learns the list again.
-class Enrollee final : private Stream::Handler {
+class EnrollmentClient final : private Stream::Handler {
  public:
   struct Events {
     std::function<void(const std::string& why)> waiting;
@@ -51,9 +51,9 @@ class Enrollee final : private Stream::Handler {
 
   // `credentials` must outlive it. Unless the enrollment's address has a host,
   // the worker is listed at the one that it is seen to call from.
-  Enrollee(EventLoop& loop, const cluster::Credentials& credentials,
-           const cluster::Address& first, cluster::Enrollment enrollment,
-           Events events);
+  EnrollmentClient(EventLoop& loop, const cluster::Credentials& credentials,
+                   const cluster::Address& first,
+                   cluster::Enrollment enrollment, Events events);
 
   void Tick();
   // The IP address at which the first worker has answered.

@@ -64,62 +64,60 @@ struct BodyEncoder {
       run->set_replicas(run->replicas() + 1);
     }
     out.set_has_inputs(row.inputs.has_value());
-    out.set_grant(row.grant);
+    out.set_credit(row.credit);
     out.set_latest(row.latest);
     if (row.inputs) data = *row.inputs;
   }
   void operator()(const c::Segment& segment) {
     v1::Frame::Segment& out = *message.mutable_segment();
-    out.set_lane(segment.lane);
+    out.set_pipeline(segment.pipeline);
     out.set_stripe(segment.stripe);
     out.set_block(segment.block);
     out.set_form(static_cast<v1::Frame::Segment::Form>(segment.form));
-    out.set_grant(segment.grant);
+    out.set_credit(segment.credit);
     data = segment.bytes;
   }
-  void operator()(const c::Grant& grant) {
-    message.mutable_grant()->set_lane(grant.lane);
-    message.mutable_grant()->set_limit(grant.limit);
+  void operator()(const c::Credit& credit) {
+    message.mutable_credit()->set_pipeline(credit.pipeline);
+    message.mutable_credit()->set_limit(credit.limit);
   }
-  void operator()(const c::Launch& launch) {
-    message.mutable_launch()->set_key(launch.key);
+  void operator()(const c::NextKeyed& next_keyed) {
+    message.mutable_next_keyed()->set_key(next_keyed.key);
   }
-  void operator()(const c::Offer& offer) {
-    v1::Frame::Offer& out = *message.mutable_offer();
-    out.set_id(offer.id);
-    out.set_rank(offer.rank);
-    Encode(*offer.descriptor, *out.mutable_call());
-    out.set_has_input(offer.input.has_value());
-    if (offer.input) data = *offer.input;
+  void operator()(const c::SendRequest& send_request) {
+    v1::Frame::SendRequest& out = *message.mutable_send_request();
+    out.set_id(send_request.id);
+    out.set_rank(send_request.rank);
+    Encode(*send_request.descriptor, *out.mutable_call());
+    out.set_has_input(send_request.input.has_value());
+    if (send_request.input) data = *send_request.input;
   }
-  void operator()(const c::Receipt& receipt) {
-    v1::Frame::Receipt& out = *message.mutable_receipt();
-    out.set_id(receipt.id);
-    out.set_engine(static_cast<v1::Engine>(receipt.engine));
-    if (!receipt.error.ok()) Encode(receipt.error, *out.mutable_error());
+  void operator()(const c::SendAck& send_ack) {
+    v1::Frame::SendAck& out = *message.mutable_send_ack();
+    out.set_id(send_ack.id);
+    out.set_engine(static_cast<v1::Engine>(send_ack.engine));
+    if (!send_ack.error.ok()) Encode(send_ack.error, *out.mutable_error());
   }
   void operator()(const c::NcclId& nccl) {
     message.mutable_nccl_id()->set_id(nccl.id);
   }
   void operator()(const c::NcclVote& vote) {
     v1::Frame::NcclVote& out = *message.mutable_nccl_vote();
-    EncodeInstance(vote.ticket.instance, out);
-    if (vote.ticket.sender) out.set_sender(*vote.ticket.sender);
+    EncodeInstance(vote.call.instance, out);
+    if (vote.call.sender) out.set_sender(*vote.call.sender);
     out.set_stamp(vote.stamp);
   }
   void operator()(const c::Departure& departure) {
     v1::Frame::Departure& out = *message.mutable_departure();
     out.set_rank(departure.rank);
-    out.set_deed(departure.deed);
+    out.set_event(departure.event);
     out.set_orderly(departure.orderly);
     if (!departure.error.ok()) Encode(departure.error, *out.mutable_error());
     out.set_broken(departure.broken);
     EncodeCause(departure.cause, out);
     EncodeCause(c::CarriedBy(departure.error), message);
   }
-  void operator()(const c::Farewell& /*farewell*/) {
-    message.mutable_farewell();
-  }
+  void operator()(const c::Goodbye& /*goodbye*/) { message.mutable_goodbye(); }
   void operator()(const c::Break& broke) {
     Encode(broke.error, *message.mutable_broken());
     EncodeCause(c::CarriedBy(broke.error), message);
@@ -128,21 +126,22 @@ struct BodyEncoder {
     Encode(refusal.error, *message.mutable_refusal()->mutable_error());
     message.mutable_refusal()->set_parent_calls(refusal.parent_calls);
   }
-  void operator()(const c::Inquiry& inquiry) {
-    message.mutable_inquiry()->set_id(inquiry.id);
-    EncodeInstance(inquiry.instance, *message.mutable_inquiry());
+  void operator()(const c::StallQuery& stall_query) {
+    message.mutable_stall_query()->set_id(stall_query.id);
+    EncodeInstance(stall_query.instance, *message.mutable_stall_query());
   }
-  void operator()(const c::Testimony& testimony) {
-    v1::Frame::Testimony& out = *message.mutable_testimony();
-    out.set_id(testimony.id);
-    out.set_no_such_group(testimony.no_such_group);
-    for (const c::Testimony::Holdup& holdup : testimony.holdups) {
-      v1::Frame::Testimony::Holdup& entry = *out.add_holdups();
-      entry.set_rank(holdup.rank);
-      entry.set_absent(holdup.absent);
-      entry.set_text(holdup.text);
-      entry.set_waits(holdup.waits);
-      for (const int rank : holdup.waits_for) entry.add_waits_for(rank);
+  void operator()(const c::StallReport& stall_report) {
+    v1::Frame::StallReport& out = *message.mutable_stall_report();
+    out.set_id(stall_report.id);
+    out.set_no_such_group(stall_report.no_such_group);
+    for (const c::StallReport::StalledRank& stalled :
+         stall_report.stalled_ranks) {
+      v1::Frame::StallReport::StalledRank& entry = *out.add_stalled_ranks();
+      entry.set_rank(stalled.rank);
+      entry.set_absent(stalled.absent);
+      entry.set_text(stalled.text);
+      entry.set_waits(stalled.waits);
+      for (const int rank : stalled.waits_for) entry.add_waits_for(rank);
     }
   }
 
@@ -153,7 +152,7 @@ struct BodyEncoder {
 std::optional<c::Frame::Body> DecodeRow(const v1::Frame::Row& message,
                                         c::Bytes data) {
   c::Row row{.instance = DecodeInstance(message),
-             .grant = message.grant(),
+             .credit = message.credit(),
              .latest = message.latest()};
   for (const v1::Frame::Row::Run& run : message.runs()) {
     if (run.replicas() <= 0 ||
@@ -183,26 +182,26 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
       const v1::Frame::Segment& in = message.segment();
       if (!v1::Frame::Segment::Form_IsValid(in.form())) break;
       return c::Segment{
-          in.lane(),       in.stripe(),
+          in.pipeline(),   in.stripe(),
           in.block(),      static_cast<c::Segment::Form>(in.form()),
-          std::move(data), in.grant()};
+          std::move(data), in.credit()};
     }
-    case v1::Frame::kGrant:
-      return c::Grant{message.grant().lane(), message.grant().limit()};
-    case v1::Frame::kLaunch:
-      return c::Launch{message.launch().key()};
-    case v1::Frame::kOffer: {
-      const v1::Frame::Offer& in = message.offer();
-      return c::Offer{
+    case v1::Frame::kCredit:
+      return c::Credit{message.credit().pipeline(), message.credit().limit()};
+    case v1::Frame::kNextKeyed:
+      return c::NextKeyed{message.next_keyed().key()};
+    case v1::Frame::kSendRequest: {
+      const v1::Frame::SendRequest& in = message.send_request();
+      return c::SendRequest{
           in.id(), in.rank(),
           std::make_shared<const c::Descriptor>(Decode(in.call())),
           in.has_input() ? std::optional(std::move(data)) : std::nullopt};
     }
-    case v1::Frame::kReceipt: {
-      const v1::Frame::Receipt& in = message.receipt();
+    case v1::Frame::kSendAck: {
+      const v1::Frame::SendAck& in = message.send_ack();
       if (!v1::Engine_IsValid(in.engine())) break;
-      return c::Receipt{in.id(), DecodeError(in),
-                        static_cast<c::Engine>(in.engine())};
+      return c::SendAck{in.id(), DecodeError(in),
+                        static_cast<c::EngineKind>(in.engine())};
     }
     case v1::Frame::kNcclId:
       return c::NcclId{message.nccl_id().id()};
@@ -216,34 +215,34 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
     case v1::Frame::kDeparture: {
       const v1::Frame::Departure& in = message.departure();
       return c::Departure{
-          in.rank(),    c::Printable(in.deed(), c::kMaxReasonBytes),
+          in.rank(),    c::Printable(in.event(), c::kMaxReasonBytes),
           in.orderly(), c::Carrying(DecodeError(in), DecodeCause(message)),
           in.broken(),  DecodeCause(in)};
     }
-    case v1::Frame::kFarewell:
-      return c::Farewell{};
+    case v1::Frame::kGoodbye:
+      return c::Goodbye{};
     case v1::Frame::kBroken:
       return c::Break{
           c::Carrying(Decode(message.broken()), DecodeCause(message))};
     case v1::Frame::kRefusal:
       return c::Refusal{Decode(message.refusal().error()),
                         message.refusal().parent_calls()};
-    case v1::Frame::kInquiry:
-      return c::Inquiry{message.inquiry().id(),
-                        DecodeInstance(message.inquiry())};
-    case v1::Frame::kTestimony: {
-      c::Testimony testimony{
-          .id = message.testimony().id(),
-          .no_such_group = message.testimony().no_such_group()};
-      for (const auto& holdup : message.testimony().holdups()) {
-        testimony.holdups.push_back(
-            {holdup.rank(),
-             holdup.absent(),
-             holdup.text(),
-             holdup.waits(),
-             {holdup.waits_for().begin(), holdup.waits_for().end()}});
+    case v1::Frame::kStallQuery:
+      return c::StallQuery{message.stall_query().id(),
+                           DecodeInstance(message.stall_query())};
+    case v1::Frame::kStallReport: {
+      c::StallReport stall_report{
+          .id = message.stall_report().id(),
+          .no_such_group = message.stall_report().no_such_group()};
+      for (const auto& stalled : message.stall_report().stalled_ranks()) {
+        stall_report.stalled_ranks.push_back(
+            {stalled.rank(),
+             stalled.absent(),
+             stalled.text(),
+             stalled.waits(),
+             {stalled.waits_for().begin(), stalled.waits_for().end()}});
       }
-      return testimony;
+      return stall_report;
     }
     case v1::Frame::kHello:
     case v1::Frame::BODY_NOT_SET:
@@ -254,18 +253,18 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
 
 }  // namespace
 
-Envelope EncodeFrame(const c::Frame& frame) {
+WireMessage EncodeFrame(const c::Frame& frame) {
   Scratch<v1::Frame> message;
   message->set_group_key(frame.group_key);
   message->set_epoch(frame.epoch);
   BodyEncoder encoder{*message};
   std::visit(encoder, frame.body);
-  return Seal(*message, std::move(encoder.data));
+  return Serialize(*message, std::move(encoder.data));
 }
 
 std::optional<c::Frame> DecodeFrame(const c::Bytes& wire) {
   Scratch<v1::Frame> message;
-  std::optional<c::Bytes> data = Unseal(wire, wire.size(), *message);
+  std::optional<c::Bytes> data = Parse(wire, wire.size(), *message);
   if (!data) return std::nullopt;
   std::optional<c::Frame::Body> body = DecodeBody(*message, *std::move(data));
   if (!body) return std::nullopt;

@@ -7,11 +7,11 @@
 
 #include "collectives/bytes.h"
 #include "collectives/frame.h"
-#include "server/envelope.h"
+#include "server/wire_message.h"
 
 namespace muster::server {
 
-Envelope EncodeFrame(const collectives::Frame& frame);
+WireMessage EncodeFrame(const collectives::Frame& frame);
 
 // Returns nothing for bytes that are no frame. Whether a frame makes sense in
 // its epoch is for the epoch to say.

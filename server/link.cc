@@ -21,23 +21,24 @@ std::string NameOf(const cluster::ClusterSpec& spec, int index) {
                                  : spec.workers[index].task.ToString();
 }
 
-Envelope SealHello(const cluster::ClusterSpec& spec, const Greeting& greeting) {
+WireMessage SerializeHello(const cluster::ClusterSpec& spec,
+                           const Hello& hello) {
   v1::Frame frame;
-  v1::Hello& hello = *frame.mutable_hello();
-  hello.set_cluster(spec.name);
-  hello.set_fingerprint(spec.Fingerprint());
-  hello.set_from(greeting.from);
-  hello.set_to(greeting.to);
-  hello.set_incarnation(greeting.incarnation);
-  hello.set_control(greeting.control);
-  return Seal(frame);
+  v1::Hello& out = *frame.mutable_hello();
+  out.set_cluster(spec.name);
+  out.set_fingerprint(spec.Fingerprint());
+  out.set_from(hello.from);
+  out.set_to(hello.to);
+  out.set_incarnation(hello.incarnation);
+  out.set_control(hello.control);
+  return Serialize(frame);
 }
 
-absl::StatusOr<Greeting> ReadHello(const collectives::Bytes& message,
-                                   const cluster::ClusterSpec& spec, int self) {
+absl::StatusOr<Hello> ReadHello(const collectives::Bytes& message,
+                                const cluster::ClusterSpec& spec, int self) {
   using collectives::kMaxNameBytes;
   v1::Frame frame;
-  if (!Unseal(message, 4 * kMaxNameBytes, frame) || !frame.has_hello()) {
+  if (!Parse(message, 4 * kMaxNameBytes, frame) || !frame.has_hello()) {
     return absl::FailedPreconditionError(
         "The stream did not start with a Hello.");
   }
@@ -61,24 +62,20 @@ absl::StatusOr<Greeting> ReadHello(const collectives::Bytes& message,
         absl::StrCat("The connection was meant for another task, but reached ",
                      NameOf(spec, self), "."));
   }
-  return Greeting{hello.from(), hello.to(), hello.incarnation(),
-                  hello.control()};
+  return Hello{hello.from(), hello.to(), hello.incarnation(), hello.control()};
 }
 
 }  // namespace
 
-Link::Link(EventLoop& loop, const cluster::ClusterSpec& spec, Greeting greeting,
+Link::Link(EventLoop& loop, const cluster::ClusterSpec& spec, Hello hello,
            Events events)
-    : loop_(loop),
-      spec_(spec),
-      greeting_(greeting),
-      events_(std::move(events)) {}
+    : loop_(loop), spec_(spec), hello_(hello), events_(std::move(events)) {}
 
 void Link::Dial(Dialer::Target target,
                 const cluster::Credentials& credentials) {
   if (dialer_) return dialer_->SetCandidates(std::move(target.candidates));
   // The log needs no word of a worker's second link.
-  target.name = greeting_.control ? "" : NameOf(spec_, greeting_.to);
+  target.name = hello_.control ? "" : NameOf(spec_, hello_.to);
   dialer_.emplace(loop_, credentials, std::move(target));
   Tick();
 }
@@ -92,20 +89,20 @@ void Link::Open(Stream stream) {
   stream_ = std::move(stream);
   opened_ = loop_.now();
   stream_.SetHandler(*this);
-  stream_.Write(SealHello(spec_, greeting_));
+  stream_.Write(SerializeHello(spec_, hello_));
 }
 
 void Link::GoUp(uint64_t incarnation) {
   up_ = true;
   incarnation_ = incarnation;
   if (dialer_) dialer_->OnAnswered();
-  for (Envelope& message : std::exchange(waiting_, {})) {
+  for (WireMessage& message : std::exchange(waiting_, {})) {
     stream_.Write(std::move(message));
   }
   events_.up();
 }
 
-void Link::Send(Envelope message) {
+void Link::Send(WireMessage message) {
   if (up_) {
     stream_.Write(std::move(message));
   } else {
@@ -144,12 +141,11 @@ std::optional<absl::Duration> Link::SilenceIn(
 void Link::OnMessage(const collectives::Bytes& message) {
   if (up_) {
     if (events_.message(message)) return;
-    LogError(absl::StrCat("Closing the link to ", NameOf(spec_, greeting_.to),
+    LogError(absl::StrCat("Closing the link to ", NameOf(spec_, hello_.to),
                           ", which sent a malformed message."));
     return OnClosed(absl::OkStatus());
   }
-  const absl::StatusOr<Greeting> other =
-      ReadHello(message, spec_, greeting_.from);
+  const absl::StatusOr<Hello> other = ReadHello(message, spec_, hello_.from);
   if (!other.ok()) return FailDial(other.status());
   GoUp(other->incarnation);
 }
@@ -166,23 +162,22 @@ void Link::FailDial(const absl::Status& status) {
   if (!refusal.empty()) events_.down(refusal);
 }
 
-class Doorstep::Visitor final : private Stream::Handler {
+class LinkAcceptor::PendingHandshake final : private Stream::Handler {
  public:
-  Visitor(Doorstep& doorstep, Stream stream)
-      : doorstep_(doorstep), stream_(std::move(stream)) {
+  PendingHandshake(LinkAcceptor& acceptor, Stream stream)
+      : acceptor_(acceptor), stream_(std::move(stream)) {
     stream_.SetHandler(*this);
   }
 
  private:
   void OnMessage(const collectives::Bytes& message) override {
-    const absl::StatusOr<Greeting> greeting =
-        ReadHello(message, doorstep_.spec_, doorstep_.self_);
-    const absl::Status status = greeting.ok()
-                                    ? doorstep_.admit_(*greeting, stream_)
-                                    : greeting.status();
+    const absl::StatusOr<Hello> hello =
+        ReadHello(message, acceptor_.spec_, acceptor_.self_);
+    const absl::Status status =
+        hello.ok() ? acceptor_.admit_(*hello, stream_) : hello.status();
     if (!status.ok()) {
       const std::string reason(status.message());
-      if (std::exchange(doorstep_.last_complaint_, reason) != reason) {
+      if (std::exchange(acceptor_.last_complaint_, reason) != reason) {
         LogError("Refused a connection: " + reason);
       }
       stream_.Finish(status);
@@ -193,25 +188,26 @@ class Doorstep::Visitor final : private Stream::Handler {
   void OnClosed(const absl::Status& /*status*/) override { Leave(); }
 
   void Leave() {
-    doorstep_.visitors_.remove_if(
-        [self = this](const Visitor& other) { return &other == self; });
+    acceptor_.pending_.remove_if([self = this](const PendingHandshake& other) {
+      return &other == self;
+    });
   }
 
-  Doorstep& doorstep_;
+  LinkAcceptor& acceptor_;
   Stream stream_;
 };
 
-Doorstep::Doorstep(const cluster::ClusterSpec& spec, int self, Admit admit)
+LinkAcceptor::LinkAcceptor(const cluster::ClusterSpec& spec, int self,
+                           Admit admit)
     : spec_(spec), self_(self), admit_(std::move(admit)) {}
 
-Doorstep::~Doorstep() = default;
+LinkAcceptor::~LinkAcceptor() = default;
 
-void Doorstep::Add(Stream stream) {
+void LinkAcceptor::Add(Stream stream) {
   // Room for both links of every worker at once. The oldest is the likeliest
   // never to speak.
-  if (visitors_.size() >= size_t{2} * cluster::kMaxWorkers)
-    visitors_.pop_front();
-  visitors_.emplace_back(*this, std::move(stream));
+  if (pending_.size() >= size_t{2} * cluster::kMaxWorkers) pending_.pop_front();
+  pending_.emplace_back(*this, std::move(stream));
 }
 
 absl::Status RefuseOldIncarnation(const cluster::ClusterSpec& spec,

@@ -18,10 +18,10 @@
 #include "cluster/credentials.h"
 #include "cluster/spec.h"
 #include "server/dialer.h"
-#include "server/envelope.h"
 #include "server/event_loop.h"
 #include "server/stream.h"
 #include "server/tcp_activity.h"
+#include "server/wire_message.h"
 
 namespace muster::server {
 
@@ -29,7 +29,7 @@ namespace muster::server {
 inline constexpr int kResolverIndex = -1;
 
 // What one end of a link says of itself.
-struct Greeting {
+struct Hello {
   int from = 0;
   int to = 0;
   uint64_t incarnation = 0;
@@ -47,7 +47,7 @@ class Link final : private Stream::Handler {
   };
 
   // `spec` must outlive it.
-  Link(EventLoop& loop, const cluster::ClusterSpec& spec, Greeting greeting,
+  Link(EventLoop& loop, const cluster::ClusterSpec& spec, Hello hello,
        Events events);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
@@ -60,7 +60,7 @@ class Link final : private Stream::Handler {
   void Adopt(Stream stream, uint64_t incarnation);
 
   // Holds the message until the link is up.
-  void Send(Envelope message);
+  void Send(WireMessage message);
   // Closes the link and drops what waits, with no event.
   void Reset();
   void DropWaiting() { waiting_.clear(); }
@@ -83,38 +83,38 @@ class Link final : private Stream::Handler {
 
   EventLoop& loop_;
   const cluster::ClusterSpec& spec_;
-  const Greeting greeting_;
+  const Hello hello_;
   const Events events_;
 
   Stream stream_;
   absl::Time opened_;
   bool up_ = false;
   uint64_t incarnation_ = 0;
-  std::vector<Envelope> waiting_;
+  std::vector<WireMessage> waiting_;
 
   std::optional<Dialer> dialer_;
 };
 
 // Holds the streams that other daemons dial until they have said Hello, and
 // turns away those of another cluster.
-class Doorstep {
+class LinkAcceptor {
  public:
   // Takes the stream, or returns the reason for refusing it.
-  using Admit = std::function<absl::Status(const Greeting&, Stream&)>;
+  using Admit = std::function<absl::Status(const Hello&, Stream&)>;
 
   // `spec` must outlive it.
-  Doorstep(const cluster::ClusterSpec& spec, int self, Admit admit);
-  ~Doorstep();
+  LinkAcceptor(const cluster::ClusterSpec& spec, int self, Admit admit);
+  ~LinkAcceptor();
 
   void Add(Stream stream);
 
  private:
-  class Visitor;
+  class PendingHandshake;
 
   const cluster::ClusterSpec& spec_;
   const int self_;
   const Admit admit_;
-  std::list<Visitor> visitors_;
+  std::list<PendingHandshake> pending_;
   std::string last_complaint_;
 };
 

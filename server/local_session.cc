@@ -93,7 +93,7 @@ void LocalSession::Flush() {
     proto::LowerAndWake(channel_.client_asleep, socket_.get());
 }
 
-bool LocalSession::Doze() {
+bool LocalSession::PrepareToSleep() {
   channel_.daemon_asleep.store(1);
   return ended() ||
          !(notes_unread_ || requests_.CanRead() || replies_.CanFlush());

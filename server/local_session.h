@@ -23,7 +23,7 @@ class LocalSession final : public Session {
 
   bool Poll() override;
   void Flush() override;
-  bool Doze() override;
+  bool PrepareToSleep() override;
   void WakeUp() override { channel_.daemon_asleep.store(0); }
   std::optional<int> waiting_core() const override {
     return in_call() ? std::optional(channel_.client_core.load())

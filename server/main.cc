@@ -15,8 +15,8 @@
 #include "collectives/fault.h"
 #include "server/configuration.h"
 #include "server/daemon.h"
+#include "server/lifetime.h"
 #include "server/log.h"
-#include "server/ties.h"
 
 namespace muster::server {
 namespace {
@@ -25,7 +25,7 @@ constexpr int kBadUsage = 2;
 
 struct Flags : DaemonFlags {
   bool quiet = false;
-  Ties::Flags ties;
+  Lifetime::Flags lifetime;
 };
 
 void DefineFlags(CLI::App& app, Flags& flags) {
@@ -76,9 +76,9 @@ void DefineFlags(CLI::App& app, Flags& flags) {
       "Let that host be beyond loopback, though metrics are plain HTTP");
   app.add_flag("--quiet", flags.quiet, "Log only errors");
   // How the SDK and `muster run` keep hold of the daemons that they start.
-  app.add_option("--parent", flags.ties.parent)->group("");
-  app.add_option("--ready-fd", flags.ties.ready_fd)->group("");
-  app.add_option("--lease-fd", flags.ties.lease_fd)->group("");
+  app.add_option("--parent", flags.lifetime.parent)->group("");
+  app.add_option("--ready-fd", flags.lifetime.ready_fd)->group("");
+  app.add_option("--lease-fd", flags.lifetime.lease_fd)->group("");
   app.footer(
       "Example:\n"
       "  musterd --cluster cluster.yaml --task worker:0 --devices 2 &\n"
@@ -86,11 +86,11 @@ void DefineFlags(CLI::App& app, Flags& flags) {
       "SIGTERM or Ctrl-C shuts it down cleanly.");
 }
 
-absl::Status Serve(const Flags& flags, Ties& ties) {
+absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   const absl::StatusOr<DaemonConfig> config = Configure(flags);
   if (!config.ok()) return config.status();
   ConfigureLog(config->name, flags.quiet);
-  return RunDaemon(*config, ties);
+  return RunDaemon(*config, lifetime);
 }
 
 void PrepareProcess() {
@@ -129,10 +129,10 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : kBadUsage;
   }
   PrepareProcess();
-  Ties ties(flags.ties);
-  const absl::Status status = Serve(flags, ties);
+  Lifetime lifetime(flags.lifetime);
+  const absl::Status status = Serve(flags, lifetime);
   if (status.ok()) return EXIT_SUCCESS;
-  ties.OnFailed(status.message());
+  lifetime.OnFailed(status.message());
   std::fputs(absl::StrCat("musterd: ",
                           collectives::PrintableLines(status.message()), "\n")
                  .c_str(),

@@ -7,7 +7,7 @@
 #include "cluster/device.h"
 #include "collectives/fault.h"
 #include "collectives/gpu/gpus.h"
-#include "collectives/inquest.h"
+#include "collectives/stall_inspector.h"
 
 namespace muster::server {
 
@@ -18,7 +18,8 @@ namespace {
 constexpr absl::Duration kMoment = absl::Seconds(1);
 
 // Whether `later` lacks all whom `earlier` did, and more.
-bool IsWorse(const cluster::Standing& later, const cluster::Standing& earlier) {
+bool IsWorse(const cluster::JoinStatus& later,
+             const cluster::JoinStatus& earlier) {
   const std::vector<int>& more = later.missing_ranks;
   const std::vector<int>& fewer = earlier.missing_ranks;
   return !fewer.empty() && fewer.size() < more.size() &&
@@ -42,10 +43,10 @@ Membership::Membership(const Identity& self, const cluster::StallClock& clock,
       network_(network),
       replicas_(self.devices.size()) {}
 
-absl::StatusOr<int> Membership::Attach(const Application& application,
+absl::StatusOr<int> Membership::Attach(const AttachRequest& request,
                                        Listener& listener, absl::Time now) {
   constexpr size_t kMostHostBytes = 255;
-  const absl::StatusOr<int> device = ChooseDevice(application.device);
+  const absl::StatusOr<int> device = ChooseDevice(request.device);
   if (!device.ok()) return device.status();
   Replica& replica = replicas_[*device].emplace();
   replica.state.member = {
@@ -53,14 +54,14 @@ absl::StatusOr<int> Membership::Attach(const Application& application,
       .worker_incarnation = self_.incarnation,
       .device = *device,
       .incarnation = ++incarnations_,
-      .host = collectives::Printable(application.host, kMostHostBytes),
-      .pid = application.pid,
+      .host = collectives::Printable(request.host, kMostHostBytes),
+      .pid = request.pid,
       .gpu = DescribeGpu(self_, *device)};
   replica.listener = &listener;
   replica.rank =
       absl::FailedPreconditionError("The replica has not joined yet.");
   // It joins an epoch of any size, but only members can start one without all.
-  Ask(replica, 1, application.timeout, now);
+  Ask(replica, 1, request.timeout, now);
   return *device;
 }
 
@@ -120,11 +121,12 @@ void Membership::Repeat(int device, int min_size, absl::Duration timeout,
 void Membership::Confirm(int device, int64_t inline_bytes) {
   Replica& replica = *replicas_[device];
   replica.repeats = false;
-  replica.listener->OnJoined(Admission{*replica.rank, view_, inline_bytes});
+  replica.listener->OnJoined(JoinResult{*replica.rank, view_, inline_bytes});
 }
 
-void Membership::SetClaims(int device, std::vector<cluster::Claim> claims) {
-  replicas_[device]->state.claims = std::move(claims);
+void Membership::SetJoinRequests(
+    int device, std::vector<cluster::JoinRequest> join_requests) {
+  replicas_[device]->state.join_requests = std::move(join_requests);
   SendReport();
 }
 
@@ -162,9 +164,9 @@ std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
     replica->rank = rank;
     if (!replica->repeats) Confirm(member.device, inline_bytes);
   }
-  // The resolver's next standing is on its way; this one counted those
+  // The resolver's next join status is on its way; this one counted those
   // admitted.
-  standing_.joiners = 0;
+  join_status_.joiners = 0;
   SendReport();
   return vacant;
 }
@@ -181,13 +183,13 @@ void Membership::OnResolverDown(absl::string_view refusal) {
   refusal_ = std::string(refusal);
 }
 
-void Membership::OnStanding(cluster::Standing standing, absl::Time now) {
-  if (now - worsened_ >= kMoment && IsWorse(standing, standing_)) {
-    earlier_ = std::move(standing_);
+void Membership::OnJoinStatus(cluster::JoinStatus join_status, absl::Time now) {
+  if (now - worsened_ >= kMoment && IsWorse(join_status, join_status_)) {
+    earlier_ = std::move(join_status_);
     worsened_ = now;
   }
-  standing_ = std::move(standing);
-  standing_time_ = now;
+  join_status_ = std::move(join_status);
+  join_status_time_ = now;
   resolver_heard_ = clock_.awake();
 }
 
@@ -249,8 +251,8 @@ absl::Status Membership::ExplainWait(const Replica& replica,
   // The resolver answers every new request at once, and then at every
   // heartbeat.
   if (!resolver_connected_ ||
-      (standing_time_ < replica.asked && !replica.repeats) ||
-      now - standing_time_ > 3 * cluster::HeartbeatInterval(spec)) {
+      (join_status_time_ < replica.asked && !replica.repeats) ||
+      now - join_status_time_ > 3 * cluster::HeartbeatInterval(spec)) {
     return absl::DeadlineExceededError(absl::StrCat(
         headline, "\n  the resolver (",
         spec.resolver ? spec.resolver->ToString()
@@ -261,14 +263,15 @@ absl::Status Membership::ExplainWait(const Replica& replica,
   }
   const bool just_worsened = worsened_ > replica.asked &&
                              now - worsened_ < kMoment &&
-                             IsWorse(standing_, earlier_);
-  const cluster::Standing& standing = just_worsened ? earlier_ : standing_;
-  std::string message = absl::StrCat(headline, standing.missing);
+                             IsWorse(join_status_, earlier_);
+  const cluster::JoinStatus& join_status =
+      just_worsened ? earlier_ : join_status_;
+  std::string message = absl::StrCat(headline, join_status.missing);
   if (replica.state.min_size > 1) {
     absl::StrAppend(&message, "\n  min_size is ", replica.state.min_size);
   }
   return collectives::Fault(absl::StatusCode::kDeadlineExceeded, message,
-                            standing.missing_ranks);
+                            join_status.missing_ranks);
 }
 
 }  // namespace muster::server

@@ -23,7 +23,7 @@
 namespace muster::server {
 
 // A replica's place in a new epoch.
-struct Admission {
+struct JoinResult {
   int rank = 0;
   std::shared_ptr<const cluster::View> view;
   int64_t inline_bytes = 0;
@@ -34,12 +34,12 @@ class Listener {
  public:
   virtual ~Listener() = default;
   // Answers Attach or Reform. After a failed Attach the replica must Detach.
-  virtual void OnJoined(const absl::StatusOr<Admission>& admission) = 0;
+  virtual void OnJoined(const absl::StatusOr<JoinResult>& result) = 0;
   // Says whom a long Attach or Reform waits for.
   virtual void OnWaiting(absl::string_view message) = 0;
 };
 
-struct Application {
+struct AttachRequest {
   std::string device;  // Empty for the first that is free.
   std::string host;
   int pid = 0;
@@ -66,7 +66,7 @@ class Membership {
              Network& network);
 
   // Returns the device. `listener` must last until Detach.
-  absl::StatusOr<int> Attach(const Application& application, Listener& listener,
+  absl::StatusOr<int> Attach(const AttachRequest& request, Listener& listener,
                              absl::Time now);
   void Detach(int device);
   // `committed` is how many steps the replica has seen commit in its epoch.
@@ -77,7 +77,8 @@ class Membership {
   void Repeat(int device, int min_size, absl::Duration timeout, absl::Time now);
   void Confirm(int device, int64_t inline_bytes);
 
-  void SetClaims(int device, std::vector<cluster::Claim> claims);
+  void SetJoinRequests(int device,
+                       std::vector<cluster::JoinRequest> join_requests);
 
   // Ends the current epoch for the replicas in it, which fail with `error` from
   // now on. It is followed by Admit.
@@ -90,7 +91,7 @@ class Membership {
   void OnResolverUp();
   // `refusal` is the resolver's reason, if it turned this worker away.
   void OnResolverDown(absl::string_view refusal);
-  void OnStanding(cluster::Standing standing, absl::Time now);
+  void OnJoinStatus(cluster::JoinStatus join_status, absl::Time now);
   void Tick(absl::Time now);
   void ExtendTimeout(int device, absl::Duration by);
 
@@ -99,7 +100,7 @@ class Membership {
     return replicas_;
   }
   const std::shared_ptr<const cluster::View>& view() const { return view_; }
-  const cluster::Standing& standing() const { return standing_; }
+  const cluster::JoinStatus& join_status() const { return join_status_; }
   bool resolver_connected() const { return resolver_connected_; }
 
  private:
@@ -121,11 +122,11 @@ class Membership {
 
   bool resolver_connected_ = false;
   std::string refusal_;
-  cluster::Standing standing_;
-  absl::Time standing_time_ = absl::InfinitePast();
-  // The standing before more replicas went missing, and when they did. One that
-  // timed out a moment before this one is not to be blamed for the wait.
-  cluster::Standing earlier_;
+  cluster::JoinStatus join_status_;
+  absl::Time join_status_time_ = absl::InfinitePast();
+  // The join status before more replicas went missing, and when they did. One
+  // that timed out a moment before this one is not to be blamed for the wait.
+  cluster::JoinStatus earlier_;
   absl::Time worsened_ = absl::InfinitePast();
   // On the stall clock.
   absl::Duration resolver_heard_;

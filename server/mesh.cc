@@ -38,9 +38,9 @@ Mesh::Mesh(EventLoop& loop, Identity identity, Routes routes,
       resolver_(loop, self().spec,
                 {self().index, kResolverIndex, self().incarnation},
                 ResolverEvents()),
-      doorstep_(self().spec, self().index,
-                [this](const Greeting& greeting, Stream& stream) {
-                  return Admit(greeting, stream);
+      acceptor_(self().spec, self().index,
+                [this](const Hello& hello, Stream& stream) {
+                  return Admit(hello, stream);
                 }) {
   resolver_.Dial({{routes_.resolver}, kRegisterMethod}, credentials);
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
@@ -138,44 +138,45 @@ Link::Events Mesh::PeerEvents(int worker, bool control) {
 }
 
 Link::Events Mesh::ResolverEvents() {
-  return {.up =
-              [this] {
-                resolver_.Send(EncodeContacts({routes_.contact}));
-                worker_.OnResolverUp();
-              },
-          .message =
-              [this](const collectives::Bytes& message) {
-                std::optional<Announcement> news =
-                    DecodeAnnouncement(message, self().spec);
-                if (!news) return OnContacts(message);
-                if (auto* standing = std::get_if<cluster::Standing>(&*news)) {
-                  worker_.OnStanding(std::move(*standing), loop_.now());
-                } else {
-                  worker_.OnView(std::get<0>(*std::move(news)), loop_.now());
-                }
-                return true;
-              },
-          .down =
-              [this](absl::string_view refusal) {
-                worker_.OnResolverDown(refusal);
-              }};
+  return {
+      .up =
+          [this] {
+            resolver_.Send(EncodeContacts({routes_.contact}));
+            worker_.OnResolverUp();
+          },
+      .message =
+          [this](const collectives::Bytes& message) {
+            std::optional<Announcement> news =
+                DecodeAnnouncement(message, self().spec);
+            if (!news) return OnContacts(message);
+            if (auto* join_status = std::get_if<cluster::JoinStatus>(&*news)) {
+              worker_.OnJoinStatus(std::move(*join_status), loop_.now());
+            } else {
+              worker_.OnView(std::get<0>(*std::move(news)), loop_.now());
+            }
+            return true;
+          },
+      .down =
+          [this](absl::string_view refusal) {
+            worker_.OnResolverDown(refusal);
+          }};
 }
 
-absl::Status Mesh::Admit(const Greeting& greeting, Stream& stream) {
-  if (greeting.from <= self().index) {
+absl::Status Mesh::Admit(const Hello& hello, Stream& stream) {
+  if (hello.from <= self().index) {
     return absl::FailedPreconditionError(
         "Only workers later in the cluster file may dial this one.");
   }
-  Peer& peer = *peers_[greeting.from];
+  Peer& peer = *peers_[hello.from];
   for (const Link* link : {&peer.data, &peer.control}) {
-    if (link->up() && link->incarnation() > greeting.incarnation) {
-      return RefuseOldIncarnation(self().spec, greeting.from);
+    if (link->up() && link->incarnation() > hello.incarnation) {
+      return RefuseOldIncarnation(self().spec, hello.from);
     }
   }
   // The other side has seen the old link close, or has restarted.
-  Link& link = peer.link(greeting.control);
-  if (link.up()) Lose(greeting.from);
-  link.Adopt(std::move(stream), greeting.incarnation);
+  Link& link = peer.link(hello.control);
+  if (link.up()) Lose(hello.from);
+  link.Adopt(std::move(stream), hello.incarnation);
   return absl::OkStatus();
 }
 
@@ -190,10 +191,10 @@ void Mesh::Send(int worker, collectives::Frame frame) {
     peer.data.DropWaiting();
     peer.control.DropWaiting();
   }
-  Envelope envelope = EncodeFrame(frame);
+  WireMessage wire_message = EncodeFrame(frame);
   ++frames_sent_;
-  tensor_bytes_sent_ += envelope.data.size();
-  peer.link(frame.urgent()).Send(std::move(envelope));
+  tensor_bytes_sent_ += wire_message.data.size();
+  peer.link(frame.urgent()).Send(std::move(wire_message));
 }
 
 void Mesh::Log(absl::string_view message) { LogInfo(message); }

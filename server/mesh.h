@@ -41,7 +41,7 @@ class Mesh final : private Network {
   ~Mesh() override;
 
   // Takes a stream of the Peer service.
-  void Accept(Stream stream) { doorstep_.Add(std::move(stream)); }
+  void Accept(Stream stream) { acceptor_.Add(std::move(stream)); }
   void Tick();
 
   // Where a worker or the resolver may be, best first.
@@ -64,7 +64,7 @@ class Mesh final : private Network {
   const Identity& self() const { return worker_.self(); }
   Link::Events PeerEvents(int worker, bool control);
   Link::Events ResolverEvents();
-  absl::Status Admit(const Greeting& greeting, Stream& stream);
+  absl::Status Admit(const Hello& hello, Stream& stream);
   void Lose(int worker);
   void Dial(int worker);
   bool OnContacts(const collectives::Bytes& message);
@@ -76,7 +76,7 @@ class Mesh final : private Network {
   Worker worker_;
   std::vector<std::unique_ptr<Peer>> peers_;  // Null for this worker.
   Link resolver_;
-  Doorstep doorstep_;
+  LinkAcceptor acceptor_;
   absl::Time next_sample_ = absl::InfinitePast();
   int64_t frames_sent_ = 0;
   int64_t tensor_bytes_sent_ = 0;

@@ -18,14 +18,14 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
-#include "collectives/journal.h"
+#include "collectives/flight_recorder.h"
 #include "server/log.h"
 #include "server/straggler_set.h"
 
 namespace muster::server {
 namespace {
 
-using collectives::Journal;
+using collectives::FlightRecorder;
 using prometheus::Counter;
 using prometheus::Family;
 using prometheus::Gauge;
@@ -46,8 +46,8 @@ Family<Gauge>& Gauges(Registry& registry, const char* name, const char* help) {
   return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
 }
 
-const char* EngineLabel(collectives::Engine engine) {
-  using enum collectives::Engine;
+const char* EngineLabel(collectives::EngineKind engine) {
+  using enum collectives::EngineKind;
   return engine == kNccl ? "nccl" : engine == kCpu ? "cpu" : "none";
 }
 
@@ -80,7 +80,7 @@ class CallMetrics {
     groups_["world"];
   }
 
-  void Count(const Journal::Entry& entry) {
+  void Count(const FlightRecorder::Entry& entry) {
     Series& series = SeriesOf(entry);
     series.calls->Increment();
     if (entry.code != absl::StatusCode::kOk) {
@@ -97,19 +97,19 @@ class CallMetrics {
     Counter* bytes = nullptr;
     Histogram* durations = nullptr;
   };
-  using Kind = std::pair<collectives::Collective, collectives::Engine>;
+  using Kind = std::pair<collectives::Collective, collectives::EngineKind>;
 
   Counter& ErrorsOf(absl::StatusCode code) {
     return errors_.Add({{"code", absl::StatusCodeToString(code)}});
   }
 
-  Series& SeriesOf(const Journal::Entry& entry) {
+  Series& SeriesOf(const FlightRecorder::Entry& entry) {
     auto group = groups_.find(entry.group);
     if (group == groups_.end()) {
       const bool room = groups_.size() < kMostGroupLabels;
       group = groups_.try_emplace(room ? entry.group : kOtherGroups).first;
     }
-    const collectives::Collective collective = entry.caption.collective();
+    const collectives::Collective collective = entry.summary.collective();
     Series& series = group->second[{collective, entry.engine}];
     if (series.calls == nullptr) {
       const std::map<std::string, std::string> labels = {
@@ -170,15 +170,15 @@ class StateMetrics {
     unlinked_.Set(unlinked);
     resolver_.Set(worker.membership().resolver_connected() ? 1 : 0);
     SampleGroups(worker.groups(), now);
-    SampleWaits(worker.journal().waits(), now);
+    SampleWaits(worker.recorder().waits(), now);
   }
 
  private:
-  void SampleGroups(const collectives::Groups* groups, absl::Time now) {
+  void SampleGroups(const collectives::GroupTable* groups, absl::Time now) {
     int broken = 0;
     absl::Duration oldest;
     if (groups != nullptr) {
-      groups->ForEach([&](const collectives::Epoch& epoch) {
+      groups->ForEach([&](const collectives::GroupState& epoch) {
         broken += !epoch.error().ok();
         for (const collectives::Call& call : epoch.calls()) {
           oldest = std::max(oldest, call.Waited(now));
@@ -187,9 +187,8 @@ class StateMetrics {
     }
     broken_.Set(broken);
     oldest_.Set(absl::ToDoubleSeconds(oldest));
-    epoch_.Set(groups ? static_cast<double>(groups->world().roster().epoch)
-                      : 0);
-    size_.Set(groups ? groups->world().roster().size() : 0);
+    epoch_.Set(groups ? static_cast<double>(groups->world().view().epoch) : 0);
+    size_.Set(groups ? groups->world().view().size() : 0);
   }
 
   void SampleWaits(const std::vector<absl::Duration>& waits, absl::Time now) {
@@ -233,13 +232,13 @@ class ServedMetrics final : public Metrics {
               {"task", self.task().ToString()},
               {"version", MUSTER_VERSION}})
         .Set(1);
-    mesh.worker().journal().SetObserver(
-        [this](const Journal::Entry& entry) { calls_.Count(entry); });
+    mesh.worker().recorder().SetObserver(
+        [this](const FlightRecorder::Entry& entry) { calls_.Count(entry); });
     exposer_->RegisterCollectable(registry_);
   }
 
   ~ServedMetrics() override {
-    mesh_.worker().journal().SetObserver(nullptr);
+    mesh_.worker().recorder().SetObserver(nullptr);
     // The server takes 2 s to notice that it should stop, which the daemon's
     // exit need not wait for. It holds the registry only weakly.
     std::thread([exposer = std::move(exposer_)] {}).detach();

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "proto/local_channel.h"
-#include "server/envelope.h"
+#include "server/wire_message.h"
 
 namespace muster::server {
 
@@ -27,7 +27,7 @@ void RemoteSession::Tick() {
 
 void RemoteSession::Send(const v1::Reply& reply,
                          const collectives::Bytes& data) {
-  if (stream_) stream_.Write(Seal(reply, data));
+  if (stream_) stream_.Write(Serialize(reply, data));
 }
 
 void RemoteSession::Hangup(const absl::Status& status) {
@@ -45,7 +45,7 @@ void RemoteSession::Hangup(const absl::Status& status) {
 void RemoteSession::OnMessage(const collectives::Bytes& message) {
   v1::Request request;
   std::optional<collectives::Bytes> data =
-      Unseal(message, proto::kMaxRequestBytes, request);
+      Parse(message, proto::kMaxRequestBytes, request);
   if (!data) return Dismiss(MalformedRequest());
   Handle(request, *std::move(data));
 }

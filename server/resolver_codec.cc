@@ -60,7 +60,7 @@ std::shared_ptr<const cluster::View> Decode(const v1::View& message) {
 
 }  // namespace
 
-Envelope EncodeReport(const cluster::Report& report) {
+WireMessage EncodeReport(const cluster::Report& report) {
   v1::WorkerMessage message;
   v1::Report& out = *message.mutable_report();
   out.set_cpus(report.devices.cpus);
@@ -73,21 +73,21 @@ Envelope EncodeReport(const cluster::Report& report) {
     entry.set_min_size(replica.min_size);
     entry.set_epoch(replica.epoch);
     entry.set_committed(replica.committed);
-    for (const cluster::Claim& claim : replica.claims) {
-      v1::Claim& encoded = *entry.add_claims();
-      encoded.set_key(claim.key);
-      encoded.set_size(claim.size);
+    for (const cluster::JoinRequest& join_request : replica.join_requests) {
+      v1::JoinRequest& encoded = *entry.add_join_requests();
+      encoded.set_key(join_request.key);
+      encoded.set_size(join_request.size);
     }
   }
   if (report.view) Encode(*report.view, *out.mutable_view());
-  return Seal(message);
+  return Serialize(message);
 }
 
 std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
                                             int worker,
                                             const cluster::ClusterSpec& spec) {
   v1::WorkerMessage message;
-  if (!Unseal(wire, wire.size(), message) || !message.has_report()) {
+  if (!Parse(wire, wire.size(), message) || !message.has_report()) {
     return std::nullopt;
   }
   const v1::Report& in = message.report();
@@ -97,8 +97,9 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
     report.replicas.push_back({Decode(entry.member()), entry.waiting(),
                                entry.min_size(), entry.epoch(),
                                entry.committed()});
-    for (const v1::Claim& claim : entry.claims()) {
-      report.replicas.back().claims.push_back({claim.key(), claim.size()});
+    for (const v1::JoinRequest& join_request : entry.join_requests()) {
+      report.replicas.back().join_requests.push_back(
+          {join_request.key(), join_request.size()});
     }
   }
   if (in.has_view()) report.view = Decode(in.view());
@@ -106,58 +107,62 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
   return report;
 }
 
-Envelope EncodeView(const cluster::View& view) {
+WireMessage EncodeView(const cluster::View& view) {
   v1::ResolverMessage message;
   Encode(view, *message.mutable_view());
-  return Seal(message);
+  return Serialize(message);
 }
 
-Envelope EncodeStanding(const cluster::Standing& standing) {
+WireMessage EncodeJoinStatus(const cluster::JoinStatus& join_status) {
   v1::ResolverMessage message;
-  v1::Standing& out = *message.mutable_standing();
-  out.mutable_devices()->Add(standing.devices.begin(), standing.devices.end());
-  out.set_joiners(standing.joiners);
-  out.set_missing(standing.missing);
-  out.mutable_missing_ranks()->Add(standing.missing_ranks.begin(),
-                                   standing.missing_ranks.end());
-  for (const cluster::Assembly& assembly : standing.assemblies) {
-    v1::Assembly& entry = *out.add_assemblies();
-    entry.set_key(assembly.key);
-    entry.mutable_ranks()->Add(assembly.ranks.begin(), assembly.ranks.end());
-    entry.mutable_sizes()->Add(assembly.sizes.begin(), assembly.sizes.end());
+  v1::JoinStatus& out = *message.mutable_join_status();
+  out.mutable_devices()->Add(join_status.devices.begin(),
+                             join_status.devices.end());
+  out.set_joiners(join_status.joiners);
+  out.set_missing(join_status.missing);
+  out.mutable_missing_ranks()->Add(join_status.missing_ranks.begin(),
+                                   join_status.missing_ranks.end());
+  for (const cluster::PendingGroup& pending_group :
+       join_status.pending_groups) {
+    v1::PendingGroup& entry = *out.add_pending_groups();
+    entry.set_key(pending_group.key);
+    entry.mutable_ranks()->Add(pending_group.ranks.begin(),
+                               pending_group.ranks.end());
+    entry.mutable_sizes()->Add(pending_group.sizes.begin(),
+                               pending_group.sizes.end());
   }
-  out.set_group_key(standing.group_key);
-  return Seal(message);
+  out.set_group_key(join_status.group_key);
+  return Serialize(message);
 }
 
 std::optional<Announcement> DecodeAnnouncement(
     const collectives::Bytes& wire, const cluster::ClusterSpec& spec) {
   v1::ResolverMessage message;
-  if (!Unseal(wire, wire.size(), message)) return std::nullopt;
+  if (!Parse(wire, wire.size(), message)) return std::nullopt;
   if (message.has_view()) {
     std::shared_ptr<const cluster::View> view = Decode(message.view());
     if (!Validate(*view, spec).ok()) return std::nullopt;
     return view;
   }
-  const v1::Standing& in = message.standing();
+  const v1::JoinStatus& in = message.join_status();
   if (std::cmp_not_equal(in.devices_size(), spec.workers.size())) {
     return std::nullopt;
   }
-  cluster::Standing standing{
+  cluster::JoinStatus join_status{
       .devices = {in.devices().begin(), in.devices().end()},
       .joiners = in.joiners(),
       .missing = in.missing(),
       .missing_ranks = {in.missing_ranks().begin(), in.missing_ranks().end()},
       .group_key = in.group_key()};
-  for (const v1::Assembly& entry : in.assemblies()) {
+  for (const v1::PendingGroup& entry : in.pending_groups()) {
     if (entry.ranks().empty() || entry.ranks_size() != entry.sizes_size())
       return std::nullopt;
-    standing.assemblies.push_back(
+    join_status.pending_groups.push_back(
         {entry.key(),
          {entry.ranks().begin(), entry.ranks().end()},
          {entry.sizes().begin(), entry.sizes().end()}});
   }
-  return standing;
+  return join_status;
 }
 
 }  // namespace muster::server

@@ -11,20 +11,20 @@
 #include "cluster/spec.h"
 #include "cluster/view.h"
 #include "collectives/bytes.h"
-#include "server/envelope.h"
+#include "server/wire_message.h"
 
 namespace muster::server {
 
-Envelope EncodeReport(const cluster::Report& report);
+WireMessage EncodeReport(const cluster::Report& report);
 std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
                                             int worker,
                                             const cluster::ClusterSpec& spec);
 
 using Announcement =
-    std::variant<std::shared_ptr<const cluster::View>, cluster::Standing>;
+    std::variant<std::shared_ptr<const cluster::View>, cluster::JoinStatus>;
 
-Envelope EncodeView(const cluster::View& view);
-Envelope EncodeStanding(const cluster::Standing& standing);
+WireMessage EncodeView(const cluster::View& view);
+WireMessage EncodeJoinStatus(const cluster::JoinStatus& join_status);
 std::optional<Announcement> DecodeAnnouncement(
     const collectives::Bytes& wire, const cluster::ClusterSpec& spec);
 

@@ -13,13 +13,12 @@ ResolverHost::ResolverHost(EventLoop& loop, const cluster::ClusterSpec& spec,
       spec_(spec),
       resolver_(spec, incarnation, *this),
       contacts_(static_cast<int>(spec.workers.size())),
-      doorstep_(spec, kResolverIndex,
-                [this](const Greeting& greeting, Stream& stream) {
-                  return Admit(greeting, stream);
+      acceptor_(spec, kResolverIndex,
+                [this](const Hello& hello, Stream& stream) {
+                  return Admit(hello, stream);
                 }) {
   for (int worker = 0; std::cmp_less(worker, spec.workers.size()); ++worker) {
-    links_.emplace_back(loop, spec,
-                        Greeting{kResolverIndex, worker, incarnation},
+    links_.emplace_back(loop, spec, Hello{kResolverIndex, worker, incarnation},
                         EventsOf(worker));
   }
 }
@@ -47,19 +46,19 @@ Link::Events ResolverHost::EventsOf(int worker) {
               }};
 }
 
-absl::Status ResolverHost::Admit(const Greeting& greeting, Stream& stream) {
-  if (greeting.from == kResolverIndex) {
+absl::Status ResolverHost::Admit(const Hello& hello, Stream& stream) {
+  if (hello.from == kResolverIndex) {
     return absl::FailedPreconditionError("Only workers may register.");
   }
-  Link& link = links_[greeting.from];
+  Link& link = links_[hello.from];
   if (link.up()) {
-    if (link.incarnation() > greeting.incarnation) {
-      return RefuseOldIncarnation(spec_, greeting.from);
+    if (link.incarnation() > hello.incarnation) {
+      return RefuseOldIncarnation(spec_, hello.from);
     }
     link.Reset();
-    resolver_.OnDisconnect(greeting.from, loop_.now());
+    resolver_.OnDisconnect(hello.from, loop_.now());
   }
-  link.Adopt(std::move(stream), greeting.incarnation);
+  link.Adopt(std::move(stream), hello.incarnation);
   return absl::OkStatus();
 }
 
@@ -84,8 +83,9 @@ void ResolverHost::SendView(int worker,
   links_[worker].Send(EncodeView(*view));
 }
 
-void ResolverHost::SendStanding(int worker, const cluster::Standing& standing) {
-  links_[worker].Send(EncodeStanding(standing));
+void ResolverHost::SendJoinStatus(int worker,
+                                  const cluster::JoinStatus& join_status) {
+  links_[worker].Send(EncodeJoinStatus(join_status));
 }
 
 }  // namespace muster::server

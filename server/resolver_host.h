@@ -19,25 +19,26 @@
 
 namespace muster::server {
 
-class ResolverHost final : private cluster::Resolver::Messenger {
+class ResolverHost final : private cluster::Resolver::Outbox {
  public:
   // `spec` must outlive it.
   ResolverHost(EventLoop& loop, const cluster::ClusterSpec& spec,
                uint64_t incarnation);
 
   // Takes a stream of the Resolver service.
-  void Accept(Stream stream) { doorstep_.Add(std::move(stream)); }
+  void Accept(Stream stream) { acceptor_.Add(std::move(stream)); }
   void Tick();
 
   const cluster::Resolver& resolver() const { return resolver_; }
 
  private:
   void SendView(int worker, std::shared_ptr<const cluster::View> view) override;
-  void SendStanding(int worker, const cluster::Standing& standing) override;
+  void SendJoinStatus(int worker,
+                      const cluster::JoinStatus& join_status) override;
   void Disconnect(int worker) override { links_[worker].Reset(); }
 
   Link::Events EventsOf(int worker);
-  absl::Status Admit(const Greeting& greeting, Stream& stream);
+  absl::Status Admit(const Hello& hello, Stream& stream);
   bool OnContact(int worker, const collectives::Bytes& message);
   void SendContacts(int worker);
 
@@ -46,7 +47,7 @@ class ResolverHost final : private cluster::Resolver::Messenger {
   cluster::Resolver resolver_;
   ContactBook contacts_;
   std::deque<Link> links_;  // By worker.
-  Doorstep doorstep_;
+  LinkAcceptor acceptor_;
 };
 
 }  // namespace muster::server

@@ -22,11 +22,11 @@
 #include "muster/v1/resolver.grpc.pb.h"
 #include "muster/v1/worker.grpc.pb.h"
 #include "server/accept_loop.h"
-#include "server/gate.h"
+#include "server/auth_interceptor.h"
+#include "server/authenticator.h"
 #include "server/health.h"
 #include "server/methods.h"
 #include "server/receive_limit.h"
-#include "server/sentry.h"
 #include "server/tcp_connections.h"
 #include "server/tcp_sockets.h"
 #include "server/transport_settings.h"
@@ -64,7 +64,7 @@ class Server final
          const cluster::Credentials& credentials, Handlers handlers)
       : sockets_(std::move(sockets)),
         handlers_(std::move(handlers)),
-        gate_(credentials, connections_) {}
+        authenticator_(credentials, connections_) {}
 
   bool Listen(int keepalive_ms) {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -76,14 +76,14 @@ class Server final
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-        gate_.PortCredentials());
-    PostSentry(builder,
-               {kSessionMethod, kLinkMethod, kRegisterMethod, kEnrollMethod},
-               [this](grpc::ServerContextBase& call) {
-                 WatchOrRefusal admission = Admit(call, Caller::kClient);
-                 loop_->Post([] {});  // The limit is due, so it must wake.
-                 return admission;
-               });
+        authenticator_.PortCredentials());
+    AddAuthInterceptor(
+        builder, {kSessionMethod, kLinkMethod, kRegisterMethod, kEnrollMethod},
+        [this](grpc::ServerContextBase& call) {
+          WatchOrRefusal admission = Admit(call, Caller::kClient);
+          loop_->Post([] {});  // The limit is due, so it must wake.
+          return admission;
+        });
     builder.RegisterService(this);
     builder.RegisterService(&peer_);
     builder.RegisterService(&resolver_);
@@ -152,7 +152,7 @@ class Server final
   void AcceptAt(int socket) {
     accept_loops_.emplace_back(
         *loop_, socket, [this, socket](proto::UniqueFd connection) {
-          if (!gate_.OnConnection(connection.get())) return;
+          if (!authenticator_.OnConnection(connection.get())) return;
           grpc::experimental::ExternalConnectionAcceptor::
               NewConnectionParameters parameters;
           parameters.listener_fd = socket;
@@ -163,7 +163,8 @@ class Server final
 
   // On any thread.
   WatchOrRefusal Admit(grpc::ServerContextBase& call, Caller caller) {
-    if (absl::Status verdict = gate_.Check(call); !verdict.ok()) return verdict;
+    if (absl::Status verdict = authenticator_.Check(call); !verdict.ok())
+      return verdict;
     const std::optional<TcpConnection> tcp = connections_.Find(call.peer());
     if (!tcp) return std::unique_ptr<ReceiveLimit::Watch>();
     return std::make_unique<ReceiveLimit::Watch>(limit_, *tcp, call.c_call(),
@@ -195,8 +196,9 @@ class Server final
       grpc::ServerContext* context,
       grpc::ServerUnaryStreamer<v1::StatusRequest, v1::WorkerStatus>* stream)
       override {
-    // gRPC runs this even for a call that the sentry has ended.
-    if (const absl::Status verdict = gate_.Check(*context); !verdict.ok()) {
+    // gRPC runs this even for a call that the interceptor has ended.
+    if (const absl::Status verdict = authenticator_.Check(*context);
+        !verdict.ok()) {
       return {grpc::StatusCode::UNAUTHENTICATED,
               std::string(verdict.message())};
     }
@@ -229,7 +231,7 @@ class Server final
   std::vector<proto::UniqueFd> sockets_;
   const Handlers handlers_;
   TcpConnections connections_;
-  Gate gate_;
+  Authenticator authenticator_;
   ReceiveLimit limit_{kMaxMessageBytes};
   v1::Peer::WithRawMethod_Link<v1::Peer::Service> peer_;
   v1::Resolver::WithRawMethod_Enroll<

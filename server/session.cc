@@ -39,7 +39,7 @@ Session::Session(EventLoop& loop, Worker& worker,
                  const std::atomic<uint32_t>* abandoned)
     : loop_(loop),
       worker_(worker),
-      courier_(loop, *this, std::move(staging)),
+      transfer_(loop, *this, std::move(staging)),
       abandoned_(abandoned),
       ticked_(loop.now()) {}
 
@@ -77,9 +77,9 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     case v1::Request::kCall:
       return Submit(request.call(), std::move(data));
     case v1::Request::kInput:
-      return courier_.OnInput(std::move(data));
+      return transfer_.OnInput(std::move(data));
     case v1::Request::kTaken:
-      return courier_.OnTaken();
+      return transfer_.OnTaken();
     case v1::Request::kReform:
       return Reform(request.reform());
     case v1::Request::kCancel:
@@ -105,8 +105,8 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     case v1::Request::kCountJoiners: {
       v1::Reply reply;
       reply.mutable_joiners()->set_count(
-          worker_.membership().standing().joiners);
-      courier_.Send(reply);
+          worker_.membership().join_status().joiners);
+      transfer_.Send(reply);
       break;
     }
     case v1::Request::kUnshare:
@@ -174,8 +174,8 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
   descriptor.refusal.Update(timeout.status());
   submission.timeout = timeout.value_or(collectives::kDefaultTimeout);
 
-  SessionPort::Place input;
-  SessionPort::Place output;
+  HostBuffers::Place input;
+  HostBuffers::Place output;
   if ((call.has_input_place() || call.has_output_place()) &&
       Validate(descriptor).ok()) {
     if (call.has_input_place()) {
@@ -187,19 +187,19 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
           Locate(call.output_place(), descriptor.outputs, output));
     }
   }
-  std::shared_ptr<ClientPort>& port = calls_[call.id()];
+  std::shared_ptr<ClientBuffers>& buffers = calls_[call.id()];
   if (descriptor.on_gpu) {
-    const auto on_gpu = MakeGpuPort(call, submission);
+    const auto on_gpu = MakeGpuBuffers(call, submission);
     descriptor.refusal.Update(on_gpu.status());
-    port = on_gpu.value_or(nullptr);
+    buffers = on_gpu.value_or(nullptr);
   }
-  if (port == nullptr)
-    port = std::make_shared<SessionPort>(call.id(), courier_, ended_calls_,
-                                         submission.input, std::move(input),
-                                         std::move(output));
+  if (buffers == nullptr)
+    buffers = std::make_shared<HostBuffers>(call.id(), transfer_, ended_calls_,
+                                            submission.input, std::move(input),
+                                            std::move(output));
   if (call.call().outputs_as_inputs() && !descriptor.outputs.empty())
-    port->LeaveOutputsUnlisted();
-  submission.port = port;
+    buffers->LeaveOutputsUnlisted();
+  submission.buffers = buffers;
   worker_.Submit(*device_, std::move(submission), loop_.now());
   return absl::OkStatus();
 }
@@ -219,10 +219,10 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
       .timeout = timeout.value_or(collectives::kDefaultTimeout)};
   if (open.has_group_key()) {
     request.spec.parent = 0;
-    request.claim = {open.group_key(), open.group_size()};
+    request.join_request = {open.group_key(), open.group_size()};
   }
-  request.port = calls_[id] =
-      std::make_shared<SessionPort>(id, courier_, ended_calls_);
+  request.buffers = calls_[id] =
+      std::make_shared<HostBuffers>(id, transfer_, ended_calls_);
   request.on_opened = [this, id](const collectives::Opening& opening) {
     v1::Reply reply;
     v1::GroupOpened& opened = *reply.mutable_group_opened();
@@ -231,7 +231,7 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
     opened.set_rank(opening.rank);
     opened.mutable_ranks()->Add(opening.ranks.begin(), opening.ranks.end());
     opened.set_inline_bytes(opening.inline_bytes);
-    courier_.Send(reply);
+    transfer_.Send(reply);
   };
   worker_.Open(*device_, std::move(request), loop_.now());
   return absl::OkStatus();
@@ -239,7 +239,7 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
 
 absl::Status Session::Locate(const v1::Place& place,
                              const collectives::Specs& specs,
-                             SessionPort::Place& found) const {
+                             HostBuffers::Place& found) const {
   const auto buffer = buffers_.find(place.buffer());
   const int64_t size = collectives::BytesOf(specs);
   if (buffer == buffers_.end() || specs.empty() || place.offset() < 0 ||
@@ -283,21 +283,21 @@ void Session::Share(uint64_t id, proto::UniqueFd fd) {
   } else {
     Encode(buffer.status(), *reply.mutable_shared()->mutable_error());
   }
-  courier_.Send(reply);
+  transfer_.Send(reply);
 }
 
-void Session::OnJoined(const absl::StatusOr<Admission>& admission) {
+void Session::OnJoined(const absl::StatusOr<JoinResult>& result) {
   joining_ = false;
   v1::Reply reply;
   v1::Joined& joined = *reply.mutable_joined();
-  if (!admission.ok()) {
-    Encode(admission.status(), *joined.mutable_error());
-    if (!has_joined_) failed_attach_ = admission.status();
-    return courier_.Send(reply);
+  if (!result.ok()) {
+    Encode(result.status(), *joined.mutable_error());
+    if (!has_joined_) failed_attach_ = result.status();
+    return transfer_.Send(reply);
   }
   has_joined_ = true;
-  const cluster::View& view = *admission->view;
-  joined.set_rank(admission->rank);
+  const cluster::View& view = *result->view;
+  joined.set_rank(result->rank);
   joined.set_size(static_cast<int>(view.members.size()));
   joined.set_epoch(view.epoch);
   joined.set_group_key(view.group_key);
@@ -307,19 +307,19 @@ void Session::OnJoined(const absl::StatusOr<Admission>& admission) {
   if (gpu) joined.set_gpu_bus_id(worker_.self().gpus->at(*gpu).bus_id);
   joined.set_committed(view.committed);
   joined.set_task(worker_.self().task().ToString());
-  joined.set_inline_bytes(admission->inline_bytes);
+  joined.set_inline_bytes(result->inline_bytes);
   for (int rank = 0; rank < joined.size(); ++rank) {
     if (view.members[rank].worker == worker_.self().index) {
       joined.add_local_ranks(rank);
     }
   }
-  courier_.Send(reply);
+  transfer_.Send(reply);
 }
 
 void Session::OnWaiting(absl::string_view message) {
   v1::Reply reply;
   reply.mutable_waiting()->set_text(std::string(message));
-  courier_.Send(reply);
+  transfer_.Send(reply);
 }
 
 bool Session::Poll() {
@@ -338,12 +338,12 @@ bool Session::Poll() {
   Settle();
   if (!failed_attach_.ok()) {
     End(failed_attach_, "left");
-  } else if (closing_ && courier_.awaits_input()) {
+  } else if (closing_ && transfer_.awaits_input()) {
     End(absl::InvalidArgumentError("The stream closed with a Pull unanswered."),
         "left");
   } else if (closing_ && !joining_ && calls_.empty()) {
     End(absl::OkStatus(), "left");
-  } else if (courier_.backlog() > kMostUnreadBytes) {
+  } else if (transfer_.backlog() > kMostUnreadBytes) {
     Dismiss(absl::ResourceExhaustedError("1 GiB of replies has gone unread."));
   }
   return progressed;
@@ -378,7 +378,7 @@ void Session::SendPulse() {
   v1::Reply reply;
   reply.mutable_pulse()->set_timeout_seconds(
       absl::ToDoubleSeconds(spec.heartbeat_timeout));
-  courier_.Send(reply);
+  transfer_.Send(reply);
 }
 
 void Session::Dismiss(const absl::Status& status) {

@@ -23,9 +23,9 @@
 #include "collectives/bytes.h"
 #include "muster/v1/worker.pb.h"
 #include "proto/unique_fd.h"
-#include "server/courier.h"
 #include "server/event_loop.h"
-#include "server/session_port.h"
+#include "server/host_buffers.h"
+#include "server/segment_transfer.h"
 #include "server/shared_buffer.h"
 #include "server/worker.h"
 
@@ -36,7 +36,7 @@ inline constexpr int kMaxGpuShares = 1 << 18;
 
 class GpuShares;
 
-class Session : protected Carrier, private Listener {
+class Session : protected ReplyWriter, private Listener {
  public:
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
@@ -49,7 +49,7 @@ class Session : protected Carrier, private Listener {
   virtual void Flush() {}
   // Returns false if there is more to Poll. Otherwise the client's next request
   // wakes the event loop, until WakeUp.
-  virtual bool Doze() { return true; }
+  virtual bool PrepareToSleep() { return true; }
   virtual void WakeUp() {}
   virtual void Tick();
   // The core on which a client on this host waits for a call, if one does.
@@ -94,7 +94,7 @@ class Session : protected Carrier, private Listener {
   // Tells the client why the session ends, and lets go of it.
   virtual void Hangup(const absl::Status& status) = 0;
 
-  void OnJoined(const absl::StatusOr<Admission>& admission) override;
+  void OnJoined(const absl::StatusOr<JoinResult>& result) override;
   void OnWaiting(absl::string_view message) override;
 
   absl::Status Dispatch(const v1::Request& request, collectives::Bytes data);
@@ -104,19 +104,19 @@ class Session : protected Carrier, private Listener {
   absl::Status Open(const v1::OpenGroup& open);
   absl::Status CheckUnused(uint64_t id);
   absl::Status Locate(const v1::Place& place, const collectives::Specs& specs,
-                      SessionPort::Place& found) const;
+                      HostBuffers::Place& found) const;
   void SendPulse();
   void Settle();
   void Part();
 
   // In gpu/session_gpu.cc.
   absl::Status DispatchGpu(const v1::Request& request);
-  absl::StatusOr<std::shared_ptr<ClientPort>> MakeGpuPort(
+  absl::StatusOr<std::shared_ptr<ClientBuffers>> MakeGpuBuffers(
       const v1::Call& call, const collectives::Submission& submission);
 
   EventLoop& loop_;
   Worker& worker_;
-  Courier courier_;
+  SegmentTransfer transfer_;
   const std::atomic<uint32_t>* const abandoned_;
 
   std::optional<int> device_;
@@ -131,7 +131,7 @@ class Session : protected Carrier, private Listener {
   std::deque<std::pair<v1::Request, collectives::Bytes>> held_;
   int64_t held_bytes_ = 0;
 
-  absl::flat_hash_map<uint64_t, std::shared_ptr<ClientPort>> calls_;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<ClientBuffers>> calls_;
   std::vector<uint64_t> ended_calls_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<SharedBuffer>> buffers_;
   // Null unless the client is on this host and its device is a GPU.

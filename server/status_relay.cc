@@ -11,7 +11,7 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "server/dialer.h"
-#include "server/envelope.h"
+#include "server/wire_message.h"
 
 namespace muster::server {
 namespace {
@@ -33,7 +33,7 @@ absl::StatusOr<int> IndexOfDaemon(const cluster::ClusterSpec& spec,
 class StatusRelay::Question final : private Stream::Handler {
  public:
   // `answer` must outlive it.
-  Question(StatusRelay& relay, int daemon, Envelope request,
+  Question(StatusRelay& relay, int daemon, WireMessage request,
            v1::WorkerStatus::Relayed& answer)
       : loop_(relay.loop_),
         dialer_(relay.loop_, relay.credentials_,
@@ -61,7 +61,7 @@ class StatusRelay::Question final : private Stream::Handler {
  private:
   void OnMessage(const collectives::Bytes& message) override {
     stream_ = {};
-    if (!Unseal(message, message.size(), *answer_.mutable_status())) {
+    if (!Parse(message, message.size(), *answer_.mutable_status())) {
       OnEndOfMessages();
     }
   }
@@ -78,12 +78,12 @@ class StatusRelay::Question final : private Stream::Handler {
 
   const EventLoop& loop_;
   Dialer dialer_;
-  const Envelope request_;
+  const WireMessage request_;
   v1::WorkerStatus::Relayed& answer_;
   Stream stream_;
 };
 
-struct StatusRelay::Errand {
+struct StatusRelay::PendingRequest {
   Reply reply;
   absl::Time deadline;
   v1::WorkerStatus answers;
@@ -98,7 +98,8 @@ StatusRelay::~StatusRelay() = default;
 
 void StatusRelay::Ask(const v1::StatusRequest& request, Reply reply) {
   size_t questions = request.relay_to_size();
-  for (const Errand& errand : errands_) questions += errand.questions.size();
+  for (const PendingRequest& pending : pending_)
+    questions += pending.questions.size();
   if (questions > kMostQuestions) {
     return reply(absl::ResourceExhaustedError(absl::StrCat(
         "A daemon asks at most ", kMostQuestions, " others at once.")));
@@ -112,32 +113,32 @@ void StatusRelay::Ask(const v1::StatusRequest& request, Reply reply) {
   v1::StatusRequest onward;
   onward.set_all_recent_calls(request.all_recent_calls());
 
-  Errand& errand = errands_.emplace_back();
-  errand.reply = std::move(reply);
-  errand.deadline =
+  PendingRequest& pending = pending_.emplace_back();
+  pending.reply = std::move(reply);
+  pending.deadline =
       loop_.now() +
       std::min(absl::Milliseconds(request.relay_timeout_ms()), kLongestRelay);
   for (const int daemon : daemons) {
-    errand.questions
-        .emplace_back(*this, daemon, Seal(onward),
-                      *errand.answers.add_relayed())
+    pending.questions
+        .emplace_back(*this, daemon, Serialize(onward),
+                      *pending.answers.add_relayed())
         .Tick(/*overdue=*/false);
   }
 }
 
 void StatusRelay::Tick() {
-  for (auto errand = errands_.begin(); errand != errands_.end();) {
+  for (auto pending = pending_.begin(); pending != pending_.end();) {
     bool done = true;
-    for (Question& question : errand->questions) {
-      question.Tick(loop_.now() >= errand->deadline);
+    for (Question& question : pending->questions) {
+      question.Tick(loop_.now() >= pending->deadline);
       done &= question.answered();
     }
     if (!done) {
-      ++errand;
+      ++pending;
       continue;
     }
-    errand->reply(std::move(errand->answers));
-    errand = errands_.erase(errand);
+    pending->reply(std::move(pending->answers));
+    pending = pending_.erase(pending);
   }
 }
 

@@ -33,12 +33,12 @@ class StatusRelay {
 
  private:
   class Question;
-  struct Errand;
+  struct PendingRequest;
 
   EventLoop& loop_;
   const Mesh& mesh_;
   const cluster::Credentials& credentials_;
-  std::list<Errand> errands_;
+  std::list<PendingRequest> pending_;
 };
 
 }  // namespace muster::server

@@ -29,21 +29,20 @@ void DescribeDevices(const Worker& worker, v1::WorkerStatus& status) {
   }
 }
 
-void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
+void DescribeGroup(const collectives::GroupState& epoch, absl::Time now,
                    v1::GroupStatus& group) {
-  const collectives::Roster& roster = epoch.roster();
-  group.set_name(roster.group);
-  group.set_key(roster.key);
-  group.set_epoch(roster.epoch);
-  for (const auto& member : roster.members) {
+  const collectives::GroupView& view = epoch.view();
+  group.set_name(view.name);
+  group.set_key(view.key);
+  group.set_epoch(view.epoch);
+  for (const auto& member : view.members) {
     group.add_members(member.label);
-    group.add_member_workers(roster.workers[member.worker].id);
-    if (member.gpu) group.set_why_not_nccl(roster.why_not_nccl);
+    group.add_member_workers(view.workers[member.worker].id);
+    if (member.gpu) group.set_why_not_nccl(view.why_not_nccl);
   }
-  for (const int rank : roster.RanksOn(roster.self))
-    group.add_local_ranks(rank);
-  group.set_cpu_calls(epoch.completed(collectives::Engine::kCpu));
-  group.set_nccl_calls(epoch.completed(collectives::Engine::kNccl));
+  for (const int rank : view.RanksOn(view.self)) group.add_local_ranks(rank);
+  group.set_cpu_calls(epoch.completed(collectives::EngineKind::kCpu));
+  group.set_nccl_calls(epoch.completed(collectives::EngineKind::kNccl));
   if (!epoch.error().ok()) Encode(epoch.error(), *group.mutable_error());
 
   for (const collectives::Call& call : epoch.calls()) {
@@ -53,10 +52,10 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
     group.set_pending_count(group.pending_count() + 1);
     if (group.pending_size() == kMostPendingCalls) continue;
     v1::PendingCall& pending = *group.add_pending();
-    pending.set_title(Title(call.AnyDescriptor(roster), call.instance));
+    pending.set_title(Title(call.AnyDescriptor(view), call.instance));
     pending.set_number(call.instance.number);
     if (call.instance.key) pending.set_key(*call.instance.key);
-    for (int rank = 0; rank < roster.size(); ++rank) {
+    for (int rank = 0; rank < view.size(); ++rank) {
       if (call.table[rank] != nullptr) pending.add_arrived(rank);
       if (call.partner && call.Concerns(rank)) pending.add_concerns(rank);
     }
@@ -66,19 +65,20 @@ void DescribeGroup(const collectives::Epoch& epoch, absl::Time now,
   }
 }
 
-void DescribeStall(const PeerWatch& peers, const PeerWatch::Stall& stall,
+void DescribeStall(const FailureDetector& peers,
+                   const FailureDetector::Stall& stall,
                    v1::WorkerStatus::Stall& out) {
   out.set_control(stall.control);
   out.set_seconds_ago(absl::ToDoubleSeconds(peers.AgeOf(stall)));
   out.set_in_this_epoch(stall.group_key == peers.group_key());
 }
 
-void DescribeCall(const collectives::Journal::Entry& entry, absl::Time now,
-                  v1::RecentCall& call) {
+void DescribeCall(const collectives::FlightRecorder::Entry& entry,
+                  absl::Time now, v1::RecentCall& call) {
   call.set_group(entry.group);
   call.set_epoch(entry.epoch);
   call.set_rank(entry.rank);
-  call.set_title(entry.caption.ToString());
+  call.set_title(entry.summary.ToString());
   call.set_started_seconds_ago(absl::ToDoubleSeconds(now - entry.started));
   call.set_seconds(absl::ToDoubleSeconds(entry.ended - entry.started));
   call.set_code(static_cast<int>(entry.code));
@@ -87,7 +87,7 @@ void DescribeCall(const collectives::Journal::Entry& entry, absl::Time now,
   call.set_group_key(entry.group_key);
   call.set_number(entry.instance.number);
   if (entry.instance.key) call.set_key(*entry.instance.key);
-  if (entry.engine != collectives::Engine::kNone) {
+  if (entry.engine != collectives::EngineKind::kNone) {
     call.set_roll_call_seconds(
         absl::ToDoubleSeconds(entry.agreed - entry.started));
   }
@@ -101,14 +101,14 @@ void DescribeResolver(const cluster::Resolver& resolver,
   for (int index = 0; index < status.workers_size(); ++index) {
     status.mutable_workers(index)->set_connected(resolver.connected(index));
     status.mutable_workers(index)->set_devices(
-        resolver.standing().devices[index]);
+        resolver.join_status().devices[index]);
   }
 }
 
 void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
                     const v1::StatusRequest& request) {
   const Worker& worker = mesh.worker();
-  const cluster::Standing& standing = worker.membership().standing();
+  const cluster::JoinStatus& join_status = worker.membership().join_status();
   status.set_resolver_connected(worker.membership().resolver_connected());
   status.set_frames_sent(mesh.frames_sent());
   status.set_tensor_bytes_sent(mesh.tensor_bytes_sent());
@@ -119,18 +119,19 @@ void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
     if (const auto& stall = worker.peers().last_stall(index)) {
       DescribeStall(worker.peers(), *stall, *peer.mutable_stall());
     }
-    peer.set_devices(is_self                    ? worker.self().devices.size()
-                     : standing.devices.empty() ? 0
-                                                : standing.devices[index]);
+    peer.set_devices(is_self ? worker.self().devices.size()
+                     : join_status.devices.empty()
+                         ? 0
+                         : join_status.devices[index]);
   }
   DescribeDevices(worker, status);
   if (worker.groups() != nullptr) {
-    worker.groups()->ForEach([&](const collectives::Epoch& epoch) {
+    worker.groups()->ForEach([&](const collectives::GroupState& epoch) {
       DescribeGroup(epoch, now, *status.add_groups());
     });
-    status.mutable_groups(0)->set_joiners(standing.joiners);
+    status.mutable_groups(0)->set_joiners(join_status.joiners);
   }
-  const auto& entries = worker.journal().entries();
+  const auto& entries = worker.recorder().entries();
   const size_t count = request.all_recent_calls()
                            ? entries.size()
                            : std::min(entries.size(), kUsualRecentCalls);

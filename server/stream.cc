@@ -29,11 +29,11 @@ using collectives::Bytes;
 // Below this, copying data costs less than lending it.
 constexpr int64_t kLeastLentBytes = 2048;
 
-int64_t FootprintOf(const Envelope& message) {
-  return message.size() + static_cast<int64_t>(sizeof(Envelope));
+int64_t FootprintOf(const WireMessage& message) {
+  return message.size() + static_cast<int64_t>(sizeof(WireMessage));
 }
 
-grpc::ByteBuffer ToByteBuffer(Envelope message) {
+grpc::ByteBuffer ToByteBuffer(WireMessage message) {
   const bool lend = message.data.size() >= kLeastLentBytes;
   if (!lend) {
     for (const Bytes::Piece piece : message.data.pieces()) {
@@ -85,11 +85,11 @@ Bytes FromByteBuffer(grpc::ByteBuffer& buffer) {
 }  // namespace
 
 // The call outlives its Stream for as long as gRPC has operations of it.
-class Stream::Call : public std::enable_shared_from_this<Call> {
+class Stream::Rpc : public std::enable_shared_from_this<Rpc> {
  public:
-  virtual ~Call() = default;
+  virtual ~Rpc() = default;
 
-  void Write(Envelope message) {
+  void Write(WireMessage message) {
     if (!writable_) return;
     backlog_ += FootprintOf(message);
     queue_.push_back(std::move(message));
@@ -117,25 +117,26 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
 
  protected:
   // One kind of operation, of which at most one is under way.
-  class Step final : public EventLoop::Operation {
+  class PendingOp final : public EventLoop::Operation {
    public:
-    explicit Step(std::function<void(bool)> then) : then_(std::move(then)) {}
+    explicit PendingOp(std::function<void(bool)> then)
+        : then_(std::move(then)) {}
 
     void* tag() { return static_cast<EventLoop::Operation*>(this); }
-    void* Start(Call& call) {
-      call_ = call.shared_from_this();
+    void* Start(Rpc& call) {
+      rpc_ = call.shared_from_this();
       return tag();
     }
-    bool busy() const { return call_ != nullptr; }
+    bool busy() const { return rpc_ != nullptr; }
 
     void Complete(bool ok) override {
-      const std::shared_ptr<Call> alive = std::move(call_);
+      const std::shared_ptr<Rpc> alive = std::move(rpc_);
       then_(ok);
     }
 
    private:
     std::function<void(bool)> then_;
-    std::shared_ptr<Call> call_;
+    std::shared_ptr<Rpc> rpc_;
   };
 
   void Begin() {
@@ -187,7 +188,7 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
       StartFinish(*final_status_);
       return;
     }
-    Envelope message = std::move(queue_.front());
+    WireMessage message = std::move(queue_.front());
     queue_.pop_front();
     backlog_ -= FootprintOf(message);
     grpc::WriteOptions options;
@@ -202,19 +203,19 @@ class Stream::Call : public std::enable_shared_from_this<Call> {
   std::function<void()> observer_;
   bool begun_ = false;
   bool writable_ = true;
-  std::deque<Envelope> queue_;
+  std::deque<WireMessage> queue_;
   int64_t backlog_ = 0;
   std::optional<grpc::Status> final_status_;
   grpc::ByteBuffer incoming_;
-  Step read_{[this](bool ok) { OnRead(ok); }};
+  PendingOp read_{[this](bool ok) { OnRead(ok); }};
   // After a failed write, the end of the call is reported by other means.
-  Step write_{[this](bool ok) { ok ? Pump() : StopWriting(); }};
+  PendingOp write_{[this](bool ok) { ok ? Pump() : StopWriting(); }};
 };
 
-class Stream::AcceptedCall final : public Call {
+class Stream::AcceptedRpc final : public Rpc {
  public:
   static void Await(Requester requester, Acceptor acceptor) {
-    const auto call = std::make_shared<AcceptedCall>();
+    const auto call = std::make_shared<AcceptedRpc>();
     call->requester_ = std::move(requester);
     call->acceptor_ = std::move(acceptor);
     call->context_.AsyncNotifyWhenDone(call->done_.tag());
@@ -262,12 +263,12 @@ class Stream::AcceptedCall final : public Call {
   grpc::ServerContext context_;
   RawServerStream stream_{&context_};
   bool reading_ = true;
-  Step accept_{[this](bool ok) { OnAccepted(ok); }};
-  Step done_{[this](bool /*ok*/) { CloseOnceRead(); }};
-  Step finish_{[](bool /*ok*/) {}};
+  PendingOp accept_{[this](bool ok) { OnAccepted(ok); }};
+  PendingOp done_{[this](bool /*ok*/) { CloseOnceRead(); }};
+  PendingOp finish_{[](bool /*ok*/) {}};
 };
 
-class Stream::DialledCall final : public Call {
+class Stream::DialledRpc final : public Rpc {
  public:
   void Dial(EventLoop& loop, const cluster::Address& address,
             const std::string& method,
@@ -315,10 +316,10 @@ class Stream::DialledCall final : public Call {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::Status status_;
-  Step start_{[this](bool ok) {
+  PendingOp start_{[this](bool ok) {
     ok&& handler() != nullptr ? Begin() : OnEndOfReads();
   }};
-  Step finish_{[this](bool /*ok*/) {
+  PendingOp finish_{[this](bool /*ok*/) {
     Close({static_cast<absl::StatusCode>(status_.error_code()),
            status_.error_message()});
   }};
@@ -336,40 +337,40 @@ std::string HostOfPeer(absl::string_view peer) {
 Stream Stream::Dial(EventLoop& loop, const cluster::Address& address,
                     const std::string& method,
                     const cluster::Credentials& credentials) {
-  auto call = std::make_shared<DialledCall>();
+  auto call = std::make_shared<DialledRpc>();
   call->Dial(loop, address, method, credentials);
   return Stream(std::move(call));
 }
 
 void Stream::Serve(Requester requester, Acceptor acceptor) {
-  AcceptedCall::Await(std::move(requester), std::move(acceptor));
+  AcceptedRpc::Await(std::move(requester), std::move(acceptor));
 }
 
 Stream& Stream::operator=(Stream&& other) noexcept {
-  const Stream old(std::exchange(call_, std::move(other.call_)));
+  const Stream old(std::exchange(rpc_, std::move(other.rpc_)));
   return *this;
 }
 
 Stream::~Stream() {
-  if (call_ != nullptr) call_->Abandon();
+  if (rpc_ != nullptr) rpc_->Abandon();
 }
 
-void Stream::SetHandler(Handler& handler) { call_->set_handler(handler); }
+void Stream::SetHandler(Handler& handler) { rpc_->set_handler(handler); }
 
 void Stream::SetObserver(std::function<void()> on_message) {
-  call_->set_observer(std::move(on_message));
+  rpc_->set_observer(std::move(on_message));
 }
 
-void Stream::Write(Envelope message) { call_->Write(std::move(message)); }
+void Stream::Write(WireMessage message) { rpc_->Write(std::move(message)); }
 
-int64_t Stream::backlog() const { return call_->backlog(); }
+int64_t Stream::backlog() const { return rpc_->backlog(); }
 
 void Stream::Finish(const absl::Status& status) {
-  std::exchange(call_, nullptr)->Finish(status);
+  std::exchange(rpc_, nullptr)->Finish(status);
 }
 
 grpc::ServerContextBase& Stream::context() const {
-  return static_cast<AcceptedCall&>(*call_).context();
+  return static_cast<AcceptedRpc&>(*rpc_).context();
 }
 
 std::string Stream::peer_host() const { return HostOfPeer(context().peer()); }

@@ -16,8 +16,8 @@
 #include "absl/strings/string_view.h"
 #include "cluster/address.h"
 #include "collectives/bytes.h"
-#include "server/envelope.h"
 #include "server/event_loop.h"
+#include "server/wire_message.h"
 
 namespace grpc {
 class ByteBuffer;
@@ -74,12 +74,12 @@ class Stream {
   Stream& operator=(Stream&& other) noexcept;
   ~Stream();
 
-  explicit operator bool() const { return call_ != nullptr; }
+  explicit operator bool() const { return rpc_ != nullptr; }
 
   void SetHandler(Handler& handler);
   // It hears of each message before any handler, for as long as the call lasts.
   void SetObserver(std::function<void()> on_message);
-  void Write(Envelope message);
+  void Write(WireMessage message);
   // The memory of the messages that gRPC has yet to take.
   int64_t backlog() const;
   // Ends an accepted stream after what has been written, and lets go of it.
@@ -91,13 +91,13 @@ class Stream {
   int peer_port() const;
 
  private:
-  class Call;
-  class AcceptedCall;
-  class DialledCall;
+  class Rpc;
+  class AcceptedRpc;
+  class DialledRpc;
 
-  explicit Stream(std::shared_ptr<Call> call) : call_(std::move(call)) {}
+  explicit Stream(std::shared_ptr<Rpc> call) : rpc_(std::move(call)) {}
 
-  std::shared_ptr<Call> call_;
+  std::shared_ptr<Rpc> rpc_;
 };
 
 }  // namespace muster::server

@@ -20,7 +20,7 @@ inline constexpr std::array<std::pair<const char*, int>, 5> kTransportSettings =
         // A segment goes as one HTTP/2 frame, in one write.
         {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
         {GRPC_ARG_HTTP2_WRITE_BUFFER_SIZE, 4 << 20},
-        // Lanes do their own flow control, so HTTP/2's should never be what
+        // Pipelines do their own flow control, so HTTP/2's should never be what
         // stops a write. Only probing widens the connection's own window.
         {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 16 << 20},
         {GRPC_ARG_HTTP2_BDP_PROBE, 1},

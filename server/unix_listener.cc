@@ -56,10 +56,10 @@ UnixSocket::~UnixSocket() {
 }
 
 UnixListener::UnixListener(EventLoop& loop, const UnixSocket& socket,
-                           const cluster::GuestList& guests,
-                           uint64_t incarnation, Handlers handlers)
+                           const cluster::SocketAcl& acl, uint64_t incarnation,
+                           Handlers handlers)
     : loop_(loop),
-      guests_(guests),
+      acl_(acl),
       incarnation_(incarnation),
       handlers_(std::move(handlers)),
       accept_loop_(loop, socket.fd(), [this](proto::UniqueFd connection) {
@@ -73,7 +73,7 @@ UnixListener::~UnixListener() {
 void UnixListener::OnConnection(proto::UniqueFd connection) {
   constexpr size_t kMostSilent = 1024;
   const int fd = connection.get();
-  if (const absl::Status verdict = guests_.Admit(fd); !verdict.ok()) {
+  if (const absl::Status verdict = acl_.Admit(fd); !verdict.ok()) {
     const absl::string_view reason = verdict.message();
     send(fd, reason.data(), reason.size(), MSG_NOSIGNAL);
     if (std::exchange(last_refusal_, verdict) != verdict) {

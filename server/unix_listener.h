@@ -1,4 +1,4 @@
-// The daemon's Unix socket. It admits the users on a GuestList, and sorts
+// The daemon's Unix socket. It admits the users on a SocketAcl, and sorts
 // their connections into gRPC and shared-memory channels by the first byte.
 // Anyone else is sent the reason, as text, and hung up on.
 //
@@ -15,7 +15,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "cluster/guest_list.h"
+#include "cluster/socket_acl.h"
 #include "proto/local_channel.h"
 #include "proto/unique_fd.h"
 #include "server/accept_loop.h"
@@ -52,9 +52,9 @@ class UnixListener {
         channel;
   };
 
-  // `socket` and `guests` must outlive it.
+  // `socket` and `acl` must outlive it.
   UnixListener(EventLoop& loop, const UnixSocket& socket,
-               const cluster::GuestList& guests, uint64_t incarnation,
+               const cluster::SocketAcl& acl, uint64_t incarnation,
                Handlers handlers);
   UnixListener(const UnixListener&) = delete;
   UnixListener& operator=(const UnixListener&) = delete;
@@ -69,7 +69,7 @@ class UnixListener {
   proto::UniqueFd Take(int fd);
 
   EventLoop& loop_;
-  const cluster::GuestList& guests_;
+  const cluster::SocketAcl& acl_;
   const uint64_t incarnation_;
   const Handlers handlers_;
   std::deque<proto::UniqueFd> silent_;  // Accepted, and yet to say anything.

@@ -19,8 +19,8 @@ constexpr absl::string_view kLinksClosed = "has died or closed its connection";
 // How long other workers have to say why links have closed. The replicas are
 // owed an error within a second.
 constexpr absl::Duration kDoubt = absl::Milliseconds(400);
-// Those of an inquest count from 1.
-constexpr int64_t kWakingInquiry = 0;
+// Those of a stall inspection count from 1.
+constexpr int64_t kWakingQuery = 0;
 
 absl::Status MovedOn(int64_t epoch) {
   return absl::UnavailableError(absl::StrCat(
@@ -42,9 +42,10 @@ int64_t FootprintOf(const Frame& frame) {
     for (const auto& descriptor : row->descriptors) {
       bytes += collectives::FootprintOf(*descriptor);
     }
-  } else if (const auto* offer = std::get_if<collectives::Offer>(&frame.body)) {
-    bytes += collectives::FootprintOf(*offer->descriptor) +
-             (offer->input ? offer->input->size() : 0);
+  } else if (const auto* send_request =
+                 std::get_if<collectives::SendRequest>(&frame.body)) {
+    bytes += collectives::FootprintOf(*send_request->descriptor) +
+             (send_request->input ? send_request->input->size() : 0);
   }
   return bytes;
 }
@@ -59,11 +60,11 @@ Worker::Worker(Identity self, Network& network)
       peers_(self_, clock_),
       early_bytes_(self_.spec.workers.size()) {}
 
-absl::StatusOr<int> Worker::Attach(const Application& application,
+absl::StatusOr<int> Worker::Attach(const AttachRequest& request,
                                    Listener& listener, absl::Time now) {
   if (leaving_) return absl::UnavailableError("The daemon is shutting down.");
   RenewUnprovenLinks();
-  return membership_.Attach(application, listener, now);
+  return membership_.Attach(request, listener, now);
 }
 
 void Worker::Submit(int device, collectives::Submission submission,
@@ -75,10 +76,11 @@ void Worker::Submit(int device, collectives::Submission submission,
   groups_->Submit(*RankOf(device), std::move(submission), now);
 }
 
-void Worker::Cancel(int device, const collectives::Port& port, absl::Time now) {
+void Worker::Cancel(int device, const collectives::CallBuffers& buffers,
+                    absl::Time now) {
   if (!RankOf(device).ok()) return;
-  groups_->Cancel(*RankOf(device), port, now);
-  desk_->Cancel(port, now);
+  groups_->Cancel(*RankOf(device), buffers, now);
+  rendezvous_->Cancel(buffers, now);
 }
 
 void Worker::Abort(int device, uint64_t group, absl::string_view reason,
@@ -88,10 +90,10 @@ void Worker::Abort(int device, uint64_t group, absl::string_view reason,
 
 void Worker::Open(int device, SubgroupRequest request, absl::Time now) {
   if (!RankOf(device).ok()) {
-    return request.port->Fail(
+    return request.buffers->Fail(
         InGroup(request.spec.parent, RankOf(device).status()));
   }
-  desk_->Ask(device, *RankOf(device), std::move(request), now);
+  rendezvous_->Ask(device, *RankOf(device), std::move(request), now);
 }
 
 void Worker::Close(int device, uint64_t group, absl::string_view how,
@@ -118,7 +120,7 @@ void Worker::ReviewRepeats(absl::Time now) {
                waited >=
                    std::min(cluster::kReformGrace, replica->timeout / 2)) {
       membership_.Confirm(device,
-                          world().roster().InlineLimit(world().roster().self));
+                          world().view().InlineLimit(world().view().self));
     }
   }
 }
@@ -127,7 +129,7 @@ void Worker::ExtendTimeouts(int device, absl::Duration by) {
   membership_.ExtendTimeout(device, by);
   if (!RankOf(device).ok()) return;
   groups_->ExtendTimeouts(*RankOf(device), by);
-  desk_->ExtendTimeouts(device, by);
+  rendezvous_->ExtendTimeouts(device, by);
 }
 
 void Worker::Detach(int device, absl::string_view how, absl::Time now) {
@@ -138,7 +140,7 @@ void Worker::Detach(int device, absl::string_view how, absl::Time now) {
 void Worker::Leave(int device, absl::string_view how, absl::Time now) {
   if (!RankOf(device).ok()) return;
   groups_->Leave(*RankOf(device), how, now);
-  desk_->Fail(device, world().error(), now);
+  rendezvous_->Fail(device, world().error(), now);
 }
 
 void Worker::OnLinksUp(int worker, uint64_t incarnation) {
@@ -158,7 +160,7 @@ void Worker::OnLinksDown(int worker, absl::Time now) {
   in_doubt_.push_back(worker);
 }
 
-// A worker that has given this one up answers no inquiry.
+// A worker that has given this one up answers no stall query.
 void Worker::WakeUp(absl::Duration gap, absl::Time now) {
   woke_ = now;
   stopped_for_ = gap;
@@ -166,10 +168,10 @@ void Worker::WakeUp(absl::Duration gap, absl::Time now) {
   unanswered_.clear();
   if (!groups_) return;
   unproven_.clear();
-  for (const collectives::Roster::Worker& worker : world().roster().workers) {
+  for (const collectives::GroupView::Worker& worker : world().view().workers) {
     unanswered_.push_back(worker.id);
     if (!peers_.connected(worker.id)) continue;
-    network_.Send(worker.id, FrameOf(collectives::Inquiry{kWakingInquiry}));
+    network_.Send(worker.id, FrameOf(collectives::StallQuery{kWakingQuery}));
     if (silent_for_ >= self_.spec.heartbeat_timeout - kTick)
       unproven_.push_back(worker.id);
   }
@@ -192,16 +194,16 @@ void Worker::JudgeClosedLinks(absl::Time now) {
   std::vector<int> closed = std::exchange(in_doubt_, {});
   if (closed.empty()) return;
   std::set<int> blamed;
-  const collectives::Roster& roster = world().roster();
+  const collectives::GroupView& view = world().view();
   for (const int rank : RanksAtFault(world().breakage())) {
-    if (rank >= 0 && rank < roster.size())
-      blamed.insert(roster.workers[roster.members[rank].worker].id);
+    if (rank >= 0 && rank < view.size())
+      blamed.insert(view.workers[view.members[rank].worker].id);
   }
   for (const int worker : blamed) {
     if (std::erase(closed, worker) > 0) Lose(worker, kLinksClosed, now);
   }
   std::erase_if(closed, [&](int worker) {
-    const int place = roster.FindWorker(worker);
+    const int place = view.FindWorker(worker);
     return place < 0 || world().has_exited(place);
   });
   if (blamed.contains(self_.index) ||
@@ -229,8 +231,7 @@ void Worker::LoseIfStalled(int worker, absl::Time now) {
 
 void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
                      absl::Time now) {
-  const bool farewell =
-      std::holds_alternative<collectives::Farewell>(frame.body);
+  const bool goodbye = std::holds_alternative<collectives::Goodbye>(frame.body);
   const int64_t epoch = membership_.view() ? membership_.view()->epoch : 0;
   peers_.OnFrame(worker, frame.group_key, frame.urgent());
   if (const auto* beat = std::get_if<collectives::Heartbeat>(&frame.body);
@@ -240,13 +241,13 @@ void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
     return network_.ResetLinks(worker);
   }
   if (frame.epoch <= epoch) {
-    Deliver(worker, incarnation, std::move(frame), now);
+    WriteOutput(worker, incarnation, std::move(frame), now);
   } else {
     JudgeClosedLinks(now);
     if (groups_) groups_->Fail(MovedOn(frame.epoch), now);
     Hold({worker, incarnation, std::move(frame)}, now);
   }
-  if (farewell) {
+  if (goodbye) {
     network_.ResetLinks(worker);
     peers_.OnLinksDown(worker);
     Lose(worker, "has shut down", now);
@@ -262,7 +263,7 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
     std::erase_if(early_, [&](const EarlyFrame& held) {
       const bool leave_taking =
           std::holds_alternative<collectives::Departure>(held.frame.body) ||
-          std::holds_alternative<collectives::Farewell>(held.frame.body);
+          std::holds_alternative<collectives::Goodbye>(held.frame.body);
       const bool ended =
           held.worker == early.worker &&
           (held.frame.epoch < early.frame.epoch ||
@@ -280,10 +281,10 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
   OnLinksDown(early.worker, now);
 }
 
-void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
-                     absl::Time now) {
-  if (const auto* answer = std::get_if<collectives::Testimony>(&frame.body);
-      answer != nullptr && answer->id == kWakingInquiry) {
+void Worker::WriteOutput(int worker, uint64_t incarnation, Frame frame,
+                         absl::Time now) {
+  if (const auto* answer = std::get_if<collectives::StallReport>(&frame.body);
+      answer != nullptr && answer->id == kWakingQuery) {
     std::erase(unanswered_, worker);
     std::erase(unproven_, worker);
   }
@@ -292,7 +293,7 @@ void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
       !std::holds_alternative<collectives::Break>(frame.body)) {
     return;
   }
-  if (groups_ && frame.epoch == world().roster().epoch &&
+  if (groups_ && frame.epoch == world().view().epoch &&
       peers_.IsInView(worker, incarnation)) {
     groups_->Receive(worker, frame.group_key, std::move(frame.body), now);
   }
@@ -303,18 +304,18 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   if (groups_) {
     JudgeClosedLinks(now);
     groups_->Fail(MovedOn(view->epoch), now);
-    desk_->Fail(std::nullopt, world().error(), now);
+    rendezvous_->Fail(std::nullopt, world().error(), now);
     membership_.Dismiss(world().error(), world().commits());
-    desk_.reset();
+    rendezvous_.reset();
     groups_.reset();
   }
   peers_.OnView(*view);
   int64_t inline_bytes = 0;
   if (peers_.IsInView(self_.index, self_.incarnation)) {
     unproven_.clear();
-    groups_.emplace(RosterOf(*view), network_, journal_, team_, self_.gpus);
-    desk_.emplace(*groups_, membership_);
-    inline_bytes = world().roster().InlineLimit(world().roster().self);
+    groups_.emplace(ViewOf(*view), network_, recorder_, pool_, self_.gpus);
+    rendezvous_.emplace(*groups_, membership_);
+    inline_bytes = world().view().InlineLimit(world().view().self);
     network_.Log(absl::StrCat("Epoch ", view->epoch, " of group \"", kWorld,
                               "\" has begun, with a size of ",
                               view->members.size(), "."));
@@ -329,36 +330,36 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
     if (early.frame.epoch > epoch) {
       Hold(std::move(early), now);
     } else {
-      Deliver(early.worker, early.incarnation, std::move(early.frame), now);
+      WriteOutput(early.worker, early.incarnation, std::move(early.frame), now);
     }
   }
 }
 
-void Worker::OnStanding(cluster::Standing standing, absl::Time now) {
-  membership_.OnStanding(std::move(standing), now);
-  if (desk_) desk_->Review(now);
+void Worker::OnJoinStatus(cluster::JoinStatus join_status, absl::Time now) {
+  membership_.OnJoinStatus(std::move(join_status), now);
+  if (rendezvous_) rendezvous_->Review(now);
 }
 
-collectives::Roster Worker::RosterOf(const cluster::View& view) const {
-  collectives::Roster roster{.group = std::string(kWorld),
-                             .key = view.group_key,
-                             .epoch = view.epoch,
-                             .segment_bytes = view.tuning.segment_bytes,
-                             .inline_bytes = view.tuning.inline_bytes};
+collectives::GroupView Worker::ViewOf(const cluster::View& view) const {
+  collectives::GroupView world{.name = std::string(kWorld),
+                               .key = view.group_key,
+                               .epoch = view.epoch,
+                               .segment_bytes = view.tuning.segment_bytes,
+                               .inline_bytes = view.tuning.inline_bytes};
   for (const cluster::Member& member : view.members) {
-    collectives::Roster::Member entry{
+    collectives::GroupView::Member entry{
         .label = cluster::Describe(member, self_.spec),
-        .world_rank = roster.size()};
+        .world_rank = world.size()};
     if (member.gpu) {
       entry.gpu = member.gpu->index;
       entry.gpu_identity = member.gpu->identity;
       entry.nccl_version = member.gpu->nccl_version;
     }
-    roster.Add(member.worker, self_.spec.workers[member.worker].task.ToString(),
-               std::move(entry));
+    world.Add(member.worker, self_.spec.workers[member.worker].task.ToString(),
+              std::move(entry));
   }
-  roster.self = roster.FindWorker(self_.index);
-  return roster;
+  world.self = world.FindWorker(self_.index);
+  return world;
 }
 
 void Worker::Tick(absl::Time now) {
@@ -376,7 +377,7 @@ void Worker::Tick(absl::Time now) {
                       .other_link_stalled = true}));
     LoseIfStalled(worker, now);
   }
-  for (const PeerWatch::Loss& loss : peers_.TakeLosses()) {
+  for (const FailureDetector::Loss& loss : peers_.TakeLosses()) {
     LoseIfStalled(loss.worker, now);
     Lose(loss.worker, loss.why, now);
     // Closing sound links would read as a death, perhaps in the next epoch.
@@ -386,7 +387,7 @@ void Worker::Tick(absl::Time now) {
   ReviewRepeats(now);
   if (groups_) {
     groups_->Tick(now);
-    desk_->Review(now);
+    rendezvous_->Review(now);
   }
   if (now < next_heartbeat_) return;
   next_heartbeat_ = now + interval;
@@ -405,21 +406,21 @@ void Worker::SendHeartbeat(int worker) {
   }
 }
 
-void Worker::SayFarewell() {
+void Worker::SayGoodbye() {
   leaving_ = true;
   in_doubt_.clear();
   if (!groups_) return;
-  const Frame farewell = FrameOf(collectives::Farewell{});
-  for (const collectives::Roster::Worker& worker : world().roster().workers) {
+  const Frame goodbye = FrameOf(collectives::Goodbye{});
+  for (const collectives::GroupView::Worker& worker : world().view().workers) {
     // A link that is still being made may yet have frames to deliver.
     if (peers_.connected(worker.id) ||
         (peers_.awaited(worker.id) && !world().broken())) {
-      network_.Send(worker.id, farewell);
+      network_.Send(worker.id, goodbye);
       unacknowledged_.push_back(worker.id);
     }
   }
   // Whatever happens from here on is no reason to fail the others' calls.
-  desk_.reset();
+  rendezvous_.reset();
   groups_.reset();
 }
 

@@ -20,14 +20,14 @@
 #include "absl/time/time.h"
 #include "cluster/stall_clock.h"
 #include "cluster/view.h"
-#include "collectives/epoch.h"
+#include "collectives/flight_recorder.h"
 #include "collectives/frame.h"
-#include "collectives/groups.h"
-#include "collectives/journal.h"
+#include "collectives/group_state.h"
+#include "collectives/group_table.h"
+#include "server/failure_detector.h"
 #include "server/membership.h"
 #include "server/network.h"
-#include "server/peer_watch.h"
-#include "server/subgroup_desk.h"
+#include "server/subgroup_rendezvous.h"
 
 namespace muster::server {
 
@@ -35,7 +35,7 @@ namespace muster::server {
 inline constexpr absl::Duration kTick = absl::Milliseconds(50);
 // How long to wait for MayExit. Peers that stall for less than the default
 // heartbeat timeout must still get all that they are owed.
-inline constexpr absl::Duration kFarewellTimeout = absl::Seconds(6);
+inline constexpr absl::Duration kGoodbyeTimeout = absl::Seconds(6);
 
 class Worker {
  public:
@@ -44,10 +44,11 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
 
   // From replicas, which Attach names by their device.
-  absl::StatusOr<int> Attach(const Application& application, Listener& listener,
+  absl::StatusOr<int> Attach(const AttachRequest& request, Listener& listener,
                              absl::Time now);
   void Submit(int device, collectives::Submission submission, absl::Time now);
-  void Cancel(int device, const collectives::Port& port, absl::Time now);
+  void Cancel(int device, const collectives::CallBuffers& buffers,
+              absl::Time now);
   // `group` is a subgroup's key, or 0 for the world.
   void Abort(int device, uint64_t group, absl::string_view reason,
              absl::Time now);
@@ -85,7 +86,7 @@ class Worker {
     membership_.OnResolverDown(refusal);
   }
   void OnView(std::shared_ptr<const cluster::View> view, absl::Time now);
-  void OnStanding(cluster::Standing standing, absl::Time now);
+  void OnJoinStatus(cluster::JoinStatus join_status, absl::Time now);
 
   // Moves a bounded amount of data, and returns whether there was any to move.
   bool Advance(absl::Time now) { return groups_ && groups_->Advance(now); }
@@ -94,18 +95,18 @@ class Worker {
   // Takes leave of the other workers, once every replica has detached. They
   // close their links when they have read all that this worker sent, and until
   // then its exit could still fail their calls.
-  void SayFarewell();
+  void SayGoodbye();
   bool MayExit() const { return leaving_ && unacknowledged_.empty(); }
 
   // Whether any call is under way here.
   bool in_call() const { return groups_ && groups_->in_call(); }
   const Identity& self() const { return self_; }
   const Membership& membership() const { return membership_; }
-  const PeerWatch& peers() const { return peers_; }
-  const collectives::Journal& journal() const { return journal_; }
-  collectives::Journal& journal() { return journal_; }
+  const FailureDetector& peers() const { return peers_; }
+  const collectives::FlightRecorder& recorder() const { return recorder_; }
+  collectives::FlightRecorder& recorder() { return recorder_; }
   // Null unless this worker is in the newest view that it knows.
-  const collectives::Groups* groups() const {
+  const collectives::GroupTable* groups() const {
     return groups_ ? &*groups_ : nullptr;
   }
 
@@ -120,11 +121,11 @@ class Worker {
   const absl::StatusOr<int>& RankOf(int device) const {
     return membership_.replicas()[device]->rank;
   }
-  const collectives::Epoch& world() const { return groups_->world(); }
+  const collectives::GroupState& world() const { return groups_->world(); }
   void Leave(int device, absl::string_view how, absl::Time now);
   void Hold(EarlyFrame early, absl::Time now);
-  void Deliver(int worker, uint64_t incarnation, collectives::Frame frame,
-               absl::Time now);
+  void WriteOutput(int worker, uint64_t incarnation, collectives::Frame frame,
+                   absl::Time now);
   void Lose(int worker, absl::string_view why, absl::Time now);
   void ReviewRepeats(absl::Time now);
   void WakeUp(absl::Duration gap, absl::Time now);
@@ -133,18 +134,18 @@ class Worker {
   void LoseIfStalled(int worker, absl::Time now);
   void SendHeartbeat(int worker);
   collectives::Frame FrameOf(collectives::Frame::Body body) const;
-  collectives::Roster RosterOf(const cluster::View& view) const;
+  collectives::GroupView ViewOf(const cluster::View& view) const;
 
   const Identity self_;
   Network& network_;
   cluster::StallClock clock_;
   Membership membership_;
-  PeerWatch peers_;
-  collectives::Journal journal_;
-  collectives::Team team_;
+  FailureDetector peers_;
+  collectives::FlightRecorder recorder_;
+  collectives::ThreadPool pool_;
   // Both or neither.
-  std::optional<collectives::Groups> groups_;
-  std::optional<SubgroupDesk> desk_;
+  std::optional<collectives::GroupTable> groups_;
+  std::optional<SubgroupRendezvous> rendezvous_;
 
   std::vector<EarlyFrame> early_;
   std::vector<int64_t> early_bytes_;  // By worker.

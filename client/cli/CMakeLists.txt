@@ -14,19 +14,19 @@ add_executable(muster_command
   doctor_network.cc
   file_collectives.cc
   findings.cc
-  guard.cc
-  inquiry.cc
+  reaper.cc
+  status_client.cc
   job.cc
   joint_output.cc
   main.cc
   progress_bar.cc
-  relay.cc
+  output_forwarder.cc
   resolve.cc
   run.cc
   status.cc
   status_report.cc
   stopped_tree.cc
-  survey.cc
+  daemon_query.cc
   trace.cc
   trace_events.cc
   trace_timeline.cc)

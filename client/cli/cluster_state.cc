@@ -62,10 +62,10 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
   return call;
 }
 
-GroupState MergeGroup(const std::vector<Account>& accounts,
-                      const std::vector<Answer>& daemons) {
+GroupSummary MergeGroup(const std::vector<Account>& accounts,
+                        const std::vector<Answer>& daemons) {
   const v1::GroupStatus& first = *accounts.front().group;
-  GroupState group = {
+  GroupSummary group = {
       .name = first.name(),
       .key = first.key(),
       .epoch = first.epoch(),
@@ -112,7 +112,7 @@ GroupState MergeGroup(const std::vector<Account>& accounts,
   return group;
 }
 
-std::vector<GroupState> MergeGroups(const std::vector<Answer>& daemons) {
+std::vector<GroupSummary> MergeGroups(const std::vector<Answer>& daemons) {
   // A worker that was cut off may still be in an older epoch, which comes
   // later. Within an epoch, subgroups follow their parent.
   std::map<std::tuple<int64_t, bool, std::string, uint64_t>,
@@ -127,7 +127,7 @@ std::vector<GroupState> MergeGroups(const std::vector<Answer>& daemons) {
           .push_back({&*daemon.status, &group});
     }
   }
-  std::vector<GroupState> groups;
+  std::vector<GroupSummary> groups;
   groups.reserve(accounts_of_epoch.size());
   for (const auto& [epoch, accounts] : accounts_of_epoch) {
     groups.push_back(MergeGroup(accounts, daemons));

@@ -25,7 +25,7 @@ struct Answer {
 };
 
 struct CallState {
-  struct Absentee {
+  struct AbsentRank {
     int rank = 0;
     std::optional<v1::RecentCall> last_call;
   };
@@ -36,12 +36,12 @@ struct CallState {
   v1::Engine engine = v1::NO_ENGINE;
   // Every rank that the call concerns is in one of these three.
   std::vector<int> arrived;
-  std::vector<Absentee> missing;
+  std::vector<AbsentRank> missing;
   // No worker that answered can speak for these.
   std::vector<int> unknown;
 };
 
-struct GroupState {
+struct GroupSummary {
   std::string name;
   uint64_t key = 0;
   int64_t epoch = 0;
@@ -66,7 +66,7 @@ struct ClusterState {
   // has the status NotAsked().
   std::vector<Answer> daemons;
   std::string resolver_address;
-  std::vector<GroupState> groups;
+  std::vector<GroupSummary> groups;
 };
 
 inline constexpr char kResolverTask[] = "resolver";

@@ -17,7 +17,7 @@
 #include "client/cli/doctor_links.h"
 #include "client/cli/doctor_network.h"
 #include "client/cli/findings.h"
-#include "client/cli/inquiry.h"
+#include "client/cli/status_client.h"
 #include "client/daemons.h"
 #include "cluster/certificate.h"
 #include "cluster/credentials.h"

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "client/cli/inquiry.h"
+#include "client/cli/status_client.h"
 
 namespace muster::cli {
 namespace {
@@ -103,12 +103,12 @@ void CheckLinks(const ClusterState& cluster, Findings& findings) {
 void CheckRunningJobs(const cluster::ClusterFlags& flags, Findings& findings) {
   StatusFlags asking;
   static_cast<cluster::ClusterFlags&>(asking) = flags;
-  absl::StatusOr<Inquiry> inquiry = Inquiry::Create(asking);
-  if (!inquiry.ok()) {
-    return findings.Fail("daemon", inquiry.status().message(),
+  absl::StatusOr<StatusClient> status_client = StatusClient::Create(asking);
+  if (!status_client.ok()) {
+    return findings.Fail("daemon", status_client.status().message(),
                          "Correct that, or unset it.");
   }
-  for (const ClusterState& cluster : inquiry->Ask({}, absl::Seconds(3))) {
+  for (const ClusterState& cluster : status_client->Ask({}, absl::Seconds(3))) {
     if (cluster.name.empty()) continue;
     for (const Answer& daemon : cluster.daemons) {
       if (daemon.status.ok()) continue;

@@ -34,7 +34,7 @@ constexpr absl::Duration kReplyTimeout = absl::Seconds(3);
 constexpr size_t kEchoBytes = 16 << 10;
 
 // A daemon that the cluster should have.
-struct Patient {
+struct Target {
   std::string Title() const {
     return absl::StrCat(task, " at ", address.ToString());
   }
@@ -47,49 +47,49 @@ struct Patient {
   bool loses_large_packets = false;
 };
 
-std::vector<Patient> ListPatients(const cluster::ClusterSpec& spec,
-                                  std::optional<int> self) {
-  std::vector<Patient> patients;
+std::vector<Target> ListTargets(const cluster::ClusterSpec& spec,
+                                std::optional<int> self) {
+  std::vector<Target> targets;
   for (int index = 0; index < std::ssize(spec.workers); ++index) {
     const auto& [task, address] = spec.workers[index];
     if (address.host.empty()) continue;
-    patients.push_back({task.ToString(), address, index == self});
+    targets.push_back({task.ToString(), address, index == self});
   }
-  if (spec.resolver) patients.push_back({kResolverTask, *spec.resolver});
-  return patients;
+  if (spec.resolver) targets.push_back({kResolverTask, *spec.resolver});
+  return targets;
 }
 
 // All at once, and not for as long as a silent name server would have it.
-void LookUp(std::vector<Patient>& patients) {
+void LookUp(std::vector<Target>& targets) {
   std::vector<cluster::AddressSearch> searches;
-  searches.reserve(patients.size());
-  for (const Patient& patient : patients) {
-    searches.emplace_back(std::vector{patient.address});
+  searches.reserve(targets.size());
+  for (const Target& target : targets) {
+    searches.emplace_back(std::vector{target.address});
   }
   const absl::Time deadline = cluster::MonotonicNow() + kLookupTimeout;
-  for (size_t i = 0; i < patients.size(); ++i) {
+  for (size_t i = 0; i < targets.size(); ++i) {
     const auto found = searches[i].Await(deadline - cluster::MonotonicNow());
     if (!found) {
-      patients[i].ip = absl::UnavailableError(
+      targets[i].ip = absl::UnavailableError(
           " does not resolve: the name server does not answer");
     } else if (!found->ok()) {
-      patients[i].ip = found->status();
+      targets[i].ip = found->status();
     } else {
-      patients[i].ip = (*found)->host;
+      targets[i].ip = (*found)->host;
     }
   }
 }
 
 // Over TCP even on this host, since that is how peers come.
-void Examine(std::vector<Patient>& patients,
+void Examine(std::vector<Target>& targets,
              const cluster::Credentials& credentials) {
-  std::vector<Patient*> asked;
+  std::vector<Target*> asked;
   std::vector<std::string> addresses;
-  for (Patient& patient : patients) {
-    if (!patient.ip.ok()) continue;
-    asked.push_back(&patient);
+  for (Target& target : targets) {
+    if (!target.ip.ok()) continue;
+    asked.push_back(&target);
     addresses.push_back(
-        cluster::Address{*patient.ip, patient.address.port}.ToString());
+        cluster::Address{*target.ip, target.address.port}.ToString());
   }
   const auto echo = [&](size_t bytes) {
     v1::StatusRequest request;
@@ -112,31 +112,31 @@ void Examine(std::vector<Patient>& patients,
 }
 
 void CheckNames(const cluster::Discovery& found,
-                const std::vector<Patient>& patients, Findings& findings) {
-  const auto is_loopback = [](const Patient& patient) {
-    return patient.ip.ok() && cluster::Address{*patient.ip}.IsLoopback();
+                const std::vector<Target>& targets, Findings& findings) {
+  const auto is_loopback = [](const Target& target) {
+    return target.ip.ok() && cluster::Address{*target.ip}.IsLoopback();
   };
   const bool all_here =
-      std::all_of(patients.begin(), patients.end(), is_loopback);
+      std::all_of(targets.begin(), targets.end(), is_loopback);
   bool sound = true;
-  for (const Patient& patient : patients) {
-    const std::string& host = patient.address.host;
-    if (!patient.ip.ok()) {
+  for (const Target& target : targets) {
+    const std::string& host = target.address.host;
+    if (!target.ip.ok()) {
       sound = false;
       findings.Fail(
           "names",
-          absl::StrCat(host, ", of ", patient.task, ",",
-                       absl::StripPrefix(patient.ip.status().message(), host)),
+          absl::StrCat(host, ", of ", target.task, ",",
+                       absl::StripPrefix(target.ip.status().message(), host)),
           found.source == "Kubernetes"
               ? "MUSTER_SERVICE must name the pods' headless Service, which "
                 "needs publishNotReadyAddresses: true."
               : "Check its spelling, add it to DNS or /etc/hosts, or use an IP "
                 "address.");
-    } else if (is_loopback(patient) && !all_here && !patient.is_here) {
+    } else if (is_loopback(target) && !all_here && !target.is_here) {
       sound = false;
       findings.Warn("names",
-                    absl::StrCat(host, ", of ", patient.task, ", is ",
-                                 *patient.ip, " here, which is this host"),
+                    absl::StrCat(host, ", of ", target.task, ", is ",
+                                 *target.ip, " here, which is this host"),
                     "Unless it runs here, correct /etc/hosts.");
     }
   }
@@ -160,46 +160,46 @@ int TryToListen(const cluster::Address& address) {
 }
 
 // Of the daemon that belongs on this host, and does not answer.
-void CheckOwnPort(const Patient& patient, Findings& findings) {
-  const std::string port = absl::StrCat("port ", patient.address.port);
-  if (const int error = TryToListen(patient.address); error == 0) {
-    findings.Pass("port", absl::StrCat(port, " is free for ", patient.task,
+void CheckOwnPort(const Target& target, Findings& findings) {
+  const std::string port = absl::StrCat("port ", target.address.port);
+  if (const int error = TryToListen(target.address); error == 0) {
+    findings.Pass("port", absl::StrCat(port, " is free for ", target.task,
                                        ", which is not running"));
   } else if (error == EADDRINUSE) {
     findings.Fail(
         "port",
-        absl::StrCat(port, " is in use, but ", patient.Title(),
-                     " does not answer: ", patient.status.status().message()),
+        absl::StrCat(port, " is in use, but ", target.Title(),
+                     " does not answer: ", target.status.status().message()),
         "`ss -ltnp` shows what holds it. Stop that, or choose another port.");
   } else {
     findings.Fail("port",
-                  absl::StrCat(patient.task, " cannot listen on ", port, ": ",
+                  absl::StrCat(target.task, " cannot listen on ", port, ": ",
                                std::strerror(error)),
                   "Choose another address, with a port above 1023.");
   }
 }
 
-void CheckSilent(const cluster::Discovery& found, const Patient& patient,
+void CheckSilent(const cluster::Discovery& found, const Target& target,
                  Findings& findings) {
-  const absl::Status& error = patient.status.status();
-  if (absl::IsUnauthenticated(error) || patient.loses_large_packets) return;
-  if (patient.is_here) return CheckOwnPort(patient, findings);
-  if (!patient.ip.ok()) return;
+  const absl::Status& error = target.status.status();
+  if (absl::IsUnauthenticated(error) || target.loses_large_packets) return;
+  if (target.is_here) return CheckOwnPort(target, findings);
+  if (!target.ip.ok()) return;
   if (!absl::StrContains(error.message(), "Connection refused")) {
     findings.Fail(
         "daemon",
-        absl::StrCat(patient.Title(), " does not answer: ", error.message()),
+        absl::StrCat(target.Title(), " does not answer: ", error.message()),
         "Check that its host is up, that no firewall drops the port or large "
         "packets, and that what listens there is a musterd that is not "
         "frozen.");
   } else if (found.launch) {
     findings.Pass("daemon",
-                  absl::StrCat(patient.Title(),
+                  absl::StrCat(target.Title(),
                                " can be reached, and will start with the job"));
   } else {
     findings.Fail(
-        "daemon", absl::StrCat(patient.Title(), ": nothing listens there"),
-        absl::StrCat("Start it on that host: musterd --task ", patient.task));
+        "daemon", absl::StrCat(target.Title(), ": nothing listens there"),
+        absl::StrCat("Start it on that host: musterd --task ", target.task));
   }
 }
 
@@ -223,15 +223,14 @@ std::string ListTitles(std::vector<std::string> titles) {
 }
 
 // These faults are most often this host's, and then show with every daemon.
-void CheckSharedFaults(const std::vector<Patient>& patients,
-                       Findings& findings) {
+void CheckSharedFaults(const std::vector<Target>& targets, Findings& findings) {
   std::map<std::string, std::vector<std::string>> refusing;  // By reason.
   std::vector<std::string> losing;
-  for (const Patient& patient : patients) {
-    if (patient.loses_large_packets) losing.push_back(patient.Title());
-    if (absl::IsUnauthenticated(patient.status.status())) {
-      refusing[std::string(patient.status.status().message())].push_back(
-          patient.Title());
+  for (const Target& target : targets) {
+    if (target.loses_large_packets) losing.push_back(target.Title());
+    if (absl::IsUnauthenticated(target.status.status())) {
+      refusing[std::string(target.status.status().message())].push_back(
+          target.Title());
     }
   }
   for (const auto& [reason, titles] : refusing) {
@@ -248,14 +247,14 @@ void CheckSharedFaults(const std::vector<Patient>& patients,
                 "one MTU.");
 }
 
-void CheckRunning(const cluster::Discovery& found, const Patient& patient,
+void CheckRunning(const cluster::Discovery& found, const Target& target,
                   Findings& findings) {
-  const v1::WorkerStatus& status = *patient.status;
+  const v1::WorkerStatus& status = *target.status;
   const bool knows_all = !found.launch || !found.launch->enrolls;
-  if (status.cluster() != found.spec.name || status.task() != patient.task ||
+  if (status.cluster() != found.spec.name || status.task() != target.task ||
       (knows_all && !ListsSameWorkers(status, found.spec))) {
     findings.Fail("daemon",
-                  absl::StrCat(patient.Title(), " is ", status.task(),
+                  absl::StrCat(target.Title(), " is ", status.task(),
                                " of another cluster, or of another list of "
                                "workers: \"",
                                status.cluster(), "\""),
@@ -263,13 +262,13 @@ void CheckRunning(const cluster::Discovery& found, const Patient& patient,
   } else if (status.version() != MUSTER_VERSION) {
     findings.Fail(
         "version",
-        absl::StrCat(patient.Title(), " runs muster ", status.version(),
+        absl::StrCat(target.Title(), " runs muster ", status.version(),
                      ", and this is " MUSTER_VERSION),
         "Install one release on every host.");
   } else {
     findings.Pass(
         "daemon",
-        absl::StrCat(patient.Title(), " answers: muster ", status.version(),
+        absl::StrCat(target.Title(), " answers: muster ", status.version(),
                      " on ", status.host(), ", pid ", status.pid()));
   }
 }
@@ -279,22 +278,21 @@ void CheckRunning(const cluster::Discovery& found, const Patient& patient,
 void CheckNetwork(const cluster::Discovery& found, std::optional<int> self,
                   const std::optional<cluster::Credentials>& credentials,
                   Findings& findings) {
-  std::vector<Patient> patients = ListPatients(found.spec, self);
-  LookUp(patients);
-  CheckNames(found, patients, findings);
+  std::vector<Target> targets = ListTargets(found.spec, self);
+  LookUp(targets);
+  CheckNames(found, targets, findings);
   if (!credentials) return;
 
-  Examine(patients, *credentials);
-  CheckSharedFaults(patients, findings);
+  Examine(targets, *credentials);
+  CheckSharedFaults(targets, findings);
   std::vector<Answer> answers;
-  for (const Patient& patient : patients) {
-    if (patient.status.ok()) {
-      CheckRunning(found, patient, findings);
+  for (const Target& target : targets) {
+    if (target.status.ok()) {
+      CheckRunning(found, target, findings);
     } else {
-      CheckSilent(found, patient, findings);
+      CheckSilent(found, target, findings);
     }
-    answers.push_back(
-        {patient.task, patient.address.ToString(), patient.status});
+    answers.push_back({target.task, target.address.ToString(), target.status});
   }
   for (const ClusterState& cluster : MergeAnswers(answers)) {
     if (cluster.name == found.spec.name) CheckLinks(cluster, findings);

@@ -20,9 +20,9 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "client/cli/console.h"
-#include "client/cli/guard.h"
-#include "client/cli/relay.h"
-#include "client/cli/survey.h"
+#include "client/cli/daemon_query.h"
+#include "client/cli/output_forwarder.h"
+#include "client/cli/reaper.h"
 #include "client/process.h"
 #include "collectives/fault.h"
 
@@ -36,7 +36,7 @@ constexpr absl::Duration kTimeToReport = absl::Seconds(1);
 constexpr absl::Duration kTimeToStop = absl::Seconds(3);
 // For the output of what the replicas left running, such as a `tee`.
 constexpr absl::Duration kTimeToLinger = absl::Milliseconds(250);
-constexpr absl::Duration kSurveyPeriod = absl::Milliseconds(500);
+constexpr absl::Duration kQueryPeriod = absl::Milliseconds(500);
 
 // As a shell would report them.
 constexpr int kCannotExecute = 126;
@@ -102,7 +102,7 @@ class Job {
   const Placement& placement_;
   client::Daemons& daemons_;
   // Outlives the replicas, to pass on their last words.
-  Relay relay_;
+  OutputForwarder forwarder_;
   std::vector<Replica> replicas_;
   std::map<int, int> daemon_restarts_;
   std::set<int> lost_daemons_;
@@ -112,7 +112,7 @@ class Job {
   bool stopping_ = false;
   // When to wait no longer, and kill what is left.
   absl::Time give_up_at_ = absl::InfiniteFuture();
-  absl::Time next_survey_ = absl::InfinitePast();
+  absl::Time next_query_ = absl::InfinitePast();
   bool seemed_stranded_ = false;
 };
 
@@ -134,12 +134,12 @@ int Job::Run() {
   }
   while (absl::Now() < give_up_at_) {
     if (RanksThat(/*run=*/true).empty()) {
-      if (relay_.finished()) break;
+      if (forwarder_.finished()) break;
       if (!stopping_) {
         give_up_at_ = std::min(give_up_at_, absl::Now() + kTimeToLinger);
       }
     }
-    relay_.Pump(kTick, signals.get());
+    forwarder_.Pump(kTick, signals.get());
     // Signals of one kind merge, and the one that stays names the first sender.
     if (signalfd_siginfo info; read(signals.get(), &info, sizeof(info)) > 0) {
       CheckChildren(static_cast<pid_t>(info.ssi_pid));
@@ -186,10 +186,10 @@ absl::Status Job::Spawn(Replica& replica) {
   const std::string rank = absl::StrCat(replica.rank);
   const std::string prefix = absl::StrCat("[", rank, "] ");
   const absl::StatusOr<proto::UniqueFd> out =
-      relay_.Open(STDOUT_FILENO, flags_.prefix ? prefix : "");
+      forwarder_.Open(STDOUT_FILENO, flags_.prefix ? prefix : "");
   if (!out.ok()) return out.status();
   const absl::StatusOr<proto::UniqueFd> err =
-      relay_.Open(STDERR_FILENO, prefix);
+      forwarder_.Open(STDERR_FILENO, prefix);
   if (!err.ok()) return err.status();
 
   std::vector<std::string> command = flags_.command;
@@ -209,7 +209,7 @@ void Job::Start(Replica& replica) {
   const absl::Status status = Spawn(replica);
   replica.running = status.ok();
   if (status.ok()) return;
-  relay_.Announce(status.message());
+  forwarder_.Announce(status.message());
   RecordFailure(absl::IsNotFound(status) ? kNotFound : kCannotExecute);
   StopBy(absl::Now());
 }
@@ -241,13 +241,13 @@ void Job::CheckDaemon(int worker) {
                                   " ", client::DescribeExit(*exit), ".");
   if (int& restarts = daemon_restarts_[worker];
       restarts < flags_.max_restarts && !ending()) {
-    relay_.Announce(absl::StrCat(news, " Restarting it (", ++restarts, " of ",
-                                 flags_.max_restarts, ")."));
+    forwarder_.Announce(absl::StrCat(news, " Restarting it (", ++restarts,
+                                     " of ", flags_.max_restarts, ")."));
     const absl::Status status = daemons_.Restart(worker);
     if (status.ok()) return;
     news = std::string(status.message());
   }
-  relay_.Announce(news);
+  forwarder_.Announce(news);
   lost_daemons_.insert(worker);
   if (!flags_.keep_going) StopBy(absl::Now() + kTimeToReport);
 }
@@ -265,21 +265,22 @@ void Job::CheckReplica(Replica& replica) {
   if (replica.restarts < flags_.max_restarts && !ending()) {
     // What is left of it may still hold the device.
     replica.process.reset();
-    relay_.Announce(absl::StrCat(news, " Restarting it (", ++replica.restarts,
-                                 " of ", flags_.max_restarts, ")."));
+    forwarder_.Announce(absl::StrCat(news, " Restarting it (",
+                                     ++replica.restarts, " of ",
+                                     flags_.max_restarts, ")."));
     return Start(replica);
   }
-  relay_.Announce(news);
+  forwarder_.Announce(news);
   RecordFailure(replica.last_failure);
   if (!flags_.keep_going) StopBy(absl::Now() + kTimeToReport);
 }
 
 void Job::CheckStdout() {
-  const int error = relay_.stdout_error();
+  const int error = forwarder_.stdout_error();
   if (error == 0 || ending()) return;
   // A reader that has had enough is no news.
   if (error != EPIPE) {
-    relay_.Announce(
+    forwarder_.Announce(
         absl::StrCat("Cannot write to stdout: ", std::strerror(error)));
   }
   RecordFailure(error == EPIPE ? 128 + SIGPIPE : kFailure);
@@ -289,11 +290,11 @@ void Job::CheckStdout() {
 // Without a member to let them in, replicas wait for every configured one. So
 // once one has ended for good, they would wait until their timeout.
 void Job::CheckStranded() {
-  if (ending() || absl::Now() < next_survey_) return;
+  if (ending() || absl::Now() < next_query_) return;
   const std::vector<int> ended = RanksThat(/*run=*/false);
-  const bool first_look = next_survey_ == absl::InfinitePast();
+  const bool first_look = next_query_ == absl::InfinitePast();
   if (ended.empty() || ended.size() == replicas_.size()) return;
-  next_survey_ = absl::Now() + kSurveyPeriod;
+  next_query_ = absl::Now() + kQueryPeriod;
   // Most often the others are about to end too.
   if (first_look) return;
 
@@ -302,7 +303,7 @@ void Job::CheckStranded() {
   if (!std::exchange(seemed_stranded_, !waiting.empty()) || waiting.empty()) {
     return;
   }
-  relay_.Announce(absl::StrCat(
+  forwarder_.Announce(absl::StrCat(
       "No group can form for ", collectives::FormatRanks(waiting),
       " to join, since ", collectives::FormatRanks(ended), " ended."));
   for (const Replica& replica : replicas_) {
@@ -329,8 +330,8 @@ void Job::StopIfDue() {
   if (deadline.has_value()) return;
   give_up_at_ = std::min(give_up_at_, absl::Now() + kTimeToStop);
   if (const std::vector<int> running = RanksThat(/*run=*/true);
-      !running.empty() && relay_.stdout_error() != EPIPE) {
-    relay_.Announce(
+      !running.empty() && forwarder_.stdout_error() != EPIPE) {
+    forwarder_.Announce(
         absl::StrCat("Stopping ", collectives::FormatRanks(running), "."));
   }
 }

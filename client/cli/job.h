@@ -18,7 +18,7 @@ struct Placement {
   std::string master_port;
 };
 
-// Returns the job's exit status. Call it within RunGuarded.
+// Returns the job's exit status. Call it within RunWithReaper.
 int RunReplicas(const RunFlags& flags, const Placement& placement,
                 client::Daemons& daemons);
 

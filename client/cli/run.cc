@@ -17,9 +17,9 @@
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/cli/guard.h"
+#include "client/cli/daemon_query.h"
 #include "client/cli/job.h"
-#include "client/cli/survey.h"
+#include "client/cli/reaper.h"
 #include "client/daemons.h"
 #include "client/environment.h"
 #include "client/process.h"
@@ -248,7 +248,7 @@ int Run(const RunFlags& flags) {
                         devices.status()),
                 kBadUsage);
   }
-  return RunGuarded([&] { return RunDiscovered(flags, *devices); });
+  return RunWithReaper([&] { return RunDiscovered(flags, *devices); });
 }
 
 }  // namespace muster::cli

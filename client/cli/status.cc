@@ -11,7 +11,7 @@
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/cli/inquiry.h"
+#include "client/cli/status_client.h"
 #include "client/cli/status_report.h"
 
 namespace muster::cli {
@@ -19,20 +19,20 @@ namespace {
 
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
 
-int ShowOnce(Inquiry& inquiry, bool json) {
-  const std::vector<ClusterState> clusters = inquiry.Ask();
+int ShowOnce(StatusClient& status_client, bool json) {
+  const std::vector<ClusterState> clusters = status_client.Ask();
   if (clusters.empty()) return Fail(absl::NotFoundError(kNoDaemons));
   const absl::Status printed =
       Print(json ? FormatStatusJson(clusters) : FormatStatusText(clusters));
   if (!printed.ok()) return Fail(printed);
-  return inquiry.answered() ? 0 : kFailure;
+  return status_client.answered() ? 0 : kFailure;
 }
 
-int Watch(Inquiry& inquiry, bool json) {
+int Watch(StatusClient& status_client, bool json) {
   const bool redraw = isatty(STDOUT_FILENO) == 1;
   while (true) {
     const absl::Time start = absl::Now();
-    const std::vector<ClusterState> clusters = inquiry.Ask();
+    const std::vector<ClusterState> clusters = status_client.Ask();
     const absl::Status printed = Print(
         json ? FormatStatusJson(clusters)
              : absl::StrCat(
@@ -48,12 +48,13 @@ int Watch(Inquiry& inquiry, bool json) {
 }  // namespace
 
 int ShowStatus(const StatusFlags& flags) {
-  absl::StatusOr<Inquiry> inquiry = Inquiry::Create(flags);
-  if (!inquiry.ok()) {
-    return Fail(inquiry.status(), flags.address.empty() ? kFailure : kBadUsage);
+  absl::StatusOr<StatusClient> status_client = StatusClient::Create(flags);
+  if (!status_client.ok()) {
+    return Fail(status_client.status(),
+                flags.address.empty() ? kFailure : kBadUsage);
   }
-  return flags.watch ? Watch(*inquiry, flags.json)
-                     : ShowOnce(*inquiry, flags.json);
+  return flags.watch ? Watch(*status_client, flags.json)
+                     : ShowOnce(*status_client, flags.json);
 }
 
 }  // namespace muster::cli

@@ -100,7 +100,7 @@ void AppendDaemon(const Answer& daemon, std::string& text) {
   }
 }
 
-void AppendCall(const CallState& call, const GroupState& group,
+void AppendCall(const CallState& call, const GroupSummary& group,
                 std::string& text) {
   absl::StrAppendFormat(&text, "    %s has %s for %.1f s\n", call.title,
                         call.engine == v1::NCCL_ENGINE ? "run on NCCL"
@@ -133,7 +133,7 @@ void AppendCall(const CallState& call, const GroupState& group,
   }
 }
 
-void AppendGroup(const GroupState& group, std::string& text) {
+void AppendGroup(const GroupSummary& group, std::string& text) {
   absl::StrAppendFormat(&text, "  Group \"%s\", epoch %d: size %d, %s",
                         group.name, group.epoch, group.members.size(),
                         group.error.has_value() ? "BROKEN" : "not broken");
@@ -223,7 +223,7 @@ Json CallJson(const CallState& call) {
           {"engine", EngineJson(call.engine)}};
 }
 
-Json GroupJson(const GroupState& group) {
+Json GroupJson(const GroupSummary& group) {
   Json error;
   if (group.error.has_value()) {
     const auto& ranks = group.error->ranks();
@@ -263,7 +263,7 @@ Json ClusterJson(const ClusterState& cluster) {
       json["workers"].push_back(DaemonJson(daemon));
     }
   }
-  for (const GroupState& group : cluster.groups) {
+  for (const GroupSummary& group : cluster.groups) {
     json["groups"].push_back(GroupJson(group));
   }
   return json;
@@ -280,7 +280,7 @@ std::string FormatStatusText(absl::Span<const ClusterState> clusters) {
                 : absl::StrFormat("Cluster \"%s\", with its resolver at %s\n",
                                   cluster.name, cluster.resolver_address);
     for (const Answer& daemon : cluster.daemons) AppendDaemon(daemon, text);
-    for (const GroupState& group : cluster.groups) AppendGroup(group, text);
+    for (const GroupSummary& group : cluster.groups) AppendGroup(group, text);
     if (cluster.groups.empty() && !cluster.name.empty()) {
       text += "  No group.\n";
     }

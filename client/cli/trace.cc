@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/cli/inquiry.h"
+#include "client/cli/status_client.h"
 #include "client/cli/trace_events.h"
 #include "client/output_file.h"
 
@@ -50,18 +50,19 @@ int Trace(const TraceFlags& flags) {
     Say("A trace is too long for a terminal. Name a file with -o FILE.");
     return kBadUsage;
   }
-  absl::StatusOr<Inquiry> inquiry = Inquiry::Create(flags.daemons);
-  if (!inquiry.ok()) {
-    return Fail(inquiry.status(),
+  absl::StatusOr<StatusClient> status_client =
+      StatusClient::Create(flags.daemons);
+  if (!status_client.ok()) {
+    return Fail(status_client.status(),
                 flags.daemons.address.empty() ? kFailure : kBadUsage);
   }
   v1::StatusRequest request;
   request.set_all_recent_calls(true);
   const std::vector<ClusterState> clusters =
-      inquiry->Ask(request, kTraceTimeout);
+      status_client->Ask(request, kTraceTimeout);
   if (clusters.empty()) return Fail(absl::NotFoundError(kNoDaemons));
   SayWhoIsLeftOut(clusters);
-  if (!inquiry->answered()) return kFailure;
+  if (!status_client->answered()) return kFailure;
 
   const std::string trace = FormatTraceEvents(clusters);
   const absl::Status written =

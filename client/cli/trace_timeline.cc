@@ -69,14 +69,15 @@ std::vector<int> MissingRanks(const ClusterState& cluster,
                               const v1::GroupStatus& part,
                               const v1::PendingCall& pending) {
   std::vector<int> ranks;
-  for (const GroupState& group : cluster.groups) {
+  for (const GroupSummary& group : cluster.groups) {
     if (group.key != part.key() || group.epoch != part.epoch()) continue;
     const auto call = std::find_if(
         group.pending.begin(), group.pending.end(),
         [&](const CallState& other) { return other.title == pending.title(); });
     if (call == group.pending.end()) continue;
     ranks = call->unknown;
-    for (const auto& absentee : call->missing) ranks.push_back(absentee.rank);
+    for (const auto& absent_rank : call->missing)
+      ranks.push_back(absent_rank.rank);
   }
   std::sort(ranks.begin(), ranks.end());
   return ranks;

@@ -1,5 +1,5 @@
 target_sources(muster PRIVATE
   gpu_call.cc
-  gpu_link.cc
-  host_detour.cc
+  gpu_ipc_cache.cc
+  host_staged_call.cc
   session_gpu.cc)

@@ -31,38 +31,38 @@ GpuCall::GpuCall(const collectives::Cuda& cuda, int gpu,
   std::for_each(outputs.begin(), outputs.end(), note_stream);
 }
 
-int64_t GpuCall::Survey(const GpuLink& link,
-                        absl::Span<const TensorView> inputs,
-                        absl::Span<const size_t> overwritten,
-                        absl::Span<const Tensor> outputs) {
+int64_t GpuCall::PlanStaging(const GpuIpcCache& cache,
+                             absl::Span<const TensorView> inputs,
+                             absl::Span<const size_t> overwritten,
+                             absl::Span<const Tensor> outputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].num_bytes() == 0) continue;
     inputs_.push_back(
-        Place(link, inputs[i],
+        Place(cache, inputs[i],
               std::binary_search(overwritten.begin(), overwritten.end(), i)));
   }
   staging_bytes_ = AlignedForGpu(staging_bytes_);
   for (const Tensor& output : outputs) {
     if (output.num_bytes() > 0)
-      outputs_.push_back(Place(link, output, /*must_stage=*/false));
+      outputs_.push_back(Place(cache, output, /*must_stage=*/false));
   }
   return staging_bytes_;
 }
 
-GpuCall::Piece GpuCall::Place(const GpuLink& link, const TensorView& view,
+GpuCall::Piece GpuCall::Place(const GpuIpcCache& cache, const TensorView& view,
                               bool must_stage) {
   const collectives::Address address = collectives::AddressOf(view.data());
   const int64_t bytes = view.num_bytes();
   if (!must_stage && view.contiguous()) {
-    if (const std::optional<GpuLink::Loan> loan =
-            link.FindLoan(address, bytes)) {
+    if (const std::optional<GpuIpcCache::DaemonBuffer> buffer =
+            cache.FindDaemonBuffer(address, bytes)) {
       return {.view = view,
-              .loan = loan->id,
-              .offset = static_cast<int64_t>(address - loan->base)};
+              .buffer = buffer->id,
+              .offset = static_cast<int64_t>(address - buffer->base)};
     }
     if (const auto exported = bytes < kLeastExportedBytes
                                   ? std::nullopt
-                                  : link.TryExport(address, bytes)) {
+                                  : cache.TryExport(address, bytes)) {
       return {
           .view = view,
           .exported = exported,
@@ -73,19 +73,20 @@ GpuCall::Piece GpuCall::Place(const GpuLink& link, const TensorView& view,
           .offset = std::exchange(staging_bytes_, staging_bytes_ + bytes)};
 }
 
-absl::Status GpuCall::Equip(GpuLink& link,
-                            std::shared_ptr<const GpuLink::Loan> staging) {
-  kit_.staging = std::move(staging);
-  while (kit_.events.size() < streams_.size()) {
-    const absl::StatusOr<GpuLink::Event> event = link.TakeEvent();
+absl::Status GpuCall::TakeResources(
+    GpuIpcCache& cache,
+    std::shared_ptr<const GpuIpcCache::DaemonBuffer> staging) {
+  resources_.staging = std::move(staging);
+  while (resources_.events.size() < streams_.size()) {
+    const absl::StatusOr<GpuIpcCache::Event> event = cache.TakeEvent();
     if (!event.ok()) return event.status();
-    kit_.events.push_back(*event);
+    resources_.events.push_back(*event);
   }
   return absl::OkStatus();
 }
 
 Tensor GpuCall::StagedCopyOf(const Piece& piece) const {
-  return {collectives::PointerTo(kit_.staging->base + piece.offset),
+  return {collectives::PointerTo(resources_.staging->base + piece.offset),
           piece.view.dtype(), piece.view.shape()};
 }
 
@@ -99,28 +100,28 @@ absl::Status GpuCall::Stage() {
         EnqueueCopy(cuda_, input.view, StagedCopyOf(input), *input.view.gpu());
   }
   for (size_t i = 0; i < streams_.size(); ++i)
-    status.Update(cuda_.Record(kit_.events[i].event, streams_[i]));
+    status.Update(cuda_.Record(resources_.events[i].event, streams_[i]));
   return status;
 }
 
-void GpuCall::Describe(GpuLink& link, v1::Call& request) const {
+void GpuCall::Describe(GpuIpcCache& cache, v1::Call& request) const {
   request.mutable_call()->set_on_gpu(true);
   for (const Piece& input : inputs_)
-    Describe(link, input, *request.add_gpu_input());
+    Describe(cache, input, *request.add_gpu_input());
   for (const Piece& output : outputs_)
-    Describe(link, output, *request.add_gpu_output());
-  for (const GpuLink::Event& event : kit_.events)
+    Describe(cache, output, *request.add_gpu_output());
+  for (const GpuIpcCache::Event& event : resources_.events)
     request.add_gpu_events(event.id);
 }
 
-void GpuCall::Describe(GpuLink& link, const Piece& piece,
+void GpuCall::Describe(GpuIpcCache& cache, const Piece& piece,
                        v1::GpuPiece& message) const {
   message.set_buffer(piece.exported
-                         ? link.Share(*piece.exported, cluster::MonotonicNow())
-                     : piece.loan ? *piece.loan
-                                  : kit_.staging->id);
+                         ? cache.Share(*piece.exported, cluster::MonotonicNow())
+                     : piece.buffer ? *piece.buffer
+                                    : resources_.staging->id);
   message.set_offset(piece.offset +
-                     (piece.staged() ? kit_.staging->offset : 0));
+                     (piece.staged() ? resources_.staging->offset : 0));
   message.set_size(piece.view.num_bytes());
 }
 
@@ -151,14 +152,14 @@ absl::Status GpuCall::AddOutputs(const v1::Outcome& outcome,
 }
 
 // It is unshared at once, so that the daemon unmaps it when the call ends.
-absl::Status GpuCall::Announce(GpuLink& link, uint64_t call,
+absl::Status GpuCall::Announce(GpuIpcCache& cache, uint64_t call,
                                absl::FunctionRef<void(v1::Request&)> send) {
   if (results_.num_bytes() == 0) return absl::OkStatus();
-  const std::optional<GpuLink::Export> memory = link.TryExport(
+  const std::optional<GpuIpcCache::Export> memory = cache.TryExport(
       collectives::AddressOf(results_.data()), results_.num_bytes());
   if (!memory)
     return absl::InternalError("CUDA gives no IPC handle for the result");
-  const uint64_t buffer = link.Share(*memory, cluster::MonotonicNow());
+  const uint64_t buffer = cache.Share(*memory, cluster::MonotonicNow());
   v1::Request request;
   request.mutable_destination()->set_call(call);
   for (const collectives::Region& region : result_regions_) {
@@ -169,7 +170,7 @@ absl::Status GpuCall::Announce(GpuLink& link, uint64_t call,
     piece.set_size(region.run);
   }
   send(request);
-  link.Unshare(*memory);
+  cache.Unshare(*memory);
   return absl::OkStatus();
 }
 

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/gpu/gpu_call.h"
-#include "client/gpu/host_detour.h"
+#include "client/gpu/host_staged_call.h"
 #include "client/session.h"
 #include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
@@ -65,7 +65,7 @@ void Session::FindGpu() {
   const absl::StatusOr<int> gpu =
       cuda.ok() ? (*cuda)->FindGpu(joined_.gpu_bus_id()) : cuda.status();
   if (gpu.ok()) {
-    gpu_link_ = std::make_unique<GpuLink>(
+    gpu_link_ = std::make_unique<GpuIpcCache>(
         **cuda, *gpu, ids_, [this](v1::Request& request) { Send(request); });
     if (!is_local) shares_gpu_ = false;
   } else if (is_local) {
@@ -78,8 +78,8 @@ std::optional<Gpu> Session::gpu() const {
   return Gpu{gpu_link_->gpu()};
 }
 
-absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> Session::Borrow(
-    Lock& lock, int64_t bytes) {
+absl::StatusOr<std::shared_ptr<const GpuIpcCache::DaemonBuffer>>
+Session::Borrow(Lock& lock, int64_t bytes) {
   ReleaseUnusedBuffers();
   const uint64_t id = ++ids_;
   v1::Request request;
@@ -95,7 +95,7 @@ absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> Session::Borrow(
 // first staging memory tells.
 bool Session::SharesGpu(Lock& lock) {
   if (shares_gpu_) return *shares_gpu_;
-  absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> trial =
+  absl::StatusOr<std::shared_ptr<const GpuIpcCache::DaemonBuffer>> trial =
       Borrow(lock, kLeastStagingBytes);
   if (trial.ok()) {
     gpu_link_->AddStaging(*trial, kLeastStagingBytes / 16);
@@ -111,11 +111,11 @@ absl::StatusOr<Tensor> Session::EmptyOnGpu(const Shape& shape, DType dtype,
                                            int64_t bytes) {
   Lock lock(mutex_);
   if (bytes > 0 && SharesGpu(lock)) {
-    const absl::StatusOr<std::shared_ptr<const GpuLink::Loan>> loan =
-        Borrow(lock, bytes);
-    if (!loan.ok()) return loan.status();
-    return Tensor(collectives::PointerTo((*loan)->base), dtype, shape, {},
-                  *loan)
+    const absl::StatusOr<std::shared_ptr<const GpuIpcCache::DaemonBuffer>>
+        buffer = Borrow(lock, bytes);
+    if (!buffer.ok()) return buffer.status();
+    return Tensor(collectives::PointerTo((*buffer)->base), dtype, shape, {},
+                  *buffer)
         .On(gpu());
   }
   if (!error_.ok()) return error_;
@@ -157,8 +157,8 @@ absl::Status Session::Route(CallSpec& spec, Call& call) {
       return absl::OkStatus();
     }
   }
-  absl::StatusOr<std::unique_ptr<HostDetour>> detour =
-      HostDetour::Begin(spec.inputs, reads, spec.outputs);
+  absl::StatusOr<std::unique_ptr<HostStagedCall>> detour =
+      HostStagedCall::Begin(spec.inputs, reads, spec.outputs);
   if (!detour.ok()) return detour.status();
   call.detour = *std::move(detour);
   // It has copied those.
@@ -172,21 +172,21 @@ absl::Status Session::Route(CallSpec& spec, Call& call) {
 
 absl::Status Session::Stage(Call& call) {
   Lock lock(mutex_);
-  const int64_t bytes = call.gpu->Survey(
+  const int64_t bytes = call.gpu->PlanStaging(
       *gpu_link_, call.inputs.views(), call.overwritten, call.outputs.views());
-  std::shared_ptr<const GpuLink::Loan> staging;
+  std::shared_ptr<const GpuIpcCache::DaemonBuffer> staging;
   if (bytes > 0) staging = gpu_link_->TakeStaging(bytes);
   if (bytes > 0 && staging == nullptr) {
-    auto loan = Borrow(lock, StagingSizeFor(bytes));
-    if (absl::IsResourceExhausted(loan.status())) {
+    auto buffer = Borrow(lock, StagingSizeFor(bytes));
+    if (absl::IsResourceExhausted(buffer.status())) {
       DropIdleStaging(lock);  // All of it is too small.
-      loan = Borrow(lock, StagingSizeFor(bytes));
+      buffer = Borrow(lock, StagingSizeFor(bytes));
     }
-    if (!loan.ok()) return loan.status();
-    gpu_link_->AddStaging(*loan, bytes);
+    if (!buffer.ok()) return buffer.status();
+    gpu_link_->AddStaging(*buffer, bytes);
     staging = gpu_link_->TakeStaging(bytes);
   }
-  absl::Status status = call.gpu->Equip(*gpu_link_, std::move(staging));
+  absl::Status status = call.gpu->TakeResources(*gpu_link_, std::move(staging));
   if (status.ok()) {
     lock.unlock();
     status = call.gpu->Stage();
@@ -199,7 +199,7 @@ absl::Status Session::Stage(Call& call) {
 void Session::DropIdleStaging(Lock& lock) {
   const std::future<void> dropped = gpu_link_->DropIdleStaging();
   lock.unlock();
-  dropped.wait_for(GpuLink::kUnmapPatience);
+  dropped.wait_for(GpuIpcCache::kUnmapPatience);
   lock.lock();
   ReleaseUnusedBuffers();
 }

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/arithmetic.h"
-#include "client/strategy/crew.h"
+#include "client/strategy/replica_threads.h"
 #include "collectives/shape.h"
 
 namespace muster {
@@ -105,7 +105,7 @@ absl::StatusOr<std::optional<PerReplica<Batch>>> Iterator::Next() {
   exhausted_ = ended;
   if (batches->empty()) return std::nullopt;
   ++step_;
-  return PerReplica<Batch>(crew_->local_size(), [&](int local) {
+  return PerReplica<Batch>(threads_->local_size(), [&](int local) {
     return std::move((*batches)[local]);
   });
 }
@@ -126,7 +126,7 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
   const Fetched batch = Fetch(step_, ended);
   const int64_t rows = batch.ok() && !ended ? *CountRows(**batch) : 0;
   const std::string name = absl::StrCat("batch ", step_);
-  const absl::Status status = crew_->Call([&](ReplicaContext& replica) {
+  const absl::Status status = threads_->Call([&](ReplicaContext& replica) {
     Group& group = replica.group();
     if (!batch.ok()) return group.Refuse(batch.status(), {.name = name});
     // The roll call compares the number of rows in the name, and the rest of
@@ -141,18 +141,18 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
   std::vector<Batch> shards;
   if (ended) return shards;
 
-  const int64_t size = crew_->placement().input.num_replicas;
+  const int64_t size = threads_->placement().input.num_replicas;
   const auto start_of = [&](int64_t rank) {
     return rank * (rows / size) + std::min(rank, rows % size);
   };
-  for (const int rank : crew_->placement().ranks) {
+  for (const int rank : threads_->placement().ranks) {
     shards.push_back(RowsOf(**batch, start_of(rank), start_of(rank + 1)));
   }
   return shards;
 }
 
 absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(bool& ended) const {
-  const int count = crew_->local_size();
+  const int count = threads_->local_size();
   std::vector<Fetched> fetched;
   fetched.reserve(count);
   for (int local = 0; local < count; ++local) {
@@ -162,7 +162,7 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(bool& ended) const {
   }
   const std::string name = absl::StrCat("batch ", step_);
   std::vector<Batch> batches(count);
-  const absl::Status status = crew_->Call([&](ReplicaContext& replica) {
+  const absl::Status status = threads_->Call([&](ReplicaContext& replica) {
     Group& group = replica.group();
     const Fetched& own = fetched[replica.local_rank()];
     if (!own.ok()) return group.Refuse(own.status(), {.name = name});

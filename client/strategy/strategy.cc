@@ -8,7 +8,7 @@
 #include "client/footprint.h"
 #include "client/fork_guard.h"
 #include "client/strategy/attachment.h"
-#include "client/strategy/crew.h"
+#include "client/strategy/replica_threads.h"
 #include "cluster/diagnostic.h"
 
 namespace muster {
@@ -55,51 +55,53 @@ absl::StatusOr<Strategy> Strategy::Create(const StrategyOptions& options) {
   absl::StatusOr<client::Attachment> attachment = client::Attach(options);
   if (!attachment.ok()) return attachment.status();
   // A forked child has none of the threads that the destructor would join.
-  return Strategy({new client::Crew(*std::move(attachment)),
-                   [generation = client::ForkGeneration()](client::Crew* crew) {
-                     if (generation == client::ForkGeneration()) delete crew;
+  return Strategy({new client::ReplicaThreads(*std::move(attachment)),
+                   [generation = client::ForkGeneration()](
+                       client::ReplicaThreads* threads) {
+                     if (generation == client::ForkGeneration()) delete threads;
                    }});
 }
 
 Strategy& Strategy::operator=(Strategy&& other) noexcept {
-  const Strategy old(std::exchange(crew_, std::move(other.crew_)));
+  const Strategy old(std::exchange(threads_, std::move(other.threads_)));
   return *this;
 }
 
 Strategy::~Strategy() {
-  if (crew_ != nullptr) crew_->Close();
+  if (threads_ != nullptr) threads_->Close();
 }
 
 Arrangement Strategy::arrangement() const {
-  return crew_->placement().arrangement;
+  return threads_->placement().arrangement;
 }
 
 int Strategy::size() const { return input_context().num_replicas; }
 
 const std::vector<int>& Strategy::local_ranks() const {
-  return crew_->placement().ranks;
+  return threads_->placement().ranks;
 }
 
 const std::vector<std::string>& Strategy::local_devices() const {
-  return crew_->placement().devices;
+  return threads_->placement().devices;
 }
 
 const ClusterResolver& Strategy::cluster_resolver() const {
-  return crew_->placement().resolver;
+  return threads_->placement().resolver;
 }
 
 const InputContext& Strategy::input_context() const {
-  return crew_->placement().input;
+  return threads_->placement().input;
 }
 
 absl::StatusOr<std::string> Strategy::CanonicalDevice(
     absl::string_view device) const {
-  return crew_->CanonicalDevice(device);
+  return threads_->CanonicalDevice(device);
 }
 
 absl::Status Strategy::OnReplicas(
     Scope scope, absl::FunctionRef<absl::Status(ReplicaContext&)> function) {
-  return scope == Scope::kRun ? crew_->Run(function) : crew_->Call(function);
+  return scope == Scope::kRun ? threads_->Run(function)
+                              : threads_->Call(function);
 }
 
 absl::Status Strategy::CheckCount(size_t values) const {

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/arithmetic.h"
-#include "client/strategy/crew.h"
+#include "client/strategy/replica_threads.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
 #include "collectives/shape.h"
@@ -62,9 +62,9 @@ absl::StatusOr<Tensor> ShareOf(const Tensor& total, Group& group,
 // what it returned stays valid.
 class Variable::State {
  public:
-  State(std::shared_ptr<client::Crew> owner, const TensorView& initial,
-        VariableOptions given)
-      : crew(std::move(owner)),
+  State(std::shared_ptr<client::ReplicaThreads> owner,
+        const TensorView& initial, VariableOptions given)
+      : threads(std::move(owner)),
         options(Named(std::move(given), Numbered())),
         label(options.name == Numbered()
                   ? options.name
@@ -72,12 +72,12 @@ class Variable::State {
         dtype(initial.dtype()),
         shape(initial.shape()),
         devices(central() ? std::vector{cluster::FullDeviceName(
-                                crew->placement().worker, 0)}
-                          : crew->placement().devices),
+                                threads->placement().worker, 0)}
+                          : threads->placement().devices),
         copies_(devices.size()) {}
 
   absl::Status Initialize(const TensorView& initial) {
-    return crew->Call([&](ReplicaContext& replica) {
+    return threads->Call([&](ReplicaContext& replica) {
       const auto when = static_cast<size_t>(options.synchronization);
       const auto how = static_cast<size_t>(options.aggregation);
       Group& group = replica.group();
@@ -100,14 +100,14 @@ class Variable::State {
 
   absl::StatusOr<TensorView> Read() const {
     if (const ReplicaContext* replica = ReplicaContext::Current();
-        replica != nullptr && !crew->Owns(*replica)) {
+        replica != nullptr && !threads->Owns(*replica)) {
       return OfAnotherStrategy();
     }
-    if (!client::Crew::InDeviceScope()) {
+    if (!client::ReplicaThreads::InDeviceScope()) {
       if (mirrored()) return CopyAt(0);
       return Save();
     }
-    const absl::StatusOr<std::string> device = crew->CanonicalDevice("");
+    const absl::StatusOr<std::string> device = threads->CanonicalDevice("");
     if (!device.ok()) return device.status();
     if (central()) return CopyAt(0);
     const auto found = std::find(devices.begin(), devices.end(), *device);
@@ -119,7 +119,7 @@ class Variable::State {
   absl::StatusOr<TensorView> Save() const {
     const std::string name = "read " + label;
     TensorView value;
-    const absl::Status status = crew->Call([&](ReplicaContext& replica) {
+    const absl::Status status = threads->Call([&](ReplicaContext& replica) {
       Group& group = replica.group();
       if (absl::Status why = CheckHasValue(); !why.ok()) {
         return group.Refuse(why, {.name = name});
@@ -138,17 +138,17 @@ class Variable::State {
   absl::Status Update(Method method, const TensorView& value) {
     ReplicaContext* const current = ReplicaContext::Current();
     if (current == nullptr) {
-      return crew->Call([&](ReplicaContext& replica) {
+      return threads->Call([&](ReplicaContext& replica) {
         return UpdateAcross(replica, method, value);
       });
     }
-    if (!crew->Owns(*current)) return OfAnotherStrategy();
+    if (!threads->Owns(*current)) return OfAnotherStrategy();
     return UpdateOn(*current, method, value);
   }
 
   bool trainable() const { return options.trainable.value_or(mirrored()); }
 
-  const std::shared_ptr<client::Crew> crew;
+  const std::shared_ptr<client::ReplicaThreads> threads;
   const VariableOptions options;
   // For the roll call. It differs even between variables of one name.
   const std::string label;
@@ -162,7 +162,7 @@ class Variable::State {
     return options;
   }
   std::string Numbered() const {
-    return absl::StrCat("variable ", crew->variables() + 1);
+    return absl::StrCat("variable ", threads->variables() + 1);
   }
 
   bool mirrored() const {
@@ -171,7 +171,7 @@ class Variable::State {
   // Whether all replicas share one copy.
   bool central() const {
     return mirrored() &&
-           crew->placement().arrangement == Arrangement::kCentralStorage;
+           threads->placement().arrangement == Arrangement::kCentralStorage;
   }
   size_t PlaceOf(const ReplicaContext& replica) const {
     return central() ? 0 : replica.local_rank();
@@ -271,7 +271,7 @@ class Variable::State {
     absl::Status status = central() && replica.local_rank() > 0
                               ? value.status()
                               : Store(PlaceOf(replica), method, value);
-    if (status.ok()) crew->CountUpdate(replica);
+    if (status.ok()) threads->CountUpdate(replica);
     return status;
   }
 
@@ -300,11 +300,11 @@ class Variable::State {
 absl::StatusOr<Variable> Variable::Create(Strategy& strategy,
                                           const TensorView& initial,
                                           const VariableOptions& options) {
-  auto state = std::make_shared<State>(strategy.crew_, initial, options);
+  auto state = std::make_shared<State>(strategy.threads_, initial, options);
   if (absl::Status status = state->Initialize(initial); !status.ok()) {
     return status;
   }
-  strategy.crew_->CountVariable();
+  strategy.threads_->CountVariable();
   return Variable(std::move(state));
 }
 

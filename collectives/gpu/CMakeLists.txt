@@ -18,7 +18,7 @@ target_sources(muster_collectives PRIVATE
   gpu_space.cc
   gpus.cc
   launch_queue.cc
-  nccl_lane.cc
+  nccl_engine.cc
   nccl_program.cc)
 target_link_libraries(muster_collectives PRIVATE Threads::Threads)
 

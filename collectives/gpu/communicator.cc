@@ -8,11 +8,10 @@
 
 namespace muster::collectives {
 
-Communicator::Communicator(Gpus& gpus, const Roster& roster)
-    : gpus_(gpus), nccl_(**gpus.nccl()), size_(roster.size()) {
-  for (const int rank : roster.RanksOn(roster.self)) {
-    endpoints_.push_back(
-        {rank, gpus.at(*roster.members[rank].gpu).nccl_stream});
+Communicator::Communicator(Gpus& gpus, const GroupView& view)
+    : gpus_(gpus), nccl_(**gpus.nccl()), size_(view.size()) {
+  for (const int rank : view.RanksOn(view.self)) {
+    endpoints_.push_back({rank, gpus.at(*view.members[rank].gpu).nccl_stream});
   }
 }
 
@@ -34,16 +33,17 @@ absl::StatusOr<bool> Communicator::IsConnected() {
 absl::Status Communicator::Launch(std::unique_ptr<LaunchQueue::Turn> turn,
                                   const Plan& plan, ReduceOp op,
                                   std::vector<Part> parts, absl::Time now) {
-  Flight& flight = flights_.emplace_back(Flight{std::move(turn)});
+  PendingLaunch& launch =
+      launches_.emplace_back(PendingLaunch{std::move(turn)});
   gpus_.NoteLaunch();
   std::vector<Nccl::Work> work;
   for (Part& part : parts) {
     const Nccl::Endpoint& endpoint =
         endpoints_[part.rank - endpoints_.front().rank];
 
-    flight.legs.push_back({&endpoint, std::move(part.tensors)});
+    launch.ranks.push_back({&endpoint, std::move(part.tensors)});
     absl::StatusOr<std::vector<NcclOp>> ops =
-        Prepare(plan, op, flight.legs.back(), now);
+        Prepare(plan, op, launch.ranks.back(), now);
     if (!ops.ok()) return ops.status();
     work.push_back({&endpoint, *std::move(ops)});
   }
@@ -51,62 +51,62 @@ absl::Status Communicator::Launch(std::unique_ptr<LaunchQueue::Turn> turn,
 }
 
 // The first program only tells how much scratch memory the second needs.
-absl::StatusOr<std::vector<NcclOp>> Communicator::Prepare(const Plan& plan,
-                                                          ReduceOp op,
-                                                          Flight::Leg& leg,
-                                                          absl::Time now) {
-  const auto& [rank, gpu, comm] = *leg.endpoint;
-  NcclProgram program = MakeNcclProgram(plan, op, rank, size_, *leg.tensors, 0);
+absl::StatusOr<std::vector<NcclOp>> Communicator::Prepare(
+    const Plan& plan, ReduceOp op, PendingLaunch::RankWork& work,
+    absl::Time now) {
+  const auto& [rank, gpu, comm] = *work.endpoint;
+  NcclProgram program =
+      MakeNcclProgram(plan, op, rank, size_, *work.tensors, 0);
   if (program.scratch_bytes > 0) {
     absl::StatusOr<GpuMemory::Block> scratch =
         gpus_.at(gpu.index).memory.Scratch(program.scratch_bytes, now);
     if (!scratch.ok()) return scratch.status();
-    leg.scratch = *std::move(scratch);
-    program =
-        MakeNcclProgram(plan, op, rank, size_, *leg.tensors, leg.scratch->base);
+    work.scratch = *std::move(scratch);
+    program = MakeNcclProgram(plan, op, rank, size_, *work.tensors,
+                              work.scratch->base);
   }
   if (absl::Status status = EnqueueAll(gpus_.cuda(), program.before, gpu);
       !status.ok())
     return status;
-  leg.after = std::move(program.after);
+  work.after = std::move(program.after);
   return std::move(program.ops);
 }
 
 absl::StatusOr<std::vector<int64_t>> Communicator::Poll() {
   std::vector<int64_t> stamps;
-  for (auto flight = flights_.begin(); flight != flights_.end();) {
-    const absl::StatusOr<bool> landed = HasLanded(*flight);
-    if (!landed.ok()) return landed.status();
-    if (!*landed) {
-      ++flight;
+  for (auto launch = launches_.begin(); launch != launches_.end();) {
+    const absl::StatusOr<bool> finished = HasFinished(*launch);
+    if (!finished.ok()) return finished.status();
+    if (!*finished) {
+      ++launch;
       continue;
     }
-    stamps.push_back(flight->turn->stamp());
-    gpus_.NoteLanding();
-    flight = flights_.erase(flight);
+    stamps.push_back(launch->turn->stamp());
+    gpus_.NoteLaunchEnd();
+    launch = launches_.erase(launch);
   }
   return stamps;
 }
 
 // NCCL is asked last, so that kernels that an error has ended are not taken for
 // finished.
-absl::StatusOr<bool> Communicator::HasLanded(Flight& flight) {
-  bool idle = flight.enqueued;
+absl::StatusOr<bool> Communicator::HasFinished(PendingLaunch& launch) {
+  bool idle = launch.enqueued;
   bool ready = true;
-  for (const Flight::Leg& leg : flight.legs) {
+  for (const PendingLaunch::RankWork& work : launch.ranks) {
     absl::StatusOr<bool> answer =
-        idle ? gpus_.cuda().IsIdle(leg.endpoint->gpu) : false;
+        idle ? gpus_.cuda().IsIdle(work.endpoint->gpu) : false;
     if (!answer.ok()) return answer;
     idle = *answer;
-    answer = nccl_.IsReady(*leg.endpoint);
+    answer = nccl_.IsReady(*work.endpoint);
     if (!answer.ok()) return answer;
     ready &= *answer;
   }
-  if (!ready || flight.enqueued) return ready && idle;
-  flight.enqueued = true;
-  for (const Flight::Leg& leg : flight.legs) {
+  if (!ready || launch.enqueued) return ready && idle;
+  launch.enqueued = true;
+  for (const PendingLaunch::RankWork& work : launch.ranks) {
     if (absl::Status status =
-            EnqueueAll(gpus_.cuda(), leg.after, leg.endpoint->gpu);
+            EnqueueAll(gpus_.cuda(), work.after, work.endpoint->gpu);
         !status.ok())
       return status;
   }
@@ -128,18 +128,18 @@ bool Communicator::WindDown() {
   std::erase_if(aborts_, [](const std::future<void>& abort) {
     return abort.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });
-  const auto has_stopped = [this](const Flight::Leg& leg) {
+  const auto has_stopped = [this](const PendingLaunch::RankWork& work) {
     // A GPU that has failed runs nothing any more.
-    return gpus_.cuda().IsIdle(leg.endpoint->gpu).value_or(true);
+    return gpus_.cuda().IsIdle(work.endpoint->gpu).value_or(true);
   };
-  flights_.remove_if([&](const Flight& flight) {
+  launches_.remove_if([&](const PendingLaunch& launch) {
     const bool over =
-        (flight.enqueued || aborts_.empty()) &&
-        std::all_of(flight.legs.begin(), flight.legs.end(), has_stopped);
-    if (over) gpus_.NoteLanding();
+        (launch.enqueued || aborts_.empty()) &&
+        std::all_of(launch.ranks.begin(), launch.ranks.end(), has_stopped);
+    if (over) gpus_.NoteLaunchEnd();
     return over;
   });
-  return aborts_.empty() && flights_.empty();
+  return aborts_.empty() && launches_.empty();
 }
 
 }  // namespace muster::collectives

@@ -18,8 +18,8 @@
 #include "collectives/gpu/gpus.h"
 #include "collectives/gpu/launch_queue.h"
 #include "collectives/gpu/nccl_library.h"
+#include "collectives/group_view.h"
 #include "collectives/plan.h"
-#include "collectives/roster.h"
 
 namespace muster::collectives {
 
@@ -31,8 +31,8 @@ class Communicator {
     std::shared_ptr<const GpuTensors> tensors;
   };
 
-  // The roster's members can use NCCL.
-  Communicator(Gpus& gpus, const Roster& roster);
+  // The view's members can use NCCL.
+  Communicator(Gpus& gpus, const GroupView& view);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
@@ -52,9 +52,9 @@ class Communicator {
   bool WindDown();
 
  private:
-  struct Flight {
+  struct PendingLaunch {
     // One rank's.
-    struct Leg {
+    struct RankWork {
       const Nccl::Endpoint* endpoint = nullptr;
       std::shared_ptr<const GpuTensors> tensors;
       GpuMemory::Block scratch;
@@ -62,22 +62,23 @@ class Communicator {
     };
 
     std::unique_ptr<LaunchQueue::Turn> turn;
-    std::vector<Leg> legs;
+    std::vector<RankWork> ranks;
     // Whether NCCL has put its kernels on the streams. Until then, a thread of
     // its own may do so at any time.
     bool enqueued = false;
   };
 
   absl::StatusOr<std::vector<NcclOp>> Prepare(const Plan& plan, ReduceOp op,
-                                              Flight::Leg& leg, absl::Time now);
-  absl::StatusOr<bool> HasLanded(Flight& flight);
+                                              PendingLaunch::RankWork& work,
+                                              absl::Time now);
+  absl::StatusOr<bool> HasFinished(PendingLaunch& launch);
 
   Gpus& gpus_;
   const Nccl& nccl_;
   const int size_;
   std::vector<Nccl::Endpoint> endpoints_;  // By local replica.
   bool connected_ = false;
-  std::list<Flight> flights_;
+  std::list<PendingLaunch> launches_;
   std::vector<std::future<void>> aborts_;
 };
 

@@ -35,18 +35,18 @@ const Descriptor& FirstOf(const Table& table) {
 
 }  // namespace
 
-std::string WhyNotNccl(const Roster& roster) {
+std::string WhyNotNccl(const GroupView& view) {
   absl::flat_hash_map<absl::string_view, int> ranks_by_gpu;
-  const int version = roster.members.front().nccl_version;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    const Roster::Member& member = roster.members[rank];
-    const std::string& task = roster.workers[member.worker].task;
+  const int version = view.members.front().nccl_version;
+  for (int rank = 0; rank < view.size(); ++rank) {
+    const GroupView::Member& member = view.members[rank];
+    const std::string& task = view.workers[member.worker].task;
     if (!member.gpu) return absl::StrCat("rank ", rank, " is on a CPU");
     if (member.nccl_version == 0) return absl::StrCat(task, " has no NCCL");
     if (member.nccl_version != version) {
       return absl::StrCat(
           task, " has NCCL ", FormatNcclVersion(member.nccl_version), ", and ",
-          roster.workers.front().task, " has ", FormatNcclVersion(version));
+          view.workers.front().task, " has ", FormatNcclVersion(version));
     }
     const int first =
         ranks_by_gpu.try_emplace(member.gpu_identity, rank).first->second;
@@ -56,9 +56,9 @@ std::string WhyNotNccl(const Roster& roster) {
   return "";
 }
 
-std::string WhyNotNccl(const Roster& roster, const Table& table) {
-  if (!roster.why_not_nccl.empty()) return roster.why_not_nccl;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+std::string WhyNotNccl(const GroupView& view, const Table& table) {
+  if (!view.why_not_nccl.empty()) return view.why_not_nccl;
+  for (int rank = 0; rank < view.size(); ++rank) {
     if (table[rank] == nullptr || table[rank]->on_gpu) continue;
     return absl::StrCat("the tensors of rank ", rank,
                         " come through host memory");
@@ -76,10 +76,9 @@ std::string WhyNotNccl(const Roster& roster, const Table& table) {
   return "";
 }
 
-bool TakesNccl(const Roster& roster, const Table& table) {
-  return roster.why_not_nccl.empty() && FirstOf(table).on_gpu &&
-         FirstOf(table).hint != Hint::kRing &&
-         WhyNotNccl(roster, table).empty();
+bool TakesNccl(const GroupView& view, const Table& table) {
+  return view.why_not_nccl.empty() && FirstOf(table).on_gpu &&
+         FirstOf(table).hint != Hint::kRing && WhyNotNccl(view, table).empty();
 }
 
 }  // namespace muster::collectives

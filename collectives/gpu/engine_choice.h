@@ -8,19 +8,19 @@
 #include <string>
 
 #include "collectives/descriptor.h"
-#include "collectives/roster.h"
+#include "collectives/group_view.h"
 
 namespace muster::collectives {
 
-// For Roster::why_not_nccl, once the roster has its members.
-std::string WhyNotNccl(const Roster& roster);
+// For GroupView::why_not_nccl, once the view has its members.
+std::string WhyNotNccl(const GroupView& view);
 
 // Why NCCL cannot take a call whose descriptors agree, or else nothing. Ranks
 // that have no part in the call are null in the table.
-std::string WhyNotNccl(const Roster& roster, const Table& table);
+std::string WhyNotNccl(const GroupView& view, const Table& table);
 
 // Whether it can, and the hint lets it.
-bool TakesNccl(const Roster& roster, const Table& table);
+bool TakesNccl(const GroupView& view, const Table& table);
 
 }  // namespace muster::collectives
 

@@ -9,7 +9,8 @@
 
 namespace muster::collectives {
 
-// Pinning is slow, so buffers are kept. Lanes bound how many are ever in use.
+// Pinning is slow, so buffers are kept. Pipelines bound how many are ever in
+// use.
 struct GpuMemory::PinnedPool {
   std::mutex mutex;
   std::multimap<uint64_t, std::byte*> free;  // By size, a power of two.
@@ -75,9 +76,9 @@ Buffer GpuMemory::Pinned(int64_t bytes) {
 void GpuMemory::Tick(absl::Time now) {
   constexpr absl::Duration kScratchLife = absl::Seconds(10);
   if (now - scratch_used_ > kScratchLife) scratch_.reset();
-  std::erase_if(bequests_, [](const Bequest& bequest) {
+  std::erase_if(held_for_processes_, [](const HeldForProcess& held) {
     // The signal 0 only asks whether the process exists.
-    return bequest.pid <= 0 || (kill(bequest.pid, 0) != 0 && errno == ESRCH);
+    return held.pid <= 0 || (kill(held.pid, 0) != 0 && errno == ESRCH);
   });
 }
 

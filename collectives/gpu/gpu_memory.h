@@ -40,8 +40,8 @@ class GpuMemory {
   Buffer Pinned(int64_t bytes);
 
   // Keeps a block until the process that has it mapped ends.
-  void Bequeath(Block block, int pid) {
-    bequests_.push_back({std::move(block), pid});
+  void KeepUntilExit(Block block, int pid) {
+    held_for_processes_.push_back({std::move(block), pid});
   }
 
   // Lets go of what has been idle, or whose heir is gone.
@@ -54,7 +54,7 @@ class GpuMemory {
     Address base = 0;
     bool opened = false;
   };
-  struct Bequest {
+  struct HeldForProcess {
     Block block;
     int pid = 0;
   };
@@ -68,7 +68,7 @@ class GpuMemory {
   std::vector<Garbage> garbage_;  // It outlasts the blocks below.
   Block scratch_;
   absl::Time scratch_used_;
-  std::vector<Bequest> bequests_;
+  std::vector<HeldForProcess> held_for_processes_;
 };
 
 }  // namespace muster::collectives

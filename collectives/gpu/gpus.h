@@ -58,7 +58,7 @@ class Gpus {
 
   // Between these two, a launch may have work on its streams.
   void NoteLaunch() { ++launches_; }
-  void NoteLanding() { --launches_; }
+  void NoteLaunchEnd() { --launches_; }
   // Frees what has been dropped, unless NCCL has work on any of the GPUs: with
   // peer access between them, freeing on one can wait for all.
   void Sweep();

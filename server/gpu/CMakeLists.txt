@@ -1,4 +1,4 @@
 target_sources(musterd PRIVATE
-  gpu_port.cc
+  gpu_buffers.cc
   gpu_shares.cc
   session_gpu.cc)

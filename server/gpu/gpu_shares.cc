@@ -12,7 +12,7 @@ namespace muster::server {
 GpuShares::~GpuShares() {
   for (auto& [id, memory] : memory_) {
     if (memory.handle.empty())
-      gpu_.memory.Bequeath(std::move(memory.block), pid_);
+      gpu_.memory.KeepUntilExit(std::move(memory.block), pid_);
   }
 }
 
@@ -103,9 +103,9 @@ absl::Status GpuShares::AddPieces(const Pieces& pieces,
   return absl::OkStatus();
 }
 
-absl::StatusOr<GpuPort::Brought> GpuShares::Locate(
+absl::StatusOr<GpuBuffers::Arguments> GpuShares::Locate(
     const v1::Call& call, const collectives::Descriptor& descriptor) {
-  GpuPort::Brought brought;
+  GpuBuffers::Arguments brought;
   collectives::GpuTensors& tensors = brought.tensors;
   absl::Status status = AddPieces(call.gpu_input(), tensors.input, tensors);
   status.Update(AddPieces(call.gpu_output(), tensors.output, tensors));

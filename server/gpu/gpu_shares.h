@@ -15,7 +15,7 @@
 #include "absl/status/statusor.h"
 #include "collectives/descriptor.h"
 #include "collectives/gpu/gpus.h"
-#include "server/gpu/gpu_port.h"
+#include "server/gpu/gpu_buffers.h"
 
 namespace muster::v1 {
 class Allocate;
@@ -42,7 +42,7 @@ class GpuShares {
   void Unshare(uint64_t id);
 
   // The descriptor is valid.
-  absl::StatusOr<GpuPort::Brought> Locate(
+  absl::StatusOr<GpuBuffers::Arguments> Locate(
       const v1::Call& call, const collectives::Descriptor& descriptor);
   absl::StatusOr<collectives::GpuTensors> Locate(
       const v1::Destination& destination);

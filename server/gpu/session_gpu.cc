@@ -18,10 +18,10 @@ absl::Status Session::DispatchGpu(const v1::Request& request) {
   if (request.has_destination()) {
     const auto call = calls_.find(request.destination().call());
     // It may have failed meanwhile.
-    if (auto* port = call == calls_.end()
-                         ? nullptr
-                         : dynamic_cast<GpuPort*>(call->second.get())) {
-      port->SetOutput(gpu_->Locate(request.destination()));
+    if (auto* buffers = call == calls_.end()
+                            ? nullptr
+                            : dynamic_cast<GpuBuffers*>(call->second.get())) {
+      buffers->SetOutput(gpu_->Locate(request.destination()));
     }
     return absl::OkStatus();
   }
@@ -43,11 +43,11 @@ absl::Status Session::DispatchGpu(const v1::Request& request) {
   } else {
     Encode(handle.status(), *reply.mutable_shared()->mutable_error());
   }
-  courier_.Send(reply);
+  transfer_.Send(reply);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<ClientPort>> Session::MakeGpuPort(
+absl::StatusOr<std::shared_ptr<ClientBuffers>> Session::MakeGpuBuffers(
     const v1::Call& call, const collectives::Submission& submission) {
   const collectives::Descriptor& descriptor = submission.descriptor;
   if (absl::Status status = Validate(descriptor); !status.ok()) return status;
@@ -57,10 +57,11 @@ absl::StatusOr<std::shared_ptr<ClientPort>> Session::MakeGpuPort(
         "on_gpu is for a replica on a GPU of this host, and goes with neither "
         "data nor can_densify");
   }
-  absl::StatusOr<GpuPort::Brought> brought = gpu_->Locate(call, descriptor);
+  absl::StatusOr<GpuBuffers::Arguments> brought =
+      gpu_->Locate(call, descriptor);
   if (!brought.ok()) return brought.status();
-  return std::make_shared<GpuPort>(
-      call.id(), courier_, ended_calls_, gpu_->gpu(), *abandoned_,
+  return std::make_shared<GpuBuffers>(
+      call.id(), transfer_, ended_calls_, gpu_->gpu(), *abandoned_,
       *std::move(brought),
       [this, group = call.group()](const absl::Status& fault) {
         faults_.emplace_back(group, fault);

@@ -23,7 +23,7 @@
 #include "absl/strings/str_split.h"
 #include "server/frame_codec.h"
 #include "server/worker.h"
-#include "tests/sim/memory_port.h"
+#include "tests/sim/memory_buffers.h"
 #include "tests/sim/script.h"
 
 namespace muster::server {
@@ -50,11 +50,11 @@ void Require(bool condition) {
   if (!condition) std::abort();
 }
 
-std::string Flatten(const Envelope& envelope) {
-  std::string text = envelope.head;
-  text.resize(envelope.size());
-  envelope.data.CopyTo(reinterpret_cast<std::byte*>(text.data()) +
-                       envelope.head.size());
+std::string Flatten(const WireMessage& wire_message) {
+  std::string text = wire_message.head;
+  text.resize(wire_message.size());
+  wire_message.data.CopyTo(reinterpret_cast<std::byte*>(text.data()) +
+                           wire_message.head.size());
   return text;
 }
 
@@ -151,7 +151,7 @@ class Host final : private Network, private Listener {
 
   void Submit(int device, const sim::Operation& operation, int rank) {
     if (!operation.Concerns(rank)) return;
-    collectives::Submission submission = sim::MemoryPort::Submit(
+    collectives::Submission submission = sim::MemoryBuffers::Submit(
         operation, rank, [this](const auto& /*output*/) { --in_flight_; });
     submission.timeout = kTimeout;
     ++in_flight_;
@@ -172,8 +172,8 @@ class Host final : private Network, private Listener {
   void ResetLinks(int /*worker*/) override {}
   void SendReport(const cluster::Report& /*report*/) override {}
   void ResetResolverLink() override {}
-  void OnJoined(const absl::StatusOr<Admission>& admission) override {
-    Require(admission.ok());
+  void OnJoined(const absl::StatusOr<JoinResult>& result) override {
+    Require(result.ok());
   }
   void OnWaiting(absl::string_view /*message*/) override {}
 
@@ -229,8 +229,8 @@ std::string SeedOf(uint8_t script) {
   namespace c = collectives;
   const absl::Status error = absl::UnavailableError("gone");
   const c::Frame::Body others[] = {
-      c::Departure{0, "died", false, error}, c::Farewell{}, c::Break{error},
-      c::Inquiry{1, {.key = 1}}, c::Testimony{1, {{0, true, "late"}}}};
+      c::Departure{0, "died", false, error}, c::Goodbye{}, c::Break{error},
+      c::StallQuery{1, {.key = 1}}, c::StallReport{1, {{0, true, "late"}}}};
   Append(0, Flatten(EncodeFrame({1, 1, others[script % std::size(others)]})),
          input);
   return input;

@@ -12,7 +12,7 @@ muster_library(muster_simulator
   wire.cc)
 target_link_libraries(muster_simulator PUBLIC muster_scripts muster_worker)
 
-muster_test(sim_test SUITE sim SOURCES peer_watch_test.cc sim_test.cc window_test.cc
+muster_test(sim_test SUITE sim SOURCES failure_detector_test.cc sim_test.cc window_test.cc
   LIBRARIES muster_simulator)
 
 add_executable(sim_traffic traffic_main.cc)

@@ -87,24 +87,24 @@ int Audit::OnStart(int worker, const Process& daemon) {
 }
 
 void Audit::OnJoined(int pid, absl::Time asked,
-                     const absl::StatusOr<server::Admission>& admission) {
+                     const absl::StatusOr<server::JoinResult>& result) {
   CheckTime(pid, asked + kJoinTimeout + kPromptly, "connect or reform");
-  if (!admission.ok()) {
-    if (!harmed_ || !absl::IsDeadlineExceeded(admission.status())) {
-      Violate("Needless failure: " + admission.status().ToString());
+  if (!result.ok()) {
+    if (!harmed_ || !absl::IsDeadlineExceeded(result.status())) {
+      Violate("Needless failure: " + result.status().ToString());
     }
     return;
   }
-  const cluster::View& view = *admission->view;
-  Epoch& epoch = epochs_.at(view.group_key);
+  const cluster::View& view = *result->view;
+  GroupState& epoch = epochs_.at(view.group_key);
   Replica& replica = replicas_[pid];
   const auto size = static_cast<int>(view.members.size());
   const int least = replica.epoch == 0        ? 1
                     : scenario_.min_size == 0 ? scenario_.replicas()
                                               : scenario_.min_size;
-  if (view.members[admission->rank].pid != pid || size < least ||
+  if (view.members[result->rank].pid != pid || size < least ||
       (!harmed_ && size < scenario_.replicas())) {
-    Violate(absl::StrCat("Wrong group: r", pid, " is rank ", admission->rank,
+    Violate(absl::StrCat("Wrong group: r", pid, " is rank ", result->rank,
                          " of ", size));
   }
   if (view.committed != epoch.committed) {
@@ -119,7 +119,7 @@ void Audit::OnJoined(int pid, absl::Time asked,
   }
   replica.epoch = view.epoch;
   replica.committed = view.committed;
-  epoch.joined_promptly[admission->rank] =
+  epoch.joined_promptly[result->rank] =
       timeline_.now() - epoch.granted < kPromptly;
   newest_joined_ = std::max(newest_joined_, epoch.serial);
   if (++epoch.joined == size) CheckRivals(epoch);
@@ -127,7 +127,7 @@ void Audit::OnJoined(int pid, absl::Time asked,
 
 // An epoch's number is given twice only if the whole cluster has forgotten it.
 // The count then starts over, with an epoch of every configured replica.
-void Audit::CheckRivals(const Epoch& epoch) {
+void Audit::CheckRivals(const GroupState& epoch) {
   const int64_t number = epoch.view->epoch;
   for (const auto& [key, other] : epochs_) {
     if (&other == &epoch || other.view->epoch != number ||
@@ -136,7 +136,7 @@ void Audit::CheckRivals(const Epoch& epoch) {
     }
     const std::pair serials = std::minmax(epoch.serial, other.serial);
     const auto starts_over = [&](const auto& entry) {
-      const Epoch& start = entry.second;
+      const GroupState& start = entry.second;
       return start.serial > serials.first && start.serial <= serials.second &&
              start.view->epoch <= number &&
              std::cmp_equal(start.view->members.size(), scenario_.replicas());
@@ -148,7 +148,7 @@ void Audit::CheckRivals(const Epoch& epoch) {
 
 void Audit::OnSubmit(Receipt& receipt) {
   receipt.submitted = timeline_.now();
-  Epoch& epoch = epochs_.at(receipt.group_key);
+  GroupState& epoch = epochs_.at(receipt.group_key);
   if (epoch.serial >= newest_joined_) {
     epoch.last_step = std::max(epoch.last_step, receipt.step);
   }
@@ -171,7 +171,7 @@ void Audit::OnResult(const Receipt& receipt, const Operation& operation,
 
 void Audit::OnVerdict(const Receipt& receipt, bool verdict) {
   CheckEnd(receipt, verdict);
-  Epoch& epoch = epochs_.at(receipt.group_key);
+  GroupState& epoch = epochs_.at(receipt.group_key);
   Ballot& ballot = epoch.ballots[receipt.step];
   if (ballot.verdict.value_or(verdict) != verdict ||
       (verdict &&
@@ -272,7 +272,7 @@ bool Audit::Has(Kind kind) const {
 
 bool Audit::MayBlame(const Receipt& receipt, int rank) const {
   if (!harmed_) return false;
-  const Epoch& epoch = epochs_.at(receipt.group_key);
+  const GroupState& epoch = epochs_.at(receipt.group_key);
   const Replica& blamed = replicas_[epoch.view->members[rank].pid];
   // A worker that exits takes leave only of those in its newest epoch.
   const bool gone = !blamed.daemon->alive && epoch.serial < newest_joined_;
@@ -304,7 +304,7 @@ absl::Duration Audit::NoticeOf(const Fault& fault,
   if (fault.kind == Kind::kFreezeReplica) return kCallTimeout + kPromptly;
   // A resolver that ends may have told only some members of an epoch. To those,
   // the rest are as if cut off.
-  const Epoch& epoch = epochs_.at(receipt.group_key);
+  const GroupState& epoch = epochs_.at(receipt.group_key);
   const bool untold = std::count(epoch.joined_promptly.begin(),
                                  epoch.joined_promptly.end(), false) > 0;
   // A daemon ends with its last replica, perhaps before it has any links.
@@ -315,7 +315,7 @@ absl::Duration Audit::NoticeOf(const Fault& fault,
   // call but a Send or a Recv of others.
   const bool half_told =
       fault.host == scenario_.resolver_host() &&
-      (epoch.granted >= last_fault_ || (untold && receipt.pairwise));
+      (epoch.granted >= last_fault_ || (untold && receipt.point_to_point));
   if (fault.ends_daemon() && !half_told &&
       linked_with_victim_[replicas_[receipt.pid].worker]) {
     return kPromptly;

@@ -30,7 +30,7 @@ struct Receipt {
   int rank = 0;
   uint64_t group_key = 0;
   int64_t step = 0;
-  bool pairwise = false;
+  bool point_to_point = false;
   // Set by the audit, when the call reaches the daemon.
   absl::Time submitted;
   // The world's ranks of the subgroup in which an error's ranks count, or none.
@@ -74,7 +74,7 @@ class Audit {
   int OnStart(int worker, const Process& daemon);
   void Suspect(int pid) { replicas_[pid].suspect = true; }
   void OnJoined(int pid, absl::Time asked,
-                const absl::StatusOr<server::Admission>& admission);
+                const absl::StatusOr<server::JoinResult>& result);
   void OnJobDone() { job_done_ = true; }
 
   void OnSubmit(Receipt& receipt);
@@ -123,7 +123,7 @@ class Audit {
     std::optional<bool> verdict;
   };
 
-  struct Epoch {
+  struct GroupState {
     std::shared_ptr<const cluster::View> view;
     int serial = 0;  // In the order of granting.
     absl::Time granted;
@@ -141,7 +141,7 @@ class Audit {
   void CheckBlame(const Receipt& receipt, const absl::Status& error);
   bool MustFinish() const;
   absl::Duration NoticeOf(const Fault& fault, const Receipt& receipt) const;
-  void CheckRivals(const Epoch& epoch);
+  void CheckRivals(const GroupState& epoch);
   void CheckTime(int pid, absl::Time deadline, absl::string_view what);
   void CheckEnd(const Receipt& receipt, bool succeeded);
 
@@ -161,9 +161,9 @@ class Audit {
   bool victim_was_linked_ = false;            // With the fault's other host.
   std::map<int, absl::Time> half_link_down_;  // By worker.
 
-  std::vector<Replica> replicas_ = {{}};  // By pid, from 1.
-  std::map<uint64_t, Epoch> epochs_;      // By group key.
-  int newest_joined_ = 0;                 // A serial.
+  std::vector<Replica> replicas_ = {{}};   // By pid, from 1.
+  std::map<uint64_t, GroupState> epochs_;  // By group key.
+  int newest_joined_ = 0;                  // A serial.
   bool resolver_exited_ = false;
   bool job_done_ = false;
 

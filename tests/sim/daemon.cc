@@ -30,7 +30,7 @@ Daemon::Daemon(const Scenario& scenario, Wire& wire, Audit& audit, int host,
   }
   if (host == scenario.resolver_host()) {
     resolver_.emplace(scenario.Spec(), incarnation,
-                      static_cast<cluster::Resolver::Messenger&>(*this));
+                      static_cast<cluster::Resolver::Outbox&>(*this));
     for (int peer = 0; peer < scenario.workers(); ++peer) {
       from_resolver_.emplace_back(wire, *this, hello(Channel::kFromResolver),
                                   peer, /*dials=*/false);
@@ -87,8 +87,8 @@ void Daemon::Crash() {
 }
 
 void Daemon::Stop() {
-  stop_by_ = now() + server::kFarewellTimeout;
-  worker_->SayFarewell();
+  stop_by_ = now() + server::kGoodbyeTimeout;
+  worker_->SayGoodbye();
   Wake();
 }
 
@@ -136,8 +136,8 @@ void Daemon::OnMessage(Link& link, Message message) {
   } else if (auto* report = std::get_if<cluster::Report>(&message)) {
     audit_.ExpectOk(Validate(*report, link.peer(), audit_.spec()));
     resolver_->OnReport(link.peer(), std::move(*report), now());
-  } else if (auto* standing = std::get_if<cluster::Standing>(&message)) {
-    worker_->OnStanding(std::move(*standing), now());
+  } else if (auto* join_status = std::get_if<cluster::JoinStatus>(&message)) {
+    worker_->OnJoinStatus(std::move(*join_status), now());
   } else {
     auto view = std::make_shared<cluster::View>(
         *std::get<std::shared_ptr<const cluster::View>>(message));
@@ -195,8 +195,9 @@ void Daemon::SendView(int worker, std::shared_ptr<const cluster::View> view) {
   from_resolver_[worker].Send(std::move(view));
 }
 
-void Daemon::SendStanding(int worker, const cluster::Standing& standing) {
-  from_resolver_[worker].Send(standing);
+void Daemon::SendJoinStatus(int worker,
+                            const cluster::JoinStatus& join_status) {
+  from_resolver_[worker].Send(join_status);
 }
 
 }  // namespace muster::sim

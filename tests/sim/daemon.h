@@ -23,7 +23,7 @@ namespace muster::sim {
 
 class Daemon final : public Station,
                      private server::Network,
-                     private cluster::Resolver::Messenger {
+                     private cluster::Resolver::Outbox {
  public:
   Daemon(const Scenario& scenario, Wire& wire, Audit& audit, int host,
          uint64_t incarnation);
@@ -32,7 +32,7 @@ class Daemon final : public Station,
   void Wake();
   void Thaw();
   void Crash();
-  // Says farewell, and exits once the other workers have heard it.
+  // Says goodbye, and exits once the other workers have heard it.
   void Stop();
 
   int host() const { return host_; }
@@ -53,7 +53,8 @@ class Daemon final : public Station,
   void ResetResolverLink() override { to_resolver_->Reset(); }
 
   void SendView(int worker, std::shared_ptr<const cluster::View> view) override;
-  void SendStanding(int worker, const cluster::Standing& standing) override;
+  void SendJoinStatus(int worker,
+                      const cluster::JoinStatus& join_status) override;
   void Disconnect(int worker) override { from_resolver_[worker].Reset(); }
 
   absl::Time now() const { return timeline_.now(); }

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "collectives/attempts.h"
+#include "collectives/call_buffers.h"
 #include "collectives/first_cause.h"
-#include "collectives/port.h"
 #include "collectives/roll_call.h"
 
 namespace muster::sim {
@@ -32,16 +32,16 @@ constexpr absl::Duration kLateness = absl::Seconds(1);
 }  // namespace
 
 // The daemon calls it. What the replica does in return takes time.
-class Replica::Port final : public collectives::Port {
+class Replica::CallBuffers final : public collectives::CallBuffers {
  public:
-  Port(Replica& replica, Operation operation)
+  CallBuffers(Replica& replica, Operation operation)
       : replica_(replica),
         operation_(std::move(operation)),
         receipt_{.pid = replica.pid_,
                  .rank = replica.RankIn(operation_.subgroup),
                  .group_key = replica.place_->view->group_key,
                  .step = replica.committed_,
-                 .pairwise = operation_.collective == Collective::kSend,
+                 .point_to_point = operation_.collective == Collective::kSend,
                  .members = replica.MembersOf(operation_.subgroup),
                  .in_subgroup = operation_.subgroup.has_value()},
         input_(ToBytes(operation_.InputOf(receipt_.rank))) {
@@ -80,30 +80,30 @@ class Replica::Port final : public collectives::Port {
             output};
   }
 
-  Fetched Fetch(const Layout& input) override {
+  PendingInput ReadInput(const Layout& input) override {
     Enter(State::kMoving, State::kMoving);
     was_piped_ = true;
-    auto fetched = std::make_shared<std::optional<Bytes>>();
+    auto pending = std::make_shared<std::optional<Bytes>>();
     const Bytes bytes = input.Extract(input_);
     if (in_shared_memory()) {
-      *fetched = bytes;
+      *pending = bytes;
     } else {
-      replica_.Owe([fetched, staged = bytes.Copy()] { *fetched = staged; });
+      replica_.Owe([pending, staged = bytes.Copy()] { *pending = staged; });
     }
-    return fetched;
+    return pending;
   }
 
   Buffer Reserve(const Layout& output) override {
     return Buffer::Allocate(output.size());
   }
 
-  std::optional<Buffer> Reclaim(const Bytes& fetched) override {
+  std::optional<Buffer> Reclaim(const Bytes& input) override {
     if (in_shared_memory()) return std::nullopt;
-    return Buffer{const_cast<std::byte*>(fetched.data()), fetched.size(),
-                  fetched.owner()};
+    return Buffer{const_cast<std::byte*>(input.data()), input.size(),
+                  input.owner()};
   }
 
-  void Deliver(const Layout& output, const Bytes& bytes) override {
+  void WriteOutput(const Layout& output, const Bytes& bytes) override {
     Enter(State::kMoving, State::kMoving);
     was_piped_ = true;
     const auto size = static_cast<int64_t>(output_.size() * sizeof(uint32_t));
@@ -243,10 +243,10 @@ void Replica::Owe(Action answer) {
   });
 }
 
-void Replica::OnJoined(const absl::StatusOr<server::Admission>& admission) {
-  audit_.OnJoined(pid_, asked_, admission);
-  if (!admission.ok()) {
-    timeline_.Trace("r", pid_, " cannot join: ", admission.status().message());
+void Replica::OnJoined(const absl::StatusOr<server::JoinResult>& result) {
+  audit_.OnJoined(pid_, asked_, result);
+  if (!result.ok()) {
+    timeline_.Trace("r", pid_, " cannot join: ", result.status().message());
     timeline_.Soon(&process_, [this] {
       if (quitting_) return Detach(collectives::kLeft);
       setbacks_ += place_ ? 2 : kMostSetbacks;
@@ -254,11 +254,10 @@ void Replica::OnJoined(const absl::StatusOr<server::Admission>& admission) {
     });
     return;
   }
-  timeline_.Trace("r", pid_, " is rank ", admission->rank, " of ",
-                  admission->view->members.size(), " in epoch ",
-                  admission->view->epoch, " at step ",
-                  admission->view->committed);
-  timeline_.Soon(&process_, [this, place = *admission] {
+  timeline_.Trace("r", pid_, " is rank ", result->rank, " of ",
+                  result->view->members.size(), " in epoch ",
+                  result->view->epoch, " at step ", result->view->committed);
+  timeline_.Soon(&process_, [this, place = *result] {
     place_ = place;
     if (quitting_) return Detach(collectives::kLeft);
     committed_ = place.view->committed;
@@ -325,14 +324,14 @@ int Replica::RankIn(std::optional<int> subgroup) const {
 void Replica::Open(int subgroup, bool first_attempt) {
   ++in_flight_;
   const Subgroup& wanted = script_.subgroups[subgroup];
-  auto port = std::make_shared<Port>(
+  auto buffers = std::make_shared<CallBuffers>(
       *this,
       Operation{.collective = Collective::kSubgroup, .subgroup = subgroup});
   server::SubgroupRequest request{
       .spec = {.parent = wanted.parent ? keys_.at(*wanted.parent) : 0,
                .ranks = wanted.ranks},
       .timeout = kCallTimeout,
-      .port = port,
+      .buffers = buffers,
       .on_opened = [this, subgroup](const collectives::Opening& opening) {
         keys_[subgroup] = opening.key;
       }};
@@ -340,12 +339,12 @@ void Replica::Open(int subgroup, bool first_attempt) {
   if (dissents) request.spec.ranks.push_back(place_->rank);
   // An attempt that was opened and then refused must be closed.
   const auto refused = keys_.extract(subgroup);
-  Request([this, port, request, dissents,
+  Request([this, buffers, request, dissents,
            key = refused.empty() ? 0 : refused.mapped()] {
     timeline_.Trace("r", pid_, " opens ",
                     absl::StrJoin(request.spec.ranks, ","));
     if (dissents) audit_.Allow(collectives::kRefusalDelay + server::kTick);
-    audit_.OnSubmit(port->receipt());
+    audit_.OnSubmit(buffers->receipt());
     if (key != 0)
       daemon_.worker().Close(device_, key, collectives::kLeft, timeline_.now());
     daemon_.worker().Open(device_, request, timeline_.now());
@@ -391,26 +390,27 @@ void Replica::Proceed() {
 
 void Replica::Submit(const Operation& operation) {
   ++in_flight_;
-  auto port = std::make_shared<Port>(*this, operation);
+  auto buffers = std::make_shared<CallBuffers>(*this, operation);
   collectives::Submission submission;
-  submission.descriptor = operation.DescriptorOf(port->receipt().rank);
+  submission.descriptor = operation.DescriptorOf(buffers->receipt().rank);
   if (operation.subgroup) submission.group = keys_.at(*operation.subgroup);
   if (operation.collective == Collective::kSend) ++sends_in_flight_;
   submission.key = operation.key;
   submission.asynchronous = script_.at_once;
   submission.timeout = kCallTimeout;
-  submission.port = port;
+  submission.buffers = buffers;
   if (scenario_.script || !timeline_.random().OneIn(8)) {
-    submission.input = port->input();
+    submission.input = buffers->input();
   }
-  Request([this, port, submission]() mutable {
+  Request([this, buffers, submission]() mutable {
     collectives::Descriptor& descriptor = submission.descriptor;
     timeline_.Trace("r", pid_, " calls ", descriptor.traits().name);
-    audit_.OnSubmit(port->receipt());
+    audit_.OnSubmit(buffers->receipt());
     if (descriptor.collective == Collective::kCommit) {
-      const bool joiners = daemon_.worker().membership().standing().joiners > 0;
+      const bool joiners =
+          daemon_.worker().membership().join_status().joiners > 0;
       descriptor.vote &= step_ok_ && !(joiners && ++welcomes_ <= kMostWelcomes);
-      audit_.OnVote(port->receipt(), descriptor.vote);
+      audit_.OnVote(buffers->receipt(), descriptor.vote);
     }
     daemon_.worker().Submit(device_, std::move(submission), timeline_.now());
   });

@@ -45,10 +45,10 @@ class Replica final : private server::Listener {
   }
 
  private:
-  class Port;
+  class CallBuffers;
 
   // These two run in the daemon.
-  void OnJoined(const absl::StatusOr<server::Admission>& admission) override;
+  void OnJoined(const absl::StatusOr<server::JoinResult>& result) override;
   void OnWaiting(absl::string_view /*message*/) override {}
 
   // Has the daemon do something, after all that it was asked before.
@@ -86,7 +86,7 @@ class Replica final : private server::Listener {
   absl::Time last_answer_;
 
   absl::Time asked_;
-  std::optional<server::Admission> place_;
+  std::optional<server::JoinResult> place_;
   int64_t committed_ = 0;
   int setbacks_ = 0;
   int welcomes_ = 0;

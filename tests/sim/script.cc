@@ -65,16 +65,17 @@ Operation RandomOperation(Random& random, int size, int most_length) {
       .root = static_cast<int>(random.Below(size)),
       .salt = random.Next()};
   const collectives::Traits& traits = TraitsOf(operation.collective);
-  if (random.OneIn(3) && !traits.pairwise) operation.key = random.Below(2);
+  if (random.OneIn(3) && !traits.point_to_point)
+    operation.key = random.Below(2);
   if (operation.collective == Collective::kBarrier) return operation;
 
-  if (traits.pairwise) {
+  if (traits.point_to_point) {
     operation.receiver = (operation.root + 1 + random.Below(size - 1)) % size;
   } else if (random.OneIn(4)) {
     operation.hint = Hint::kRing;
   }
   // Those who take what comes have no dtype to get wrong.
-  if (size > 1 && random.OneIn(8) && !traits.pairwise &&
+  if (size > 1 && random.OneIn(8) && !traits.point_to_point &&
       operation.collective != Collective::kScatter) {
     operation.dissenter = random.Below(size);
   }
@@ -118,9 +119,10 @@ collectives::Descriptor Operation::DescriptorOf(int rank) const {
   descriptor.vote = collective == Collective::kCommit && rank != dissenter;
   const collectives::Traits& traits = TraitsOf(collective);
   if (traits.has_root()) descriptor.root = root;
-  descriptor.shape_only = (traits.from_root || traits.pairwise) && rank != root;
-  if (traits.pairwise && rank == root) descriptor.root = receiver;
-  if (traits.pairwise && rank != root)
+  descriptor.shape_only =
+      (traits.from_root || traits.point_to_point) && rank != root;
+  if (traits.point_to_point && rank == root) descriptor.root = receiver;
+  if (traits.point_to_point && rank != root)
     descriptor.collective = Collective::kRecv;
   if (lengths.empty()) return descriptor;
   descriptor.axis = axis;
@@ -144,7 +146,7 @@ Values Operation::ResultOf(int rank) const {
   const collectives::Traits& traits = TraitsOf(collective);
   const auto size = static_cast<int>(lengths.size());
   if (size == 0 || (traits.to_root && rank != root) ||
-      (traits.pairwise && rank == root)) {
+      (traits.point_to_point && rank == root)) {
     return {};
   }
   std::vector<Slab> slabs;

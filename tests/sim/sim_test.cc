@@ -372,7 +372,7 @@ TEST(Sim, CatchesPlantedBugs) {
       {"farewells are dropped",
        {.frame =
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              return !std::holds_alternative<c::Farewell>(frame.body);
+              return !std::holds_alternative<c::Goodbye>(frame.body);
             }},
        "Unheard farewell"},
       {"a buffer is reused while a segment is on its way",
@@ -412,9 +412,10 @@ TEST(Sim, CatchesPlantedBugs) {
       {"a testimony does not say whom a replica waits for",
        {.frame =
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              if (auto* testimony = std::get_if<c::Testimony>(&frame.body)) {
-                for (auto& holdup : testimony->holdups)
-                  holdup.waits_for.clear();
+              if (auto* stall_report =
+                      std::get_if<c::StallReport>(&frame.body)) {
+                for (auto& stalled : stall_report->stalled_ranks)
+                  stalled.waits_for.clear();
               }
               return true;
             }},

@@ -26,11 +26,11 @@
 #include "cluster/resolver.h"
 #include "collectives/cpu_quota.h"
 #include "collectives/fault.h"
-#include "collectives/team.h"
+#include "collectives/thread_pool.h"
 #include "muster/error.h"
 #include "proto/local_channel.h"
 #include "server/worker.h"
-#include "tests/sim/memory_port.h"
+#include "tests/sim/memory_buffers.h"
 #include "tests/sim/random.h"
 #include "tests/sim/script.h"
 
@@ -120,10 +120,10 @@ TEST(Threads, TheChannelLosesNoRecordAndNoWakeUp) {
 }
 
 TEST(Threads, ATeamRunsEachIndexOnceAndIsDoneWhenItReturns) {
-  collectives::Team team;
+  collectives::ThreadPool pool;
   for (int loop = 0; loop < 3000; ++loop) {
     std::vector<int> runs(Mix(loop, 0) % 40);
-    team.ForEach(std::ssize(runs), 1 + loop % 4, [&](int64_t index) {
+    pool.ForEach(std::ssize(runs), 1 + loop % 4, [&](int64_t index) {
       if (index % 8 == 0) std::this_thread::yield();
       ++runs[index];
     });
@@ -134,7 +134,7 @@ TEST(Threads, ATeamRunsEachIndexOnceAndIsDoneWhenItReturns) {
 TEST(Threads, ATeamSharesTheWorkWhereThereIsASecondCore) {
   if (collectives::UsableCores() < 2) GTEST_SKIP();
   std::promise<void> second_ran;
-  collectives::Team().ForEach(2, 2, [&](int64_t index) {
+  collectives::ThreadPool().ForEach(2, 2, [&](int64_t index) {
     if (index == 1) return second_ran.set_value();
     EXPECT_EQ(second_ran.get_future().wait_for(kLostWakeUp),
               std::future_status::ready);
@@ -184,7 +184,7 @@ void Unshare(absl::Status& error) {
 
 // A thread for each worker and one for the resolver. The clock stands still, so
 // that nothing times out however slow the machine is.
-class ThreadedCluster final : private cluster::Resolver::Messenger {
+class ThreadedCluster final : private cluster::Resolver::Outbox {
  public:
   static constexpr int kWorkers = 4;
   static constexpr int kDevices = 2;
@@ -240,7 +240,7 @@ class ThreadedCluster final : private cluster::Resolver::Messenger {
                      std::get_if<collectives::Departure>(&frame.body)) {
         Unshare(left->error);
         Unshare(left->cause);
-      } else if (auto* ack = std::get_if<collectives::Receipt>(&frame.body)) {
+      } else if (auto* ack = std::get_if<collectives::SendAck>(&frame.body)) {
         Unshare(ack->error);
       }
       all.Post(to, [from = self,
@@ -274,9 +274,9 @@ class ThreadedCluster final : private cluster::Resolver::Messenger {
   void SendView(int to, std::shared_ptr<const cluster::View> view) override {
     Post(to, [view](server::Worker& worker) { worker.OnView(view, kNow); });
   }
-  void SendStanding(int to, const cluster::Standing& standing) override {
-    Post(to, [standing](server::Worker& worker) {
-      worker.OnStanding(standing, kNow);
+  void SendJoinStatus(int to, const cluster::JoinStatus& join_status) override {
+    Post(to, [join_status](server::Worker& worker) {
+      worker.OnJoinStatus(join_status, kNow);
     });
   }
   void Disconnect(int /*worker*/) override { ADD_FAILURE(); }
@@ -301,8 +301,8 @@ class ThreadedReplica final : private server::Listener {
       if (epoch > 1) {
         return worker.Reform(device(), 0, absl::Minutes(1), kNow);
       }
-      const server::Application application = {absl::StrCat("cpu:", device())};
-      EXPECT_TRUE(worker.Attach(application, *this, kNow).ok());
+      const server::AttachRequest request = {absl::StrCat("cpu:", device())};
+      EXPECT_TRUE(worker.Attach(request, *this, kNow).ok());
     });
     joined_.Serve([] {});
   }
@@ -311,19 +311,18 @@ class ThreadedReplica final : private server::Listener {
     auto result =
         std::make_shared<std::promise<absl::StatusOr<collectives::Bytes>>>();
     Result future = result->get_future();
-    Post([this, call = MemoryPort::Submit(operation, rank_, [result](auto end) {
-                  // Ranks share one error, and ThreadSanitizer cannot see
-                  // Abseil count its references. So each gets a copy of its
-                  // own.
-                  if (!end.ok()) {
-                    end = collectives::Fault(end.status().code(),
-                                             end.status().message(),
-                                             RanksAtFault(end.status()));
-                  }
-                  result->set_value(std::move(end));
-                })](server::Worker& worker) {
-      worker.Submit(device(), call, kNow);
-    });
+    Post([this,
+          call = MemoryBuffers::Submit(operation, rank_, [result](auto end) {
+            // Ranks share one error, and ThreadSanitizer cannot see
+            // Abseil count its references. So each gets a copy of its
+            // own.
+            if (!end.ok()) {
+              end = collectives::Fault(end.status().code(),
+                                       end.status().message(),
+                                       RanksAtFault(end.status()));
+            }
+            result->set_value(std::move(end));
+          })](server::Worker& worker) { worker.Submit(device(), call, kNow); });
     return future;
   }
 
@@ -336,8 +335,8 @@ class ThreadedReplica final : private server::Listener {
  private:
   static constexpr absl::Time kNow = ThreadedCluster::kNow;
 
-  void OnJoined(const absl::StatusOr<server::Admission>& admission) override {
-    EXPECT_TRUE(admission.ok() && admission->rank == rank_);
+  void OnJoined(const absl::StatusOr<server::JoinResult>& result) override {
+    EXPECT_TRUE(result.ok() && result->rank == rank_);
     joined_.Post(nullptr);
   }
   void OnWaiting(absl::string_view /*message*/) override {}

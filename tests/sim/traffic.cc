@@ -46,7 +46,7 @@ absl::StatusOr<Traffic> MeasureTraffic(Workload workload, int workers) {
     } else if (const auto* segment = std::get_if<c::Segment>(&frame.body)) {
       ++frames;
       bytes += segment->bytes.size();
-    } else if (std::holds_alternative<c::Grant>(frame.body)) {
+    } else if (std::holds_alternative<c::Credit>(frame.body)) {
       ++frames;
     }
     return true;

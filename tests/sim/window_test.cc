@@ -1,12 +1,12 @@
-// How much a lane has in flight when its peer does not answer.
+// How much a pipeline has in flight when its peer does not answer.
 
 #include <gtest/gtest.h>
 
 #include <memory>
 #include <variant>
 
-#include "collectives/epoch.h"
-#include "tests/sim/memory_port.h"
+#include "collectives/group_state.h"
+#include "tests/sim/memory_buffers.h"
 
 namespace muster::sim {
 namespace {
@@ -17,14 +17,14 @@ class UnansweredSum final : private collectives::Outbox {
   UnansweredSum() {
     const Operation sum = {.collective = collectives::Collective::kAllReduce,
                            .lengths = {10'000, 10'000}};
-    epoch_.Submit(0, MemoryPort::Submit(sum, 0, [](const auto&) {}), now_);
+    epoch_.Submit(0, MemoryBuffers::Submit(sum, 0, [](const auto&) {}), now_);
     epoch_.Receive(
         1,
         collectives::Row{
             .instance = {.number = 1},
             .descriptors = {std::make_shared<collectives::Descriptor>(
                 sum.DescriptorOf(1))},
-            .grant = 1000},
+            .credit = 1000},
         now_);
   }
 
@@ -36,11 +36,11 @@ class UnansweredSum final : private collectives::Outbox {
   }
 
  private:
-  static collectives::Roster TwoWorkers() {
-    collectives::Roster roster{.segment_bytes = 64};
-    roster.Add(0, "worker:0", {});
-    roster.Add(1, "worker:1", {});
-    return roster;
+  static collectives::GroupView TwoWorkers() {
+    collectives::GroupView view{.segment_bytes = 64};
+    view.Add(0, "worker:0", {});
+    view.Add(1, "worker:1", {});
+    return view;
   }
 
   void Send(int /*worker_id*/, collectives::Frame frame) override {
@@ -50,11 +50,11 @@ class UnansweredSum final : private collectives::Outbox {
 
   absl::Time now_ = absl::UnixEpoch() + absl::Hours(1);
   int segments_ = 0;
-  collectives::Journal journal_;
-  collectives::Team team_;
+  collectives::FlightRecorder recorder_;
+  collectives::ThreadPool pool_;
   collectives::LastErrors last_errors_;
-  collectives::Epoch epoch_{TwoWorkers(), *this,        journal_, team_,
-                            nullptr,      last_errors_, nullptr};
+  collectives::GroupState epoch_{TwoWorkers(), *this,        recorder_, pool_,
+                                 nullptr,      last_errors_, nullptr};
 };
 
 TEST(Window, ItWidensWithEachLullUpToABound) {

@@ -36,8 +36,8 @@ struct Describer {
       const std::shared_ptr<const cluster::View>& view) const {
     return absl::StrCat("view ", view->epoch);
   }
-  std::string operator()(const cluster::Standing& standing) const {
-    return absl::StrCat("standing with ", standing.joiners, " joiners");
+  std::string operator()(const cluster::JoinStatus& join_status) const {
+    return absl::StrCat("standing with ", join_status.joiners, " joiners");
   }
   std::string operator()(const c::Frame& frame) const {
     return absl::StrCat("epoch ", frame.epoch, " ",
@@ -54,28 +54,30 @@ struct Describer {
     return absl::StrCat("segment of stripe ", segment.stripe, " block ",
                         segment.block);
   }
-  std::string operator()(const c::Grant& grant) const {
+  std::string operator()(const c::Credit& grant) const {
     return absl::StrCat("grant to ", grant.limit);
   }
-  std::string operator()(const c::Launch& /*launch*/) const { return "launch"; }
-  std::string operator()(const c::Offer& /*offer*/) const { return "offer"; }
-  std::string operator()(const c::Receipt& /*receipt*/) const {
+  std::string operator()(const c::NextKeyed& /*launch*/) const {
+    return "launch";
+  }
+  std::string operator()(const c::SendRequest& /*send_request*/) const {
+    return "offer";
+  }
+  std::string operator()(const c::SendAck& /*receipt*/) const {
     return "receipt";
   }
   std::string operator()(const c::Departure& /*gone*/) const {
     return "departure";
   }
-  std::string operator()(const c::Farewell& /*bye*/) const {
-    return "farewell";
-  }
+  std::string operator()(const c::Goodbye& /*bye*/) const { return "farewell"; }
   std::string operator()(const c::Break& /*broke*/) const { return "break"; }
   std::string operator()(const c::Refusal& /*refused*/) const {
     return "refusal";
   }
-  std::string operator()(const c::Inquiry& /*asked*/) const {
+  std::string operator()(const c::StallQuery& /*asked*/) const {
     return "inquiry";
   }
-  std::string operator()(const c::Testimony& /*said*/) const {
+  std::string operator()(const c::StallReport& /*said*/) const {
     return "testimony";
   }
   template <typename Body>

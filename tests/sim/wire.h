@@ -32,7 +32,7 @@ struct Hello {
 struct Hangup {};
 using Message =
     std::variant<Hello, Hangup, collectives::Frame, cluster::Report,
-                 std::shared_ptr<const cluster::View>, cluster::Standing>;
+                 std::shared_ptr<const cluster::View>, cluster::JoinStatus>;
 
 class Link;
 

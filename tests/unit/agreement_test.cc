@@ -37,17 +37,16 @@ Descriptor SumOf(Shape shape) {
 
 // As the 41st call of a group with two devices on each worker.
 absl::StatusOr<Outcome> AgreeOn(const std::vector<Descriptor>& descriptors) {
-  Roster roster{.group = "world"};
+  GroupView view{.name = "world"};
   Table table;
   for (const Descriptor& descriptor : descriptors) {
-    const int rank = roster.size();
+    const int rank = view.size();
     const std::string task = absl::StrCat("worker:", rank / 2);
-    roster.Add(rank / 2, task,
-               {.label = absl::StrCat(task, " CPU:", rank % 2)});
+    view.Add(rank / 2, task, {.label = absl::StrCat(task, " CPU:", rank % 2)});
     table.push_back(std::make_shared<const Descriptor>(descriptor));
   }
   const absl::StatusOr<Agreement> agreement =
-      Agree(roster, {.number = 41}, table, /*rides=*/false);
+      Agree(view, {.number = 41}, table, /*is_inline=*/false);
   if (!agreement.ok()) return agreement.status();
   return agreement->For(0);
 }

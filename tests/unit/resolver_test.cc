@@ -20,7 +20,7 @@ namespace {
 using ::testing::ElementsAre;
 
 // Three workers with a device each, which report as daemons do.
-class ResolverTest : public testing::Test, private Resolver::Messenger {
+class ResolverTest : public testing::Test, private Resolver::Outbox {
  protected:
   struct FakeWorker {
     bool connected = false;
@@ -38,7 +38,7 @@ class ResolverTest : public testing::Test, private Resolver::Messenger {
   void RestartResolver() {
     for (FakeWorker& worker : workers_) worker.connected = false;
     resolver_.emplace(spec_, ++incarnations_,
-                      static_cast<Resolver::Messenger&>(*this));
+                      static_cast<Resolver::Outbox&>(*this));
   }
 
   void Speak(int worker) {
@@ -113,7 +113,8 @@ class ResolverTest : public testing::Test, private Resolver::Messenger {
     }
     workers_[worker].view = std::move(view);
   }
-  void SendStanding(int /*worker*/, const Standing& /*standing*/) override {}
+  void SendJoinStatus(int /*worker*/,
+                      const JoinStatus& /*join_status*/) override {}
   void Disconnect(int worker) override { workers_[worker].connected = false; }
 };
 
@@ -122,11 +123,12 @@ TEST_F(ResolverTest, TheFirstEpochTakesEveryReplicaAndRanksThemByWorker) {
   Attach(0);
   Pass(absl::Minutes(1));
   EXPECT_EQ(ViewAt(0), "none");
-  EXPECT_EQ(resolver_->standing().missing,
+  EXPECT_EQ(resolver_->join_status().missing,
             "\n  worker:1 (node:7070) is not in touch with the resolver");
   Speak(1);
-  EXPECT_EQ(resolver_->standing().missing, "\n  worker:1 CPU:0 has no replica");
-  EXPECT_THAT(resolver_->standing().missing_ranks, ElementsAre(1));
+  EXPECT_EQ(resolver_->join_status().missing,
+            "\n  worker:1 CPU:0 has no replica");
+  EXPECT_THAT(resolver_->join_status().missing_ranks, ElementsAre(1));
   Attach(1);
   for (const int worker : {0, 1, 2}) EXPECT_EQ(ViewAt(worker), "1: 0 1 2");
 }
@@ -138,7 +140,7 @@ TEST_F(ResolverTest, AReformWithoutMinSizeWaitsForAll) {
   Reform(1, 0);
   Pass(absl::Minutes(1));
   EXPECT_EQ(ViewAt(0), "1: 0 1 2");
-  EXPECT_EQ(resolver_->standing().missing,
+  EXPECT_EQ(resolver_->join_status().missing,
             "\n  worker:2 CPU:0 has not called reform");
   Reform(2, 0);
   EXPECT_EQ(ViewAt(0), "2: 0 1 2");
@@ -180,11 +182,11 @@ TEST_F(ResolverTest, ARestartedReplicaWaitsForTheMembersNextReform) {
   Pass(absl::Minutes(1));
   EXPECT_EQ(ViewAt(1), "1: 0 1 2");
   EXPECT_TRUE(workers_[1].replica->waiting);
-  EXPECT_EQ(resolver_->standing().joiners, 1);
+  EXPECT_EQ(resolver_->join_status().joiners, 1);
   Reform(0, 0);
   Reform(2, 0);
   EXPECT_EQ(ViewAt(1), "2: 0 1 2");
-  EXPECT_EQ(resolver_->standing().joiners, 0);
+  EXPECT_EQ(resolver_->join_status().joiners, 0);
 }
 
 TEST_F(ResolverTest, OneLeftOutOfAnEpochCannotStartARivalOne) {

@@ -17,7 +17,7 @@
 namespace muster {
 
 namespace client {
-class Crew;
+class ReplicaThreads;
 }  // namespace client
 
 class [[nodiscard]] DeviceScope {
@@ -28,7 +28,7 @@ class [[nodiscard]] DeviceScope {
   ~DeviceScope();
 
  private:
-  friend class client::Crew;
+  friend class client::ReplicaThreads;
 
   // Null outside all scopes.
   static const DeviceScope* Innermost();

@@ -39,7 +39,7 @@ namespace muster {
 
 namespace client {
 struct CallSpec;
-class Crew;
+class ReplicaThreads;
 struct Subgroup;
 }  // namespace client
 
@@ -267,7 +267,7 @@ class Group {
   void Close();
 
  private:
-  friend class client::Crew;
+  friend class client::ReplicaThreads;
   friend class python::Call;
 
   // The values are those of muster.v1.Collective.

@@ -62,7 +62,7 @@ class Iterator {
 
  private:
   Iterator(Strategy& strategy, Dataset dataset, bool sharded)
-      : crew_(strategy.crew_),
+      : threads_(strategy.threads_),
         dataset_(std::move(dataset)),
         sharded_(sharded) {}
 
@@ -71,7 +71,7 @@ class Iterator {
   absl::StatusOr<std::vector<Batch>> NextShards(bool& ended) const;
   absl::StatusOr<std::vector<Batch>> NextOfPipeline(bool& ended) const;
 
-  std::shared_ptr<client::Crew> crew_;
+  std::shared_ptr<client::ReplicaThreads> threads_;
   Dataset dataset_;
   bool sharded_;
   int64_t step_ = 0;

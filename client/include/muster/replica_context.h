@@ -21,7 +21,7 @@
 namespace muster {
 
 namespace client {
-class Crew;
+class ReplicaThreads;
 }  // namespace client
 
 template <typename T>
@@ -118,14 +118,14 @@ class ReplicaContext {
   }
 
  private:
-  friend class client::Crew;
+  friend class client::ReplicaThreads;
 
-  ReplicaContext(client::Crew& crew, int local_rank, Group group)
-      : crew_(crew), local_rank_(local_rank), group_(std::move(group)) {}
+  ReplicaContext(client::ReplicaThreads& threads, int local_rank, Group group)
+      : threads_(threads), local_rank_(local_rank), group_(std::move(group)) {}
 
   absl::Status Meet(const internal::MergeRequest& request);
 
-  client::Crew& crew_;
+  client::ReplicaThreads& threads_;
   const int local_rank_;
   Group group_;
 };

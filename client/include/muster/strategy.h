@@ -166,8 +166,8 @@ class Strategy {
   // What a function is: the user's, or one collective call.
   enum class Scope : uint8_t { kRun, kCall };
 
-  explicit Strategy(std::shared_ptr<client::Crew> crew)
-      : crew_(std::move(crew)) {}
+  explicit Strategy(std::shared_ptr<client::ReplicaThreads> threads)
+      : threads_(std::move(threads)) {}
 
   absl::Status OnReplicas(
       Scope scope, absl::FunctionRef<absl::Status(ReplicaContext&)> function);
@@ -221,7 +221,7 @@ class Strategy {
     return results->local().front();
   }
 
-  std::shared_ptr<client::Crew> crew_;
+  std::shared_ptr<client::ReplicaThreads> threads_;
 };
 
 }  // namespace muster

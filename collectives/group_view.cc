@@ -1,0 +1,71 @@
+#include "collectives/group_view.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "collectives/fault.h"
+
+namespace muster::collectives {
+
+void GroupView::Add(int worker_id, std::string task, Member member) {
+  if (workers.empty() || workers.back().id != worker_id) {
+    workers.push_back(
+        {.id = worker_id, .task = std::move(task), .first_rank = size()});
+  }
+  ++workers.back().ranks;
+  member.worker = num_workers() - 1;
+  members.push_back(std::move(member));
+}
+
+int GroupView::FindWorker(int id) const {
+  const auto found = std::partition_point(
+      workers.begin(), workers.end(),
+      [id](const Worker& worker) { return worker.id < id; });
+  if (found == workers.end() || found->id != id) return -1;
+  return static_cast<int>(found - workers.begin());
+}
+
+std::vector<int> GroupView::RanksOn(int worker) const {
+  std::vector<int> ranks(workers[worker].ranks);
+  std::iota(ranks.begin(), ranks.end(), workers[worker].first_rank);
+  return ranks;
+}
+
+std::vector<int> GroupView::FromWorld(absl::Span<const int> world_ranks) const {
+  std::vector<int> ranks;
+  for (const int world_rank : world_ranks) {
+    const auto found = std::partition_point(
+        members.begin(), members.end(),
+        [&](const Member& member) { return member.world_rank < world_rank; });
+    if (found != members.end() && found->world_rank == world_rank)
+      ranks.push_back(static_cast<int>(found - members.begin()));
+  }
+  return ranks;
+}
+
+int64_t GroupView::InlineLimit(int worker) const {
+  return inline_bytes / num_workers() / workers[worker].ranks;
+}
+
+std::string GroupView::Describe(absl::Span<const int> ranks) const {
+  if (ranks.size() == 1) {
+    return absl::StrCat(FormatRanks(ranks), " (", members[ranks[0]].label, ")");
+  }
+  constexpr size_t kMostTasks = 4;
+  std::vector<absl::string_view> tasks;
+  for (const int rank : ranks) {
+    const std::string& task = workers[members[rank].worker].task;
+    if (tasks.empty() || tasks.back() != task) tasks.emplace_back(task);
+  }
+  if (tasks.size() > kMostTasks) {
+    tasks.resize(kMostTasks);
+    tasks.emplace_back("...");
+  }
+  return absl::StrCat(FormatRanks(ranks), " (", absl::StrJoin(tasks, ", "),
+                      ")");
+}
+
+}  // namespace muster::collectives

@@ -1,0 +1,88 @@
+#include "collectives/thread_pool.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <system_error>
+#include <utility>
+
+#include "collectives/cpu_quota.h"
+
+namespace muster::collectives {
+namespace {
+
+// Within a call, the next loop comes sooner than this.
+constexpr std::chrono::microseconds kLinger(50);
+
+}  // namespace
+
+struct ThreadPool::Loop {
+  void Run() {
+    for (int64_t index = next++; index < count; index = next++) body(index);
+  }
+
+  const int64_t count;
+  const absl::FunctionRef<void(int64_t)> body;
+  std::atomic<int64_t> next = 0;
+  std::atomic<int> members_inside = 0;
+};
+
+ThreadPool::~ThreadPool() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wanted_.notify_all();
+  for (std::thread& member : members_) member.join();
+}
+
+void ThreadPool::ForEach(int64_t count, int threads,
+                         absl::FunctionRef<void(int64_t)> body) {
+  Loop loop{count, body};
+  if (threads <= 1) return loop.Run();
+  const int members = std::min(threads, UsableCores()) - 1;
+  Grow(members);
+  {
+    const std::lock_guard lock(mutex_);
+    loop_ = &loop;
+    vacancies_ = members;
+  }
+  for (int woken = 0; woken < members; ++woken) wanted_.notify_one();
+  loop.Run();
+  {
+    const std::lock_guard lock(mutex_);
+    vacancies_ = 0;
+    loop_ = nullptr;
+  }
+  while (loop.members_inside > 0) sched_yield();
+}
+
+void ThreadPool::Grow(int members) {
+  try {
+    while (std::ssize(members_) < members)
+      members_.emplace_back([this] { Serve(); });
+  } catch (const std::system_error&) {
+    return;
+  }
+}
+
+void ThreadPool::Serve() {
+  for (;;) {
+    const auto limit = std::chrono::steady_clock::now() + kLinger;
+    while (vacancies_ == 0 && std::chrono::steady_clock::now() < limit) {
+      sched_yield();
+    }
+    std::unique_lock lock(mutex_);
+    wanted_.wait(lock, [this] { return vacancies_ > 0 || stopping_; });
+    if (stopping_) return;
+    --vacancies_;
+    Loop& loop = *loop_;
+    ++loop.members_inside;
+    lock.unlock();
+    loop.Run();
+    --loop.members_inside;  // The loop may be gone from here on.
+  }
+}
+
+}  // namespace muster::collectives

@@ -1,0 +1,48 @@
+// Threads that share a loop with the thread that owns them, which alone may
+// call this. They start when they are first wanted.
+
+#ifndef MUSTER_COLLECTIVES_THREAD_POOL_H_
+#define MUSTER_COLLECTIVES_THREAD_POOL_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+
+namespace muster::collectives {
+
+class ThreadPool {
+ public:
+  ThreadPool() = default;
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  // Calls `body` for each index below `count`, on this thread and on at most
+  // `threads` - 1 others. Each takes the next index when it is free, so nothing
+  // waits for a thread that is slow to wake or cannot be started.
+  void ForEach(int64_t count, int threads,
+               absl::FunctionRef<void(int64_t)> body);
+
+ private:
+  struct Loop;
+
+  void Grow(int members);
+  void Serve();
+
+  std::vector<std::thread> members_;
+
+  std::mutex mutex_;  // Guards all below, though the atomics are read without.
+  std::condition_variable wanted_;
+  Loop* loop_ = nullptr;
+  std::atomic<int> vacancies_ = 0;  // How many more may join that loop.
+  bool stopping_ = false;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_THREAD_POOL_H_
