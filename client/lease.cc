@@ -21,7 +21,7 @@
 #include "cluster/stall_clock.h"
 #include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
-#include "collectives/stall_inspector.h"
+#include "collectives/limits.h"
 #include "proto/lease.h"
 #include "proto/local_channel.h"
 

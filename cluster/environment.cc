@@ -27,6 +27,12 @@ bool IsHidden(const std::string& name,
 
 }  // namespace
 
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> host = {};
+  gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
 Environment Environment::OfThisProcess() {
   Variables variables;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
@@ -34,9 +40,7 @@ Environment Environment::OfThisProcess() {
         absl::StrSplit(*entry, absl::MaxSplits('=', 1));
     variables.insert(variable);
   }
-  std::array<char, HOST_NAME_MAX + 1> host = {};
-  gethostname(host.data(), host.size() - 1);
-  return Environment(std::move(variables), host.data());
+  return Environment(std::move(variables), HostName());
 }
 
 std::string Environment::Get(const std::string& name) const {

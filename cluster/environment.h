@@ -15,6 +15,8 @@
 
 namespace muster::cluster {
 
+std::string HostName();
+
 class Environment {
  public:
   using Variables = std::map<std::string, std::string>;

@@ -24,8 +24,12 @@ muster_library(muster_collectives
   cpu_quota.cc
   descriptor.cc
   group_state.cc
-  epoch_nccl.cc
-  epoch_pairs.cc
+  call.cc
+  call_finisher.cc
+  cpu_engine.cc
+  departures.cc
+  point_to_point.cc
+  subgroup.cc
   fault.cc
   first_cause.cc
   flexible_inputs.cc

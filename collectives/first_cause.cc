@@ -50,7 +50,7 @@ absl::Status CauseOf(const GroupView& view, const absl::Status& error) {
   std::vector<int> ranks;
   for (const int rank : RanksAtFault(error)) {
     if (rank >= 0 && rank < view.size())
-      ranks.push_back(view.members[rank].world_rank);
+      ranks.push_back(ToInt(view.ToWorld(rank)));
   }
   return Fault(error.code(), error.message(), ranks);
 }
@@ -62,14 +62,15 @@ absl::Status Following(const GroupView& view, const absl::Status& error,
                         absl::StrCat(error.message(), "\n  It had been told: ",
                                      absl::StrReplaceAll(cause.message(),
                                                          {{"\n", "\n  "}})),
-                        view.FromWorld(RanksAtFault(cause))),
+                        view.MembersAmong(RanksAtFault(cause))),
                   cause);
 }
 
-void LastErrors::Note(int rank, const absl::Status& cause, Kind kind,
+void LastErrors::Note(WorldRank rank, const absl::Status& cause, Kind kind,
                       bool asynchronous, absl::Time now) {
   const std::vector<int> blamed = RanksAtFault(cause);
-  if (blamed.empty() || std::count(blamed.begin(), blamed.end(), rank) > 0) {
+  if (blamed.empty() ||
+      std::count(blamed.begin(), blamed.end(), ToInt(rank)) > 0) {
     return;
   }
   Entry& entry = entries_[rank];
@@ -78,7 +79,7 @@ void LastErrors::Note(int rank, const absl::Status& cause, Kind kind,
   entry.successes_to_forget = asynchronous ? kCallsBeforeALook : 1;
 }
 
-void LastErrors::Forget(int rank, absl::Time call_began) {
+void LastErrors::Forget(WorldRank rank, absl::Time call_began) {
   const auto entry = entries_.find(rank);
   if (entry != entries_.end() && call_began > entry->second.last_told &&
       --entry->second.successes_to_forget == 0) {
@@ -86,12 +87,13 @@ void LastErrors::Forget(int rank, absl::Time call_began) {
   }
 }
 
-absl::Status LastErrors::Of(int rank) const {
+absl::Status LastErrors::Of(WorldRank rank) const {
   const auto entry = entries_.find(rank);
   return entry == entries_.end() ? absl::OkStatus() : entry->second.cause;
 }
 
-absl::Status LastErrors::ReasonToLeave(int rank, absl::string_view how) const {
+absl::Status LastErrors::ReasonToLeave(WorldRank rank,
+                                       absl::string_view how) const {
   const auto entry = entries_.find(rank);
   const bool reacts =
       entry != entries_.end() && (how == kLeft || how == kCalledReform ||
@@ -99,7 +101,7 @@ absl::Status LastErrors::ReasonToLeave(int rank, absl::string_view how) const {
   return reacts ? entry->second.cause : absl::OkStatus();
 }
 
-bool LastErrors::LeavesInOrder(int rank, absl::string_view how) const {
+bool LastErrors::LeavesInOrder(WorldRank rank, absl::string_view how) const {
   const auto entry = entries_.find(rank);
   return how == kLeft &&
          (entry == entries_.end() || entry->second.kind != Kind::kLoss);

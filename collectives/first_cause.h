@@ -35,7 +35,7 @@ absl::Status CarriedBy(const absl::Status& error);
 absl::Status Carrying(absl::Status error, const absl::Status& cause);
 
 // The errors that a worker's replicas have been told, in any group, and may be
-// reacting to. Ranks are the world's. GroupTable owns it, and only its thread
+// reacting to. GroupTable owns it, and only its thread
 // may call it.
 class LastErrors {
  public:
@@ -48,21 +48,21 @@ class LastErrors {
 
   // Keeps the first of the weightiest kind. A cause that blames nobody, or the
   // replica itself, does not excuse what the replica does next.
-  void Note(int rank, const absl::Status& cause, Kind kind, bool asynchronous,
-            absl::Time now);
+  void Note(WorldRank rank, const absl::Status& cause, Kind kind,
+            bool asynchronous, absl::Time now);
   // A replica that goes on to complete another call has dealt with the error.
   // After that of an asynchronous call, which it has yet to look at, it takes
   // more calls than a step is likely to have.
-  void NoteSuccess(int rank, absl::Time call_began) {
+  void NoteSuccess(WorldRank rank, absl::Time call_began) {
     if (!entries_.empty()) Forget(rank, call_began);
   }
 
   // The cause that the replica was told, or OK.
-  absl::Status Of(int rank) const;
+  absl::Status Of(WorldRank rank) const;
   // The cause for which it leaves. A death is no reaction to a mere timeout.
-  absl::Status ReasonToLeave(int rank, absl::string_view how) const;
+  absl::Status ReasonToLeave(WorldRank rank, absl::string_view how) const;
   // Whether it leaves with its work done.
-  bool LeavesInOrder(int rank, absl::string_view how) const;
+  bool LeavesInOrder(WorldRank rank, absl::string_view how) const;
 
  private:
   struct Entry {
@@ -72,9 +72,9 @@ class LastErrors {
     int successes_to_forget = 0;
   };
 
-  void Forget(int rank, absl::Time call_began);
+  void Forget(WorldRank rank, absl::Time call_began);
 
-  std::map<int, Entry> entries_;
+  std::map<WorldRank, Entry> entries_;
 };
 
 }  // namespace muster::collectives

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "collectives/descriptor.h"
+#include "collectives/ids.h"
 
 namespace muster::collectives {
 
@@ -49,13 +50,6 @@ class CallSummary {
   Instance instance_;
 };
 
-// One replica's calls in one epoch.
-struct Activity {
-  int64_t calls = 0;
-  CallSummary last;
-  absl::Time last_time;
-};
-
 // The calls that ended last on a worker, in whichever epoch.
 class FlightRecorder {
  public:
@@ -86,11 +80,10 @@ class FlightRecorder {
     entries_.push_back(std::move(entry));
   }
 
-  // A roll call has gone on for `wait` on this worker when the rank, of the
-  // world, came to it.
-  void RecordWait(int rank, absl::Duration wait) {
-    if (rank >= std::ssize(waits_)) waits_.resize(rank + 1);
-    waits_[rank] += wait;
+  // A roll call has gone on for `wait` on this worker when the rank came to it.
+  void RecordWait(WorldRank rank, absl::Duration wait) {
+    if (ToInt(rank) >= std::ssize(waits_)) waits_.resize(ToInt(rank) + 1);
+    waits_[ToInt(rank)] += wait;
   }
   // The sums of those, by rank.
   const std::vector<absl::Duration>& waits() const { return waits_; }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -15,6 +16,8 @@
 #include "absl/strings/string_view.h"
 #include "collectives/bytes.h"
 #include "collectives/descriptor.h"
+#include "collectives/group_view.h"
+#include "collectives/ids.h"
 
 namespace muster::collectives {
 
@@ -23,7 +26,7 @@ struct Row {
   Instance instance;
   // One for each of the worker's ranks.
   Table descriptors;
-  // Their inputs one after another, if all are small enough to ride along.
+  // Their inputs one after another, if all are small enough to go inline.
   std::optional<Bytes> inputs;
   // As in Credit, for the pipeline that this call would take.
   int64_t credit = 0;
@@ -63,7 +66,7 @@ struct SendRequest {
   int64_t id = 0;
   int rank = 0;
   std::shared_ptr<const Descriptor> descriptor;
-  std::optional<Bytes> input;  // If it is small enough to ride along.
+  std::optional<Bytes> input;  // If it is small enough to go inline.
 };
 
 // A Recv has matched a SendRequest. Unless an engine has its bytes to move, the
@@ -83,8 +86,8 @@ struct NcclId {
 
 // The sender's progress with an NCCL call, for the call's other workers.
 struct NcclVote {
-  // Calls with one ticket are voted on first in, first out. A Send has its
-  // send request's id for a number.
+  // Calls with one id are voted on first in, first out. A Send has its
+  // request's id for a number.
   struct CallId {
     auto operator<=>(const CallId&) const = default;
 
@@ -138,16 +141,15 @@ struct StallQuery {
 };
 
 struct StallReport {
-  // Its ranks are the world's.
   struct StalledRank {
-    int rank = 0;
+    WorldRank rank{};
     // Whether it has yet to make the call, or else has stopped moving tensors.
     bool absent = false;
     std::string text;
     // Whether it is held up itself, perhaps by the one at fault: it waits in a
     // transfer, a Send, a Recv or another group, or has been told an error.
     bool waits = false;
-    std::vector<int> waits_for;  // As far as that is known.
+    std::vector<int> waits_for;  // World ranks, as far as they are known.
   };
 
   int64_t id = 0;
@@ -190,9 +192,12 @@ class Outbox {
  public:
   virtual ~Outbox() = default;
 
-  // `worker_id` is a place in the cluster. A link that loses a frame closes,
-  // and its owner then reports the worker lost.
-  virtual void Send(int worker_id, Frame frame) = 0;
+  // A link that loses a frame closes, and its owner then reports the worker
+  // lost.
+  virtual void Send(WorkerId worker, Frame frame) = 0;
+  void SendInGroup(const GroupView& view, int worker, Frame::Body body) {
+    Send(view.workers[worker].id, {view.key, view.epoch, std::move(body)});
+  }
 
   virtual void Log(absl::string_view message) = 0;
 };

@@ -1,14 +1,11 @@
 #include "collectives/group_table.h"
 
 #include <algorithm>
-#include <limits>
-#include <utility>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
-#include "collectives/mismatch.h"
 
 namespace muster::collectives {
 namespace {
@@ -16,17 +13,6 @@ namespace {
 absl::Status Ended() {
   return absl::UnavailableError(
       "The subgroup has ended: it or its parent was closed, or has reformed.");
-}
-
-// Null unless the frame tells of the departure of one of its sender's replicas.
-const Departure* DepartureIn(const Frame::Body& body, const GroupView& view,
-                             int worker_id) {
-  const auto* departure = std::get_if<Departure>(&body);
-  const bool sound =
-      departure != nullptr && departure->rank >= 0 &&
-      departure->rank < view.size() &&
-      view.workers[view.members[departure->rank].worker].id == worker_id;
-  return sound ? departure : nullptr;
 }
 
 // A departure keeps its order among the calls of other groups, as a Break does
@@ -38,115 +24,59 @@ absl::Status BreakageIn(const Frame::Body& body) {
                                                    : absl::OkStatus();
 }
 
-bool IsCreation(const Frame::Body& body) {
-  const auto* row = std::get_if<Row>(&body);
-  return row != nullptr && !row->descriptors.empty() &&
-         *row->descriptors.front() == CreationOf({}).descriptor;
-}
-
-// Makes `ranks` the members that the caller most likely meant, so that they can
-// be told. Returns what was wrong with them.
-absl::Status MendRanks(const GroupView& parent, int caller,
-                       std::vector<int>& ranks) {
-  absl::Status status;
-  const auto in_parent = [&](int rank) { return parent.FromWorld({rank}); };
-  if (std::erase_if(ranks, [&](int rank) { return in_parent(rank).empty(); }) >
-      0) {
-    status = Invalid("a subgroup takes different ranks from 0 to ",
-                     parent.size() - 1, ", but another was given");
-  }
-  if (std::count(ranks.begin(), ranks.end(), caller) == 0) {
-    status.Update(Invalid("a subgroup's ranks must include the caller's own, ",
-                          in_parent(caller).front()));
-    ranks.push_back(caller);
-  }
-  std::sort(ranks.begin(), ranks.end());
-  if (const auto twice = std::adjacent_find(ranks.begin(), ranks.end());
-      twice != ranks.end()) {
-    status.Update(Invalid("a subgroup takes different ranks, but ",
-                          in_parent(*twice).front(), " was given twice"));
-  }
-  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-  return status;
-}
-
 template <typename... Parts>
 absl::Status PastLimit(const Parts&... parts) {
   return absl::ResourceExhaustedError(absl::StrCat(parts...));
 }
 
-absl::Status ExplainRefusal(const GroupView& view, int world_rank,
-                            const absl::Status& reason) {
-  return ErrorWithFindings(
-      reason.code(),
-      absl::StrCat(absl::IsResourceExhausted(reason) ? "Limit exceeded in "
-                                                     : "Bad argument in ",
-                   Title(view, CreationOf({}).descriptor, {}), "."),
-      view,
-      {{view.FromWorld({world_rank}).front(), true,
-        std::string(reason.message())}});
-}
-
 }  // namespace
 
-Submission CreationOf(const Opening& opening) {
-  // With a key, so that the subgroup's first call is its number 1.
-  return {.descriptor = {.collective = Collective::kSubgroup},
-          .key = std::numeric_limits<int64_t>::min(),
-          .group = opening.key};
+GroupTable::GroupTable(GroupView world, const GroupContext& context)
+    : context_(context), attempts_(world.local().ranks) {
+  Add(0, std::move(world));
 }
 
-int GroupTable::Subgroup::RankOf(int world_rank) const {
-  const auto found = std::lower_bound(ranks.begin(), ranks.end(), world_rank);
-  if (found == ranks.end() || *found != world_rank) return -1;
-  return static_cast<int>(found - ranks.begin());
+GroupTable::Group& GroupTable::Add(uint64_t key, GroupView view) {
+  Group& group = groups_[key];
+  group.state =
+      std::make_unique<GroupState>(std::move(view), context_, last_errors_,
+                                   [this, key](WorldRank rank, absl::Time now) {
+                                     return FindStallOutside(key, rank, now);
+                                   });
+  return group;
 }
 
-GroupTable::GroupTable(GroupView world, Outbox& outbox,
-                       FlightRecorder& recorder, ThreadPool& pool, Gpus* gpus)
-    : outbox_(outbox),
-      recorder_(recorder),
-      pool_(pool),
-      gpus_(gpus),
-      world_(std::move(world), outbox, recorder, pool, gpus, last_errors_,
-             Outside(0)),
-      attempts_(world_.view().local().ranks) {}
-
-const GroupState* GroupTable::Find(uint64_t key) const {
-  if (key == 0) return &world_;
-  const auto found = subgroups_.find(key);
-  return found == subgroups_.end() ? nullptr : found->second.epoch.get();
-}
-
-GroupTable::Family& GroupTable::FamilyOf(uint64_t key) {
-  return key == 0 ? family_ : subgroups_.at(key).family;
+GroupState* GroupTable::Find(uint64_t key) const {
+  const auto found = groups_.find(key);
+  return found == groups_.end() ? nullptr : found->second.state.get();
 }
 
 std::optional<absl::Status> GroupTable::LookUp(uint64_t key) const {
-  if (const GroupState* epoch = Find(key)) return epoch->error();
+  if (const GroupState* group = Find(key)) return group->error();
   const bool begun =
       std::any_of(early_.begin(), early_.end(),
                   [key](const EarlyFrame& early) { return early.key == key; });
   return begun ? std::optional(absl::OkStatus()) : std::nullopt;
 }
 
-std::optional<GroupTable::Answer> GroupTable::Open(int rank,
+std::optional<GroupTable::Answer> GroupTable::Open(WorldRank rank,
                                                    const SubgroupSpec& spec,
                                                    bool may_wait,
                                                    absl::Time now) {
-  const GroupState* parent = Find(spec.parent);
-  if (parent == nullptr || FamilyOf(spec.parent).departures.contains(rank) ||
-      (spec.parent != 0 &&
-       !subgroups_.at(spec.parent).present.contains(rank))) {
+  const auto found = groups_.find(spec.parent);
+  if (found == groups_.end() ||
+      (spec.parent == 0 ? world().departures().Find(ToInt(rank)) != nullptr
+                        : !found->second.present.contains(rank))) {
     return Answer{Ended()};
   }
+  const GroupState& parent = *found->second.state;
   std::vector<int> ranks = spec.ranks;
   absl::Status refusal = spec.refusal;
-  refusal.Update(MendRanks(parent->view(), rank, ranks));
+  refusal.Update(RepairRanks(parent.view(), rank, ranks));
   Attempts::Request request{
-      .local = rank - world_.view().local().first_rank,
-      .kind = Attempts::KindOf(parent->view().key, ranks, spec.name),
-      .parent_calls = parent->entered(parent->view().FromWorld({rank}).front()),
+      .local = world().view().LocalOf(ToInt(rank)),
+      .kind = Attempts::KindOf(parent.view().key, ranks, spec.name),
+      .parent_calls = parent.entered(parent.view().FromWorld(rank)),
       .may_wait = may_wait};
   if (spec.name.size() > kMaxNameBytes) {
     refusal.Update(PastLimit("a name may have ", kMaxNameBytes, " bytes"));
@@ -159,10 +89,11 @@ std::optional<GroupTable::Answer> GroupTable::Open(int rank,
       request, now, [this](uint64_t key) { return LookUp(key); });
   if (!turn) return std::nullopt;
 
-  GroupView view = ViewOf(parent->view(), ranks, spec.name);
+  GroupView view =
+      ViewOfSubgroup(world().view(), parent.view(), ranks, spec.name);
   view.key = turn->key;
-  if (turn->failure.ok() && !subgroups_.contains(turn->key) &&
-      subgroups_.size() >= kMaxSubgroups) {
+  if (turn->failure.ok() && !groups_.contains(turn->key) &&
+      groups_.size() > kMaxSubgroups) {
     refusal.Update(
         PastLimit("a worker may have ", kMaxSubgroups, " subgroups open"));
   }
@@ -180,264 +111,227 @@ std::optional<GroupTable::Answer> GroupTable::Open(int rank,
                       cause),
              now)};
   }
-  return Answer{Enter(rank, FamilyOf(spec.parent), std::move(view), now)};
+  return Answer{Enter(rank, found->second, std::move(view), now)};
 }
 
-absl::Status GroupTable::Tell(int rank, uint64_t parent,
+absl::Status GroupTable::Tell(WorldRank rank, uint64_t parent,
                               const absl::Status& error, absl::Time now) {
-  const absl::Status cause = CauseOf(world_.view(), error);
-  if (absl::IsUnavailable(error)) {
-    last_errors_.Note(rank, cause, LastErrors::Kind::kLoss,
-                      /*asynchronous=*/false, now);
-  } else if (absl::IsDeadlineExceeded(error) || absl::IsCancelled(error)) {
-    last_errors_.Note(rank, cause, LastErrors::Kind::kGivenUp,
-                      /*asynchronous=*/false, now);
+  const bool lost = absl::IsUnavailable(error);
+  if (lost || absl::IsDeadlineExceeded(error) || absl::IsCancelled(error)) {
+    last_errors_.Note(
+        rank, CauseOf(world().view(), error),
+        lost ? LastErrors::Kind::kLoss : LastErrors::Kind::kGivenUp,
+        /*asynchronous=*/false, now);
   }
-  const GroupState* epoch = Find(parent);
+  const GroupState* group = Find(parent);
   return Fault(error.code(), error.message(),
-               epoch != nullptr ? epoch->view().FromWorld(RanksAtFault(error))
-                                : std::vector<int>());
-}
-
-GroupView GroupTable::ViewOf(const GroupView& parent,
-                             const std::vector<int>& ranks,
-                             absl::string_view name) const {
-  const GroupView& world = world_.view();
-  GroupView view{.name = name.empty() ? absl::StrCat(FormatRanks(ranks), " of ",
-                                                     world.name)
-                                      : Printable(name, kMaxNameBytes),
-                 .parent = &parent,
-                 .epoch = world.epoch,
-                 .segment_bytes = world.segment_bytes,
-                 .inline_bytes = world.inline_bytes};
-  for (const int rank : ranks) {
-    const GroupView::Worker& worker = world.workers[world.members[rank].worker];
-    GroupView::Member member = world.members[rank];
-    member.label = absl::StrCat(world.name, " rank ", rank, ", ", member.label);
-    view.Add(worker.id, worker.task, std::move(member));
-  }
-  view.self = view.FindWorker(world.local().id);
-  return view;
+               group != nullptr
+                   ? group->view().MembersAmong(RanksAtFault(error))
+                   : std::vector<int>());
 }
 
 void GroupTable::Refuse(const GroupView& view, const Refusal& refusal,
                         absl::Time now) {
   OnRefusal(view.key, refusal, now);
-  for (const GroupView::Worker& worker : view.workers) {
-    if (worker.id != view.local().id)
-      outbox_.Send(worker.id, {view.key, view.epoch, refusal});
+  for (int worker = 0; worker < view.num_workers(); ++worker) {
+    if (worker != view.self) context_.outbox.SendInGroup(view, worker, refusal);
   }
 }
 
 void GroupTable::OnRefusal(uint64_t key, const Refusal& refusal,
                            absl::Time now) {
   attempts_.NoteFailure(key, {refusal.error, now, refusal.parent_calls});
-  std::erase_if(early_,
-                [key](const EarlyFrame& early) { return early.key == key; });
-  if (const auto found = subgroups_.find(key); found != subgroups_.end())
-    found->second.epoch->Fail(refusal.error, now);
+  DropEarlyFrames(key);
+  if (GroupState* group = Find(key)) group->Fail(refusal.error, now);
 }
 
-Opening GroupTable::Enter(int rank, Family& parent, GroupView view,
+void GroupTable::DropEarlyFrames(uint64_t key) {
+  std::erase_if(early_,
+                [key](const EarlyFrame& early) { return early.key == key; });
+}
+
+Opening GroupTable::Enter(WorldRank rank, Group& parent, GroupView view,
                           absl::Time now) {
   const uint64_t key = view.key;
-  Subgroup& subgroup = subgroups_[key];
-  subgroup.present.insert(rank);
-  if (++subgroup.opened == 1) {
-    for (const GroupView::Member& member : view.members)
-      subgroup.ranks.push_back(member.world_rank);
-    subgroup.parent = &parent;
-    subgroup.epoch =
-        std::make_unique<GroupState>(std::move(view), outbox_, recorder_, pool_,
-                                     gpus_, last_errors_, Outside(key));
+  const Opening opening = {key, view.FromWorld(rank), view.WorldRanks(),
+                           view.InlineLimit(view.self)};
+  Group& group =
+      groups_.contains(key) ? groups_.at(key) : Add(key, std::move(view));
+  group.present.insert(rank);
+  if (++group.opened == 1) {
+    group.parent = &parent;
     parent.children.insert(key);
     CatchUp(key, now);
   }
-  const GroupView& made = subgroup.epoch->view();
-  return {key, subgroup.RankOf(rank), subgroup.ranks,
-          made.InlineLimit(made.self)};
+  return opening;
 }
 
 void GroupTable::CatchUp(uint64_t key, absl::Time now) {
-  const Subgroup& subgroup = subgroups_.at(key);
-  GroupState& epoch = *subgroup.epoch;
+  GroupState& group = *Find(key);
+  const GroupState& parent = *groups_.at(key).parent->state;
   for (EarlyFrame& early : early_) {
-    if (early.key == key)
-      epoch.Receive(early.worker_id, std::move(early.body), now);
+    if (early.key == key) group.Receive(early.from, std::move(early.body), now);
   }
-  std::erase_if(early_,
-                [key](const EarlyFrame& early) { return early.key == key; });
-  for (const int rank : subgroup.parent->oldest_first)
-    TellOfDeparture(key, subgroup.parent->departures.at(rank), now);
-  for (const auto& [id, why] : lost_links_) epoch.LoseLink(id, why, now);
-  for (const auto& [id, why] : lost_workers_) epoch.LoseWorker(id, why, now);
-  if (!failure_.ok()) epoch.Fail(failure_, now);
+  DropEarlyFrames(key);
+  for (const Departures::Entry& left : parent.departures().oldest_first())
+    Depart(key, parent.view().ToWorld(left.departure.rank), left.departure,
+           now);
+  for (const auto& [id, why] : lost_links_) group.LoseLink(id, why, now);
+  for (const auto& [id, why] : lost_workers_) group.LoseWorker(id, why, now);
+  if (!failure_.ok()) group.Fail(failure_, now);
+}
+
+void GroupTable::Leave(WorldRank rank, uint64_t key, absl::string_view how,
+                       absl::Time now) {
+  if (groups_.contains(key))
+    Depart(key, rank, {.event = std::string(how)}, now);
+}
+
+void GroupTable::DepartFromChildren(Group& group, WorldRank rank,
+                                    const Departure& departure,
+                                    absl::Time now) {
+  for (auto next = group.children.begin(); next != group.children.end();) {
+    Depart(*next++, rank,
+           {.event = departure.event,
+            .orderly = departure.orderly,
+            .cause = departure.cause},
+           now);
+  }
 }
 
 // Peers hear of the subgroups first, and then by the parent's departure of
 // those that were never made here.
-bool GroupTable::Spread(Family& family, const Departure& departure,
+void GroupTable::Depart(uint64_t key, WorldRank rank, Departure departure,
                         absl::Time now) {
-  if (!family.departures.try_emplace(departure.rank, departure).second) {
-    return false;
-  }
-  family.oldest_first.push_back(departure.rank);
-  for (auto next = family.children.begin(); next != family.children.end();) {
-    TellOfDeparture(*next++, departure, now);
-  }
-  return true;
+  Group& group = groups_.at(key);
+  GroupState& state = *group.state;
+  departure.rank = state.view().FromWorld(rank);
+  if (departure.rank < 0 || state.departures().Find(departure.rank) != nullptr)
+    return;
+  DepartFromChildren(group, rank, departure, now);
+  if (!state.view().IsLocal(departure.rank))
+    return state.OnDeparture(departure, now);
+
+  state.Leave(departure.rank, departure.event, now);
+  group.present.erase(rank);
+  if (key == 0 || !group.present.empty()) return;
+  if (group.opened < state.view().local().ranks)
+    attempts_.NoteFailure(key, {state.error(), now});
+  group.parent->children.erase(key);
+  groups_.erase(key);
 }
 
-void GroupTable::TellOfDeparture(uint64_t key, const Departure& departure,
-                                 absl::Time now) {
-  Subgroup& subgroup = subgroups_.at(key);
-  const int rank = subgroup.RankOf(departure.rank);
-  if (rank < 0 || !Spread(subgroup.family, departure, now)) return;
-  const GroupView& view = subgroup.epoch->view();
-  if (!view.IsLocal(rank)) {
-    return subgroup.epoch->Receive(view.workers[view.members[rank].worker].id,
-                                   Departure{.rank = rank,
-                                             .event = departure.event,
-                                             .orderly = departure.orderly,
-                                             .cause = departure.cause},
-                                   now);
-  }
-  subgroup.epoch->Leave(rank, departure.event, now);
-  subgroup.present.erase(departure.rank);
-  if (!subgroup.present.empty()) return;
-  if (subgroup.opened < view.local().ranks)
-    attempts_.NoteFailure(key, {subgroup.epoch->error(), now});
-  subgroup.parent->children.erase(key);
-  subgroups_.erase(key);
-}
-
-void GroupTable::Close(int rank, uint64_t key, absl::string_view how,
-                       absl::Time now) {
-  if (!subgroups_.contains(key)) return;
-  TellOfDeparture(key, {rank, std::string(how), how == kLeft}, now);
-}
-
-void GroupTable::Submit(int rank, Submission submission, absl::Time now) {
-  if (submission.group == 0)
-    return world_.Submit(rank, std::move(submission), now);
-  const auto found = subgroups_.find(submission.group);
-  if (found == subgroups_.end() || found->second.RankOf(rank) < 0) {
-    return submission.TurnAway(Ended());
-  }
-  GroupState& epoch = *found->second.epoch;
-  const int member = found->second.RankOf(rank);
+void GroupTable::Submit(WorldRank rank, Submission submission, absl::Time now) {
+  GroupState* group = Find(submission.group);
+  const int member = group != nullptr ? group->view().FromWorld(rank) : -1;
+  if (member < 0) return submission.TurnAway(Ended());
   // A worker that has yet to make the subgroup would drop the call's frames.
-  if (submission.descriptor.collective != Collective::kSubgroup &&
-      !epoch.calls().empty() &&
-      epoch.calls().front().AnyDescriptor(epoch.view()).collective ==
+  if (submission.group != 0 &&
+      submission.descriptor.collective != Collective::kSubgroup &&
+      !group->calls().empty() &&
+      group->calls().front().AnyDescriptor(group->view()).collective ==
           Collective::kSubgroup) {
-    epoch.Abort(member, "it made a call before all members had come", now);
+    group->Abort(member, "it made a call before all members had come", now);
   }
-  epoch.Submit(member, std::move(submission), now);
+  group->Submit(member, std::move(submission), now);
 }
 
-void GroupTable::Cancel(int rank, const CallBuffers& buffers, absl::Time now) {
-  world_.Cancel(rank, buffers, now);
-  for (auto& [key, subgroup] : subgroups_) {
-    const int member = subgroup.RankOf(rank);
-    if (member >= 0) subgroup.epoch->Cancel(member, buffers, now);
-  }
-}
-
-void GroupTable::Abort(int rank, uint64_t key, absl::string_view reason,
+void GroupTable::Abort(WorldRank rank, uint64_t key, absl::string_view reason,
                        absl::Time now) {
-  if (key == 0) return world_.Abort(rank, reason, now);
-  const auto found = subgroups_.find(key);
-  if (found == subgroups_.end() || found->second.RankOf(rank) < 0) return;
-  found->second.epoch->Abort(found->second.RankOf(rank), reason, now);
+  GroupState* group = Find(key);
+  const int member = group != nullptr ? group->view().FromWorld(rank) : -1;
+  if (member >= 0) group->Abort(member, reason, now);
 }
 
-void GroupTable::Leave(int rank, absl::string_view how, absl::Time now) {
-  Spread(family_, {rank, std::string(how), how == kLeft}, now);
-  world_.Leave(rank, how, now);
+void GroupTable::Cancel(WorldRank rank, const CallBuffers& buffers,
+                        absl::Time now) {
+  for (auto& [key, group] : groups_) {
+    const int member = group.state->view().FromWorld(rank);
+    if (member >= 0) group.state->Cancel(member, buffers, now);
+  }
 }
 
-void GroupTable::Receive(int worker_id, uint64_t key, Frame::Body body,
+void GroupTable::ExtendTimeouts(WorldRank rank, absl::Duration by) {
+  for (auto& [key, group] : groups_) {
+    const int member = group.state->view().FromWorld(rank);
+    if (member >= 0) group.state->ExtendTimeouts(member, by);
+  }
+}
+
+void GroupTable::Receive(WorkerId from, uint64_t key, Frame::Body body,
                          absl::Time now) {
-  if (key == world_.view().key) {
-    if (const auto* departure = DepartureIn(body, world_.view(), worker_id)) {
-      Spread(family_, *departure, now);
-    } else if (std::holds_alternative<Goodbye>(body)) {
-      for (auto& entry : subgroups_) {
-        entry.second.epoch->Receive(worker_id, body, now);
-      }
-    }
-    return world_.Receive(worker_id, std::move(body), now);
-  }
-  if (!lost_workers_.empty() && IsCreation(body)) RepeatLoss(worker_id, key);
-  if (const auto* refusal = std::get_if<Refusal>(&body)) {
+  if (key == world().view().key) {
+    key = 0;
+  } else if (key == 0) {
+    return;
+  } else if (const auto* refusal = std::get_if<Refusal>(&body)) {
     return OnRefusal(key, *refusal, now);
+  } else if (!lost_workers_.empty() && IsCreation(body)) {
+    RepeatLoss(from, key);
   }
-  const auto found = subgroups_.find(key);
-  if (found == subgroups_.end()) {
-    return ReceiveUnknown(worker_id, key, std::move(body), now);
+  const auto found = groups_.find(key);
+  if (found == groups_.end())
+    return ReceiveUnknown(from, key, std::move(body), now);
+
+  GroupState& group = *found->second.state;
+  const GroupView& view = group.view();
+  if (const auto* departure = std::get_if<Departure>(&body);
+      departure != nullptr &&
+      view.IsOn(view.FindWorker(from), departure->rank)) {
+    DepartFromChildren(found->second, view.ToWorld(departure->rank), *departure,
+                       now);
+  } else if (key == 0 && std::holds_alternative<Goodbye>(body)) {
+    for (auto& entry : groups_) entry.second.state->Receive(from, body, now);
+    return;
   }
-  Subgroup& subgroup = found->second;
-  if (const auto* departure =
-          DepartureIn(body, subgroup.epoch->view(), worker_id)) {
-    Departure in_world = *departure;
-    in_world.rank = subgroup.ranks[departure->rank];
-    Spread(subgroup.family, in_world, now);
-  }
-  subgroup.epoch->Receive(worker_id, std::move(body), now);
+  group.Receive(from, std::move(body), now);
 }
 
 // A worker that was given up may not know, if its links were down at the time.
-void GroupTable::RepeatLoss(int worker_id, uint64_t key) {
-  const GroupView& world = world_.view();
+void GroupTable::RepeatLoss(WorkerId to, uint64_t key) {
+  const GroupView& view = world().view();
   for (const auto& [id, why] : lost_workers_) {
-    if (id != worker_id) continue;
-    const int worker = world.FindWorker(id);
-    const std::vector<int> ranks = world.RanksOn(worker);
-    const std::string message = absl::StrCat(
-        "Peer lost in group \"", world.name, "\": ", world.Describe(ranks),
-        " cannot be reached, as ", world.workers[worker].task, " ", why, ".");
-    outbox_.Send(id, {key, world.epoch,
-                      Break{Carrying(absl::UnavailableError(message),
-                                     Fault(absl::StatusCode::kUnavailable,
-                                           message, ranks))}});
+    if (id != to) continue;
+    const absl::Status loss =
+        view.BlameUnreachable(view.RanksOn(view.FindWorker(id)), why);
+    context_.outbox.Send(
+        id, {key, view.epoch,
+             Break{Carrying(absl::UnavailableError(loss.message()), loss)}});
   }
 }
 
 // Until a subgroup's members have all met, a peer can only have asked to meet
 // or given up. All else is for one that has ended here.
-void GroupTable::ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body,
+void GroupTable::ReceiveUnknown(WorkerId from, uint64_t key, Frame::Body body,
                                 absl::Time now) {
-  const GroupView& world = world_.view();
-  if (const auto* stall_query = std::get_if<StallQuery>(&body)) {
-    StallReport stall_report{.id = stall_query->id, .no_such_group = true};
-    for (const int rank : world.RanksOn(world.self)) {
-      if (auto stalled = FindStallOutside(key, rank, now))
-        stall_report.stalled_ranks.push_back(*std::move(stalled));
+  const GroupView& view = world().view();
+  if (const auto* query = std::get_if<StallQuery>(&body)) {
+    StallReport report{.id = query->id, .no_such_group = true};
+    for (const int rank : view.RanksOn(view.self)) {
+      if (auto stalled = FindStallOutside(key, WorldRank{rank}, now))
+        report.stalled_ranks.push_back(*std::move(stalled));
     }
-    outbox_.Send(worker_id, {key, world.epoch, std::move(stall_report)});
+    context_.outbox.Send(from, {key, view.epoch, std::move(report)});
   } else if (const absl::Status error = BreakageIn(body); !error.ok()) {
     attempts_.NoteFailure(key, {error, now});
-    std::erase_if(early_,
-                  [key](const EarlyFrame& early) { return early.key == key; });
+    DropEarlyFrames(key);
   } else if (IsCreation(body) && !attempts_.HasFailed(key)) {
     if (early_.size() == size_t{16} * kMaxSubgroups) early_.pop_front();
-    early_.push_back({worker_id, key, std::move(body)});
+    early_.push_back({from, key, std::move(body)});
   }
 }
 
 std::optional<StallReport::StalledRank> GroupTable::FindStallOutside(
-    uint64_t key, int rank, absl::Time now) const {
+    uint64_t key, WorldRank rank, absl::Time now) const {
   std::optional<StallReport::StalledRank> found;
-  const GroupState* own = Find(key);
-  ForEach([&](const GroupState& epoch) {
-    const GroupView& view = epoch.view();
-    const std::vector<int> member = view.FromWorld({rank});
-    if (&epoch == own || epoch.broken() || member.empty()) return;
-    auto stalled = epoch.stall_inspector().ExplainBusy(
-        member.front() - view.local().first_rank, now);
+  for (const auto& [other, group] : groups_) {
+    const GroupState& state = *group.state;
+    const int member = state.view().FromWorld(rank);
+    if (other == key || state.broken() || member < 0) continue;
+    auto stalled =
+        state.stall_inspector().ExplainBusy(state.view().LocalOf(member), now);
     if (stalled && (!found || !stalled->absent)) found = std::move(stalled);
-  });
+  }
   const absl::Status cause = last_errors_.Of(rank);
   if (found || cause.ok()) return found;
   const absl::string_view message = cause.message();
@@ -447,90 +341,68 @@ std::optional<StallReport::StalledRank> GroupTable::FindStallOutside(
       true, RanksAtFault(cause)};
 }
 
-StallInspector::Elsewhere GroupTable::Outside(uint64_t key) const {
-  return [this, key](int rank, absl::Time now) {
-    return FindStallOutside(key, rank, now);
-  };
+bool GroupTable::IsNeeded(WorkerId id) const {
+  const int worker = world().view().FindWorker(id);
+  return worker >= 0 && !world().departures().AllOn(worker);
 }
 
-void GroupTable::LoseWorker(int worker_id, absl::string_view why,
+void GroupTable::LoseWorker(WorkerId id, absl::string_view why,
                             absl::Time now) {
-  const GroupView& world = world_.view();
-  const int worker = world.FindWorker(worker_id);
-  if (worker < 0 || world_.has_exited(worker)) return;
+  if (!IsNeeded(id)) return;
   if (std::none_of(lost_workers_.begin(), lost_workers_.end(),
-                   [&](const auto& lost) { return lost.first == worker_id; })) {
-    lost_workers_.emplace_back(worker_id, why);
+                   [&](const auto& lost) { return lost.first == id; })) {
+    lost_workers_.emplace_back(id, why);
   }
-  world_.LoseWorker(worker_id, why, now);
-  for (auto& entry : subgroups_)
-    entry.second.epoch->LoseWorker(worker_id, why, now);
+  for (auto& [key, group] : groups_) group.state->LoseWorker(id, why, now);
 }
 
-void GroupTable::LoseLink(int worker_id, absl::string_view why,
-                          absl::Time now) {
-  const int worker = world_.view().FindWorker(worker_id);
-  if (worker < 0 || world_.has_exited(worker)) return;
-  lost_links_.try_emplace(worker_id, why);
-  world_.LoseLink(worker_id, why, now);
-  for (auto& entry : subgroups_)
-    entry.second.epoch->LoseLink(worker_id, why, now);
+void GroupTable::LoseLink(WorkerId id, absl::string_view why, absl::Time now) {
+  if (!IsNeeded(id)) return;
+  lost_links_.try_emplace(id, why);
+  for (auto& [key, group] : groups_) group.state->LoseLink(id, why, now);
 }
 
 void GroupTable::Fail(const absl::Status& error, absl::Time now) {
   failure_.Update(error);
-  world_.Fail(error, now);
-  for (auto& entry : subgroups_) entry.second.epoch->Fail(error, now);
+  for (auto& [key, group] : groups_) group.state->Fail(error, now);
 }
 
 bool GroupTable::Advance(absl::Time now) {
-  bool progressed = world_.Advance(now);
-  for (auto& entry : subgroups_) progressed |= entry.second.epoch->Advance(now);
+  bool progressed = false;
+  for (auto& [key, group] : groups_) progressed |= group.state->Advance(now);
   return progressed;
 }
 
 void GroupTable::Tick(absl::Time now) {
-  world_.Tick(now);
-  for (auto& entry : subgroups_) entry.second.epoch->Tick(now);
-}
-
-void GroupTable::ExtendTimeouts(int rank, absl::Duration by) {
-  world_.ExtendTimeouts(rank, by);
-  for (auto& [key, subgroup] : subgroups_) {
-    const int member = subgroup.RankOf(rank);
-    if (member >= 0) subgroup.epoch->ExtendTimeouts(member, by);
-  }
-}
-
-bool GroupTable::AreAllBroken() const {
-  bool broken = true;
-  ForEach([&](const GroupState& epoch) { broken &= epoch.broken(); });
-  return broken;
+  for (auto& [key, group] : groups_) group.state->Tick(now);
 }
 
 void GroupTable::ForEach(
     absl::FunctionRef<void(const GroupState&)> visit) const {
-  visit(world_);
-  for (const auto& entry : subgroups_) visit(*entry.second.epoch);
+  for (const auto& [key, group] : groups_) visit(*group.state);
+}
+
+bool GroupTable::AreAllBroken() const {
+  return std::all_of(groups_.begin(), groups_.end(), [](const auto& entry) {
+    return entry.second.state->broken();
+  });
 }
 
 bool GroupTable::in_call() const {
-  return world_.in_call() || std::any_of(subgroups_.begin(), subgroups_.end(),
-                                         [](const auto& entry) {
-                                           return entry.second.epoch->in_call();
-                                         });
+  return std::any_of(groups_.begin(), groups_.end(), [](const auto& entry) {
+    return entry.second.state->in_call();
+  });
 }
 
 absl::Status GroupTable::CheckAvailable(int count) const {
-  const std::map<int, Departure>& departures = family_.departures;
+  const auto& left = world().departures().oldest_first();
   const bool orderly =
-      std::all_of(departures.begin(), departures.end(),
-                  [](const auto& entry) { return entry.second.orderly; });
-  const bool enough =
-      std::cmp_less_equal(count + departures.size(), world_.view().size());
+      std::all_of(left.begin(), left.end(),
+                  [](const auto& entry) { return entry.departure.orderly; });
+  const bool enough = count + std::ssize(left) <= world().view().size();
   return orderly && enough && lost_workers_.empty() && failure_.ok()
              ? absl::OkStatus()
-             : world_.error();
+             : world().error();
 }
 
 }  // namespace muster::collectives

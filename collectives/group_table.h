@@ -1,13 +1,11 @@
 // One worker's groups for one epoch: the world, which all replicas connect to,
 // and its subgroups. It routes calls and frames to the right GroupState, and
-// tells all of them when a replica or a worker is gone. A state machine, as
-// GroupState is.
+// tells all of them when a replica or a worker is gone. It is a state machine,
+// as they are, and a Worker owns it.
 //
 // A subgroup needs no resolver, as its members work out the same key by
 // themselves (attempts.h). A replica that leaves a group leaves all subgroups
 // of it, made or yet to be made.
-//
-// Ranks here are the world's.
 
 #ifndef MUSTER_COLLECTIVES_GROUP_TABLE_H_
 #define MUSTER_COLLECTIVES_GROUP_TABLE_H_
@@ -24,36 +22,11 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
-#include "absl/time/time.h"
 #include "collectives/attempts.h"
-#include "collectives/first_cause.h"
-#include "collectives/flight_recorder.h"
-#include "collectives/frame.h"
 #include "collectives/group_state.h"
-#include "collectives/group_view.h"
+#include "collectives/subgroup.h"
 
 namespace muster::collectives {
-
-// A replica's place in a subgroup.
-struct Opening {
-  uint64_t key = 0;
-  int rank = 0;
-  std::vector<int> ranks;  // Every member's in the world.
-  int64_t inline_bytes = 0;
-};
-
-// The subgroup that a replica asks for.
-struct SubgroupSpec {
-  uint64_t parent = 0;
-  std::vector<int> ranks;
-  std::string name;
-  // The replica's own reason why it cannot be made.
-  absl::Status refusal;
-};
-
-// The call in which a subgroup's members meet. Each submits it after Open.
-Submission CreationOf(const Opening& opening);
 
 class GroupTable {
  public:
@@ -63,9 +36,8 @@ class GroupTable {
     absl::Duration delay;  // Before the replica may be told.
   };
 
-  // As GroupState.
-  GroupTable(GroupView world, Outbox& outbox, FlightRecorder& recorder,
-             ThreadPool& pool, Gpus* gpus);
+  // `context` must outlive it.
+  GroupTable(GroupView world, const GroupContext& context);
   GroupTable(const GroupTable&) = delete;
   GroupTable& operator=(const GroupTable&) = delete;
 
@@ -73,29 +45,31 @@ class GroupTable {
   //
   // If it `may_wait`, Open gives no answer to a replica that has come too late
   // for an attempt that the others may repeat. Ask again, for up to kRetryWait.
-  std::optional<Answer> Open(int rank, const SubgroupSpec& spec, bool may_wait,
-                             absl::Time now);
-  void Close(int rank, uint64_t key, absl::string_view how, absl::Time now);
-  void Submit(int rank, Submission submission, absl::Time now);
-  void Cancel(int rank, const CallBuffers& buffers, absl::Time now);
-  void Abort(int rank, uint64_t key, absl::string_view reason, absl::Time now);
-  void Leave(int rank, absl::string_view how, absl::Time now);
+  std::optional<Answer> Open(WorldRank rank, const SubgroupSpec& spec,
+                             bool may_wait, absl::Time now);
+  void Leave(WorldRank rank, uint64_t key, absl::string_view how,
+             absl::Time now);
+  void Submit(WorldRank rank, Submission submission, absl::Time now);
+  void Abort(WorldRank rank, uint64_t key, absl::string_view reason,
+             absl::Time now);
 
   // As those of GroupState, for every group.
-  void Receive(int worker_id, uint64_t key, Frame::Body body, absl::Time now);
-  void LoseWorker(int worker_id, absl::string_view why, absl::Time now);
-  void LoseLink(int worker_id, absl::string_view why, absl::Time now);
+  void Cancel(WorldRank rank, const CallBuffers& buffers, absl::Time now);
+  void ExtendTimeouts(WorldRank rank, absl::Duration by);
+  void Receive(WorkerId from, uint64_t key, Frame::Body body, absl::Time now);
+  void LoseWorker(WorkerId id, absl::string_view why, absl::Time now);
+  void LoseLink(WorkerId id, absl::string_view why, absl::Time now);
   void Fail(const absl::Status& error, absl::Time now);
   bool Advance(absl::Time now);
   void Tick(absl::Time now);
-  void ExtendTimeouts(int rank, absl::Duration by);
 
   // For an error of a request that has reached no subgroup: notes that the
   // replica is told it, and counts its ranks in the parent.
-  absl::Status Tell(int rank, uint64_t parent, const absl::Status& error,
+  absl::Status Tell(WorldRank rank, uint64_t parent, const absl::Status& error,
                     absl::Time now);
 
-  const GroupState& world() const { return world_; }
+  const GroupState& world() const { return *groups_.begin()->second.state; }
+  // The world comes first.
   void ForEach(absl::FunctionRef<void(const GroupState&)> visit) const;
   bool AreAllBroken() const;
   // Whether a local replica is in any call.
@@ -106,73 +80,58 @@ class GroupTable {
   absl::Status CheckAvailable(int count) const;
 
  private:
-  // What passes from a group to its subgroups.
-  struct Family {
-    std::map<int, Departure> departures;  // By rank.
-    std::vector<int> oldest_first;        // Those ranks.
+  struct Group {
+    std::unique_ptr<GroupState> state;
     std::set<uint64_t> children;
-  };
-
-  struct Subgroup {
-    // The rank in this subgroup, or -1.
-    int RankOf(int world_rank) const;
-
-    std::unique_ptr<GroupState> epoch;
-    std::vector<int> ranks;
-    // The local members that have opened it and not left. It ends with the last
-    // of them, and so never before its own subgroups.
-    std::set<int> present;
+    // The rest is of subgroups. One ends with the last of the local members
+    // that have opened it and not left, and so never before its children.
+    Group* parent = nullptr;
+    std::set<WorldRank> present;
     int opened = 0;
-    Family* parent = nullptr;
-    Family family;
   };
 
   // A peer's row for a subgroup that no local replica has made yet.
   struct EarlyFrame {
-    int worker_id = 0;
+    WorkerId from{};
     uint64_t key = 0;
     Frame::Body body;
   };
 
   // Null if it has ended here.
-  const GroupState* Find(uint64_t key) const;
-  Family& FamilyOf(uint64_t key);
+  GroupState* Find(uint64_t key) const;
+  // Whether the worker is in the world, and some of its replicas still are.
+  bool IsNeeded(WorkerId id) const;
   // As `look` in Attempts::Take.
   std::optional<absl::Status> LookUp(uint64_t key) const;
-  GroupView ViewOf(const GroupView& parent, const std::vector<int>& ranks,
-                   absl::string_view name) const;
-  void Refuse(const GroupView& view, const Refusal& refusal, absl::Time now);
-  void OnRefusal(uint64_t key, const Refusal& refusal, absl::Time now);
-  Opening Enter(int rank, Family& parent, GroupView view, absl::Time now);
+  Group& Add(uint64_t key, GroupView view);
+  Opening Enter(WorldRank rank, Group& parent, GroupView view, absl::Time now);
   // Tells a new subgroup what has happened before.
   void CatchUp(uint64_t key, absl::Time now);
-  void RepeatLoss(int worker_id, uint64_t key);
-  void ReceiveUnknown(int worker_id, uint64_t key, Frame::Body body,
+  void DropEarlyFrames(uint64_t key);
+  void Refuse(const GroupView& view, const Refusal& refusal, absl::Time now);
+  void OnRefusal(uint64_t key, const Refusal& refusal, absl::Time now);
+  void RepeatLoss(WorkerId to, uint64_t key);
+  void ReceiveUnknown(WorkerId from, uint64_t key, Frame::Body body,
                       absl::Time now);
   // What keeps a local replica from the calls of the group with this key.
   std::optional<StallReport::StalledRank> FindStallOutside(
-      uint64_t key, int rank, absl::Time now) const;
-  StallInspector::Elsewhere Outside(uint64_t key) const;
-  // Records a departure from a group, and tells its subgroups. Returns whether
-  // that was news.
-  bool Spread(Family& family, const Departure& departure, absl::Time now);
-  void TellOfDeparture(uint64_t key, const Departure& departure,
-                       absl::Time now);
+      uint64_t key, WorldRank rank, absl::Time now) const;
+  // These two ignore the rank in `departure`. The first is for a group's
+  // subgroups, and the second for one group and its subgroups.
+  void DepartFromChildren(Group& group, WorldRank rank,
+                          const Departure& departure, absl::Time now);
+  void Depart(uint64_t key, WorldRank rank, Departure departure,
+              absl::Time now);
 
-  Outbox& outbox_;
-  FlightRecorder& recorder_;
-  ThreadPool& pool_;
-  Gpus* const gpus_;
+  const GroupContext& context_;
   LastErrors last_errors_;
-  GroupState world_;
-  Family family_;
-  std::map<uint64_t, Subgroup> subgroups_;
   Attempts attempts_;
+  std::map<uint64_t, Group> groups_;
   std::deque<EarlyFrame> early_;
 
   // What a subgroup that is made later must hear of too.
-  std::map<int, std::string> lost_links_;
-  std::vector<std::pair<int, std::string>> lost_workers_;  // Oldest first.
+  std::map<WorkerId, std::string> lost_links_;
+  std::vector<std::pair<WorkerId, std::string>> lost_workers_;  // Oldest first.
   absl::Status failure_;
 };
 

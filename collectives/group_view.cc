@@ -10,17 +10,17 @@
 
 namespace muster::collectives {
 
-void GroupView::Add(int worker_id, std::string task, Member member) {
-  if (workers.empty() || workers.back().id != worker_id) {
+void GroupView::Add(WorkerId id, std::string task, Member member) {
+  if (workers.empty() || workers.back().id != id) {
     workers.push_back(
-        {.id = worker_id, .task = std::move(task), .first_rank = size()});
+        {.id = id, .task = std::move(task), .first_rank = size()});
   }
   ++workers.back().ranks;
   member.worker = num_workers() - 1;
   members.push_back(std::move(member));
 }
 
-int GroupView::FindWorker(int id) const {
+int GroupView::FindWorker(WorkerId id) const {
   const auto found = std::partition_point(
       workers.begin(), workers.end(),
       [id](const Worker& worker) { return worker.id < id; });
@@ -34,14 +34,28 @@ std::vector<int> GroupView::RanksOn(int worker) const {
   return ranks;
 }
 
-std::vector<int> GroupView::FromWorld(absl::Span<const int> world_ranks) const {
+std::vector<int> GroupView::WorldRanks() const {
+  std::vector<int> ranks;
+  ranks.reserve(members.size());
+  for (const Member& member : members)
+    ranks.push_back(ToInt(member.world_rank));
+  return ranks;
+}
+
+int GroupView::FromWorld(WorldRank rank) const {
+  const auto found = std::partition_point(
+      members.begin(), members.end(),
+      [rank](const Member& member) { return member.world_rank < rank; });
+  if (found == members.end() || found->world_rank != rank) return -1;
+  return static_cast<int>(found - members.begin());
+}
+
+std::vector<int> GroupView::MembersAmong(
+    absl::Span<const int> world_ranks) const {
   std::vector<int> ranks;
   for (const int world_rank : world_ranks) {
-    const auto found = std::partition_point(
-        members.begin(), members.end(),
-        [&](const Member& member) { return member.world_rank < world_rank; });
-    if (found != members.end() && found->world_rank == world_rank)
-      ranks.push_back(static_cast<int>(found - members.begin()));
+    if (const int rank = FromWorld(WorldRank{world_rank}); rank >= 0)
+      ranks.push_back(rank);
   }
   return ranks;
 }
@@ -66,6 +80,30 @@ std::string GroupView::Describe(absl::Span<const int> ranks) const {
   }
   return absl::StrCat(FormatRanks(ranks), " (", absl::StrJoin(tasks, ", "),
                       ")");
+}
+
+absl::Status GroupView::Blame(absl::StatusCode code, absl::string_view headline,
+                              absl::Span<const int> ranks,
+                              absl::string_view action) const {
+  return Fault(code,
+               absl::StrCat(headline, " in group \"", name,
+                            "\": ", Describe(ranks), " ", action, "."),
+               ranks);
+}
+
+absl::Status GroupView::BlameUnreachable(absl::Span<const int> ranks,
+                                         absl::string_view why) const {
+  return BlameLoss(
+      ranks,
+      absl::StrCat("cannot be reached, as ",
+                   workers[members[ranks.front()].worker].task, " ", why));
+}
+
+absl::Status GroupView::BlameBadFrame(int worker,
+                                      absl::string_view frame) const {
+  return BlameLoss(RanksOn(worker),
+                   absl::StrCat("cannot be trusted, as ", workers[worker].task,
+                                " sent ", frame));
 }
 
 }  // namespace muster::collectives

@@ -9,9 +9,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "collectives/call.h"
 #include "collectives/group_view.h"
 #include "collectives/plan.h"
-#include "collectives/roll_call.h"
 #include "collectives/thread_pool.h"
 
 namespace muster::collectives {

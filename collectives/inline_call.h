@@ -7,9 +7,9 @@
 #include <cstdint>
 
 #include "collectives/bytes.h"
+#include "collectives/call.h"
 #include "collectives/group_view.h"
 #include "collectives/plan.h"
-#include "collectives/roll_call.h"
 
 namespace muster::collectives {
 

@@ -5,57 +5,55 @@
 namespace muster::collectives {
 namespace {
 
-bool Wants(const Call& recv, const SendRequest& send_request) {
-  return recv.partner == kAll || recv.partner == send_request.rank;
+bool Wants(const Call& recv, const SendRequest& request) {
+  return recv.partner == kAll || recv.partner == request.rank;
 }
 
-int64_t FootprintOf(const SendRequest& send_request) {
-  return FootprintOf(*send_request.descriptor) +
-         (send_request.input ? send_request.input->size() : 0);
+int64_t FootprintOf(const SendRequest& request) {
+  return FootprintOf(*request.descriptor) +
+         (request.input ? request.input->size() : 0);
 }
 
 }  // namespace
 
-Call* MatchQueue::Post(SendRequest& send_request) {
-  const Address address(send_request.descriptor->root,
-                        send_request.descriptor->tag);
-  Box& box = boxes_[address];
-  const auto found = std::find_if(
-      box.recvs.begin(), box.recvs.end(),
-      [&](const Call* recv) { return Wants(*recv, send_request); });
-  if (found == box.recvs.end()) {
-    bytes_from_[send_request.rank] += FootprintOf(send_request);
-    box.sends.push_back(std::move(send_request));
+Call* MatchQueue::AddSend(SendRequest& request) {
+  const Address address(request.descriptor->root, request.descriptor->tag);
+  Queue& queue = queues_[address];
+  const auto found =
+      std::find_if(queue.recvs.begin(), queue.recvs.end(),
+                   [&](const Call* recv) { return Wants(*recv, request); });
+  if (found == queue.recvs.end()) {
+    bytes_from_[request.rank] += FootprintOf(request);
+    queue.sends.push_back(std::move(request));
     return nullptr;
   }
   Call* recv = *found;
-  box.recvs.erase(found);
-  Tidy(address);
+  queue.recvs.erase(found);
+  EraseIfEmpty(address);
   return recv;
 }
 
-std::optional<SendRequest> MatchQueue::Ask(int rank, Call& recv) {
+std::optional<SendRequest> MatchQueue::AddRecv(int rank, Call& recv) {
   const Address address(rank, recv.table[rank]->tag);
-  Box& box = boxes_[address];
-  const auto found = std::find_if(box.sends.begin(), box.sends.end(),
-                                  [&](const SendRequest& send_request) {
-                                    return Wants(recv, send_request);
-                                  });
-  if (found == box.sends.end()) {
-    box.recvs.push_back(&recv);
+  Queue& queue = queues_[address];
+  const auto found = std::find_if(
+      queue.sends.begin(), queue.sends.end(),
+      [&](const SendRequest& request) { return Wants(recv, request); });
+  if (found == queue.sends.end()) {
+    queue.recvs.push_back(&recv);
     return std::nullopt;
   }
-  SendRequest send_request = std::move(*found);
-  box.sends.erase(found);
-  bytes_from_[send_request.rank] -= FootprintOf(send_request);
-  Tidy(address);
-  return send_request;
+  SendRequest request = std::move(*found);
+  queue.sends.erase(found);
+  bytes_from_[request.rank] -= FootprintOf(request);
+  EraseIfEmpty(address);
+  return request;
 }
 
-void MatchQueue::Withdraw(int rank, const Call& recv) {
+void MatchQueue::RemoveRecv(int rank, const Call& recv) {
   const Address address(rank, recv.table[rank]->tag);
-  std::erase(boxes_[address].recvs, &recv);
-  Tidy(address);
+  std::erase(queues_[address].recvs, &recv);
+  EraseIfEmpty(address);
 }
 
 int64_t MatchQueue::BytesFrom(int rank) const {
@@ -68,9 +66,9 @@ Call* MatchQueue::TakeSend(int64_t id) {
   return entry.empty() ? nullptr : entry.mapped();
 }
 
-void MatchQueue::Tidy(const Address& address) {
-  const Box& box = boxes_[address];
-  if (box.sends.empty() && box.recvs.empty()) boxes_.erase(address);
+void MatchQueue::EraseIfEmpty(const Address& address) {
+  const Queue& queue = queues_[address];
+  if (queue.sends.empty() && queue.recvs.empty()) queues_.erase(address);
 }
 
 }  // namespace muster::collectives

@@ -1,7 +1,7 @@
 // Where Sends and Recvs wait for each other. They match at the receiver's
 // worker, first in, first out per tag.
 //
-// A GroupState owns it, and only its thread may call it.
+// PointToPoint owns it, and only its thread may call it.
 
 #ifndef MUSTER_COLLECTIVES_MATCH_QUEUE_H_
 #define MUSTER_COLLECTIVES_MATCH_QUEUE_H_
@@ -12,8 +12,8 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "collectives/call.h"
 #include "collectives/frame.h"
-#include "collectives/roll_call.h"
 
 namespace muster::collectives {
 
@@ -21,28 +21,28 @@ class MatchQueue {
  public:
   // Each returns the oldest match, or else keeps its argument until there is
   // one. A send request that is matched is left as it was.
-  Call* Post(SendRequest& send_request);
-  std::optional<SendRequest> Ask(int rank, Call& recv);
+  Call* AddSend(SendRequest& request);
+  std::optional<SendRequest> AddRecv(int rank, Call& recv);
   // Forgets a Recv that has failed while it waited.
-  void Withdraw(int rank, const Call& recv);
+  void RemoveRecv(int rank, const Call& recv);
 
   // The memory that one rank's unmatched send requests occupy.
   int64_t BytesFrom(int rank) const;
 
   // Local Sends, by the id of their send request, until they have an ack.
-  void Expect(Call& send) { sends_[send.serial] = &send; }
+  void AwaitAck(Call& send) { sends_[send.serial] = &send; }
   Call* TakeSend(int64_t id);
 
  private:
   using Address = std::pair<int, int64_t>;  // A local rank, and a tag.
-  struct Box {
+  struct Queue {
     std::deque<SendRequest> sends;
     std::deque<Call*> recvs;
   };
 
-  void Tidy(const Address& address);
+  void EraseIfEmpty(const Address& address);
 
-  absl::flat_hash_map<Address, Box> boxes_;
+  absl::flat_hash_map<Address, Queue> queues_;
   absl::flat_hash_map<int, int64_t> bytes_from_;
   absl::flat_hash_map<int64_t, Call*> sends_;
 };

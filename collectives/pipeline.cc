@@ -113,7 +113,7 @@ void Pipeline::Receive(int worker, Segment segment) {
   early_bytes_[worker] += FootprintOf(segment);
   if (segment.stripe >= credit_to_[worker] ||
       early_bytes_[worker] > MostEarlyBytes(view_, worker)) {
-    Violate(worker, "more segments than it had been granted");
+    Reject(worker, "more segments than it had credit for");
     return;
   }
   const int64_t stripe = segment.stripe;
@@ -178,12 +178,12 @@ bool Pipeline::TryOpen(int64_t window) {
   const PassState& state = *std::find_if(
       passes_.begin(), passes_.end(),
       [next](const PassState& other) { return next < other.end_stripe; });
-  // Credits ride on rows and segments. One goes by itself only where those have
+  // Rows and segments carry credit. It goes by itself only where those have
   // not kept up, and it does so even if this worker cannot go on just now.
   const int64_t wanted = std::min(next + kCreditStripes / 2, state.end_stripe);
   for (const int worker : state.senders) {
     if (credit_to_[worker] < wanted)
-      Send(worker, Credit{id_, CreditFor(worker)});
+      outbox_.SendInGroup(view_, worker, Credit{id_, CreditFor(worker)});
   }
   // A stripe in place is as much work as one turn may have.
   if (std::ssize(open_) >= (state.in_place ? 1 : window)) return false;
@@ -235,7 +235,7 @@ void Pipeline::Accept(int worker, Segment segment) {
   Step* step = Find(id);
   if (step == nullptr ||
       !step->Accept(worker, segment.form, std::move(segment.bytes))) {
-    Violate(worker, "a segment that the plan does not have");
+    Reject(worker, "a segment that the plan does not have");
     return;
   }
   ready_.push_back(id);
@@ -246,8 +246,9 @@ int64_t Pipeline::Run(const StepId& id) {
   if (step == nullptr) return 0;
   const int64_t bytes =
       step->Run([&](int worker, Segment::Form form, Bytes segment) {
-        Send(worker, Segment{id_, id.stripe, id.block, form, std::move(segment),
-                             CreditFor(worker)});
+        outbox_.SendInGroup(view_, worker,
+                            Segment{id_, id.stripe, id.block, form,
+                                    std::move(segment), CreditFor(worker)});
       });
   if (step->done()) {
     Stripe& stripe = open_[id.stripe - retired_];
@@ -257,13 +258,8 @@ int64_t Pipeline::Run(const StepId& id) {
   return bytes;
 }
 
-void Pipeline::Send(int worker, Frame::Body body) {
-  outbox_.Send(view_.workers[worker].id,
-               {view_.key, view_.epoch, std::move(body)});
-}
-
-void Pipeline::Violate(int worker, absl::string_view what) {
-  if (violation_.status.ok()) violation_ = {worker, absl::InternalError(what)};
+void Pipeline::Reject(int worker, absl::string_view what) {
+  error_.Update(view_.BlameBadFrame(worker, what));
 }
 
 }  // namespace muster::collectives

@@ -1,4 +1,4 @@
-// The CPU engine's executor: runs plans one after another, in pipelined
+// Runs plans one after another, in pipelined
 // segments, sending and receiving at once.
 //
 // A pass is cut into stripes. Stripe n holds the n-th segment of every block
@@ -6,12 +6,12 @@
 // Stripes are numbered on from call to call, alike on every worker, so the
 // pipeline does not drain between calls and a frame needs no other address.
 //
-// A worker opens a stripe only when all that it sends to have granted it room.
+// A worker opens a stripe only when all that it sends to have given it credit.
 // So links are always read, yet memory stays bounded however large or many the
 // calls are. No cycle of waiting can form: credits reach past the stripe that
 // their sender is to open next, so the worker furthest behind can always go on.
 //
-// A GroupState owns it, and only its thread may call it.
+// A CpuEngine owns it, and only its thread may call it.
 
 #ifndef MUSTER_COLLECTIVES_PIPELINE_H_
 #define MUSTER_COLLECTIVES_PIPELINE_H_
@@ -25,10 +25,10 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "collectives/call.h"
 #include "collectives/frame.h"
 #include "collectives/group_view.h"
 #include "collectives/plan.h"
-#include "collectives/roll_call.h"
 #include "collectives/step.h"
 #include "collectives/thread_pool.h"
 
@@ -55,12 +55,8 @@ class Pipeline {
   // The next call that has nothing left to do on this worker, or null.
   Call* TakeFinished();
 
-  // The first frame that no sound peer would have sent, and who sent it.
-  struct Violation {
-    int worker = 0;
-    absl::Status status;
-  };
-  const Violation& violation() const { return violation_; }
+  // Set by the first frame that no sound peer would have sent.
+  const absl::Status& error() const { return error_; }
 
  private:
   // One pass of one call.
@@ -98,8 +94,7 @@ class Pipeline {
   void Open(const PassState& state);
   void Accept(int worker, Segment segment);
   int64_t Run(const StepId& id);
-  void Send(int worker, Frame::Body body);
-  void Violate(int worker, absl::string_view what);
+  void Reject(int worker, absl::string_view what);
 
   const int id_;
   const GroupView& view_;
@@ -115,13 +110,13 @@ class Pipeline {
   std::deque<Call*> finished_;
   absl::Time last_progress_;
 
-  // Segments of stripes that are granted but not yet open.
+  // Segments of stripes that have credit but are not yet open.
   std::multimap<int64_t, std::pair<int, Segment>> early_;
   // By worker.
   std::vector<int64_t> early_bytes_;
   std::vector<int64_t> credit_from_;
   std::vector<int64_t> credit_to_;
-  Violation violation_;
+  absl::Status error_;
 };
 
 }  // namespace muster::collectives

@@ -17,49 +17,27 @@ bool TakesOthersInputs(const Descriptor& descriptor) {
 
 }  // namespace
 
-void Submission::TurnAway(const absl::Status& error) const {
-  if (descriptor.collective == Collective::kCommit) {
-    buffers->Answer({.verdict = false}, {});
-  } else {
-    buffers->Fail(error);
-  }
-}
-
-const Descriptor& Call::AnyDescriptor(const GroupView& view) const {
-  int rank = view.local().first_rank;
-  while (table[rank] == nullptr) rank = (rank + 1) % view.size();
-  return *table[rank];
-}
-
-absl::Duration Call::Waited(absl::Time now) const {
-  absl::Duration longest;
-  for (const LocalParticipant& participant : participants) {
-    if (participant.buffers != nullptr)
-      longest = std::max(longest, now - participant.arrived);
-  }
-  return longest;
-}
-
 RollCall::RollCall(const GroupView& view)
     : view_(view),
+      activity_(view.local().ranks),
       loads_(view.local().ranks),
       unmatched_(view.local().ranks),
       row_bytes_(view.num_workers()) {}
 
 Call& RollCall::Enter(int rank, Submission submission, absl::Time now) {
-  const int local = rank - view_.local().first_rank;
+  const int local = view_.LocalOf(rank);
   Queue& queue = QueueOf(submission.key);
   Call& call = CallAt(queue, submission.key, queue.entered[local]++);
   --call.missing_locals;
   ++unmatched_[local];
-  // A result that rides is handed over whether or not the replica reads it. So
+  // An inline result is handed over whether or not the replica reads it. So
   // those that its own input does not bound take a pipeline, which waits for
   // the replica, once they could add up to more than it may have in flight.
   if (loads_[local].calls * view_.inline_bytes > kMaxBytesInFlight &&
       TakesOthersInputs(submission.descriptor)) {
     call.is_inline = false;
   }
-  LocalParticipant(call, rank, std::move(submission), now);
+  AddLocal(call, rank, std::move(submission), now);
   return call;
 }
 
@@ -67,13 +45,13 @@ Call& RollCall::EnterAlone(int rank, Submission submission, absl::Time now) {
   Call& call = NewCall();
   call.missing_rows = 1;
   call.partner = submission.descriptor.root;
-  LocalParticipant(call, rank, std::move(submission), now);
+  AddLocal(call, rank, std::move(submission), now);
   return call;
 }
 
-void RollCall::LocalParticipant(Call& call, int rank, Submission submission,
-                                absl::Time now) {
-  const int local = rank - view_.local().first_rank;
+void RollCall::AddLocal(Call& call, int rank, Submission submission,
+                        absl::Time now) {
+  const int local = view_.LocalOf(rank);
   if (submission.buffers != nullptr) {
     const int64_t footprint = submission.footprint();
     call.participants[local] = {std::move(submission.buffers), now,
@@ -90,6 +68,9 @@ void RollCall::LocalParticipant(Call& call, int rank, Submission submission,
   }
   call.table[rank] =
       std::make_shared<const Descriptor>(std::move(submission.descriptor));
+  if (call.table[rank]->collective == Collective::kSubgroup) return;
+  activity_[local] = {activity_[local].calls + 1,
+                      CallSummary(*call.table[rank], call.instance), now};
 }
 
 Row RollCall::MakeRow(Call& call) {
@@ -127,6 +108,10 @@ absl::StatusOr<Call*> RollCall::AddRow(int worker, Row row) {
   const GroupView::Worker& peer = view_.workers[worker];
   if (std::cmp_not_equal(row.descriptors.size(), peer.ranks)) {
     return absl::InternalError("a row with the wrong number of replicas");
+  }
+  for (const auto& descriptor : row.descriptors) {
+    if (descriptor->traits().point_to_point)
+      return absl::InternalError("a send as a row");
   }
   // A peer can be ahead by what its replicas have in flight, and by what they
   // have finished with the help of rows that are still on their way here.

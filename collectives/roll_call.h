@@ -18,103 +18,43 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "collectives/bytes.h"
-#include "collectives/call_buffers.h"
-#include "collectives/descriptor.h"
+#include "collectives/call.h"
+#include "collectives/flight_recorder.h"
 #include "collectives/frame.h"
 #include "collectives/group_view.h"
-#include "collectives/limits.h"
 
 namespace muster::collectives {
 
-// One replica's call, as its session hands it in.
-struct Submission {
-  // The daemon's memory that it takes up until it ends.
-  int64_t footprint() const {
-    return FootprintOf(descriptor) + (input ? input->size() : 0);
-  }
-  // Ends it on a group that is broken. A commit is then false, without a vote.
-  void TurnAway(const absl::Status& error) const;
-
-  Descriptor descriptor;
-  std::optional<int64_t> key;
-  absl::Duration timeout = kDefaultTimeout;
-  // The whole input, if it came with the call.
-  std::optional<Bytes> input;
-  std::shared_ptr<CallBuffers> buffers;
-  // The key of a subgroup, or 0 for the group that the replica connected to.
-  uint64_t group = 0;
-  // Whether the replica may make other calls before it looks at the result.
-  bool asynchronous = false;
-};
-
-// One instance, as far as this worker knows it.
-struct Call {
-  struct LocalParticipant {
-    // Null before the replica arrives, and once it has been answered.
-    std::shared_ptr<CallBuffers> buffers;
-    absl::Time arrived;
-    absl::Duration timeout;
-    int64_t footprint = 0;
-    bool asynchronous = false;
-  };
-
-  // Any descriptor that has arrived, a local one for choice.
-  const Descriptor& AnyDescriptor(const GroupView& view) const;
-  // How long the first local replica that is still in the call has waited.
-  absl::Duration Waited(absl::Time now) const;
-  bool HasRow(const GroupView::Worker& worker) const {
-    return table[worker.first_rank] != nullptr;
-  }
-
-  // Whether the rank takes part in the call, or may come to.
-  bool Concerns(int rank) const {
-    return !partner || table[rank] != nullptr || *partner == rank ||
-           (*partner == kAll && missing_rows > 0);
-  }
-
-  Instance instance;
-  // By rank. Null, or nothing, for what has not arrived.
-  Table table;
-  absl::InlinedVector<std::optional<Bytes>, 2> inputs;
-  // By local replica.
-  absl::InlinedVector<LocalParticipant, 1> participants;
-  int missing_locals = 0;
-  int missing_rows = 0;  // This worker's own included.
-  // Whether every row so far has brought its inputs.
-  bool is_inline = true;
-  EngineKind engine = EngineKind::kNone;
-  absl::Time agreed;  // When it got that.
-  // Of a Send or a Recv, which lacks one row until it is matched: the other
-  // rank, or kAll for any.
-  std::optional<int> partner;
-  // Differs for each call of the epoch on this worker.
-  int64_t serial = 0;
-  std::list<Call>::iterator position;
+// What a local replica has done in the group.
+struct Activity {
+  int64_t calls = 0;
+  CallSummary last;
+  absl::Time last_time;
 };
 
 class RollCall {
  public:
   explicit RollCall(const GroupView& view);
 
-  // Seats the replica in its next call of the key. The descriptor is valid, or
+  // Adds the replica to its next call of the key. The descriptor is valid, or
   // one from Refusing.
   Call& Enter(int rank, Submission submission, absl::Time now);
-  // Seats it in a Send or a Recv of its own, which others must match and drop.
+  // Starts a Send or a Recv of its own, which others must match and drop.
   Call& EnterAlone(int rank, Submission submission, absl::Time now);
 
-  // This worker's row, for a call in which the last seat was just taken.
+  // This worker's row, for a call in which the last local replica has just
+  // come.
   Row MakeRow(Call& call);
 
   // Adds a peer's row. The error says what no sound peer would have sent.
   absl::StatusOr<Call*> AddRow(int worker, Row row);
 
-  // Frees a seat, and returns its port.
+  // Takes a local replica out of the call, and returns its buffers if it was
+  // in.
   std::shared_ptr<CallBuffers> Release(Call& call, int local);
-  // Forgets a call whose table is complete and whose seats are free.
+  // Forgets a call whose table is complete and whose replicas are released.
   void Drop(const Call& call) { calls_.erase(call.position); }
   void Clear();
 
@@ -129,6 +69,8 @@ class RollCall {
   int64_t entered(int local) const {
     return ordered_.entered.empty() ? 0 : ordered_.entered[local];
   }
+
+  const Activity& activity(int local) const { return activity_[local]; }
 
   // What a local replica has in flight.
   struct Load {
@@ -145,7 +87,7 @@ class RollCall {
   struct Queue {
     std::deque<Call*> calls;  // Those whose tables are incomplete.
     int64_t completed = 0;
-    // How many calls each local replica, and each worker, has spoken in.
+    // How many calls each local replica, and each worker, has come to.
     std::vector<int64_t> entered;
     std::vector<int64_t> heard;
   };
@@ -153,8 +95,7 @@ class RollCall {
   Queue& QueueOf(std::optional<int64_t> key);
   Call& CallAt(Queue& queue, std::optional<int64_t> key, int64_t index);
   Call& NewCall();
-  void LocalParticipant(Call& call, int rank, Submission submission,
-                        absl::Time now);
+  void AddLocal(Call& call, int rank, Submission submission, absl::Time now);
   void CountRow(Call& call);
   int64_t RowFootprint(const Call& call, int worker) const;
 
@@ -163,6 +104,7 @@ class RollCall {
   int64_t serials_ = 0;
   Queue ordered_;
   absl::flat_hash_map<int64_t, Queue> keyed_;
+  std::vector<Activity> activity_;
   std::vector<Load> loads_;
   int in_flight_ = 0;
   std::vector<int> unmatched_;

@@ -16,7 +16,7 @@ namespace {
 // How long peers have to answer. A timeout is owed within a second.
 constexpr absl::Duration kTimeToAnswer = absl::Milliseconds(500);
 
-// A seat whose timeout has run out, or null.
+// A participant whose timeout has run out, or null.
 const Call::LocalParticipant* FindOverdue(const Call& call, absl::Time now) {
   for (const Call::LocalParticipant& participant : call.participants) {
     if (participant.buffers != nullptr &&
@@ -48,7 +48,7 @@ absl::Status StallInspector::Tick(absl::Time now) {
     if (slow == nullptr && call.Waited(now) >= kFirstWarning) slow = &call;
   }
 
-  // A timeout does not wait for the hearing of a mere warning.
+  // A timeout does not wait for the answers that a mere warning needs.
   const Call* current = inspection_ ? FindCall(inspection_->serial) : nullptr;
   if (overdue != nullptr) {
     if (current == nullptr || FindOverdue(*current, now) == nullptr) {
@@ -66,35 +66,34 @@ absl::Status StallInspector::Tick(absl::Time now) {
   return absl::OkStatus();
 }
 
-absl::Status StallInspector::OnReport(int worker, StallReport stall_report,
+absl::Status StallInspector::OnReport(int worker, StallReport report,
                                       absl::Time now) {
-  if (!inspection_ || stall_report.id != queries_ ||
-      inspection_->reports[worker]) {
+  if (!inspection_ || report.id != queries_ || inspection_->reports[worker]) {
     return absl::OkStatus();
   }
-  inspection_->reports[worker] = std::move(stall_report);
+  inspection_->reports[worker] = std::move(report);
   return --inspection_->awaited == 0 ? Close(now) : absl::OkStatus();
 }
 
-StallReport StallInspector::Answer(const StallQuery& stall_query,
+StallReport StallInspector::Answer(const StallQuery& query,
                                    absl::Time now) const {
-  StallReport stall_report{.id = stall_query.id};
+  StallReport report{.id = query.id};
   for (int local = 0; local < view_.local().ranks; ++local) {
-    const int world_rank =
-        view_.members[view_.local().first_rank + local].world_rank;
+    const WorldRank world_rank = view_.ToWorld(view_.RankOfLocal(local));
     std::optional<StalledRank> stalled = StallOf(local, now);
-    if (!stalled && roll_call_.IsAbsent(local, stall_query.instance)) {
+    if (!stalled && roll_call_.IsAbsent(local, query.instance)) {
       stalled = WaitOf(local, /*own_group=*/true);
       if (!stalled) stalled = elsewhere_(world_rank, now);
       if (!stalled) {
-        stalled = {world_rank, true, DescribeAbsence(activity_[local], now)};
+        stalled = {world_rank, true,
+                   DescribeAbsence(roll_call_.activity(local), now)};
       } else if (stalled->absent) {
         stalled->text.insert(0, "has not made the call; ");
       }
     }
-    if (stalled) stall_report.stalled_ranks.push_back(*std::move(stalled));
+    if (stalled) report.stalled_ranks.push_back(*std::move(stalled));
   }
-  return stall_report;
+  return report;
 }
 
 std::optional<StallInspector::StalledRank> StallInspector::ExplainBusy(
@@ -107,12 +106,12 @@ std::optional<StallInspector::StalledRank> StallInspector::ExplainBusy(
 // A replica that stalls in one call holds up those behind it as well.
 std::optional<StallInspector::StalledRank> StallInspector::StallOf(
     int local, absl::Time now) const {
-  const int rank = view_.local().first_rank + local;
+  const int rank = view_.RankOfLocal(local);
   for (const Call& call : roll_call_.calls()) {
     const auto& buffers = call.participants[local].buffers;
     if (buffers == nullptr || !buffers->Stalled(now)) continue;
     return StalledRank{
-        view_.members[rank].world_rank, false,
+        view_.ToWorld(rank), false,
         call.table[rank]->on_gpu
             ? "has made the call, but its CUDA stream has not got that far, "
               "or it is frozen"
@@ -125,7 +124,7 @@ std::optional<StallInspector::StalledRank> StallInspector::StallOf(
 // others may have gone on to the next call.
 std::optional<StallInspector::StalledRank> StallInspector::WaitOf(
     int local, bool own_group) const {
-  const int rank = view_.local().first_rank + local;
+  const int rank = view_.RankOfLocal(local);
   const Call* oldest = nullptr;
   std::set<int> awaited;
   for (const Call& call : roll_call_.calls()) {
@@ -137,16 +136,16 @@ std::optional<StallInspector::StalledRank> StallInspector::WaitOf(
     if (oldest == nullptr) oldest = &call;
     if (call.missing_rows == 0 || call.partner == kAll) continue;
     if (call.partner) {
-      awaited.insert(view_.members[*call.partner].world_rank);
+      awaited.insert(ToInt(view_.ToWorld(*call.partner)));
       continue;
     }
     for (int other = 0; other < view_.size() && oldest == &call; ++other) {
       if (call.table[other] == nullptr)
-        awaited.insert(view_.members[other].world_rank);
+        awaited.insert(ToInt(view_.ToWorld(other)));
     }
   }
   if (oldest == nullptr) return std::nullopt;
-  return StalledRank{view_.members[rank].world_rank,
+  return StalledRank{view_.ToWorld(rank),
                      true,
                      DescribeWait(*oldest, rank, own_group),
                      true,
@@ -161,12 +160,8 @@ std::string StallInspector::DescribeWait(const Call& call, int rank,
                                  ? Title(descriptor, call.instance)
                                  : Title(view_, descriptor, call.instance));
   }
-  std::vector<int> members;
-  members.reserve(view_.size());
-  for (const GroupView::Member& member : view_.members)
-    members.push_back(member.world_rank);
   return absl::StrCat("it waits to make the subgroup \"", view_.name,
-                      "\", with world ", FormatRanks(members));
+                      "\", with world ", FormatRanks(view_.WorldRanks()));
 }
 
 const Call* StallInspector::FindCall(int64_t serial) const {
@@ -179,17 +174,15 @@ const Call* StallInspector::FindCall(int64_t serial) const {
 void StallInspector::Open(const Call& call, absl::Time now) {
   // Nobody has made a call of that number, so all say what they did last.
   const Instance kUnmade = {.number = std::numeric_limits<int64_t>::max()};
-  const StallQuery stall_query = {++queries_,
-                                  call.partner ? kUnmade : call.instance};
+  const StallQuery query = {++queries_, call.partner ? kUnmade : call.instance};
   inspection_ = {.serial = call.serial, .closes = now + kTimeToAnswer};
   inspection_->reports.resize(view_.num_workers());
   for (int worker = 0; worker < view_.num_workers(); ++worker) {
     if (worker == view_.self) {
-      inspection_->reports[worker] = Answer(stall_query, now);
+      inspection_->reports[worker] = Answer(query, now);
     } else {
       ++inspection_->awaited;
-      outbox_.Send(view_.workers[worker].id,
-                   {view_.key, view_.epoch, stall_query});
+      outbox_.SendInGroup(view_, worker, query);
     }
   }
 }
@@ -236,10 +229,8 @@ std::vector<const StallInspector::StalledRank*> StallInspector::StalledRanksIn(
   for (int worker = 0; worker < view_.num_workers(); ++worker) {
     if (!closed.reports[worker]) continue;
     for (const StalledRank& stalled : closed.reports[worker]->stalled_ranks) {
-      for (const int rank : view_.FromWorld({stalled.rank})) {
-        if (view_.members[rank].worker == worker)
-          stalled_ranks[rank] = &stalled;
-      }
+      const int rank = view_.FromWorld(stalled.rank);
+      if (view_.IsOn(worker, rank)) stalled_ranks[rank] = &stalled;
     }
   }
   return stalled_ranks;
@@ -253,7 +244,8 @@ std::vector<bool> StallInspector::AwaitedBy(
   std::vector<bool> awaited(view_.size());
   std::vector<int> next;
   for (int rank = 0; rank < view_.size(); ++rank) {
-    if (call.Concerns(rank) && exits_[rank].error.ok()) next.push_back(rank);
+    if (call.Concerns(rank) && departures_.Find(rank) == nullptr)
+      next.push_back(rank);
   }
   while (!next.empty()) {
     const int rank = next.back();
@@ -261,7 +253,7 @@ std::vector<bool> StallInspector::AwaitedBy(
     if (awaited[rank]) continue;
     awaited[rank] = true;
     if (stalled_ranks[rank] == nullptr || call.table[rank] != nullptr) continue;
-    for (const int other : view_.FromWorld(stalled_ranks[rank]->waits_for))
+    for (const int other : view_.MembersAmong(stalled_ranks[rank]->waits_for))
       next.push_back(other);
   }
   return awaited;
@@ -273,7 +265,7 @@ std::vector<Finding> StallInspector::FindingsOf(
   const std::vector<bool> awaited = AwaitedBy(call, stalled_ranks);
   std::vector<Finding> findings;
   for (int rank = 0; rank < view_.size(); ++rank) {
-    const auto& stall_report = closed.reports[view_.members[rank].worker];
+    const auto& report = closed.reports[view_.members[rank].worker];
     const StalledRank* stalled = stalled_ranks[rank];
     const std::string text =
         stalled != nullptr ? Printable(stalled->text, kMaxReasonBytes) : "";
@@ -283,11 +275,11 @@ std::vector<Finding> StallInspector::FindingsOf(
       findings.push_back({rank, true, text});
     } else if (!awaited[rank]) {
       continue;
-    } else if (!exits_[rank].error.ok()) {
-      findings.push_back({rank, at_fault, exits_[rank].event});
-    } else if (!stall_report) {
+    } else if (const auto* left = departures_.Find(rank)) {
+      findings.push_back({rank, at_fault, left->event});
+    } else if (!report) {
       findings.push_back({rank, true, "its worker does not answer"});
-    } else if (stall_report->no_such_group) {
+    } else if (report->no_such_group) {
       findings.push_back({rank, at_fault,
                           absl::StrCat("has not made this subgroup",
                                        text.empty() ? "" : "; ", text)});

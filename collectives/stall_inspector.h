@@ -20,7 +20,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "collectives/flight_recorder.h"
+#include "collectives/departures.h"
 #include "collectives/frame.h"
 #include "collectives/group_view.h"
 #include "collectives/mismatch.h"
@@ -28,41 +28,28 @@
 
 namespace muster::collectives {
 
-// When a wait first earns a warning, and how long until the next.
-inline constexpr absl::Duration kFirstWarning = absl::Seconds(10);
-inline constexpr absl::Duration kNextWarning = absl::Seconds(60);
-
-// What has become of a rank. The error is OK until it leaves.
-struct Exit {
-  absl::Status error;  // For its partners.
-  std::string event;   // As in Departure.
-};
-
 class StallInspector {
  public:
   using StalledRank = StallReport::StalledRank;
-  // What keeps a local replica, by its world rank, outside this group's calls.
+  // What keeps a local replica outside this group's calls.
   using Elsewhere =
-      std::function<std::optional<StalledRank>(int, absl::Time now)>;
+      std::function<std::optional<StalledRank>(WorldRank, absl::Time now)>;
 
-  // `activity` is by local replica and `exits` by rank. All that it is given by
-  // reference must outlive it.
+  // All that it is given by reference must outlive it.
   StallInspector(const GroupView& view, const RollCall& roll_call,
-                 const std::vector<Activity>& activity,
-                 const std::vector<Exit>& exits, Elsewhere elsewhere,
+                 const Departures& departures, Elsewhere elsewhere,
                  Outbox& outbox)
       : view_(view),
         roll_call_(roll_call),
-        activity_(activity),
-        exits_(exits),
+        departures_(departures),
         elsewhere_(std::move(elsewhere)),
         outbox_(outbox) {}
 
   // These two return DEADLINE_EXCEEDED when the group must break.
   absl::Status Tick(absl::Time now);
-  absl::Status OnReport(int worker, StallReport stall_report, absl::Time now);
+  absl::Status OnReport(int worker, StallReport report, absl::Time now);
 
-  StallReport Answer(const StallQuery& stall_query, absl::Time now) const;
+  StallReport Answer(const StallQuery& query, absl::Time now) const;
   // For another group's stall inspection: the calls of this one that keep a
   // replica.
   std::optional<StalledRank> ExplainBusy(int local, absl::Time now) const;
@@ -95,8 +82,7 @@ class StallInspector {
 
   const GroupView& view_;
   const RollCall& roll_call_;
-  const std::vector<Activity>& activity_;
-  const std::vector<Exit>& exits_;
+  const Departures& departures_;
   const Elsewhere elsewhere_;
   Outbox& outbox_;
 

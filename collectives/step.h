@@ -13,12 +13,12 @@
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "collectives/bytes.h"
+#include "collectives/call.h"
 #include "collectives/call_buffers.h"
 #include "collectives/fold.h"
 #include "collectives/frame.h"
 #include "collectives/group_view.h"
 #include "collectives/plan.h"
-#include "collectives/roll_call.h"
 #include "collectives/schedule.h"
 
 namespace muster::collectives {

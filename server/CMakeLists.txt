@@ -27,6 +27,7 @@ target_link_libraries(muster_client_memory PUBLIC muster_cluster muster_collecti
 
 add_executable(musterd
   accept_loop.cc
+  bootstrap.cc
   client_buffers.cc
   configuration.cc
   segment_transfer.cc

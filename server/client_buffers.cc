@@ -36,17 +36,17 @@ void ClientBuffers::Answer(const collectives::Outcome& outcome,
 
 void ClientBuffers::Warn(absl::string_view message) {
   v1::Reply reply;
-  reply.mutable_waiting()->set_call(id_);
+  reply.mutable_waiting()->set_call(id());
   reply.mutable_waiting()->set_text(std::string(message));
-  transfer_.Send(reply);
+  transfer().Send(reply);
 }
 
 void ClientBuffers::SendPlanned(const collectives::Outcome& outcome) {
   Scratch<v1::Reply> reply;
   v1::Planned& planned = *reply->mutable_planned();
-  planned.set_call(id_);
+  planned.set_call(id());
   EncodeOutcome(outcome, lists_outputs_, *planned.mutable_outcome());
-  transfer_.Send(*reply);
+  transfer().Send(*reply);
 }
 
 void ClientBuffers::SendDone(const collectives::Outcome* outcome,
@@ -54,18 +54,18 @@ void ClientBuffers::SendDone(const collectives::Outcome* outcome,
   told_ = true;
   Scratch<v1::Reply> reply;
   v1::Done& done = *reply->mutable_done();
-  done.set_call(id_);
+  done.set_call(id());
   if (outcome != nullptr)
     EncodeOutcome(*outcome, lists_outputs_, *done.mutable_outcome());
-  transfer_.Send(*reply, output);
+  transfer().Send(*reply, output);
 }
 
 void ClientBuffers::SendError(const absl::Status& error) {
   told_ = true;
   v1::Reply reply;
-  reply.mutable_done()->set_call(id_);
+  reply.mutable_done()->set_call(id());
   Encode(error, *reply.mutable_done()->mutable_error());
-  transfer_.Send(reply);
+  transfer().Send(reply);
 }
 
 }  // namespace muster::server

@@ -1,13 +1,14 @@
-// What the ports of a client's calls have in common: telling the client how its
-// call goes.
+// What the buffers of a client's calls have in common, wherever their tensors
+// are: they tell the client how its call goes.
 //
-// Its Session and the epoch share it. Only the event loop's thread may call it.
+// Its Session and its group share it. Only the event loop's thread may call it.
 
 #ifndef MUSTER_SERVER_CLIENT_BUFFERS_H_
 #define MUSTER_SERVER_CLIENT_BUFFERS_H_
 
 #include <cstdint>
-#include <vector>
+#include <functional>
+#include <utility>
 
 #include "collectives/call_buffers.h"
 #include "server/segment_transfer.h"
@@ -16,6 +17,14 @@ namespace muster::server {
 
 class ClientBuffers : public collectives::CallBuffers {
  public:
+  // The client's call, and the way to the client.
+  struct Origin {
+    uint64_t id = 0;
+    SegmentTransfer& transfer;
+    // Runs once, when the group is done with the call.
+    std::function<void()> on_end;
+  };
+
   void Answer(const collectives::Outcome& outcome,
               const collectives::Bytes& output) final;
   void Warn(absl::string_view message) final;
@@ -31,25 +40,20 @@ class ClientBuffers : public collectives::CallBuffers {
   virtual bool Settle(absl::Time now, bool hurry) = 0;
 
  protected:
-  // When the epoch is done with the call, `id` is added to `ended`.
-  ClientBuffers(uint64_t id, SegmentTransfer& transfer,
-                std::vector<uint64_t>& ended)
-      : id_(id), transfer_(transfer), ended_(ended) {}
+  explicit ClientBuffers(Origin origin) : origin_(std::move(origin)) {}
 
-  uint64_t id() const { return id_; }
-  SegmentTransfer& transfer() const { return transfer_; }
+  uint64_t id() const { return origin_.id; }
+  SegmentTransfer& transfer() const { return origin_.transfer; }
   bool told() const { return told_; }
 
-  void NoteEnd() { ended_.push_back(id_); }
+  void NoteEnd() const { origin_.on_end(); }
   void SendPlanned(const collectives::Outcome& outcome);
   void SendDone(const collectives::Outcome* outcome,
                 const collectives::Bytes& output);
   void SendError(const absl::Status& error);
 
  private:
-  const uint64_t id_;
-  SegmentTransfer& transfer_;
-  std::vector<uint64_t>& ended_;
+  const Origin origin_;
   bool lists_outputs_ = true;
   bool overdue_ = false;
   bool told_ = false;

@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/certificate.h"
 #include "cluster/diagnostic.h"
-#include "server/link.h"
+#include "server/network.h"
 #include "server/own_addresses.h"
 
 namespace muster::server {

@@ -26,6 +26,12 @@ struct DaemonFlags : cluster::ClusterFlags {
 };
 
 struct DaemonConfig {
+  // Where it reaches itself. The address that others know it by may not lead
+  // here from here.
+  cluster::Address OwnAddress() const {
+    return {listen.IsWildcard() ? "127.0.0.1" : listen.host, listen.port};
+  }
+
   // For the log: the task, as far as it is known.
   std::string name;
   cluster::ClusterSpec spec;

@@ -1,11 +1,8 @@
 #include "server/daemon.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <cstdlib>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,7 +13,8 @@
 #include "absl/time/clock.h"
 #include "cluster/stall_clock.h"
 #include "collectives/gpu/gpus.h"
-#include "server/enrollment.h"
+#include "collectives/gpu/nccl_engine.h"
+#include "server/bootstrap.h"
 #include "server/local_session.h"
 #include "server/log.h"
 #include "server/mesh.h"
@@ -58,15 +56,14 @@ class Daemon {
   absl::Status OpenGpus();
   absl::Status Listen();
   RpcServer::Handlers MakeHandlers();
-  void Enroll();
-  void OnListed(const std::vector<cluster::Address>& addresses, int self);
+  void OnListed(std::vector<cluster::WorkerSpec> workers, int self);
   absl::Status TakePlace();
-  cluster::Address OwnAddress() const;
+  absl::Status StartWorker();
+  Identity Identify() const;
   Mesh::Routes ChooseRoutes() const;
   absl::Status NotHere(absl::string_view why) const;
   void AcceptSession(Stream stream);
   void AnswerStatus(const v1::StatusRequest& request, StatusRelay::Reply reply);
-  v1::WorkerStatus Describe(const v1::StatusRequest& request);
   void Tick();
   void Turn();
   void Stop();
@@ -79,11 +76,12 @@ class Daemon {
   std::unique_ptr<RpcServer> server_;
   std::unique_ptr<UnixSocket> socket_;
   std::optional<UnixListener> listener_;
-  std::optional<EnrollmentServer> enrollment_server_;
-  std::optional<EnrollmentClient> enrollment_client_;
-  std::string awaited_ = "this daemon has yet to enroll";
+  std::optional<Bootstrap> bootstrap_;
   std::optional<ResolverHost> resolver_;
+  // These four, unless it is only the resolver.
+  Identity identity_;
   std::optional<Mesh> mesh_;
+  std::optional<Worker> worker_;
   std::optional<StatusRelay> relay_;
   std::unique_ptr<Metrics> metrics_;  // Null unless they are asked for.
   std::vector<std::unique_ptr<Session>> sessions_;
@@ -136,7 +134,13 @@ absl::Status Daemon::Start() {
   loop().Watch(signals, [this] { stopping_ |= !lifetime_.Hold(); });
   loop().SetTick(kTick, [this] { Tick(); });
   if (config_.launch) {
-    Enroll();
+    bootstrap_.emplace(
+        loop(), config_,
+        Bootstrap::Events{.waiting =
+                              [this](const std::string& why) {
+                                if (!worker_) lifetime_.OnWaiting(why);
+                              },
+                          .listed = std::bind_front(&Daemon::OnListed, this)});
   } else {
     failure_ = TakePlace();
   }
@@ -158,10 +162,8 @@ RpcServer::Handlers Daemon::MakeHandlers() {
           },
       .enrollment =
           [this](Stream stream) {
-            if (enrollment_server_)
-              return enrollment_server_->Accept(std::move(stream));
-            stream.Finish(absl::FailedPreconditionError(
-                "This daemon is not that of a launcher's rank 0."));
+            if (bootstrap_) return bootstrap_->Accept(std::move(stream));
+            stream.Finish(NotTheFirstDaemon());
           },
       .status =
           [this](const v1::StatusRequest& request, StatusRelay::Reply reply) {
@@ -171,42 +173,15 @@ RpcServer::Handlers Daemon::MakeHandlers() {
 
 // The error for a call to a part that this daemon does not have, or not yet.
 absl::Status Daemon::NotHere(absl::string_view why) const {
-  if (mesh_ || resolver_) return absl::FailedPreconditionError(why);
+  if (worker_ || resolver_ || !bootstrap_)
+    return absl::FailedPreconditionError(why);
   return absl::UnavailableError("it waits for the list of workers: " +
-                                awaited_);
+                                bootstrap_->awaited());
 }
 
-void Daemon::Enroll() {
-  cluster::Enrollment own = *config_.launch->enrollment;
-  const Contact& contact = config_.contact;
-  if (contact.exclusive) own.address.host = contact.addresses[0].host;
-  if (own.first_rank == 0) {
-    enrollment_server_.emplace(
-        cluster::Registry(own, config_.launch->consecutive));
-  }
-  if (!contact.exclusive) own.address.host.clear();
-  enrollment_client_.emplace(
-      loop(), config_.credentials,
-      enrollment_server_ ? OwnAddress() : config_.spec.workers[0].address, own,
-      EnrollmentClient::Events{
-          .waiting =
-              [this](const std::string& why) {
-                awaited_ = why;
-                if (!mesh_) lifetime_.OnWaiting(why);
-              },
-          .listed = [this](const auto& addresses,
-                           int self) { OnListed(addresses, self); }});
-}
-
-void Daemon::OnListed(const std::vector<cluster::Address>& addresses,
-                      int self) {
+void Daemon::OnListed(std::vector<cluster::WorkerSpec> workers, int self) {
   if (stopping_) return;
-  std::vector<cluster::WorkerSpec> workers;
-  workers.reserve(addresses.size());
-  for (const cluster::Address& address : addresses) {
-    workers.push_back({{"worker", static_cast<int>(workers.size())}, address});
-  }
-  if (!mesh_) {
+  if (!worker_) {
     config_.spec.workers = std::move(workers);
     config_.index = self;
     failure_ = TakePlace();
@@ -235,20 +210,11 @@ absl::Status Daemon::TakePlace() {
   UnixListener::Handlers handlers{
       .grpc = [this](proto::UniqueFd fd) { server_->Adopt(std::move(fd)); }};
   if (config_.index != kResolverIndex) {
-    mesh_.emplace(loop(),
-                  Identity{config_.spec, config_.index, incarnation_,
-                           config_.spec.devices, gpus_.get()},
-                  ChooseRoutes(), config_.credentials);
-    relay_.emplace(loop(), *mesh_, config_.credentials);
-    if (config_.metrics) {
-      auto metrics = Metrics::Serve(*config_.metrics, *mesh_);
-      if (!metrics.ok()) return metrics.status();
-      metrics_ = *std::move(metrics);
-    }
+    if (absl::Status status = StartWorker(); !status.ok()) return status;
     handlers.channel = [this](proto::UniqueFd fd, auto mapping) {
       if (sessions_.size() >= kMostSessions) return;
       sessions_.push_back(std::make_unique<LocalSession>(
-          loop(), mesh_->worker(), std::move(fd), std::move(mapping)));
+          loop(), *worker_, gpus_.get(), std::move(fd), std::move(mapping)));
     };
   }
   listener_.emplace(loop(), *socket_, config_.acl, incarnation_,
@@ -260,36 +226,60 @@ absl::Status Daemon::TakePlace() {
   return absl::OkStatus();
 }
 
-// The address that others know this daemon by may not lead here from here.
-cluster::Address Daemon::OwnAddress() const {
-  const cluster::Address& own = config_.listen;
-  return {own.IsWildcard() ? "127.0.0.1" : own.host, own.port};
+absl::Status Daemon::StartWorker() {
+  identity_ = Identify();
+  mesh_.emplace(loop(), identity_, ChooseRoutes(), config_.credentials);
+  mesh_->Start(worker_.emplace(identity_, *mesh_));
+  relay_.emplace(loop(), identity_.spec,
+                 std::bind_front(&Mesh::CandidatesOf, &*mesh_),
+                 config_.credentials);
+  if (!config_.metrics) return absl::OkStatus();
+  auto metrics = Metrics::Serve(*config_.metrics, *worker_, mesh_->traffic());
+  if (metrics.ok()) metrics_ = *std::move(metrics);
+  return metrics.status();
+}
+
+Identity Daemon::Identify() const {
+  Identity self{config_.spec, config_.index, incarnation_,
+                config_.spec.devices};
+  if (gpus_ == nullptr) return self;
+  const auto& nccl = gpus_->nccl();
+  for (const int index : self.devices.gpus)
+    self.gpus[index] = {index, gpus_->at(index).identity,
+                        nccl.ok() ? (*nccl)->version() : 0};
+  if (!nccl.ok()) return self;
+  self.make_nccl_engine = [gpus = gpus_.get()](
+                              const collectives::GroupView& view,
+                              collectives::Outbox& outbox) {
+    return std::make_unique<collectives::NcclEngine>(view, outbox, *gpus);
+  };
+  return self;
 }
 
 Mesh::Routes Daemon::ChooseRoutes() const {
   const cluster::ClusterSpec& spec = config_.spec;
   Mesh::Routes routes = {
-      .resolver = resolver_ ? OwnAddress()
+      .resolver = resolver_ ? config_.OwnAddress()
                             : spec.resolver.value_or(spec.workers[0].address),
       .contact = config_.contact};
   routes.contact.worker = config_.index;
-  if (enrollment_client_) {
-    routes.resolver = enrollment_client_->reached();
+  if (bootstrap_) {
+    routes.resolver = bootstrap_->first_worker();
     routes.first_host = routes.resolver.host;
   }
   return routes;
 }
 
 void Daemon::AcceptSession(Stream stream) {
-  if (!mesh_) {
+  if (!worker_) {
     stream.Finish(
         NotHere("This daemon is only the resolver. Connect to a worker."));
   } else if (sessions_.size() >= kMostSessions) {
     stream.Finish(absl::ResourceExhaustedError(
         absl::StrCat("The daemon has ", kMostSessions, " sessions already.")));
   } else {
-    sessions_.push_back(std::make_unique<RemoteSession>(loop(), mesh_->worker(),
-                                                        std::move(stream)));
+    sessions_.push_back(std::make_unique<RemoteSession>(
+        loop(), *worker_, gpus_.get(), std::move(stream)));
   }
 }
 
@@ -299,8 +289,15 @@ void Daemon::AnswerStatus(const v1::StatusRequest& request,
     v1::WorkerStatus echo;
     echo.set_echo(request.echo());
     reply(std::move(echo));
-  } else if (request.relay_to().empty() && (mesh_ || resolver_)) {
-    reply(Describe(request));
+  } else if (request.relay_to().empty() && (worker_ || resolver_)) {
+    v1::WorkerStatus status =
+        DescribeDaemon(config_.spec, incarnation_, config_.socket);
+    if (worker_) {
+      DescribeWorker(*worker_, mesh_->traffic(), loop().now(), status, request);
+    } else {
+      DescribeResolver(resolver_->resolver(), status);
+    }
+    reply(std::move(status));
   } else if (relay_) {
     relay_->Ask(request, std::move(reply));
   } else {
@@ -308,41 +305,9 @@ void Daemon::AnswerStatus(const v1::StatusRequest& request,
   }
 }
 
-v1::WorkerStatus Daemon::Describe(const v1::StatusRequest& request) {
-  v1::WorkerStatus status;
-  const cluster::ClusterSpec& spec = config_.spec;
-  std::array<char, HOST_NAME_MAX + 1> host = {};
-  gethostname(host.data(), host.size() - 1);
-  status.set_cluster(spec.name);
-  status.set_version(MUSTER_VERSION);
-  status.set_task(mesh_ ? mesh_->worker().self().task().ToString()
-                        : "resolver");
-  status.set_host(host.data());
-  status.set_pid(getpid());
-  status.set_incarnation(incarnation_);
-  status.set_socket(config_.socket);
-  status.set_resolver_address(
-      spec.resolver.value_or(spec.workers[0].address).ToString());
-  for (const cluster::WorkerSpec& worker : spec.workers) {
-    v1::WorkerStatus::Peer& peer = *status.add_workers();
-    peer.set_task(worker.task.ToString());
-    peer.set_address(worker.address.ToString());
-  }
-  if (mesh_) {
-    DescribeWorker(*mesh_, loop().now(), status, request);
-  } else {
-    DescribeResolver(resolver_->resolver(), status);
-  }
-  return status;
-}
-
 void Daemon::Tick() {
   stopping_ |= !lifetime_.Hold();
-  if (enrollment_client_) enrollment_client_->Tick();
-  if (enrollment_server_) {
-    enrollment_server_->Tick(loop().now(),
-                             cluster::HeartbeatInterval(config_.spec));
-  }
+  if (bootstrap_) bootstrap_->Tick();
   // Before the worker, whose timeouts they may extend.
   for (const auto& session : sessions_) session->Tick();
   if (mesh_) mesh_->Tick();
@@ -359,7 +324,7 @@ void Daemon::Turn() {
   bool settling = false;
   if (gpus_) gpus_->Advance();
   for (const auto& session : sessions_) worked |= session->Poll();
-  worked |= mesh_ && mesh_->worker().Advance(loop().now());
+  worked |= worker_ && worker_->Advance(loop().now());
   for (const auto& session : sessions_) {
     session->Flush();
     settling |= session->settling();
@@ -373,7 +338,7 @@ void Daemon::Turn() {
                                             [](const auto& session) {
                                               return session->PrepareToSleep();
                                             });
-  const bool in_call = mesh_ && mesh_->worker().in_call();
+  const bool in_call = worker_ && worker_->in_call();
   const bool happened = server_->Poll(!sleeps    ? absl::ZeroDuration()
                                       : settling ? absl::Milliseconds(1)
                                                  : kTick);
@@ -393,8 +358,7 @@ absl::Status Daemon::Run() {
 
 void Daemon::Stop() {
   if (failure_.ok()) LogInfo("Shutting down.");
-  enrollment_client_.reset();
-  enrollment_server_.reset();
+  bootstrap_.reset();
   server_->StopServing();
   listener_.reset();
   socket_.reset();
@@ -414,15 +378,16 @@ void Daemon::Stop() {
     }
   };
   end_sessions();
-  if (mesh_) {
-    mesh_->worker().SayGoodbye();
+  if (worker_) {
+    worker_->SayGoodbye();
     const absl::Time limit = loop().now() + kGoodbyeTimeout;
-    while (!mesh_->worker().MayExit() && loop().now() < limit) Turn();
+    while (!worker_->MayExit() && loop().now() < limit) Turn();
     end_sessions();
   }
   loop().SetTick(kTick, nullptr);
   metrics_.reset();
   relay_.reset();
+  worker_.reset();
   mesh_.reset();
   resolver_.reset();
   // All that is owed has been done. gRPC's threads cannot be stopped, and

@@ -137,7 +137,7 @@ struct BodyEncoder {
     for (const c::StallReport::StalledRank& stalled :
          stall_report.stalled_ranks) {
       v1::Frame::StallReport::StalledRank& entry = *out.add_stalled_ranks();
-      entry.set_rank(stalled.rank);
+      entry.set_rank(ToInt(stalled.rank));
       entry.set_absent(stalled.absent);
       entry.set_text(stalled.text);
       entry.set_waits(stalled.waits);
@@ -236,7 +236,7 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
           .no_such_group = message.stall_report().no_such_group()};
       for (const auto& stalled : message.stall_report().stalled_ranks()) {
         stall_report.stalled_ranks.push_back(
-            {stalled.rank(),
+            {c::WorldRank{stalled.rank()},
              stalled.absent(),
              stalled.text(),
              stalled.waits(),

@@ -18,11 +18,9 @@ constexpr absl::Duration kLoanPatience = absl::Milliseconds(200);
 
 }  // namespace
 
-HostBuffers::HostBuffers(uint64_t id, SegmentTransfer& transfer,
-                         std::vector<uint64_t>& ended,
-                         std::optional<Bytes> input, Place input_place,
-                         Place output_place)
-    : ClientBuffers(id, transfer, ended),
+HostBuffers::HostBuffers(Origin origin, std::optional<Bytes> input,
+                         Place input_place, Place output_place)
+    : ClientBuffers(std::move(origin)),
       input_(std::move(input)),
       input_place_(std::move(input_place)),
       output_place_(std::move(output_place)) {}

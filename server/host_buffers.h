@@ -1,8 +1,8 @@
-// The port of one call of one client. It finds the input and the output in the
-// cheapest place there is: the call's own message, a shared buffer, or else the
-// client, by courier.
+// The buffers of a call whose tensors are in host memory. It finds the input
+// and the output in the cheapest place there is: the call's own message, a
+// shared buffer, or else the client, a segment at a time.
 //
-// Its Session and the epoch share it. Only the event loop's thread may call it.
+// Its Session and its group share it. Only the event loop's thread may call it.
 
 #ifndef MUSTER_SERVER_HOST_BUFFERS_H_
 #define MUSTER_SERVER_HOST_BUFFERS_H_
@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <vector>
+#include <utility>
 
 #include "absl/time/time.h"
 #include "collectives/bytes.h"
@@ -33,14 +33,11 @@ class HostBuffers final : public ClientBuffers {
     int64_t size = 0;
   };
 
-  HostBuffers(uint64_t id, SegmentTransfer& transfer,
-              std::vector<uint64_t>& ended,
-              std::optional<collectives::Bytes> input, Place input_place,
-              Place output_place);
+  HostBuffers(Origin origin, std::optional<collectives::Bytes> input,
+              Place input_place, Place output_place);
   // For a call without tensors.
-  HostBuffers(uint64_t id, SegmentTransfer& transfer,
-              std::vector<uint64_t>& ended)
-      : HostBuffers(id, transfer, ended, std::nullopt, Place(), Place()) {}
+  explicit HostBuffers(Origin origin)
+      : HostBuffers(std::move(origin), std::nullopt, Place(), Place()) {}
 
   void Begin(const collectives::Outcome& outcome) override;
   PendingInput ReadInput(const collectives::Layout& input) override;

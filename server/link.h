@@ -19,14 +19,12 @@
 #include "cluster/spec.h"
 #include "server/dialer.h"
 #include "server/event_loop.h"
+#include "server/network.h"
 #include "server/stream.h"
 #include "server/tcp_activity.h"
 #include "server/wire_message.h"
 
 namespace muster::server {
-
-// In place of a worker's index.
-inline constexpr int kResolverIndex = -1;
 
 // What one end of a link says of itself.
 struct Hello {

@@ -18,9 +18,9 @@ constexpr size_t kMostPerTurn = 64;
 }  // namespace
 
 LocalSession::LocalSession(EventLoop& loop, Worker& worker,
-                           proto::UniqueFd socket,
+                           collectives::Gpus* gpus, proto::UniqueFd socket,
                            std::shared_ptr<const proto::Mapping> channel)
-    : Session(loop, worker, std::make_shared<Staging>(channel),
+    : Session(loop, worker, gpus, std::make_shared<Staging>(channel),
               &reinterpret_cast<proto::Channel*>(channel->data())->abandoned),
       socket_(std::move(socket)),
       mapping_(std::move(channel)),

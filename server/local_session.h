@@ -18,7 +18,8 @@ namespace muster::server {
 class LocalSession final : public Session {
  public:
   // `channel` maps all of proto::kChannelBytes.
-  LocalSession(EventLoop& loop, Worker& worker, proto::UniqueFd socket,
+  LocalSession(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+               proto::UniqueFd socket,
                std::shared_ptr<const proto::Mapping> channel);
 
   bool Poll() override;

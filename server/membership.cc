@@ -6,8 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
-#include "collectives/gpu/gpus.h"
-#include "collectives/stall_inspector.h"
+#include "collectives/limits.h"
 
 namespace muster::server {
 
@@ -28,10 +27,7 @@ bool IsWorse(const cluster::JoinStatus& later,
 
 std::optional<cluster::GpuInfo> DescribeGpu(const Identity& self, int device) {
   const std::optional<int> index = self.devices.GpuAt(device);
-  if (!index) return std::nullopt;
-  const auto& nccl = self.gpus->nccl();
-  return cluster::GpuInfo{*index, self.gpus->at(*index).identity,
-                          nccl.ok() ? (*nccl)->version() : 0};
+  return index ? std::optional(self.gpus.at(*index)) : std::nullopt;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A worker, and its links to the other workers and to the resolver.
+// A worker's links to the other workers and to the resolver.
 //
 // Each pair of workers has a data link and a control link, on connections of
 // their own so that heartbeats and aborts never wait behind tensors. They stand
@@ -23,7 +23,7 @@
 
 namespace muster::server {
 
-class Mesh final : private Network {
+class Mesh final : public Network {
  public:
   // How this worker reaches the others, and they reach it.
   struct Routes {
@@ -35,11 +35,14 @@ class Mesh final : private Network {
     Contact contact;
   };
 
-  // `credentials` must outlive it.
-  Mesh(EventLoop& loop, Identity identity, Routes routes,
+  // `self` and `credentials` must outlive it.
+  Mesh(EventLoop& loop, const Identity& self, Routes routes,
        const cluster::Credentials& credentials);
   ~Mesh() override;
 
+  // Begins to dial, and from then on tells `owner` all that happens on the
+  // links. It comes before any other call.
+  void Start(Worker& owner);
   // Takes a stream of the Peer service.
   void Accept(Stream stream) { acceptor_.Add(std::move(stream)); }
   void Tick();
@@ -47,21 +50,17 @@ class Mesh final : private Network {
   // Where a worker or the resolver may be, best first.
   std::vector<cluster::Address> CandidatesOf(int daemon) const;
 
-  Worker& worker() { return worker_; }
-  const Worker& worker() const { return worker_; }
-  int64_t frames_sent() const { return frames_sent_; }
-  int64_t tensor_bytes_sent() const { return tensor_bytes_sent_; }
+  const Traffic& traffic() const { return traffic_; }
 
  private:
   struct Peer;
 
-  void Send(int worker, collectives::Frame frame) override;
+  void Send(collectives::WorkerId worker, collectives::Frame frame) override;
   void Log(absl::string_view message) override;
   void ResetLinks(int worker) override;
   void SendReport(const cluster::Report& report) override;
   void ResetResolverLink() override { resolver_.Reset(); }
 
-  const Identity& self() const { return worker_.self(); }
   Link::Events PeerEvents(int worker, bool control);
   Link::Events ResolverEvents();
   absl::Status Admit(const Hello& hello, Stream& stream);
@@ -71,15 +70,15 @@ class Mesh final : private Network {
   void NoteSlowData();
 
   EventLoop& loop_;
+  const Identity& self_;
   const Routes routes_;
   const cluster::Credentials& credentials_;
-  Worker worker_;
+  Worker* worker_ = nullptr;
   std::vector<std::unique_ptr<Peer>> peers_;  // Null for this worker.
   Link resolver_;
   LinkAcceptor acceptor_;
   absl::Time next_sample_ = absl::InfinitePast();
-  int64_t frames_sent_ = 0;
-  int64_t tensor_bytes_sent_ = 0;
+  Traffic traffic_;
 };
 
 }  // namespace muster::server

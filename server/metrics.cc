@@ -159,9 +159,8 @@ class StateMetrics {
         waits_(Counters(registry, "muster_roll_call_wait_seconds_total",
                         "Time that this worker's calls waited for a rank.")) {}
 
-  void Sample(const Mesh& mesh, absl::Time now) {
-    const Worker& worker = mesh.worker();
-    RaiseTo(sent_, static_cast<double>(mesh.tensor_bytes_sent()));
+  void Sample(const Worker& worker, const Traffic& traffic, absl::Time now) {
+    RaiseTo(sent_, static_cast<double>(traffic.tensor_bytes));
     int unlinked = 0;
     for (int peer = 0; peer < std::ssize(worker.self().spec.workers); ++peer) {
       unlinked +=
@@ -223,31 +222,33 @@ class StateMetrics {
 
 class ServedMetrics final : public Metrics {
  public:
-  ServedMetrics(std::unique_ptr<prometheus::Exposer> exposer, Mesh& mesh)
-      : mesh_(mesh), exposer_(std::move(exposer)) {
-    const Identity& self = mesh.worker().self();
+  ServedMetrics(std::unique_ptr<prometheus::Exposer> exposer, Worker& worker,
+                const Traffic& traffic)
+      : worker_(worker), traffic_(traffic), exposer_(std::move(exposer)) {
+    const Identity& self = worker.self();
     Gauges(*registry_, "muster_worker_info", "Which worker this is.")
         .Add({{"cluster",
                collectives::Printable(self.spec.name, kMostLabelBytes)},
               {"task", self.task().ToString()},
               {"version", MUSTER_VERSION}})
         .Set(1);
-    mesh.worker().recorder().SetObserver(
+    worker.recorder().SetObserver(
         [this](const FlightRecorder::Entry& entry) { calls_.Count(entry); });
     exposer_->RegisterCollectable(registry_);
   }
 
   ~ServedMetrics() override {
-    mesh_.worker().recorder().SetObserver(nullptr);
+    worker_.recorder().SetObserver(nullptr);
     // The server takes 2 s to notice that it should stop, which the daemon's
     // exit need not wait for. It holds the registry only weakly.
     std::thread([exposer = std::move(exposer_)] {}).detach();
   }
 
-  void Tick(absl::Time now) override { state_.Sample(mesh_, now); }
+  void Tick(absl::Time now) override { state_.Sample(worker_, traffic_, now); }
 
  private:
-  Mesh& mesh_;
+  Worker& worker_;
+  const Traffic& traffic_;
   const std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
   CallMetrics calls_{*registry_};
   StateMetrics state_{*registry_};
@@ -257,7 +258,7 @@ class ServedMetrics final : public Metrics {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Serve(
-    const cluster::Address& address, Mesh& mesh) {
+    const cluster::Address& address, Worker& worker, const Traffic& traffic) {
   std::unique_ptr<prometheus::Exposer> exposer;
   try {
     // A client that connects and says nothing holds a thread until the timeout.
@@ -276,7 +277,7 @@ absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Serve(
   }
   LogInfo(absl::StrCat("Serving metrics at http://", address.ToString(),
                        "/metrics."));
-  return std::make_unique<ServedMetrics>(std::move(exposer), mesh);
+  return std::make_unique<ServedMetrics>(std::move(exposer), worker, traffic);
 }
 
 }  // namespace muster::server

@@ -12,15 +12,15 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "cluster/address.h"
-#include "server/mesh.h"
+#include "server/worker.h"
 
 namespace muster::server {
 
 class Metrics {
  public:
-  // Counts the worker's calls from now on. `mesh` must outlive it.
+  // Counts the worker's calls from now on. Both references must outlive it.
   static absl::StatusOr<std::unique_ptr<Metrics>> Serve(
-      const cluster::Address& address, Mesh& mesh);
+      const cluster::Address& address, Worker& worker, const Traffic& traffic);
 
   virtual ~Metrics() = default;
 

@@ -5,16 +5,17 @@
 #define MUSTER_SERVER_NETWORK_H_
 
 #include <cstdint>
+#include <map>
 
 #include "cluster/spec.h"
 #include "cluster/view.h"
+#include "collectives/engine.h"
 #include "collectives/frame.h"
 
-namespace muster::collectives {
-class Gpus;
-}  // namespace muster::collectives
-
 namespace muster::server {
+
+// In place of a worker's index.
+inline constexpr int kResolverIndex = -1;
 
 // Which worker this is.
 struct Identity {
@@ -24,8 +25,16 @@ struct Identity {
   int index = 0;
   uint64_t incarnation = 0;
   cluster::Devices devices = 1;
-  // Null unless some of them are GPUs.
-  collectives::Gpus* gpus = nullptr;
+  // Those of them that are GPUs, by their index.
+  std::map<int, cluster::GpuInfo> gpus;
+  // Null unless it has both GPUs and NCCL.
+  collectives::EngineFactory make_nccl_engine;
+};
+
+// What a worker has sent to the others.
+struct Traffic {
+  int64_t frames = 0;
+  int64_t tensor_bytes = 0;
 };
 
 // Frames wait while a link is first being made. Links that close are made

@@ -8,8 +8,10 @@
 
 namespace muster::server {
 
-RemoteSession::RemoteSession(EventLoop& loop, Worker& worker, Stream stream)
-    : Session(loop, worker, /*staging=*/nullptr), stream_(std::move(stream)) {
+RemoteSession::RemoteSession(EventLoop& loop, Worker& worker,
+                             collectives::Gpus* gpus, Stream stream)
+    : Session(loop, worker, gpus, /*staging=*/nullptr),
+      stream_(std::move(stream)) {
   stream_.SetHandler(*this);
 }
 

@@ -12,7 +12,8 @@ namespace muster::server {
 
 class RemoteSession final : public Session, private Stream::Handler {
  public:
-  RemoteSession(EventLoop& loop, Worker& worker, Stream stream);
+  RemoteSession(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+                Stream stream);
 
   void Tick() override;
 

@@ -34,11 +34,12 @@ bool IsEmpty(const collectives::Descriptor& descriptor) {
 
 }  // namespace
 
-Session::Session(EventLoop& loop, Worker& worker,
+Session::Session(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
                  std::shared_ptr<Staging> staging,
                  const std::atomic<uint32_t>* abandoned)
     : loop_(loop),
       worker_(worker),
+      gpus_(gpus),
       transfer_(loop, *this, std::move(staging)),
       abandoned_(abandoned),
       ticked_(loop.now()) {}
@@ -46,9 +47,10 @@ Session::Session(EventLoop& loop, Worker& worker,
 Session::~Session() = default;
 
 void Session::Handle(const v1::Request& request, Bytes data) {
-  if (ended_) return;
+  if (ended()) return;
   silence_ = absl::ZeroDuration();
-  const bool waits_its_turn = device_ && (!has_joined_ || !held_.empty()) &&
+  const bool waits_its_turn = (state_ == State::kAttaching ||
+                               state_ == State::kRefused || !held_.empty()) &&
                               !request.has_pulse() && !request.has_leave();
   if (data.size() > kMostDataBytes) {
     Dismiss(absl::ResourceExhaustedError(
@@ -67,7 +69,7 @@ void Session::Handle(const v1::Request& request, Bytes data) {
 }
 
 absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
-  if (device_.has_value() == request.has_attach()) {
+  if ((state_ == State::kNew) != request.has_attach()) {
     return absl::InvalidArgumentError(
         "A session's first request must be an Attach, and no other may be.");
   }
@@ -116,7 +118,12 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     case v1::Request::kShareGpu:
     case v1::Request::kAllocate:
     case v1::Request::kDestination:
-      return DispatchGpu(request);
+      if (gpu_ == nullptr) {
+        return absl::InvalidArgumentError(
+            "Only a replica on a GPU of this host can share GPU memory.");
+      }
+      gpu_->Handle(request);
+      break;
     case v1::Request::kLeave:
       End(absl::OkStatus(), "left");
       break;
@@ -139,11 +146,11 @@ absl::Status Session::Attach(const v1::Attach& attach) {
                      *this, loop_.now());
   if (device.ok()) {
     device_ = *device;
-    joining_ = true;
+    state_ = State::kAttaching;
     const std::optional<int> gpu = worker_.self().devices.GpuAt(*device);
     if (gpu && abandoned_ != nullptr)
-      gpu_ = std::make_unique<GpuShares>(worker_.self().gpus->at(*gpu),
-                                         attach.pid());
+      gpu_ = std::make_unique<GpuShares>(gpus_->at(*gpu), attach.pid(),
+                                         transfer_, *abandoned_);
   } else {
     OnJoined(device.status());
     End(device.status(), "left");
@@ -174,34 +181,46 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
   descriptor.refusal.Update(timeout.status());
   submission.timeout = timeout.value_or(collectives::kDefaultTimeout);
 
-  HostBuffers::Place input;
-  HostBuffers::Place output;
-  if ((call.has_input_place() || call.has_output_place()) &&
-      Validate(descriptor).ok()) {
-    if (call.has_input_place()) {
-      descriptor.refusal.Update(
-          Locate(call.input_place(), descriptor.inputs, input));
-    }
-    if (call.has_output_place()) {
-      descriptor.refusal.Update(
-          Locate(call.output_place(), descriptor.outputs, output));
-    }
-  }
+  const auto made = MakeBuffers(call, submission);
+  descriptor.refusal.Update(made.status());
   std::shared_ptr<ClientBuffers>& buffers = calls_[call.id()];
-  if (descriptor.on_gpu) {
-    const auto on_gpu = MakeGpuBuffers(call, submission);
-    descriptor.refusal.Update(on_gpu.status());
-    buffers = on_gpu.value_or(nullptr);
-  }
-  if (buffers == nullptr)
-    buffers = std::make_shared<HostBuffers>(call.id(), transfer_, ended_calls_,
-                                            submission.input, std::move(input),
-                                            std::move(output));
+  buffers =
+      made.ok() ? *made : std::make_shared<HostBuffers>(OriginOf(call.id()));
   if (call.call().outputs_as_inputs() && !descriptor.outputs.empty())
     buffers->LeaveOutputsUnlisted();
   submission.buffers = buffers;
   worker_.Submit(*device_, std::move(submission), loop_.now());
   return absl::OkStatus();
+}
+
+ClientBuffers::Origin Session::OriginOf(uint64_t id) {
+  return {id, transfer_, [this, id] { ended_calls_.push_back(id); }};
+}
+
+absl::StatusOr<std::shared_ptr<ClientBuffers>> Session::MakeBuffers(
+    const v1::Call& call, const collectives::Submission& submission) {
+  const collectives::Descriptor& descriptor = submission.descriptor;
+  HostBuffers::Place input;
+  HostBuffers::Place output;
+  absl::Status status;
+  if (descriptor.on_gpu || call.has_input_place() || call.has_output_place())
+    status = Validate(descriptor);
+  if (status.ok() && call.has_input_place())
+    status = Locate(call.input_place(), descriptor.inputs, input);
+  if (status.ok() && call.has_output_place())
+    status = Locate(call.output_place(), descriptor.outputs, output);
+  if (!status.ok()) return status;
+  if (!descriptor.on_gpu) {
+    return std::make_shared<HostBuffers>(OriginOf(call.id()), submission.input,
+                                         std::move(input), std::move(output));
+  }
+  if (gpu_ == nullptr || descriptor.can_densify ||
+      (submission.input && submission.input->size() > 0)) {
+    return absl::InvalidArgumentError(
+        "on_gpu is for a replica on a GPU of this host, and goes with neither "
+        "data nor can_densify");
+  }
+  return gpu_->MakeBuffers(OriginOf(call.id()), call, descriptor);
 }
 
 absl::Status Session::Open(const v1::OpenGroup& open) {
@@ -221,8 +240,7 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
     request.spec.parent = 0;
     request.join_request = {open.group_key(), open.group_size()};
   }
-  request.buffers = calls_[id] =
-      std::make_shared<HostBuffers>(id, transfer_, ended_calls_);
+  request.buffers = calls_[id] = std::make_shared<HostBuffers>(OriginOf(id));
   request.on_opened = [this, id](const collectives::Opening& opening) {
     v1::Reply reply;
     v1::GroupOpened& opened = *reply.mutable_group_opened();
@@ -258,9 +276,9 @@ absl::Status Session::Reform(const v1::Reform& reform) {
   if (reform.min_size() < 0) {
     return absl::InvalidArgumentError("A Reform came with a negative size.");
   }
-  if (joining_)
+  if (state_ == State::kReforming)
     OnJoined(absl::CancelledError("A later Reform took its place."));
-  joining_ = true;
+  state_ = State::kReforming;
   if (reform.repeats()) {
     worker_.RepeatReform(*device_, reform.min_size(), *timeout, loop_.now());
   } else {
@@ -287,15 +305,15 @@ void Session::Share(uint64_t id, proto::UniqueFd fd) {
 }
 
 void Session::OnJoined(const absl::StatusOr<JoinResult>& result) {
-  joining_ = false;
+  state_ = result.ok() || state_ == State::kReforming ? State::kJoined
+                                                      : State::kRefused;
   v1::Reply reply;
   v1::Joined& joined = *reply.mutable_joined();
   if (!result.ok()) {
     Encode(result.status(), *joined.mutable_error());
-    if (!has_joined_) failed_attach_ = result.status();
+    if (state_ == State::kRefused) end_status_ = result.status();
     return transfer_.Send(reply);
   }
-  has_joined_ = true;
   const cluster::View& view = *result->view;
   joined.set_rank(result->rank);
   joined.set_size(static_cast<int>(view.members.size()));
@@ -304,7 +322,7 @@ void Session::OnJoined(const absl::StatusOr<JoinResult>& result) {
   const std::optional<int> gpu = worker_.self().devices.GpuAt(*device_);
   joined.set_device(
       cluster::FullDeviceName(worker_.self().task(), *device_, gpu));
-  if (gpu) joined.set_gpu_bus_id(worker_.self().gpus->at(*gpu).bus_id);
+  if (gpu) joined.set_gpu_bus_id(gpus_->at(*gpu).bus_id);
   joined.set_committed(view.committed);
   joined.set_task(worker_.self().task().ToString());
   joined.set_inline_bytes(result->inline_bytes);
@@ -323,25 +341,29 @@ void Session::OnWaiting(absl::string_view message) {
 }
 
 bool Session::Poll() {
-  if (parting_) Part();
-  if (ended_) return false;
+  if (state_ == State::kEnding) HangUpOnceSettled();
+  if (ended()) return false;
   bool progressed = false;
-  for (const auto& [group, fault] : std::exchange(faults_, {})) {
-    worker_.Abort(*device_, group, fault.message(), loop_.now());
+  if (gpu_ != nullptr) {
+    for (const auto& [group, error] : gpu_->TakeFaults())
+      worker_.Abort(*device_, group, error.message(), loop_.now());
   }
-  while (has_joined_ && !ended_ && !held_.empty()) {
+  while ((state_ == State::kJoined || state_ == State::kReforming) &&
+         !held_.empty()) {
     auto [request, data] = std::move(held_.front());
     held_.pop_front();
     Dismiss(Dispatch(request, std::move(data)));
     progressed = true;
   }
   Settle();
-  if (!failed_attach_.ok()) {
-    End(failed_attach_, "left");
-  } else if (closing_ && transfer_.awaits_input()) {
+  if (state_ == State::kRefused) {
+    End(end_status_, "left");
+  } else if (requests_ended_ && transfer_.awaits_input()) {
     End(absl::InvalidArgumentError("The stream closed with a Pull unanswered."),
         "left");
-  } else if (closing_ && !joining_ && calls_.empty()) {
+  } else if (requests_ended_ &&
+             (state_ == State::kNew || state_ == State::kJoined) &&
+             calls_.empty()) {
     End(absl::OkStatus(), "left");
   } else if (transfer_.backlog() > kMostUnreadBytes) {
     Dismiss(absl::ResourceExhaustedError("1 GiB of replies has gone unread."));
@@ -351,7 +373,7 @@ bool Session::Poll() {
 
 void Session::Settle() {
   std::erase_if(ended_calls_, [this](uint64_t id) {
-    return calls_.at(id)->Settle(loop_.now(), /*hurry=*/ended_) &&
+    return calls_.at(id)->Settle(loop_.now(), /*hurry=*/ended()) &&
            calls_.erase(id) > 0;
   });
 }
@@ -361,11 +383,11 @@ void Session::Tick() {
   // long. One that is still there was stopped with it, as by Ctrl-Z.
   const absl::Duration gap = loop_.now() - std::exchange(ticked_, loop_.now());
   if (gap > worker_.self().spec.heartbeat_timeout && next_pulse_ && device_ &&
-      !ended_) {
+      !ended()) {
     worker_.ExtendTimeouts(*device_, gap);
   }
   silence_ += kTick;
-  if (!ended_ && next_pulse_ && loop_.now() >= *next_pulse_) SendPulse();
+  if (!ended() && next_pulse_ && loop_.now() >= *next_pulse_) SendPulse();
 }
 
 bool Session::IsSilent() const {
@@ -382,7 +404,7 @@ void Session::SendPulse() {
 }
 
 void Session::Dismiss(const absl::Status& status) {
-  if (status.ok() || ended_) return;
+  if (status.ok() || ended()) return;
   LogError(absl::StrCat("Dismissed a client: ", status.message()));
   End(status, "broke the protocol and was dismissed");
 }
@@ -393,18 +415,20 @@ absl::Status Session::MalformedRequest() {
 }
 
 void Session::End(const absl::Status& status, absl::string_view how) {
-  if (std::exchange(ended_, true)) return;
+  if (ended()) return;
+  state_ = State::kEnding;
   if (device_) worker_.Detach(*device_, how, loop_.now());
-  parting_ = status;
-  Part();
+  end_status_ = status;
+  HangUpOnceSettled();
 }
 
-void Session::Part() {
+void Session::HangUpOnceSettled() {
   Settle();
   if (!ended_calls_.empty()) return;
   calls_.clear();
   gpu_.reset();
-  Hangup(*std::exchange(parting_, std::nullopt));
+  state_ = State::kGone;
+  Hangup(end_status_);
 }
 
 }  // namespace muster::server

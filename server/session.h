@@ -29,10 +29,13 @@
 #include "server/shared_buffer.h"
 #include "server/worker.h"
 
+namespace muster::collectives {
+class Gpus;
+}  // namespace muster::collectives
+
 namespace muster::server {
 
 inline constexpr int kMaxSharedBuffers = 16384;
-inline constexpr int kMaxGpuShares = 1 << 18;
 
 class GpuShares;
 
@@ -61,25 +64,26 @@ class Session : protected ReplyWriter, private Listener {
   // `status`.
   void End(const absl::Status& status, absl::string_view how);
 
-  bool ended() const { return ended_; }
+  bool ended() const { return state_ >= State::kEnding; }
   // Whether the client has been told so, which waits for NCCL to let go of its
   // memory. Poll it until then.
-  bool gone() const { return ended_ && !parting_; }
+  bool gone() const { return state_ == State::kGone; }
   // Whether Poll has something to wait for that will wake nobody.
   bool settling() const {
     return !ended_calls_.empty() || (gpu_ != nullptr && !calls_.empty());
   }
 
  protected:
-  // The last two are from the channel that it shares with a local client, or
-  // null.
-  Session(EventLoop& loop, Worker& worker, std::shared_ptr<Staging> staging,
+  // `gpus` is null on a worker without any. The last two are from the channel
+  // that it shares with a local client, or null.
+  Session(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+          std::shared_ptr<Staging> staging,
           const std::atomic<uint32_t>* abandoned = nullptr);
 
   void Handle(const v1::Request& request, collectives::Bytes data);
   void Share(uint64_t id, proto::UniqueFd fd);
   // The client will send no more, but awaits the ends of its calls.
-  void EndOfRequests() { closing_ = true; }
+  void EndOfRequests() { requests_ended_ = true; }
   // Ends the session of a client that has broken the protocol.
   void Dismiss(const absl::Status& status);
 
@@ -91,6 +95,16 @@ class Session : protected ReplyWriter, private Listener {
   bool IsSilent() const;
 
  private:
+  enum class State : uint8_t {
+    kNew,        // It awaits the Attach.
+    kAttaching,  // It waits for its first epoch, and holds other requests back.
+    kRefused,    // That has failed with end_status_, and it is about to end.
+    kJoined,
+    kReforming,
+    kEnding,  // It has left its groups, and has yet to send end_status_.
+    kGone,
+  };
+
   // Tells the client why the session ends, and lets go of it.
   virtual void Hangup(const absl::Status& status) = 0;
 
@@ -107,25 +121,22 @@ class Session : protected ReplyWriter, private Listener {
                       HostBuffers::Place& found) const;
   void SendPulse();
   void Settle();
-  void Part();
-
-  // In gpu/session_gpu.cc.
-  absl::Status DispatchGpu(const v1::Request& request);
-  absl::StatusOr<std::shared_ptr<ClientBuffers>> MakeGpuBuffers(
+  void HangUpOnceSettled();
+  ClientBuffers::Origin OriginOf(uint64_t id);
+  // The error is the call's refusal.
+  absl::StatusOr<std::shared_ptr<ClientBuffers>> MakeBuffers(
       const v1::Call& call, const collectives::Submission& submission);
 
   EventLoop& loop_;
   Worker& worker_;
+  collectives::Gpus* const gpus_;
   SegmentTransfer transfer_;
   const std::atomic<uint32_t>* const abandoned_;
 
+  State state_ = State::kNew;
   std::optional<int> device_;
-  bool has_joined_ = false;
-  bool joining_ = false;
-  absl::Status failed_attach_;
-  bool closing_ = false;
-  bool ended_ = false;
-  std::optional<absl::Status> parting_;  // What the client has yet to be told.
+  absl::Status end_status_;
+  bool requests_ended_ = false;
 
   // Requests that came behind an Attach that has yet to be answered.
   std::deque<std::pair<v1::Request, collectives::Bytes>> held_;
@@ -136,8 +147,6 @@ class Session : protected ReplyWriter, private Listener {
   absl::flat_hash_map<uint64_t, std::shared_ptr<SharedBuffer>> buffers_;
   // Null unless the client is on this host and its device is a GPU.
   std::unique_ptr<GpuShares> gpu_;
-  // The groups that must be aborted because that has failed, and why.
-  std::vector<std::pair<uint64_t, absl::Status>> faults_;
 
   absl::Time ticked_;
   std::optional<absl::Time> next_pulse_;  // If the client asked for pulses.

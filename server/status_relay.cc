@@ -11,6 +11,7 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "server/dialer.h"
+#include "server/network.h"
 #include "server/wire_message.h"
 
 namespace muster::server {
@@ -18,7 +19,7 @@ namespace {
 
 constexpr absl::Duration kLongestRelay = absl::Seconds(30);
 // Each has a connection of its own.
-constexpr size_t kMostQuestions = size_t{4} * cluster::kMaxWorkers;
+constexpr size_t kMostQueries = size_t{4} * cluster::kMaxWorkers;
 
 absl::StatusOr<int> IndexOfDaemon(const cluster::ClusterSpec& spec,
                                   const std::string& task) {
@@ -30,14 +31,14 @@ absl::StatusOr<int> IndexOfDaemon(const cluster::ClusterSpec& spec,
 
 }  // namespace
 
-class StatusRelay::Question final : private Stream::Handler {
+class StatusRelay::Query final : private Stream::Handler {
  public:
   // `answer` must outlive it.
-  Question(StatusRelay& relay, int daemon, WireMessage request,
-           v1::WorkerStatus::Relayed& answer)
+  Query(StatusRelay& relay, int daemon, WireMessage request,
+        v1::WorkerStatus::Relayed& answer)
       : loop_(relay.loop_),
         dialer_(relay.loop_, relay.credentials_,
-                {.candidates = relay.mesh_.CandidatesOf(daemon),
+                {.candidates = relay.locate_(daemon),
                  .method = "/muster.v1.Worker/GetStatus"}),
         request_(std::move(request)),
         answer_(answer) {}
@@ -87,26 +88,29 @@ struct StatusRelay::PendingRequest {
   Reply reply;
   absl::Time deadline;
   v1::WorkerStatus answers;
-  std::list<Question> questions;
+  std::list<Query> queries;
 };
 
-StatusRelay::StatusRelay(EventLoop& loop, const Mesh& mesh,
-                         const cluster::Credentials& credentials)
-    : loop_(loop), mesh_(mesh), credentials_(credentials) {}
+StatusRelay::StatusRelay(EventLoop& loop, const cluster::ClusterSpec& spec,
+                         Locate locate, const cluster::Credentials& credentials)
+    : loop_(loop),
+      spec_(spec),
+      locate_(std::move(locate)),
+      credentials_(credentials) {}
 
 StatusRelay::~StatusRelay() = default;
 
 void StatusRelay::Ask(const v1::StatusRequest& request, Reply reply) {
-  size_t questions = request.relay_to_size();
+  size_t queries = request.relay_to_size();
   for (const PendingRequest& pending : pending_)
-    questions += pending.questions.size();
-  if (questions > kMostQuestions) {
+    queries += pending.queries.size();
+  if (queries > kMostQueries) {
     return reply(absl::ResourceExhaustedError(absl::StrCat(
-        "A daemon asks at most ", kMostQuestions, " others at once.")));
+        "A daemon asks at most ", kMostQueries, " others at once.")));
   }
   std::vector<int> daemons;
   for (const std::string& task : request.relay_to()) {
-    const auto index = IndexOfDaemon(mesh_.worker().self().spec, task);
+    const auto index = IndexOfDaemon(spec_, task);
     if (!index.ok()) return reply(index.status());
     daemons.push_back(*index);
   }
@@ -119,7 +123,7 @@ void StatusRelay::Ask(const v1::StatusRequest& request, Reply reply) {
       loop_.now() +
       std::min(absl::Milliseconds(request.relay_timeout_ms()), kLongestRelay);
   for (const int daemon : daemons) {
-    pending.questions
+    pending.queries
         .emplace_back(*this, daemon, Serialize(onward),
                       *pending.answers.add_relayed())
         .Tick(/*overdue=*/false);
@@ -129,9 +133,9 @@ void StatusRelay::Ask(const v1::StatusRequest& request, Reply reply) {
 void StatusRelay::Tick() {
   for (auto pending = pending_.begin(); pending != pending_.end();) {
     bool done = true;
-    for (Question& question : pending->questions) {
-      question.Tick(loop_.now() >= pending->deadline);
-      done &= question.answered();
+    for (Query& query : pending->queries) {
+      query.Tick(loop_.now() >= pending->deadline);
+      done &= query.answered();
     }
     if (!done) {
       ++pending;

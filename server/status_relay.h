@@ -8,12 +8,13 @@
 
 #include <functional>
 #include <list>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cluster/credentials.h"
+#include "cluster/spec.h"
 #include "muster/v1/status.pb.h"
 #include "server/event_loop.h"
-#include "server/mesh.h"
 
 namespace muster::server {
 
@@ -21,8 +22,11 @@ class StatusRelay {
  public:
   using Reply = std::function<void(absl::StatusOr<v1::WorkerStatus>)>;
 
-  // All three must outlive it.
-  StatusRelay(EventLoop& loop, const Mesh& mesh,
+  // Where a worker or the resolver may be, best first.
+  using Locate = std::function<std::vector<cluster::Address>(int daemon)>;
+
+  // All three references must outlive it.
+  StatusRelay(EventLoop& loop, const cluster::ClusterSpec& spec, Locate locate,
               const cluster::Credentials& credentials);
   ~StatusRelay();
 
@@ -32,11 +36,12 @@ class StatusRelay {
   void Tick();
 
  private:
-  class Question;
+  class Query;
   struct PendingRequest;
 
   EventLoop& loop_;
-  const Mesh& mesh_;
+  const cluster::ClusterSpec& spec_;
+  const Locate locate_;
   const cluster::Credentials& credentials_;
   std::list<PendingRequest> pending_;
 };

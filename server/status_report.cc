@@ -1,9 +1,12 @@
 #include "server/status_report.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <optional>
 
 #include "cluster/device.h"
+#include "cluster/environment.h"
 #include "server/call_codec.h"
 
 namespace muster::server {
@@ -29,25 +32,25 @@ void DescribeDevices(const Worker& worker, v1::WorkerStatus& status) {
   }
 }
 
-void DescribeGroup(const collectives::GroupState& epoch, absl::Time now,
+void DescribeGroup(const collectives::GroupState& state, absl::Time now,
                    v1::GroupStatus& group) {
-  const collectives::GroupView& view = epoch.view();
+  const collectives::GroupView& view = state.view();
   group.set_name(view.name);
   group.set_key(view.key);
   group.set_epoch(view.epoch);
   for (const auto& member : view.members) {
     group.add_members(member.label);
-    group.add_member_workers(view.workers[member.worker].id);
+    group.add_member_workers(ToInt(view.workers[member.worker].id));
     if (member.gpu) group.set_why_not_nccl(view.why_not_nccl);
   }
   for (const int rank : view.RanksOn(view.self)) group.add_local_ranks(rank);
-  group.set_cpu_calls(epoch.completed(collectives::EngineKind::kCpu));
-  group.set_nccl_calls(epoch.completed(collectives::EngineKind::kNccl));
-  if (!epoch.error().ok()) Encode(epoch.error(), *group.mutable_error());
+  group.set_cpu_calls(state.completed(collectives::EngineKind::kCpu));
+  group.set_nccl_calls(state.completed(collectives::EngineKind::kNccl));
+  if (!state.error().ok()) Encode(state.error(), *group.mutable_error());
 
-  for (const collectives::Call& call : epoch.calls()) {
+  for (const collectives::Call& call : state.calls()) {
     // After a departure, the calls that have failed for it stay in the table.
-    if (!epoch.error().ok() && call.Waited(now) == absl::ZeroDuration())
+    if (!state.error().ok() && call.Waited(now) == absl::ZeroDuration())
       continue;
     group.set_pending_count(group.pending_count() + 1);
     if (group.pending_size() == kMostPendingCalls) continue;
@@ -95,8 +98,29 @@ void DescribeCall(const collectives::FlightRecorder::Entry& entry,
 
 }  // namespace
 
+v1::WorkerStatus DescribeDaemon(const cluster::ClusterSpec& spec,
+                                uint64_t incarnation,
+                                const std::string& socket) {
+  v1::WorkerStatus status;
+  status.set_cluster(spec.name);
+  status.set_version(MUSTER_VERSION);
+  status.set_host(cluster::HostName());
+  status.set_pid(getpid());
+  status.set_incarnation(incarnation);
+  status.set_socket(socket);
+  status.set_resolver_address(
+      spec.resolver.value_or(spec.workers[0].address).ToString());
+  for (const cluster::WorkerSpec& worker : spec.workers) {
+    v1::WorkerStatus::Peer& peer = *status.add_workers();
+    peer.set_task(worker.task.ToString());
+    peer.set_address(worker.address.ToString());
+  }
+  return status;
+}
+
 void DescribeResolver(const cluster::Resolver& resolver,
                       v1::WorkerStatus& status) {
+  status.set_task("resolver");
   status.set_resolver_connected(true);
   for (int index = 0; index < status.workers_size(); ++index) {
     status.mutable_workers(index)->set_connected(resolver.connected(index));
@@ -105,13 +129,14 @@ void DescribeResolver(const cluster::Resolver& resolver,
   }
 }
 
-void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
+void DescribeWorker(const Worker& worker, const Traffic& traffic,
+                    absl::Time now, v1::WorkerStatus& status,
                     const v1::StatusRequest& request) {
-  const Worker& worker = mesh.worker();
+  status.set_task(worker.self().task().ToString());
   const cluster::JoinStatus& join_status = worker.membership().join_status();
   status.set_resolver_connected(worker.membership().resolver_connected());
-  status.set_frames_sent(mesh.frames_sent());
-  status.set_tensor_bytes_sent(mesh.tensor_bytes_sent());
+  status.set_frames_sent(traffic.frames);
+  status.set_tensor_bytes_sent(traffic.tensor_bytes);
   for (int index = 0; index < status.workers_size(); ++index) {
     v1::WorkerStatus::Peer& peer = *status.mutable_workers(index);
     const bool is_self = index == worker.self().index;
@@ -126,8 +151,8 @@ void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
   }
   DescribeDevices(worker, status);
   if (worker.groups() != nullptr) {
-    worker.groups()->ForEach([&](const collectives::GroupState& epoch) {
-      DescribeGroup(epoch, now, *status.add_groups());
+    worker.groups()->ForEach([&](const collectives::GroupState& state) {
+      DescribeGroup(state, now, *status.add_groups());
     });
     status.mutable_groups(0)->set_joiners(join_status.joiners);
   }

@@ -3,17 +3,26 @@
 #ifndef MUSTER_SERVER_STATUS_REPORT_H_
 #define MUSTER_SERVER_STATUS_REPORT_H_
 
+#include <cstdint>
+#include <string>
+
 #include "absl/time/time.h"
 #include "cluster/resolver.h"
 #include "muster/v1/status.pb.h"
-#include "server/mesh.h"
+#include "server/worker.h"
 
 namespace muster::server {
 
-// Each adds to a status whose workers already have their tasks and addresses.
+// What any daemon says of itself and its cluster.
+v1::WorkerStatus DescribeDaemon(const cluster::ClusterSpec& spec,
+                                uint64_t incarnation,
+                                const std::string& socket);
+
+// Each adds to that.
 void DescribeResolver(const cluster::Resolver& resolver,
                       v1::WorkerStatus& status);
-void DescribeWorker(const Mesh& mesh, absl::Time now, v1::WorkerStatus& status,
+void DescribeWorker(const Worker& worker, const Traffic& traffic,
+                    absl::Time now, v1::WorkerStatus& status,
                     const v1::StatusRequest& request);
 
 }  // namespace muster::server

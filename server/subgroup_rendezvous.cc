@@ -44,8 +44,8 @@ absl::Status ExplainConflict(const collectives::GroupView& world,
 
 }  // namespace
 
-void SubgroupRendezvous::Ask(int device, int rank, SubgroupRequest request,
-                             absl::Time now) {
+void SubgroupRendezvous::Ask(int device, collectives::WorldRank rank,
+                             SubgroupRequest request, absl::Time now) {
   if (!request.join_request) {
     Waiter waiter{device, rank, std::move(request), now};
     waiter.patience_ends =
@@ -58,7 +58,7 @@ void SubgroupRendezvous::Ask(int device, int rank, SubgroupRequest request,
         Fault(Code::kInvalidArgument,
               absl::StrCat("Bad argument in ", NameOf(*request.join_request),
                            ": ", request.spec.refusal.message(), "."),
-              {rank}));
+              {ToInt(rank)}));
   }
   const int size = groups_.world().view().size();
   if (request.join_request->size < 1 || request.join_request->size > size) {
@@ -67,7 +67,7 @@ void SubgroupRendezvous::Ask(int device, int rank, SubgroupRequest request,
               absl::StrCat("Bad argument in ", NameOf(*request.join_request),
                            ": a group of ", request.join_request->size,
                            " cannot be assembled from ", size, " replicas."),
-              {rank}));
+              {ToInt(rank)}));
   }
   if (membership_.replicas()[device]->state.join_requests.size() >=
       cluster::kMaxJoinRequests) {
@@ -75,7 +75,7 @@ void SubgroupRendezvous::Ask(int device, int rank, SubgroupRequest request,
         Fault(Code::kResourceExhausted,
               absl::StrCat("Limit exceeded: a replica may wait for ",
                            cluster::kMaxJoinRequests, " group keys at once."),
-              {rank}));
+              {ToInt(rank)}));
   }
   waiters_.push_back({device, rank, std::move(request), now,
                       now + collectives::kFirstWarning});
@@ -151,13 +151,14 @@ void SubgroupRendezvous::Cancel(const collectives::CallBuffers& buffers,
         return each.request.buffers.get() == &buffers;
       });
   if (waiter == waiters_.end()) return;
-  Tell(*waiter,
-       Fault(Code::kCancelled,
-             absl::StrCat(
-                 "Abort: ", groups_.world().view().Describe({waiter->rank}),
-                 " cancelled its wait for a subgroup."),
-             {waiter->rank}),
-       now);
+  Tell(
+      *waiter,
+      Fault(Code::kCancelled,
+            absl::StrCat("Abort: ",
+                         groups_.world().view().Describe({ToInt(waiter->rank)}),
+                         " cancelled its wait for a subgroup."),
+            {ToInt(waiter->rank)}),
+      now);
   Remove(waiter);
 }
 
@@ -222,8 +223,9 @@ absl::Status SubgroupRendezvous::CheckPlace(
   const cluster::JoinRequest& join_request = *waiter.request.join_request;
   const bool same_size =
       std::cmp_equal(join_request.size, pending_group.ranks.size());
-  if (same_size && std::count(pending_group.ranks.begin(),
-                              pending_group.ranks.end(), waiter.rank) > 0) {
+  if (same_size &&
+      std::count(pending_group.ranks.begin(), pending_group.ranks.end(),
+                 ToInt(waiter.rank)) > 0) {
     return absl::OkStatus();
   }
   return Fault(
@@ -232,10 +234,10 @@ absl::Status SubgroupRendezvous::CheckPlace(
           "Size mismatch in ", NameOf(join_request),
           ": it stands for the group of ", pending_group.ranks.size(),
           " that holds ", FormatRanks(pending_group.ranks), ", and ",
-          groups_.world().view().Describe({waiter.rank}),
+          groups_.world().view().Describe({ToInt(waiter.rank)}),
           same_size ? " is one too many."
                     : absl::StrCat(" gave the size ", join_request.size, ".")),
-      {waiter.rank});
+      {ToInt(waiter.rank)});
 }
 
 absl::Status SubgroupRendezvous::ExplainWait(const Waiter& waiter,

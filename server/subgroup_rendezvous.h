@@ -24,7 +24,7 @@
 namespace muster::server {
 
 struct SubgroupRequest {
-  // A claim takes the place of the parent, the ranks and the name.
+  // A join request takes the place of the parent, the ranks and the name.
   collectives::SubgroupSpec spec;
   std::optional<cluster::JoinRequest> join_request;
   absl::Duration timeout = collectives::kDefaultTimeout;
@@ -39,7 +39,8 @@ class SubgroupRendezvous {
   SubgroupRendezvous(collectives::GroupTable& groups, Membership& membership)
       : groups_(groups), membership_(membership) {}
 
-  void Ask(int device, int rank, SubgroupRequest request, absl::Time now);
+  void Ask(int device, collectives::WorldRank rank, SubgroupRequest request,
+           absl::Time now);
   // Call it whenever the resolver's join status changes, and at every tick.
   void Review(absl::Time now);
   void ExtendTimeouts(int device, absl::Duration by) {
@@ -55,7 +56,7 @@ class SubgroupRendezvous {
  private:
   struct Waiter {
     int device = 0;
-    int rank = 0;
+    collectives::WorldRank rank{};
     SubgroupRequest request;
     absl::Time asked;
     absl::Time next_warning;
@@ -66,7 +67,7 @@ class SubgroupRendezvous {
   using Waiters = std::list<Waiter>;
 
   const cluster::PendingGroup* PendingGroupOf(const Waiter& waiter) const;
-  // These three return whether the waiter has no more need of the desk.
+  // These three return whether the waiter is done with.
   bool Serve(Waiter& waiter, absl::Time now);
   bool ServeJoinRequest(Waiter& waiter, absl::Time now);
   bool Open(Waiter& waiter, absl::Time now);

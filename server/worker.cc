@@ -13,13 +13,14 @@ namespace muster::server {
 namespace {
 
 using collectives::Frame;
+using collectives::WorkerId;
 
 constexpr absl::string_view kWorld = "world";
 constexpr absl::string_view kLinksClosed = "has died or closed its connection";
 // How long other workers have to say why links have closed. The replicas are
 // owed an error within a second.
 constexpr absl::Duration kDoubt = absl::Milliseconds(400);
-// Those of a stall inspection count from 1.
+// Those of a StallInspector count from 1.
 constexpr int64_t kWakingQuery = 0;
 
 absl::Status MovedOn(int64_t epoch) {
@@ -58,6 +59,7 @@ Worker::Worker(Identity self, Network& network)
       clock_(std::max(cluster::HeartbeatInterval(self_.spec), 2 * kTick)),
       membership_(self_, clock_, network),
       peers_(self_, clock_),
+      context_{network, recorder_, pool_, self_.make_nccl_engine},
       early_bytes_(self_.spec.workers.size()) {}
 
 absl::StatusOr<int> Worker::Attach(const AttachRequest& request,
@@ -69,36 +71,34 @@ absl::StatusOr<int> Worker::Attach(const AttachRequest& request,
 
 void Worker::Submit(int device, collectives::Submission submission,
                     absl::Time now) {
-  if (!RankOf(device).ok()) {
-    return submission.TurnAway(
-        InGroup(submission.group, RankOf(device).status()));
+  if (!ErrorOf(device).ok()) {
+    return submission.TurnAway(InGroup(submission.group, ErrorOf(device)));
   }
-  groups_->Submit(*RankOf(device), std::move(submission), now);
+  groups_->Submit(RankOf(device), std::move(submission), now);
 }
 
 void Worker::Cancel(int device, const collectives::CallBuffers& buffers,
                     absl::Time now) {
-  if (!RankOf(device).ok()) return;
-  groups_->Cancel(*RankOf(device), buffers, now);
+  if (!ErrorOf(device).ok()) return;
+  groups_->Cancel(RankOf(device), buffers, now);
   rendezvous_->Cancel(buffers, now);
 }
 
 void Worker::Abort(int device, uint64_t group, absl::string_view reason,
                    absl::Time now) {
-  if (RankOf(device).ok()) groups_->Abort(*RankOf(device), group, reason, now);
+  if (ErrorOf(device).ok()) groups_->Abort(RankOf(device), group, reason, now);
 }
 
 void Worker::Open(int device, SubgroupRequest request, absl::Time now) {
-  if (!RankOf(device).ok()) {
-    return request.buffers->Fail(
-        InGroup(request.spec.parent, RankOf(device).status()));
+  if (!ErrorOf(device).ok()) {
+    return request.buffers->Fail(InGroup(request.spec.parent, ErrorOf(device)));
   }
-  rendezvous_->Ask(device, *RankOf(device), std::move(request), now);
+  rendezvous_->Ask(device, RankOf(device), std::move(request), now);
 }
 
 void Worker::Close(int device, uint64_t group, absl::string_view how,
                    absl::Time now) {
-  if (RankOf(device).ok()) groups_->Close(*RankOf(device), group, how, now);
+  if (ErrorOf(device).ok()) groups_->Leave(RankOf(device), group, how, now);
 }
 
 void Worker::Reform(int device, int min_size, absl::Duration timeout,
@@ -127,8 +127,8 @@ void Worker::ReviewRepeats(absl::Time now) {
 
 void Worker::ExtendTimeouts(int device, absl::Duration by) {
   membership_.ExtendTimeout(device, by);
-  if (!RankOf(device).ok()) return;
-  groups_->ExtendTimeouts(*RankOf(device), by);
+  if (!ErrorOf(device).ok()) return;
+  groups_->ExtendTimeouts(RankOf(device), by);
   rendezvous_->ExtendTimeouts(device, by);
 }
 
@@ -138,8 +138,8 @@ void Worker::Detach(int device, absl::string_view how, absl::Time now) {
 }
 
 void Worker::Leave(int device, absl::string_view how, absl::Time now) {
-  if (!RankOf(device).ok()) return;
-  groups_->Leave(*RankOf(device), how, now);
+  if (!ErrorOf(device).ok()) return;
+  groups_->Leave(RankOf(device), 0, how, now);
   rendezvous_->Fail(device, world().error(), now);
 }
 
@@ -168,12 +168,13 @@ void Worker::WakeUp(absl::Duration gap, absl::Time now) {
   unanswered_.clear();
   if (!groups_) return;
   unproven_.clear();
-  for (const collectives::GroupView::Worker& worker : world().view().workers) {
-    unanswered_.push_back(worker.id);
-    if (!peers_.connected(worker.id)) continue;
-    network_.Send(worker.id, FrameOf(collectives::StallQuery{kWakingQuery}));
+  for (const collectives::GroupView::Worker& member : world().view().workers) {
+    const int worker = ToInt(member.id);
+    unanswered_.push_back(worker);
+    if (!peers_.connected(worker)) continue;
+    Send(worker, collectives::StallQuery{kWakingQuery});
     if (silent_for_ >= self_.spec.heartbeat_timeout - kTick)
-      unproven_.push_back(worker.id);
+      unproven_.push_back(worker);
   }
 }
 
@@ -197,14 +198,14 @@ void Worker::JudgeClosedLinks(absl::Time now) {
   const collectives::GroupView& view = world().view();
   for (const int rank : RanksAtFault(world().breakage())) {
     if (rank >= 0 && rank < view.size())
-      blamed.insert(view.workers[view.members[rank].worker].id);
+      blamed.insert(ToInt(view.workers[view.members[rank].worker].id));
   }
   for (const int worker : blamed) {
     if (std::erase(closed, worker) > 0) Lose(worker, kLinksClosed, now);
   }
   std::erase_if(closed, [&](int worker) {
-    const int place = view.FindWorker(worker);
-    return place < 0 || world().has_exited(place);
+    const int place = view.FindWorker(WorkerId{worker});
+    return place < 0 || world().departures().AllOn(place);
   });
   if (blamed.contains(self_.index) ||
       (!closed.empty() &&
@@ -219,13 +220,13 @@ void Worker::JudgeClosedLinks(absl::Time now) {
 
 void Worker::Lose(int worker, absl::string_view why, absl::Time now) {
   std::erase(unacknowledged_, worker);
-  if (groups_) groups_->LoseWorker(worker, why, now);
+  if (groups_) groups_->LoseWorker(WorkerId{worker}, why, now);
 }
 
 // It comes before any other loss of the worker, which then only repeats it.
 void Worker::LoseIfStalled(int worker, absl::Time now) {
   if (groups_ && peers_.stalled(worker)) {
-    groups_->LoseLink(worker, peers_.DescribeStall(worker), now);
+    groups_->LoseLink(WorkerId{worker}, peers_.DescribeStall(worker), now);
   }
 }
 
@@ -248,6 +249,7 @@ void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
     Hold({worker, incarnation, std::move(frame)}, now);
   }
   if (goodbye) {
+    JudgeClosedLinks(now);
     network_.ResetLinks(worker);
     peers_.OnLinksDown(worker);
     Lose(worker, "has shut down", now);
@@ -295,7 +297,8 @@ void Worker::WriteOutput(int worker, uint64_t incarnation, Frame frame,
   }
   if (groups_ && frame.epoch == world().view().epoch &&
       peers_.IsInView(worker, incarnation)) {
-    groups_->Receive(worker, frame.group_key, std::move(frame.body), now);
+    groups_->Receive(WorkerId{worker}, frame.group_key, std::move(frame.body),
+                     now);
   }
 }
 
@@ -313,7 +316,7 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   int64_t inline_bytes = 0;
   if (peers_.IsInView(self_.index, self_.incarnation)) {
     unproven_.clear();
-    groups_.emplace(ViewOf(*view), network_, recorder_, pool_, self_.gpus);
+    groups_.emplace(ViewOf(*view), context_);
     rendezvous_.emplace(*groups_, membership_);
     inline_bytes = world().view().InlineLimit(world().view().self);
     network_.Log(absl::StrCat("Epoch ", view->epoch, " of group \"", kWorld,
@@ -322,7 +325,8 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   }
   const int64_t epoch = view->epoch;
   for (const int rank : membership_.Admit(std::move(view), inline_bytes)) {
-    if (groups_) groups_->Leave(rank, "left", now);
+    if (groups_)
+      groups_->Leave(collectives::WorldRank{rank}, 0, collectives::kLeft, now);
   }
 
   std::fill(early_bytes_.begin(), early_bytes_.end(), 0);
@@ -349,16 +353,17 @@ collectives::GroupView Worker::ViewOf(const cluster::View& view) const {
   for (const cluster::Member& member : view.members) {
     collectives::GroupView::Member entry{
         .label = cluster::Describe(member, self_.spec),
-        .world_rank = world.size()};
+        .world_rank = collectives::WorldRank{world.size()}};
     if (member.gpu) {
       entry.gpu = member.gpu->index;
       entry.gpu_identity = member.gpu->identity;
       entry.nccl_version = member.gpu->nccl_version;
     }
-    world.Add(member.worker, self_.spec.workers[member.worker].task.ToString(),
+    world.Add(WorkerId{member.worker},
+              self_.spec.workers[member.worker].task.ToString(),
               std::move(entry));
   }
-  world.self = world.FindWorker(self_.index);
+  world.self = world.FindWorker(WorkerId{self_.index});
   return world;
 }
 
@@ -371,10 +376,9 @@ void Worker::Tick(absl::Time now) {
   if (now >= doubt_ends_) JudgeClosedLinks(now);
   for (const int worker : peers_.TakeStalls()) {
     // If this worker closed the links, the other would take that for its death.
-    network_.Send(worker,
-                  FrameOf(collectives::Heartbeat{
-                      .on_data_link = peers_.last_stall(worker)->control,
-                      .other_link_stalled = true}));
+    Send(worker, collectives::Heartbeat{
+                     .on_data_link = peers_.last_stall(worker)->control,
+                     .other_link_stalled = true});
     LoseIfStalled(worker, now);
   }
   for (const FailureDetector::Loss& loss : peers_.TakeLosses()) {
@@ -398,11 +402,11 @@ void Worker::Tick(absl::Time now) {
 }
 
 void Worker::SendHeartbeat(int worker) {
-  network_.Send(worker, FrameOf(collectives::Heartbeat{.on_data_link = true}));
+  Send(worker, collectives::Heartbeat{.on_data_link = true});
   if (groups_ && world().broken()) {
-    network_.Send(worker, FrameOf(collectives::Break{world().breakage()}));
+    Send(worker, collectives::Break{world().breakage()});
   } else {
-    network_.Send(worker, FrameOf(collectives::Heartbeat{}));
+    Send(worker, collectives::Heartbeat{});
   }
 }
 
@@ -410,13 +414,13 @@ void Worker::SayGoodbye() {
   leaving_ = true;
   in_doubt_.clear();
   if (!groups_) return;
-  const Frame goodbye = FrameOf(collectives::Goodbye{});
-  for (const collectives::GroupView::Worker& worker : world().view().workers) {
+  for (const collectives::GroupView::Worker& member : world().view().workers) {
+    const int worker = ToInt(member.id);
     // A link that is still being made may yet have frames to deliver.
-    if (peers_.connected(worker.id) ||
-        (peers_.awaited(worker.id) && !world().broken())) {
-      network_.Send(worker.id, goodbye);
-      unacknowledged_.push_back(worker.id);
+    if (peers_.connected(worker) ||
+        (peers_.awaited(worker) && !world().broken())) {
+      Send(worker, collectives::Goodbye{});
+      unacknowledged_.push_back(worker);
     }
   }
   // Whatever happens from here on is no reason to fail the others' calls.
@@ -424,9 +428,10 @@ void Worker::SayGoodbye() {
   groups_.reset();
 }
 
-Frame Worker::FrameOf(Frame::Body body) const {
+void Worker::Send(int worker, Frame::Body body) {
   const auto& view = membership_.view();
-  return {view ? view->group_key : 0, view ? view->epoch : 0, std::move(body)};
+  network_.Send(WorkerId{worker}, {view ? view->group_key : 0,
+                                   view ? view->epoch : 0, std::move(body)});
 }
 
 }  // namespace muster::server

@@ -22,7 +22,6 @@
 #include "cluster/view.h"
 #include "collectives/flight_recorder.h"
 #include "collectives/frame.h"
-#include "collectives/group_state.h"
 #include "collectives/group_table.h"
 #include "server/failure_detector.h"
 #include "server/membership.h"
@@ -92,7 +91,7 @@ class Worker {
   bool Advance(absl::Time now) { return groups_ && groups_->Advance(now); }
   void Tick(absl::Time now);
 
-  // Takes leave of the other workers, once every replica has detached. They
+  // Says goodbye to the other workers, once every replica has detached. They
   // close their links when they have read all that this worker sent, and until
   // then its exit could still fail their calls.
   void SayGoodbye();
@@ -118,8 +117,12 @@ class Worker {
     collectives::Frame frame;
   };
 
-  const absl::StatusOr<int>& RankOf(int device) const {
-    return membership_.replicas()[device]->rank;
+  // OK if the replica is in the current epoch.
+  const absl::Status& ErrorOf(int device) const {
+    return membership_.replicas()[device]->rank.status();
+  }
+  collectives::WorldRank RankOf(int device) const {
+    return collectives::WorldRank{*membership_.replicas()[device]->rank};
   }
   const collectives::GroupState& world() const { return groups_->world(); }
   void Leave(int device, absl::string_view how, absl::Time now);
@@ -133,7 +136,8 @@ class Worker {
   void JudgeClosedLinks(absl::Time now);
   void LoseIfStalled(int worker, absl::Time now);
   void SendHeartbeat(int worker);
-  collectives::Frame FrameOf(collectives::Frame::Body body) const;
+  // As a frame of the newest view.
+  void Send(int worker, collectives::Frame::Body body);
   collectives::GroupView ViewOf(const cluster::View& view) const;
 
   const Identity self_;
@@ -143,6 +147,7 @@ class Worker {
   FailureDetector peers_;
   collectives::FlightRecorder recorder_;
   collectives::ThreadPool pool_;
+  const collectives::GroupContext context_;
   // Both or neither.
   std::optional<collectives::GroupTable> groups_;
   std::optional<SubgroupRendezvous> rendezvous_;

@@ -1,8 +1,12 @@
 #include "collectives/gpu/nccl_engine.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
+#include <variant>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "collectives/limits.h"
 
 namespace muster::collectives {
@@ -14,25 +18,40 @@ NcclEngine::~NcclEngine() {
   if (communicator_ != nullptr) gpus_.Retire(std::move(communicator_));
 }
 
-void NcclEngine::Connect() {
-  if (std::exchange(asked_, true)) return;
-  if (view_.self != 0) return Send(0, NcclId{});
-  const absl::StatusOr<std::string> id = (*gpus_.nccl())->CreateId();
-  if (!id.ok()) return error_.Update(id.status());
-  for (int worker = 1; worker < view_.num_workers(); ++worker)
-    Send(worker, NcclId{*id});
-  Start(*id);
+bool NcclEngine::Connect() {
+  if (std::exchange(asked_, true)) return connected_;
+  if (view_.self != 0) {
+    outbox_.SendInGroup(view_, 0, NcclId{});
+  } else if (const auto id = (*gpus_.nccl())->CreateId(); id.ok()) {
+    for (int worker = 1; worker < view_.num_workers(); ++worker)
+      outbox_.SendInGroup(view_, worker, NcclId{*id});
+    Start(*id);
+  } else {
+    failure_.Update(id.status());
+  }
+  return false;
 }
 
 void NcclEngine::Start(const std::string& id) {
   asked_ = true;
   communicator_ = std::make_unique<Communicator>(gpus_, view_);
-  error_.Update(communicator_->Connect(id));
+  failure_.Update(communicator_->Connect(id));
 }
 
-void NcclEngine::Add(Call& call, Plan plan, const CallId& id,
-                     std::vector<int> workers) {
+void NcclEngine::Add(Call& call, Plan plan,
+                     const std::optional<MatchedSend>& send) {
   Connect();
+  CallId id = {call.instance};
+  std::vector<int> workers;
+  if (send) {
+    id = {{.number = send->id}, send->from};
+    workers = {view_.members[send->from].worker,
+               view_.members[send->to].worker};
+    if (workers[0] == workers[1]) workers.pop_back();
+  } else {
+    workers.resize(view_.num_workers());
+    std::iota(workers.begin(), workers.end(), 0);
+  }
   auto& jobs = tallies_[id].jobs;
   jobs.push_back(std::make_unique<Job>(
       Job{&call, std::move(plan), id, std::move(workers)}));
@@ -40,7 +59,16 @@ void NcclEngine::Add(Call& call, Plan plan, const CallId& id,
   ++calls_;
 }
 
-bool NcclEngine::Receive(int worker, const NcclId& nccl) {
+void NcclEngine::Receive(int worker, Frame::Body frame) {
+  if (const auto* id = std::get_if<NcclId>(&frame)) {
+    if (!OnId(worker, *id))
+      error_.Update(view_.BlameBadFrame(worker, "an NCCL id out of turn"));
+  } else if (!OnVote(worker, std::get<NcclVote>(frame))) {
+    error_.Update(view_.BlameBadFrame(worker, "a vote on no NCCL call"));
+  }
+}
+
+bool NcclEngine::OnId(int worker, const NcclId& nccl) {
   if (view_.self == 0) {
     Connect();
   } else if (worker == 0 && communicator_ == nullptr) {
@@ -51,7 +79,7 @@ bool NcclEngine::Receive(int worker, const NcclId& nccl) {
   return true;
 }
 
-bool NcclEngine::Receive(int worker, const NcclVote& vote) {
+bool NcclEngine::OnVote(int worker, const NcclVote& vote) {
   // Two for each call that a local replica is in, from each worker.
   const int64_t most = int64_t{2} * kMaxCallsInFlight * view_.local().ranks *
                        view_.num_workers();
@@ -64,15 +92,30 @@ bool NcclEngine::Receive(int worker, const NcclVote& vote) {
 }
 
 bool NcclEngine::Advance(absl::Time now) {
-  if (communicator_ == nullptr || !error_.ok()) return false;
+  const bool progressed = communicator_ != nullptr && failure_.ok() && Run(now);
+  if (failure_.ok()) return progressed;
+  // NCCL may see a peer's death before the links do, and cannot say whose.
+  constexpr absl::Duration kGrace = absl::Milliseconds(250);
+  if (!failed_at_) failed_at_ = now;
+  if (error_.ok() && now - *failed_at_ >= kGrace) {
+    error_ = view_.BlameLoss(
+        view_.RanksOn(view_.self),
+        absl::StrCat("cannot go on, as NCCL has stopped on ",
+                     view_.local().task, ": ",
+                     absl::StripSuffix(failure_.message(), ".")));
+  }
+  return progressed;
+}
+
+bool NcclEngine::Run(absl::Time now) {
   const absl::StatusOr<bool> connected = communicator_->IsConnected();
-  error_.Update(connected.status());
+  failure_.Update(connected.status());
   connected_ = connected.value_or(false);
   if (!connected_) return false;
 
   const absl::StatusOr<std::vector<int64_t>> finished = communicator_->Poll();
   if (!finished.ok()) {
-    error_ = finished.status();
+    failure_ = finished.status();
     return true;
   }
   for (const int64_t stamp : *finished)
@@ -81,7 +124,7 @@ bool NcclEngine::Advance(absl::Time now) {
   gpus_.Sweep();  // While calls are queued, there is no other moment.
   progressed |=
       unready_.remove_if([this](Job* job) { return Propose(*job); }) > 0;
-  while (error_.ok() && LaunchNext(now)) progressed = true;
+  while (failure_.ok() && LaunchNext(now)) progressed = true;
   return progressed;
 }
 
@@ -102,7 +145,7 @@ bool NcclEngine::Propose(Job& job) {
     const std::shared_ptr<CallBuffers>& buffers =
         job.call->participants[local].buffers;
     if (buffers == nullptr) continue;
-    const int rank = view_.local().first_rank + local;
+    const int rank = view_.RankOfLocal(local);
     parts.push_back({rank, buffers->OnGpu()});
     if (parts.back().tensors == nullptr) return false;
     gpus.push_back(*view_.members[rank].gpu);
@@ -119,7 +162,7 @@ bool NcclEngine::Propose(Job& job) {
 void NcclEngine::Vote(const Job& job, int64_t stamp) {
   const NcclVote vote = {job.id, stamp};
   for (const int worker : job.workers) {
-    if (worker != view_.self) Send(worker, vote);
+    if (worker != view_.self) outbox_.SendInGroup(view_, worker, vote);
   }
   Count(view_.self, vote);
 }
@@ -158,7 +201,7 @@ void NcclEngine::CloseRounds(const CallId& id) {
     job.turn->Settle(highest);
     if (launched_.contains(highest) ||
         !settled_.emplace(highest, &job).second) {
-      error_.Update(absl::InternalError("a peer gave two calls one turn"));
+      failure_.Update(absl::InternalError("a peer gave two calls one turn"));
     }
   }
   if (all([](const VoteTally::Votes& votes) { return votes.finishes > 0; })) {
@@ -179,7 +222,7 @@ void NcclEngine::CloseRounds(const CallId& id) {
 bool NcclEngine::LaunchNext(absl::Time now) {
   for (int local = 0; local < view_.local().ranks && !settled_.empty();
        ++local) {
-    const int gpu = *view_.members[view_.local().first_rank + local].gpu;
+    const int gpu = *view_.members[view_.RankOfLocal(local)].gpu;
     const auto first = settled_.find(gpus_.queue().First(gpu).value_or(0));
     if (first == settled_.end() || !first->second->turn->IsNext()) continue;
     Job& job = *first->second;
@@ -189,23 +232,18 @@ bool NcclEngine::LaunchNext(absl::Time now) {
     launched_.insert(settled_.extract(first));
     // A daemon that froze after its vote may have lost its replicas since.
     for (const Communicator::Part& part : job.parts) {
-      if (job.call->participants[part.rank - view_.local().first_rank]
-              .buffers->OnGpu() != nullptr)
+      if (job.call->participants[view_.LocalOf(part.rank)].buffers->OnGpu() !=
+          nullptr)
         continue;
-      error_ = absl::CancelledError("a replica has given the daemon up");
+      failure_ = absl::CancelledError("a replica has given the daemon up");
       return false;
     }
-    error_ = communicator_->Launch(std::move(job.turn), job.plan,
-                                   job.call->AnyDescriptor(view_).op,
-                                   std::move(job.parts), now);
+    failure_ = communicator_->Launch(std::move(job.turn), job.plan,
+                                     job.call->AnyDescriptor(view_).op,
+                                     std::move(job.parts), now);
     return true;
   }
   return false;
-}
-
-void NcclEngine::Send(int worker, Frame::Body body) {
-  outbox_.Send(view_.workers[worker].id,
-               {view_.key, view_.epoch, std::move(body)});
 }
 
 }  // namespace muster::collectives

@@ -1,5 +1,5 @@
-// The NCCL engine: runs the plans of one group and epoch on one communicator,
-// which it makes when the first comes.
+// The engine that moves tensors over NCCL. It runs the plans of one group and
+// epoch on one communicator, which it makes when the first comes.
 //
 // A call's workers vote twice. The first vote says that a worker's tensors are
 // ready, and fixes the call's turn in the LaunchQueue. So no kernel ever spins
@@ -7,9 +7,6 @@
 // that a worker's GPUs have finished, and no replica gets the result before all
 // have: a rank that is aborted can let its peers' kernels end with garbage, and
 // no error.
-//
-// A GroupState owns it, and only its thread may call it. Destroying it aborts
-// the communicator.
 
 #ifndef MUSTER_COLLECTIVES_GPU_NCCL_ENGINE_H_
 #define MUSTER_COLLECTIVES_GPU_NCCL_ENGINE_H_
@@ -18,49 +15,34 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "absl/time/time.h"
-#include "collectives/frame.h"
+#include "collectives/engine.h"
 #include "collectives/gpu/communicator.h"
-#include "collectives/plan.h"
-#include "collectives/roll_call.h"
 
 namespace muster::collectives {
 
-class NcclEngine {
+class NcclEngine final : public Engine {
  public:
-  using CallId = NcclVote::CallId;
-
+  // All three must outlive it.
   NcclEngine(const GroupView& view, Outbox& outbox, Gpus& gpus);
   NcclEngine(const NcclEngine&) = delete;
   NcclEngine& operator=(const NcclEngine&) = delete;
-  ~NcclEngine();
+  ~NcclEngine() override;
 
-  // Has every worker make the communicator, unless that has begun.
-  void Connect();
-  bool connected() const { return connected_; }
-
-  // Each of `workers` must add the call, those with one ticket in one order.
-  // The plan is not empty, and the call must stay until TakeFinished returns
-  // it.
-  void Add(Call& call, Plan plan, const CallId& id, std::vector<int> workers);
-
-  // Both return false for a frame that no sound peer would have sent.
-  bool Receive(int worker, const NcclId& nccl);
-  bool Receive(int worker, const NcclVote& vote);
-
-  // Returns whether anything has happened.
-  bool Advance(absl::Time now);
-  // The next call that has finished on all its workers, or null.
-  Call* TakeFinished();
-
-  // Once it has an error it does nothing more.
-  const absl::Status& error() const { return error_; }
-  bool has_calls() const { return calls_ > 0; }
+  bool Connect() override;
+  void Add(Call& call, Plan plan,
+           const std::optional<MatchedSend>& send) override;
+  void Receive(int worker, Frame::Body frame) override;
+  bool Advance(absl::Time now) override;
+  Call* TakeFinished() override;
+  bool idle() const override { return calls_ == 0; }
+  const absl::Status& error() const override { return error_; }
 
  private:
+  using CallId = NcclVote::CallId;
+
   struct Job {
     Call* call = nullptr;
     Plan plan;
@@ -70,7 +52,7 @@ class NcclEngine {
     std::vector<Communicator::Part> parts;
     std::unique_ptr<LaunchQueue::Turn> turn;
   };
-  // The jobs of one ticket, and the votes that they have yet to use. Each
+  // The jobs of one id, and the votes that they have yet to use. Each
   // worker's n-th vote of a kind is for the n-th job.
   struct VoteTally {
     struct Votes {
@@ -84,13 +66,16 @@ class NcclEngine {
     std::map<int, Votes> votes;  // By worker.
   };
 
+  // Both return false for a frame that no sound peer would have sent.
+  bool OnId(int worker, const NcclId& nccl);
+  bool OnVote(int worker, const NcclVote& vote);
   void Start(const std::string& id);
+  bool Run(absl::Time now);
   bool Propose(Job& job);
   void Vote(const Job& job, int64_t stamp);
   void Count(int worker, const NcclVote& vote);
   void CloseRounds(const CallId& id);
   bool LaunchNext(absl::Time now);
-  void Send(int worker, Frame::Body body);
 
   const GroupView& view_;
   Outbox& outbox_;
@@ -98,6 +83,9 @@ class NcclEngine {
   bool asked_ = false;
   std::unique_ptr<Communicator> communicator_;
   bool connected_ = false;
+  // NCCL's own error, after which nothing more is done, and when it came.
+  absl::Status failure_;
+  std::optional<absl::Time> failed_at_;
   absl::Status error_;
 
   std::map<CallId, VoteTally> tallies_;

@@ -1,4 +1,3 @@
 target_sources(musterd PRIVATE
   gpu_buffers.cc
-  gpu_shares.cc
-  session_gpu.cc)
+  gpu_shares.cc)

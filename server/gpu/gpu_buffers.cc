@@ -6,18 +6,17 @@
 
 namespace muster::server {
 
-GpuBuffers::GpuBuffers(uint64_t id, SegmentTransfer& transfer,
-                       std::vector<uint64_t>& ended, collectives::HeldGpu& gpu,
+GpuBuffers::GpuBuffers(Origin origin, collectives::HeldGpu& gpu,
                        const std::atomic<uint32_t>& abandoned,
-                       Arguments brought,
+                       Arguments arguments,
                        std::function<void(const absl::Status&)> on_fault)
-    : ClientBuffers(id, transfer, ended),
+    : ClientBuffers(std::move(origin)),
       gpu_(gpu),
       abandoned_(abandoned),
       on_fault_(std::move(on_fault)),
       tensors_(std::make_shared<collectives::GpuTensors>(
-          std::move(brought.tensors))),
-      unfired_(std::move(brought.events)) {}
+          std::move(arguments.tensors))),
+      unfired_(std::move(arguments.events)) {}
 
 void GpuBuffers::Begin(const collectives::Outcome& outcome) {
   output_bytes_ = collectives::BytesOf(outcome.outputs);

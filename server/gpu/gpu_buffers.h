@@ -1,4 +1,4 @@
-// The port of a call whose tensors are on its replica's GPU. NCCL uses them
+// The buffers of a call whose tensors are on its replica's GPU. NCCL uses them
 // where they are, and the CPU engine through pinned memory.
 //
 // The replica's events are polled and never waited for on a stream: one that a
@@ -28,9 +28,8 @@ class GpuBuffers final : public ClientBuffers {
 
   // `on_fault` hears once that the replica's part cannot go on. It must see to
   // it that the group breaks, but not from within that call.
-  GpuBuffers(uint64_t id, SegmentTransfer& transfer,
-             std::vector<uint64_t>& ended, collectives::HeldGpu& gpu,
-             const std::atomic<uint32_t>& abandoned, Arguments brought,
+  GpuBuffers(Origin origin, collectives::HeldGpu& gpu,
+             const std::atomic<uint32_t>& abandoned, Arguments arguments,
              std::function<void(const absl::Status&)> on_fault);
 
   // The replica's answer to Planned, if it brought no output.

@@ -2,9 +2,11 @@
 
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "muster/v1/worker.pb.h"
+#include "server/call_codec.h"
 
 namespace muster::server {
 
@@ -16,9 +18,48 @@ GpuShares::~GpuShares() {
   }
 }
 
+void GpuShares::Handle(const v1::Request& request) {
+  if (request.has_share_gpu()) return Share(request.share_gpu());
+  if (request.has_destination()) {
+    // The call may have failed meanwhile.
+    const auto call = calls_.find(request.destination().call());
+    if (call != calls_.end())
+      call->second->SetOutput(Locate(request.destination()));
+    return;
+  }
+  const absl::StatusOr<std::string> handle = Allocate(request.allocate());
+  v1::Reply reply;
+  reply.mutable_shared()->set_buffer(request.allocate().buffer());
+  if (handle.ok()) {
+    reply.mutable_shared()->set_memory_handle(*handle);
+  } else {
+    Encode(handle.status(), *reply.mutable_shared()->mutable_error());
+  }
+  transfer_.Send(reply);
+}
+
+absl::StatusOr<std::shared_ptr<ClientBuffers>> GpuShares::MakeBuffers(
+    ClientBuffers::Origin origin, const v1::Call& call,
+    const collectives::Descriptor& descriptor) {
+  absl::StatusOr<GpuBuffers::Arguments> arguments = Locate(call, descriptor);
+  if (!arguments.ok()) return arguments.status();
+  origin.on_end = [this, id = call.id(), then = std::move(origin.on_end)] {
+    calls_.erase(id);
+    then();
+  };
+  auto buffers = std::make_shared<GpuBuffers>(
+      std::move(origin), gpu_, abandoned_, *std::move(arguments),
+      [this, group = call.group()](const absl::Status& error) {
+        faults_.push_back({group, error});
+      });
+  calls_[call.id()] = buffers.get();
+  return buffers;
+}
+
+// A call that needs what there was no room for is refused.
 void GpuShares::Share(const v1::ShareGpu& share) {
   constexpr size_t kMostHandleBytes = 256;
-  if (share.ByteSizeLong() > kMostHandleBytes) return;
+  if (!has_room() || share.ByteSizeLong() > kMostHandleBytes) return;
   if (share.memory_handle().empty()) {
     events_[share.id()] = {share.event_handle()};
   } else {
@@ -60,6 +101,11 @@ absl::StatusOr<std::shared_ptr<CUevent_st>> GpuShares::FindEvent(uint64_t id) {
 }
 
 absl::StatusOr<std::string> GpuShares::Allocate(const v1::Allocate& allocate) {
+  if (!has_room()) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("A replica may share at most ", kMaxGpuShares,
+                     " buffers and events of a GPU."));
+  }
   if (allocate.bytes() <= 0 ||
       allocate.bytes() > 2 * collectives::kMaxCallBytes) {
     return collectives::Invalid("Cannot allocate ", allocate.bytes(),
@@ -105,8 +151,8 @@ absl::Status GpuShares::AddPieces(const Pieces& pieces,
 
 absl::StatusOr<GpuBuffers::Arguments> GpuShares::Locate(
     const v1::Call& call, const collectives::Descriptor& descriptor) {
-  GpuBuffers::Arguments brought;
-  collectives::GpuTensors& tensors = brought.tensors;
+  GpuBuffers::Arguments arguments;
+  collectives::GpuTensors& tensors = arguments.tensors;
   absl::Status status = AddPieces(call.gpu_input(), tensors.input, tensors);
   status.Update(AddPieces(call.gpu_output(), tensors.output, tensors));
   if (!status.ok()) return status;
@@ -118,9 +164,9 @@ absl::StatusOr<GpuBuffers::Arguments> GpuShares::Locate(
   for (const uint64_t id : call.gpu_events()) {
     const auto event = FindEvent(id);
     if (!event.ok()) return event.status();
-    brought.events.push_back(*event);
+    arguments.events.push_back(*event);
   }
-  return brought;
+  return arguments;
 }
 
 absl::StatusOr<collectives::GpuTensors> GpuShares::Locate(

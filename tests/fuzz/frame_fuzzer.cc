@@ -163,7 +163,8 @@ class Host final : private Network, private Listener {
     }
   }
 
-  void Send(int worker, collectives::Frame frame) override {
+  void Send(collectives::WorkerId id, collectives::Frame frame) override {
+    const int worker = ToInt(id);
     Require(worker >= 0 && worker < kWorkers && worker != self_);
     sent_.push_back({self_, worker, Flatten(EncodeFrame(frame))});
     Require(DecodeFrame(Bytes::Adopt(sent_.back().wire)).has_value());

@@ -168,7 +168,8 @@ void Daemon::Lose(int worker) {
   Wake();
 }
 
-void Daemon::Send(int worker, collectives::Frame frame) {
+void Daemon::Send(collectives::WorkerId id, collectives::Frame frame) {
+  const int worker = ToInt(id);
   if (std::exchange(last_epoch_sent_[worker], frame.epoch) != frame.epoch) {
     data_[worker].DropWaiting();
     control_[worker].DropWaiting();

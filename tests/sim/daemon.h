@@ -46,7 +46,7 @@ class Daemon final : public Station,
   void OnMessage(Link& link, Message message) override;
   void OnDown(Link& link) override;
 
-  void Send(int worker, collectives::Frame frame) override;
+  void Send(collectives::WorkerId id, collectives::Frame frame) override;
   void Log(absl::string_view message) override;
   void ResetLinks(int worker) override;
   void SendReport(const cluster::Report& report) override;

@@ -233,7 +233,8 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
           self(index),
           worker({Spec(), index, kIncarnation, kDevices}, *this) {}
 
-    void Send(int to, collectives::Frame frame) override {
+    void Send(collectives::WorkerId id, collectives::Frame frame) override {
+      const int to = ToInt(id);
       if (auto* broke = std::get_if<collectives::Break>(&frame.body)) {
         Unshare(broke->error);
       } else if (auto* left =

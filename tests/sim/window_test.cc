@@ -19,7 +19,7 @@ class UnansweredSum final : private collectives::Outbox {
                            .lengths = {10'000, 10'000}};
     epoch_.Submit(0, MemoryBuffers::Submit(sum, 0, [](const auto&) {}), now_);
     epoch_.Receive(
-        1,
+        collectives::WorkerId{1},
         collectives::Row{
             .instance = {.number = 1},
             .descriptors = {std::make_shared<collectives::Descriptor>(
@@ -38,12 +38,13 @@ class UnansweredSum final : private collectives::Outbox {
  private:
   static collectives::GroupView TwoWorkers() {
     collectives::GroupView view{.segment_bytes = 64};
-    view.Add(0, "worker:0", {});
-    view.Add(1, "worker:1", {});
+    view.Add(collectives::WorkerId{0}, "worker:0", {});
+    view.Add(collectives::WorkerId{1}, "worker:1", {});
     return view;
   }
 
-  void Send(int /*worker_id*/, collectives::Frame frame) override {
+  void Send(collectives::WorkerId /*worker*/,
+            collectives::Frame frame) override {
     if (std::holds_alternative<collectives::Segment>(frame.body)) ++segments_;
   }
   void Log(absl::string_view message) override { ADD_FAILURE() << message; }
@@ -53,8 +54,8 @@ class UnansweredSum final : private collectives::Outbox {
   collectives::FlightRecorder recorder_;
   collectives::ThreadPool pool_;
   collectives::LastErrors last_errors_;
-  collectives::GroupState epoch_{TwoWorkers(), *this,        recorder_, pool_,
-                                 nullptr,      last_errors_, nullptr};
+  const collectives::GroupContext context_{*this, recorder_, pool_};
+  collectives::GroupState epoch_{TwoWorkers(), context_, last_errors_, nullptr};
 };
 
 TEST(Window, ItWidensWithEachLullUpToABound) {

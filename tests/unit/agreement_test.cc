@@ -42,7 +42,8 @@ absl::StatusOr<Outcome> AgreeOn(const std::vector<Descriptor>& descriptors) {
   for (const Descriptor& descriptor : descriptors) {
     const int rank = view.size();
     const std::string task = absl::StrCat("worker:", rank / 2);
-    view.Add(rank / 2, task, {.label = absl::StrCat(task, " CPU:", rank % 2)});
+    view.Add(WorkerId{rank / 2}, task,
+             {.label = absl::StrCat(task, " CPU:", rank % 2)});
     table.push_back(std::make_shared<const Descriptor>(descriptor));
   }
   const absl::StatusOr<Agreement> agreement =
