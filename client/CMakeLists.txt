@@ -30,7 +30,10 @@ muster_library(muster
   process.cc
   remote_channel.cc
   session.cc
-  session_replies.cc
+  call_table.cc
+  connection.cc
+  host_memory_client.cc
+  route_choice.cc
   shared_memory.cc
   sparse_sum.cc
   stand_ins.cc

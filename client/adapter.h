@@ -1,6 +1,6 @@
 // Work that a replica does itself around a call, so that the daemons need only
-// reduce and gather dense tensors. Its Call owns it, and the lock of that one's
-// Session guards it.
+// reduce and gather dense tensors. Its Call owns it, and the connection's lock
+// guards it.
 
 #ifndef MUSTER_CLIENT_ADAPTER_H_
 #define MUSTER_CLIENT_ADAPTER_H_

@@ -5,8 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/arithmetic.h"
-#include "client/gpu/gpu_call.h"
-#include "client/gpu/host_staged_call.h"
 #include "client/overlaps.h"
 #include "collectives/descriptor.h"
 #include "collectives/fault.h"
@@ -20,11 +18,10 @@ using collectives::Region;
 using Regions = google::protobuf::RepeatedPtrField<v1::Region>;
 
 template <typename View>
-void Describe(absl::Span<const View> views,
+void AddSpecs(absl::Span<const View> views,
               google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
   specs.Reserve(static_cast<int>(views.size()));
-  for (const View& view : views)
-    client::Describe(view.dtype(), view.shape(), specs);
+  for (const View& view : views) AddSpec(view.dtype(), view.shape(), specs);
 }
 
 bool AreAlike(absl::Span<const TensorView> inputs,
@@ -85,7 +82,7 @@ absl::Status AddInputs(absl::Span<const TensorView> views,
   return absl::OkStatus();
 }
 
-Region Decode(const v1::Region& region) {
+Region RegionOf(const v1::Region& region) {
   return {region.offset(), region.run(), region.count(), region.stride()};
 }
 
@@ -93,7 +90,7 @@ Region Decode(const v1::Region& region) {
 absl::StatusOr<int64_t> SizeOf(const Regions& regions, int64_t limit) {
   int64_t size = 0;
   for (const v1::Region& message : regions) {
-    const Region region = Decode(message);
+    const Region region = RegionOf(message);
     if (!region.FitsIn(limit) || region.size() > limit - size) {
       return absl::InternalError("the daemon named bytes outside a tensor");
     }
@@ -139,15 +136,12 @@ absl::Status CheckArguments(const CallSpec& spec) {
 
 }  // namespace
 
-void Describe(DType dtype, const Shape& shape,
-              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+void AddSpec(DType dtype, const Shape& shape,
+             google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
   v1::TensorSpec& spec = *specs.Add();
   spec.set_dtype(static_cast<v1::DType>(dtype));
   spec.mutable_shape()->Add(shape.begin(), shape.end());
 }
-
-Call::Call() = default;
-Call::~Call() = default;
 
 absl::Status Call::ClaimMemory(const CallSpec& spec, bool behind) {
   absl::StatusOr<Overlaps> overlaps =
@@ -159,40 +153,40 @@ absl::Status Call::ClaimMemory(const CallSpec& spec, bool behind) {
     // With splits of their own, equal tensors may have different parts.
     if (traits.reduces && !spec.descriptor.splits().empty())
       return CheckOutputs(spec.outputs);
-    stand_ins = std::make_unique<StandIns>(
+    stand_ins_ = std::make_unique<StandIns>(
         spec.outputs, std::move(overlaps->unwritten), !traits.reduces);
   }
-  keeps_input = overlaps->keeps_input;
-  overwritten = std::move(overlaps->overwritten);
-  if (!overwritten.empty() || MayReplaceInputs(spec))
-    originals = DenseAndSparseInputs(spec);
+  tensors_.keeps_input = overlaps->keeps_input;
+  tensors_.overwritten = std::move(overlaps->overwritten);
+  if (!tensors_.overwritten.empty() || MayReplaceInputs(spec))
+    originals_ = DenseAndSparseInputs(spec);
   if (!spec.sparse().empty())
-    overlaps->reads = Footprint(absl::MakeConstSpan(originals));
+    overlaps->reads = Footprint(absl::MakeConstSpan(originals_));
   return claim.Make(std::move(overlaps->reads), std::move(overlaps->writes),
                     order, behind, traits.name);
 }
 
 absl::Status Call::Adapt(CallSpec& spec) {
-  if (stand_ins != nullptr) {
-    if (absl::Status error = stand_ins->Allocate(); !error.ok()) return error;
-    spec.outputs = stand_ins->outputs();
+  if (stand_ins_ != nullptr) {
+    if (absl::Status error = stand_ins_->Allocate(); !error.ok()) return error;
+    spec.outputs = stand_ins_->outputs();
   }
   if (spec.adapter == nullptr) return absl::OkStatus();
-  adapter = std::move(spec.adapter);
-  if (absl::Status error = adapter->Begin(spec.outputs); !error.ok())
+  adapter_ = std::move(spec.adapter);
+  if (absl::Status error = adapter_->Begin(spec.outputs); !error.ok())
     return error;
-  spec.inputs = adapter->inputs();
+  spec.inputs = adapter_->inputs();
   spec.outputs = {};
-  overwritten.clear();
+  tensors_.overwritten.clear();
   return absl::OkStatus();
 }
 
-void Call::Prepare(CallSpec spec, v1::Call& request) {
+absl::Status Call::Describe(CallSpec spec, v1::Call& request) {
   v1::Descriptor& descriptor = *request.mutable_call();
   descriptor = std::move(spec.descriptor);
-  is_commit = descriptor.collective() == v1::COMMIT;
-  sizes = spec.sizes;
-  source = spec.source;
+  is_commit_ = descriptor.collective() == v1::COMMIT;
+  sizes_ = spec.sizes;
+  source_ = spec.source;
   if (subgroup != nullptr) request.set_group(subgroup->key);
 
   if (spec.key) request.set_key(*spec.key);
@@ -204,36 +198,36 @@ void Call::Prepare(CallSpec spec, v1::Call& request) {
         collectives::Printable(spec.name, collectives::kMaxNameBytes));
   }
 
-  absl::Status refusal = CheckArguments(spec);
-  if (refusal.ok() && !descriptor.shape_only())
-    refusal = AddInputs(spec.inputs, overwritten, inputs);
-  if (refusal.ok()) {
-    outputs.Reserve(spec.outputs.size());
-    for (const Tensor& output : spec.outputs) outputs.Add(output);
-    if (descriptor.inputs().empty()) {
-      Describe(spec.inputs, *descriptor.mutable_inputs());
-      descriptor.set_outputs_as_inputs(!spec.outputs.empty() &&
-                                       AreAlike(spec.inputs, spec.outputs));
-    }
-    if (!descriptor.outputs_as_inputs())
-      Describe(outputs.views(), *descriptor.mutable_outputs());
-
-    // With room for the rest of the request.
-    if (descriptor.ByteSizeLong() < proto::kMaxRequestBytes - 1024) return;
-    refusal = absl::ResourceExhaustedError(
-        "the nest's shapes, keys and strings take more than 8 MiB to describe, "
-        "which is the "
-        "limit");
+  if (absl::Status error = CheckArguments(spec); !error.ok()) return error;
+  if (!descriptor.shape_only()) {
+    if (absl::Status error =
+            AddInputs(spec.inputs, tensors_.overwritten, tensors_.inputs);
+        !error.ok())
+      return error;
   }
-  Refuse(refusal, request);
+  tensors_.outputs.Reserve(spec.outputs.size());
+  for (const Tensor& output : spec.outputs) tensors_.outputs.Add(output);
+  if (descriptor.inputs().empty()) {
+    AddSpecs(spec.inputs, *descriptor.mutable_inputs());
+    descriptor.set_outputs_as_inputs(!spec.outputs.empty() &&
+                                     AreAlike(spec.inputs, spec.outputs));
+  }
+  if (!descriptor.outputs_as_inputs())
+    AddSpecs(tensors_.outputs.views(), *descriptor.mutable_outputs());
+
+  // With room for the rest of the request.
+  if (descriptor.ByteSizeLong() < proto::kMaxRequestBytes - 1024)
+    return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      "the nest's shapes, keys and strings take more than 8 MiB to describe, "
+      "which is the limit");
 }
 
 void Call::Refuse(const absl::Status& reason, v1::Call& request) {
   v1::Descriptor& descriptor = *request.mutable_call();
   claim.Release();
-  gpu.reset();
-  inputs = {};
-  outputs = {};
+  tensors_.inputs = {};
+  tensors_.outputs = {};
   descriptor.clear_inputs();
   descriptor.clear_outputs();
   descriptor.clear_outputs_as_inputs();
@@ -250,48 +244,41 @@ void Call::Refuse(const absl::Status& reason, v1::Call& request) {
 }
 
 void Call::ReleaseMemory() {
+  route_->Release();
   claim.Release();
   // To free memory on a GPU would wait for that, under the lock.
-  std::erase_if(originals, [](const TensorView& view) { return !view.gpu(); });
-  inputs = {};
-  input_place.reset();
-  output_place.reset();
+  std::erase_if(originals_, [](const TensorView& view) { return !view.gpu(); });
+  tensors_.inputs = {};
 }
 
 absl::Status Call::Adopt(const v1::Outcome& outcome) {
-  verdict = outcome.verdict();
-  voters.assign(outcome.voters().begin(), outcome.voters().end());
-  sender = outcome.source();
-  if (adapter != nullptr && std::count(outcome.densified().begin(),
-                                       outcome.densified().end(), true) > 0) {
-    if (absl::Status error = adapter->Densify(outcome.densified(), inputs);
+  facts_.verdict = outcome.verdict();
+  facts_.voters.assign(outcome.voters().begin(), outcome.voters().end());
+  facts_.source = outcome.source();
+  if (adapter_ != nullptr && std::count(outcome.densified().begin(),
+                                        outcome.densified().end(), true) > 0) {
+    if (absl::Status error =
+            adapter_->Densify(outcome.densified(), tensors_.inputs);
         !error.ok())
       return error;
   }
   if (!outcome.inputs().empty()) {
-    if (absl::Status error = ConvertInputs(outcome, inputs); !error.ok())
+    if (absl::Status error = ConvertInputs(outcome, tensors_.inputs);
+        !error.ok())
       return error;
   }
-  if (!outcome.note().empty()) note = outcome.note();
-  if (sizes != nullptr) {
-    lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
+  if (!outcome.note().empty()) facts_.note = outcome.note();
+  if (sizes_ != nullptr) {
+    facts_.lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
   }
-  if (!outputs.views().empty()) return absl::OkStatus();
-  if (gpu != nullptr) return gpu->AddOutputs(outcome, outputs);
-  outputs.Reserve(outcome.outputs_size());
-  for (const v1::TensorSpec& spec : outcome.outputs()) {
-    absl::StatusOr<Tensor> output =
-        Tensor::Empty(Shape(spec.shape().begin(), spec.shape().end()),
-                      static_cast<DType>(spec.dtype()));
-    if (!output.ok()) return output.status();
-    outputs.Add(*output);
-  }
-  return absl::OkStatus();
+  if (!tensors_.outputs.views().empty()) return absl::OkStatus();
+  return route_->AddOutputs(outcome, id, tensors_);
 }
 
-absl::Status Call::Supply(const v1::Pull& pull, absl::Span<std::byte> staged,
-                          std::string& data) const {
-  const absl::StatusOr<int64_t> size = SizeOf(pull.regions(), inputs.size());
+absl::Status Call::ReadInput(const v1::Pull& pull, absl::Span<std::byte> staged,
+                             std::string& data) const {
+  const absl::StatusOr<int64_t> size =
+      SizeOf(pull.regions(), tensors_.inputs.size());
   if (!size.ok()) return size.status();
   if (!pull.has_staging_offset()) {
     data.resize(*size);
@@ -303,54 +290,54 @@ absl::Status Call::Supply(const v1::Pull& pull, absl::Span<std::byte> staged,
   }
   std::byte* stream = staged.data();
   for (const v1::Region& region : pull.regions()) {
-    inputs.Read(Decode(region), stream);
-    stream += Decode(region).size();
+    tensors_.inputs.Read(RegionOf(region), stream);
+    stream += RegionOf(region).size();
   }
   return absl::OkStatus();
 }
 
-absl::Status Call::Take(const v1::Output& output,
-                        absl::Span<const std::byte> bytes) {
-  const absl::StatusOr<int64_t> size = SizeOf(output.regions(), outputs.size());
+absl::Status Call::WriteOutput(const v1::Output& output,
+                               absl::Span<const std::byte> bytes) {
+  const absl::StatusOr<int64_t> size =
+      SizeOf(output.regions(), tensors_.outputs.size());
   if (!size.ok()) return size.status();
   if (std::cmp_greater(*size, bytes.size())) {
     return absl::InternalError("the daemon sent too few bytes of output");
   }
   const std::byte* stream = bytes.data();
   for (const v1::Region& region : output.regions()) {
-    if (!keeps_input) outputs.Write(stream, Decode(region));
-    stream += Decode(region).size();
+    if (!tensors_.keeps_input) tensors_.outputs.Write(stream, RegionOf(region));
+    stream += RegionOf(region).size();
   }
-  bytes_taken += *size;
-  progress =
-      static_cast<double>(bytes_taken) / static_cast<double>(outputs.size());
+  bytes_written_ += *size;
+  progress_ = static_cast<double>(bytes_written_) /
+              static_cast<double>(tensors_.outputs.size());
   return absl::OkStatus();
 }
 
-absl::Status Call::TakeWhole(const std::string& data) const {
-  if (std::cmp_not_equal(data.size(), outputs.size())) {
+absl::Status Call::WriteWholeOutput(const std::string& data) const {
+  if (std::cmp_not_equal(data.size(), tensors_.outputs.size())) {
     return absl::InternalError("the daemon sent an output of the wrong size");
   }
-  if (keeps_input) return absl::OkStatus();
-  outputs.Write(reinterpret_cast<const std::byte*>(data.data()),
-                {.run = outputs.size()});
+  if (tensors_.keeps_input) return absl::OkStatus();
+  tensors_.outputs.Write(reinterpret_cast<const std::byte*>(data.data()),
+                         {.run = tensors_.outputs.size()});
   return absl::OkStatus();
 }
 
 absl::Status Call::Complete() {
-  absl::Status copied;
-  if (gpu != nullptr && !keeps_input) copied = gpu->Unstage();
-  if (detour != nullptr) copied = detour->End(outputs, !keeps_input);
-  if (copied.ok() && stand_ins != nullptr) copied = stand_ins->Check();
+  absl::Status copied = route_->Complete(tensors_);
+  if (copied.ok() && stand_ins_ != nullptr) copied = stand_ins_->Check();
   if (!copied.ok()) return copied;
-  if (adapter != nullptr) {
-    if (absl::Status error = adapter->Finish(outputs.views()); !error.ok())
+  if (adapter_ != nullptr) {
+    if (absl::Status error = adapter_->Finish(tensors_.outputs.views());
+        !error.ok())
       return error;
-    outputs = {};
+    tensors_.outputs = {};
   }
-  if (sizes != nullptr) *sizes = std::move(lengths);
-  if (source != nullptr) *source = sender;
-  progress = 1;
+  if (sizes_ != nullptr) *sizes_ = std::move(facts_.lengths);
+  if (source_ != nullptr) *source_ = facts_.source;
+  progress_ = 1;
   return absl::OkStatus();
 }
 

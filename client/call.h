@@ -1,5 +1,6 @@
 // One call as its replica sees it: what was asked, the tensors, and the result.
-// Its Session's lock guards it until it is done, and after that it is constant.
+// Its connection's lock guards it until it is done, and after that it is
+// constant.
 
 #ifndef MUSTER_CLIENT_CALL_H_
 #define MUSTER_CLIENT_CALL_H_
@@ -11,6 +12,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -18,16 +20,12 @@
 #include "absl/types/span.h"
 #include "client/adapter.h"
 #include "client/claim.h"
-#include "client/shared_buffers.h"
 #include "client/stand_ins.h"
-#include "client/tensor_space.h"
+#include "client/tensor_route.h"
 #include "muster/tensor.h"
 #include "muster/v1/worker.pb.h"
 
 namespace muster::client {
-
-class GpuCall;
-class HostStagedCall;
 
 // A replica's place in a subgroup.
 struct Subgroup {
@@ -40,8 +38,8 @@ struct Subgroup {
 };
 
 // Adds a tensor to a descriptor's inputs or outputs.
-void Describe(DType dtype, const Shape& shape,
-              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
+void AddSpec(DType dtype, const Shape& shape,
+             google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
 
 // What a nest says of itself besides its tensors and its structure.
 struct NestDetails {
@@ -79,82 +77,86 @@ struct CallSpec {
   bool awaited = false;
 };
 
-struct Call {
-  Call();
-  ~Call();
+class Call {
+ public:
+  // What the daemon has said of the call besides its outputs, as in
+  // v1::Outcome.
+  struct Facts {
+    bool verdict = false;
+    std::vector<int> voters;
+    std::vector<int64_t> lengths;
+    int source = 0;
+    std::string note;
+  };
 
-  // The steps of starting it, in order. An error from the first two is the
-  // spec's refusal.
+  // The steps of starting it, in order. Any error is its refusal.
 
   // Checks how the tensors overlap, and claims their memory. `behind` is as for
   // Claim::Make.
   absl::Status ClaimMemory(const CallSpec& spec, bool behind);
   // Replaces the spec's tensors with those that the daemon is to hear of.
   absl::Status Adapt(CallSpec& spec);
-  // Takes the tensors, and describes the call in `request`. A bad argument
-  // makes it a refusal, so that the other replicas hear of it.
-  void Prepare(CallSpec spec, v1::Call& request);
+  // Takes the tensors, and describes the call in `request`.
+  absl::Status Describe(CallSpec spec, v1::Call& request);
+  // Leaves a request that only tells the other replicas the reason.
   void Refuse(const absl::Status& reason, v1::Call& request);
+  void SetRoute(std::unique_ptr<TensorRoute> route) {
+    route_ = std::move(route);
+  }
+  void Send(int64_t inline_bytes, v1::Request& request) {
+    route_->Send(tensors_, inline_bytes, request);
+  }
 
   // These take what the daemon sent. An error means that the call cannot go on.
   absl::Status Adopt(const v1::Outcome& outcome);
   // Puts the bytes in `staged` if the Pull has a staging offset, else in
   // `data`.
-  absl::Status Supply(const v1::Pull& pull, absl::Span<std::byte> staged,
-                      std::string& data) const;
-  absl::Status Take(const v1::Output& output,
-                    absl::Span<const std::byte> bytes);
-  absl::Status TakeWhole(const std::string& data) const;
+  absl::Status ReadInput(const v1::Pull& pull, absl::Span<std::byte> staged,
+                         std::string& data) const;
+  absl::Status WriteOutput(const v1::Output& output,
+                           absl::Span<const std::byte> bytes);
+  absl::Status WriteWholeOutput(const std::string& data) const;
   // Gives the caller all that a call that has succeeded owes it.
   absl::Status Complete();
   // After any end: lets go of all but the results.
   void ReleaseMemory();
 
+  CallTensors& tensors() { return tensors_; }
+  bool is_commit() const { return is_commit_; }
+  const Facts& facts() const { return facts_; }
+  double progress() const { return progress_; }
   internal::Results results() const {
-    if (stand_ins) return {stand_ins->given(), {}};
-    return adapter ? adapter->results()
-                   : internal::Results(outputs.views(), {});
+    if (stand_ins_) return {stand_ins_->given(), {}};
+    return adapter_ ? adapter_->results()
+                    : internal::Results(tensors_.outputs.views(), {});
   }
 
   uint64_t id = 0;
-  bool is_commit = false;
   // Null for the group that connected. A call that makes a subgroup gets it
   // from the daemon.
   std::shared_ptr<const Subgroup> subgroup;
-  std::unique_ptr<Adapter> adapter;
-  TensorSpace<TensorView> inputs;
-  TensorSpace<Tensor> outputs;
-  // With tensors on a GPU, it has one of these.
-  std::unique_ptr<GpuCall> gpu;
-  std::unique_ptr<HostStagedCall> detour;
   Claim::Order order = nullptr;
-  // Inputs that the call has replaced. Were they freed while they are claimed,
-  // a new tensor at their address would be taken for one of them.
-  std::vector<TensorView> originals;
   Claim claim;
-  // As in Overlaps.
-  bool keeps_input = false;
-  std::vector<size_t> overwritten;
-  std::unique_ptr<StandIns> stand_ins;
-  // Where the daemon works on them in place.
-  std::optional<SharedBuffers::Place> input_place;
-  std::optional<SharedBuffers::Place> output_place;
-  // How much of the session's allowance for inputs sent with their calls it
-  // uses.
-  int64_t eager_bytes = 0;
-
-  std::vector<int64_t>* sizes = nullptr;
-  std::vector<int64_t> lengths;
-  int* source = nullptr;
-  int sender = 0;
-  std::string note;  // As in v1::Outcome.
-  bool verdict = false;
-  std::vector<int> voters;
-  int64_t bytes_taken = 0;
-  std::atomic<double> progress = 0;
   absl::Status status;
   std::atomic<bool> done = false;
   std::vector<std::function<void()>> on_done;
+
+ private:
+  bool is_commit_ = false;
+  CallTensors tensors_;
+  std::unique_ptr<TensorRoute> route_;
+  std::unique_ptr<Adapter> adapter_;
+  std::unique_ptr<StandIns> stand_ins_;
+  // Inputs that the call has replaced. Were they freed while they are claimed,
+  // a new tensor at their address would be taken for one of them.
+  std::vector<TensorView> originals_;
+
+  Facts facts_;
+  // Where the caller wants two of those.
+  std::vector<int64_t>* sizes_ = nullptr;
+  int* source_ = nullptr;
+  int64_t bytes_written_ = 0;
+  std::atomic<double> progress_ = 0;
 };
 
 }  // namespace muster::client

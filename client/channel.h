@@ -1,7 +1,7 @@
 // The way from a replica to its daemon: shared memory on the daemon's own host,
 // and a gRPC stream from anywhere else.
 //
-// A Session owns it. Wait is for the one thread that is driving the session,
+// A Connection owns it. Wait is for the one thread that reads the replies,
 // and runs without its lock. All else needs the lock, and never blocks.
 
 #ifndef MUSTER_CLIENT_CHANNEL_H_

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <utility>
@@ -15,6 +14,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "client/fork_guard.h"
+#include "collectives/mutex.h"
 
 namespace muster::client {
 
@@ -52,35 +52,33 @@ class Claim::Registry {
   explicit Registry(uint64_t generation) : generation_(generation) {}
 
   bool is_inherited() const { return generation_ != ForkGeneration(); }
-  std::mutex& mutex() { return mutex_; }
+  Mutex& mutex() ABSL_LOCK_RETURNED(mutex_) { return mutex_; }
 
-  // These need the lock.
-
-  void Add(const Claim& claim) {
+  void Add(const Claim& claim) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (listed_.size() < kMostListed) return listed_.push_back(&claim);
     for (const bool writes : {false, true}) {
       const Footprint& memory = MemoryOf(claim, writes);
       for (size_t part = 0; part < memory.parts(); ++part) {
         const Label label = LabelOf(claim, writes, part);
-        shelves_[label].insert(EntryOf(claim, label, part));
+        indices_[label].insert(EntryOf(claim, label, part));
       }
     }
   }
 
-  void Remove(const Claim& claim) {
+  void Remove(const Claim& claim) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (std::erase(listed_, &claim) > 0) return;
     for (const bool writes : {false, true}) {
       const Footprint& memory = MemoryOf(claim, writes);
       for (size_t part = 0; part < memory.parts(); ++part) {
-        const auto shelf = shelves_.find(LabelOf(claim, writes, part));
-        shelf->second.erase(EntryOf(claim, shelf->first, part));
-        if (shelf->second.empty()) shelves_.erase(shelf);
+        const auto index = indices_.find(LabelOf(claim, writes, part));
+        index->second.erase(EntryOf(claim, index->first, part));
+        if (index->second.empty()) indices_.erase(index);
       }
     }
   }
 
-  std::optional<Conflict> FindConflict(const Claim& claim,
-                                       Filter counts) const {
+  std::optional<Conflict> FindConflict(const Claim& claim, Filter counts) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const auto& [i_write, it_writes] :
          {std::pair(true, true), {true, false}, {false, true}}) {
       const Footprint& memory = MemoryOf(claim, i_write);
@@ -91,7 +89,8 @@ class Claim::Registry {
     return std::nullopt;
   }
 
-  bool MustWait(const Claim& claim) const {
+  bool MustWait(const Claim& claim) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto is_under_way = [&](Order order, bool waiting) {
       return order == claim.order_ && !waiting;
     };
@@ -127,7 +126,7 @@ class Claim::Registry {
 
     auto operator<=>(const Entry&) const = default;
   };
-  using Shelf = std::set<Entry>;
+  using Index = std::set<Entry>;
 
   static const Footprint& MemoryOf(const Claim& claim, bool writes) {
     return writes ? claim.writes_ : claim.reads_;
@@ -153,25 +152,26 @@ class Claim::Registry {
   }
 
   // A claim that writes, or that reads, a byte of `memory`.
-  const Claim* Find(const Footprint& memory, bool writes, Filter counts) const {
+  const Claim* Find(const Footprint& memory, bool writes, Filter counts) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const Claim* other : listed_) {
       if (counts(other->order_, other->waiting_) &&
           MemoryOf(*other, writes).Meets(memory)) {
         return other;
       }
     }
-    for (const auto& [label, shelf] : shelves_) {
+    for (const auto& [label, index] : indices_) {
       if (label.writes != writes || !counts(label.order, label.waiting))
         continue;
       for (size_t part = 0; part < memory.parts(); ++part) {
-        if (const Claim* other = FindOn(label, shelf, memory, part))
+        if (const Claim* other = FindOn(label, index, memory, part))
           return other;
       }
     }
     return nullptr;
   }
 
-  static const Claim* FindOn(const Label& label, const Shelf& shelf,
+  static const Claim* FindOn(const Label& label, const Index& index,
                              const Footprint& memory, size_t part) {
     const uintptr_t begin = memory.begin(part);
     // Only this many phases, from `first` on and around, can meet the part.
@@ -180,11 +180,11 @@ class Claim::Registry {
     const uint64_t phases =
         label.period == 0 ? 1 : label.widest + memory.WidthIn(period, part);
 
-    auto next = shelf.lower_bound(
+    auto next = index.lower_bound(
         {label.Round(begin - std::min(label.longest, begin))});
-    while (next != shelf.end() && next->begin < memory.end(part)) {
+    while (next != index.end() && next->begin < memory.end(part)) {
       if ((next->phase + period - first) % period >= phases) {
-        next = shelf.lower_bound(next->phase < first ? Entry{next->begin, first}
+        next = index.lower_bound(next->phase < first ? Entry{next->begin, first}
                                                      : Entry{next->begin + 1});
       } else if (memory.Meets(part, MemoryOf(*next->claim, label.writes),
                               next->part)) {
@@ -197,9 +197,9 @@ class Claim::Registry {
   }
 
   const uint64_t generation_;
-  std::mutex mutex_;
-  std::vector<const Claim*> listed_;
-  std::map<Label, Shelf> shelves_;
+  Mutex mutex_;
+  std::vector<const Claim*> listed_ ABSL_GUARDED_BY(mutex_);
+  std::map<Label, Index> indices_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::Status Claim::Make(Footprint reads, Footprint writes, Order order,
@@ -211,7 +211,7 @@ absl::Status Claim::Make(Footprint reads, Footprint writes, Order order,
   collective_ = collective;
 
   Registry& registry = Registry::Get();
-  const std::lock_guard lock(registry.mutex());
+  const MutexLock lock(registry.mutex());
   const auto is_foreign = [order](Order other, bool /*waiting*/) {
     return order == nullptr || other != order;
   };
@@ -230,7 +230,7 @@ absl::Status Claim::Make(Footprint reads, Footprint writes, Order order,
 
 bool Claim::TryProceed() {
   if (!waiting_) return true;
-  const std::lock_guard lock(registry_->mutex());
+  const MutexLock lock(registry_->mutex());
   if (registry_->MustWait(*this)) return false;
   registry_->Remove(*this);
   waiting_ = false;
@@ -241,7 +241,7 @@ bool Claim::TryProceed() {
 void Claim::Release() {
   if (registry_ == nullptr || registry_->is_inherited()) return;
   {
-    const std::lock_guard lock(registry_->mutex());
+    const MutexLock lock(registry_->mutex());
     registry_->Remove(*this);
   }
   registry_ = nullptr;

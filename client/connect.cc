@@ -21,7 +21,7 @@
 namespace muster::client {
 namespace {
 
-using Connection = absl::StatusOr<std::shared_ptr<Session>>;
+using Attached = absl::StatusOr<std::shared_ptr<Session>>;
 
 // Only TCP needs any, so only it is held up by a bad file.
 absl::StatusOr<cluster::Credentials> CredentialsFor(
@@ -84,15 +84,15 @@ class Connector {
         environment_(environment),
         spent_(spent) {}
 
-  Connection Connect() {
+  Attached Connect() {
     for (;;) {
-      Connection connection = TryChannels();
-      const absl::Duration patience =
-          !answered_                                   ? kDaemonPatience
-          : absl::IsAlreadyExists(connection.status()) ? kDevicePatience
-                                                       : absl::ZeroDuration();
+      Attached attached = TryChannels();
+      const absl::Duration patience = !answered_ ? kDaemonPatience
+                                      : absl::IsAlreadyExists(attached.status())
+                                          ? kDevicePatience
+                                          : absl::ZeroDuration();
       if (waited() + kRetryPeriod >= std::min(patience, *options_.timeout)) {
-        return connection;
+        return attached;
       }
       if (Interruption::HasCome()) return Interrupted();
       absl::SleepFor(kRetryPeriod);
@@ -103,11 +103,11 @@ class Connector {
   absl::Duration waited() const { return cluster::MonotonicNow() - start_; }
 
   // The first try needs no gRPC, which a program that forks is better without.
-  Connection TryChannels() {
+  Attached TryChannels() {
     answered_ = false;
     if (options_.shared_memory) {
-      Connection connection = Try(Channel::OpenLocal(address_.socket, 0));
-      if (answered_) return connection;
+      Attached attached = Try(Channel::OpenLocal(address_.socket, 0));
+      if (answered_) return attached;
     }
     if (absl::Status read = ReadCredentialsOnce(); !read.ok()) {
       answered_ = true;
@@ -119,8 +119,8 @@ class Connector {
     if (options_.shared_memory && absl::IsUnauthenticated(status.status())) {
       // A daemon opens its socket before it answers at its port, so one that
       // has just started has it by now.
-      Connection connection = Try(Channel::OpenLocal(address_.socket, 0));
-      if (answered_) return connection;
+      Attached attached = Try(Channel::OpenLocal(address_.socket, 0));
+      if (answered_) return attached;
     }
     if (!status.ok()) {
       answered_ = !absl::IsUnavailable(status.status());
@@ -128,9 +128,9 @@ class Connector {
     }
     if (options_.shared_memory && !status->socket().empty() &&
         status->incarnation() != 0) {
-      Connection connection =
+      Attached attached =
           Try(Channel::OpenLocal(status->socket(), status->incarnation()));
-      if (answered_) return connection;
+      if (answered_) return attached;
     }
     return Try(Channel::OpenRemote(address_));
   }
@@ -144,7 +144,7 @@ class Connector {
     return absl::OkStatus();
   }
 
-  Connection Try(std::unique_ptr<Channel> channel) {
+  Attached Try(std::unique_ptr<Channel> channel) {
     if (channel == nullptr) {
       return absl::UnavailableError(
           absl::StrCat("Cannot connect to ", options_.address, "."));
@@ -217,7 +217,7 @@ absl::StatusOr<v1::WorkerStatus> FindOwnWorker(
   return AwaitWorker(address, timeout, environment, *acl);
 }
 
-Connection Connect(const ConnectOptions& given) {
+Attached Connect(const ConnectOptions& given) {
   ConnectOptions options = given;
   if (options.address.empty())
     options.address = EnvironmentVariable("MUSTER_ADDRESS");
@@ -253,22 +253,22 @@ Connection Connect(const ConnectOptions& given) {
   }
   absl::StatusOr<DaemonAddress> address = DaemonAddress::Parse(options.address);
   if (!address.ok()) return address.status();
-  Connection connection =
+  Attached attached =
       Connector(std::move(options), *std::move(address), environment, spent)
           .Connect();
-  if (!connection.ok()) return connection;
-  (*connection)->Own(std::move(own_cluster));
+  if (!attached.ok()) return attached;
+  (*attached)->Own(std::move(own_cluster));
   if (const std::optional<HostDaemon>& daemon = *host) {
-    const Session::Place place = (*connection)->place();
-    if (absl::Status status = daemon->CheckSize(place.size); !status.ok()) {
+    const Position position = (*attached)->position();
+    if (absl::Status status = daemon->CheckSize(position.size); !status.ok()) {
       return status;
     }
-    if (!chose_device) daemon->WarnIfRenumbered(place.rank, place.size);
+    if (!chose_device) daemon->WarnIfRenumbered(position.rank, position.size);
   }
   if (given.address.empty()) {
-    WarnIfAlone(environment, (*connection)->place().size);
+    WarnIfAlone(environment, (*attached)->position().size);
   }
-  return connection;
+  return attached;
 }
 
 }  // namespace muster::client

@@ -5,8 +5,9 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <mutex>
 #include <vector>
+
+#include "collectives/mutex.h"
 
 namespace muster::client {
 namespace {
@@ -26,24 +27,25 @@ struct Entry {
 
 struct Registry {
   std::atomic<uint64_t> generation = 0;
-  std::mutex mutex;  // Held across fork, so that no socket is half registered.
-  std::vector<Entry> sockets;
+  Mutex mutex;  // Held across fork, so that no socket is half registered.
+  std::vector<Entry> sockets ABSL_GUARDED_BY(mutex);
 };
 
 Registry& GetRegistry() {
   // Never destroyed: a session may outlive the other statics.
   static Registry& registry = *[] {
-    pthread_atfork([] { GetRegistry().mutex.lock(); },
-                   [] { GetRegistry().mutex.unlock(); },
-                   [] {
-                     Registry& inherited = GetRegistry();
-                     ++inherited.generation;
-                     for (const Entry& entry : inherited.sockets) {
-                       if (InodeOf(entry.fd) == entry.inode) close(entry.fd);
-                     }
-                     inherited.sockets.clear();
-                     inherited.mutex.unlock();
-                   });
+    pthread_atfork(
+        []() ABSL_NO_THREAD_SAFETY_ANALYSIS { GetRegistry().mutex.Lock(); },
+        []() ABSL_NO_THREAD_SAFETY_ANALYSIS { GetRegistry().mutex.Unlock(); },
+        []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+          Registry& inherited = GetRegistry();
+          ++inherited.generation;
+          for (const Entry& entry : inherited.sockets) {
+            if (InodeOf(entry.fd) == entry.inode) close(entry.fd);
+          }
+          inherited.sockets.clear();
+          inherited.mutex.Unlock();
+        });
     return new Registry;
   }();
   return registry;
@@ -54,13 +56,13 @@ Registry& GetRegistry() {
 uint64_t ForkGeneration() { return GetRegistry().generation; }
 
 PrivateSocket::PrivateSocket(absl::FunctionRef<proto::UniqueFd()> open) {
-  const std::lock_guard lock(GetRegistry().mutex);
+  const MutexLock lock(GetRegistry().mutex);
   fd_ = open();
   if (fd_.valid()) GetRegistry().sockets.push_back({this, fd(), InodeOf(fd())});
 }
 
 PrivateSocket::~PrivateSocket() {
-  const std::lock_guard lock(GetRegistry().mutex);
+  const MutexLock lock(GetRegistry().mutex);
   std::erase_if(GetRegistry().sockets,
                 [this](const Entry& entry) { return entry.owner == this; });
   fd_ = {};

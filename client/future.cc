@@ -32,14 +32,14 @@ void AnyFuture::Cancel() const { session_->Cancel(*call_); }
 
 std::vector<int> AnyFuture::voters() const {
   if (!Wait().ok()) return {};
-  if (!call_->verdict) return call_->voters;
+  if (!call_->facts().verdict) return call_->facts().voters;
   std::vector<int> all(call_->subgroup ? call_->subgroup->ranks.size()
-                                       : session_->place().size);
+                                       : session_->position().size);
   std::iota(all.begin(), all.end(), 0);
   return all;
 }
 
-double AnyFuture::progress() const { return call_->progress; }
+double AnyFuture::progress() const { return call_->progress(); }
 
 internal::Results AnyFuture::results() const { return call_->results(); }
 

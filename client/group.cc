@@ -31,26 +31,26 @@ Group& Group::operator=(Group&& other) noexcept {
 }
 
 int Group::rank() const {
-  return subgroup_ ? subgroup_->rank : session_->place().rank;
+  return subgroup_ ? subgroup_->rank : session_->position().rank;
 }
 
 int Group::size() const {
   return subgroup_ ? static_cast<int>(subgroup_->ranks.size())
-                   : session_->place().size;
+                   : session_->position().size;
 }
 
 int64_t Group::epoch() const {
-  return subgroup_ ? subgroup_->epoch : session_->place().epoch;
+  return subgroup_ ? subgroup_->epoch : session_->position().epoch;
 }
 
-int64_t Group::committed() const { return session_->place().committed; }
+int64_t Group::committed() const { return session_->position().committed; }
 std::string Group::device() const { return session_->device(); }
 std::optional<Gpu> Group::gpu() const { return session_->gpu(); }
 
 absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
                                       const SubgroupOptions& options) {
   if (subgroup_ != nullptr &&
-      (subgroup_->closed || epoch() != session_->place().epoch)) {
+      (subgroup_->closed || epoch() != session_->position().epoch)) {
     return absl::FailedPreconditionError("The parent group has ended.");
   }
   // The daemon checks the arguments, so that the other members hear of a fault.

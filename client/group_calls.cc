@@ -97,7 +97,7 @@ absl::Status DescribeParts(absl::Span<const TensorView> parts, int size,
   }
   Shape joined = first.shape();
   joined[0] = length;
-  client::Describe(first.dtype(), joined, *descriptor.mutable_inputs());
+  client::AddSpec(first.dtype(), joined, *descriptor.mutable_inputs());
   return absl::OkStatus();
 }
 
@@ -222,7 +222,7 @@ absl::StatusOr<bool> Group::Commit(bool ok, const CallOptions& options) {
   spec.descriptor.set_vote(ok);
   const AnyFuture vote = Start(std::move(spec));
   if (absl::Status status = vote.Wait(); !status.ok()) return status;
-  return vote.call_->verdict;
+  return vote.call_->facts().verdict;
 }
 
 }  // namespace muster

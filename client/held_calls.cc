@@ -41,16 +41,16 @@ HeldCalls::HeldCalls(Submit submit, ReportOverdue report_overdue)
 
 HeldCalls::~HeldCalls() {
   {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     ending_ = changed_ = true;
-    wake_.notify_one();
+    wake_.NotifyOne();
   }
   if (thread_.joinable()) thread_.join();
 }
 
 bool HeldCalls::HoldsAny(Claim::Order order) {
   if (!holding_) return false;
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return queues_.contains(order);
 }
 
@@ -71,7 +71,7 @@ void HeldCalls::Add(CallSpec spec, const std::shared_ptr<Call>& call) {
   spec.refusal.Update(AwaitCallersStreams(spec));
   entry->spec = std::move(spec);
 
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   // First, so that a failure to start it leaves no call without an owner.
   if (!thread_.joinable())
     thread_ = cluster::StartBackgroundThread([this] { Run(); });
@@ -79,58 +79,55 @@ void HeldCalls::Add(CallSpec spec, const std::shared_ptr<Call>& call) {
   queue.next_look = std::min(queue.next_look, entry->deadline);
   queue.entries.push_back(std::move(entry));
   holding_ = changed_ = true;
-  wake_.notify_one();
+  wake_.NotifyOne();
 }
 
 void HeldCalls::Recheck() {
   if (!holding_) return;
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   changed_ = true;
-  wake_.notify_one();
+  wake_.NotifyOne();
 }
 
 void HeldCalls::Run() {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (;;) {
     changed_ = false;
     absl::Time next_look = cluster::MonotonicNow() + absl::Hours(1);
     for (auto next = queues_.begin(); next != queues_.end();) {
       Queue& queue = next->second;
       if (queue.entries.front()->call->claim.TryProceed()) {
-        SubmitFirst(lock, queue);
+        SubmitFirst(queue);
         changed_ = true;
       }
       if (queue.entries.empty()) {
         next = queues_.erase(next);
         continue;
       }
-      CheckDeadlines(lock, next->first, queue);
+      CheckDeadlines(next->first, queue);
       next_look = std::min(next_look, queue.next_look);
       ++next;
     }
     holding_ = !queues_.empty();
     if (ending_ && !holding_) return;
-    wake_.wait_for(
-        lock, absl::ToChronoNanoseconds(next_look - cluster::MonotonicNow()),
-        [this] { return changed_; });
+    if (!changed_) wake_.Wait(mutex_, next_look - cluster::MonotonicNow());
   }
 }
 
 // Later calls stay behind it meanwhile, as its queue stays.
-void HeldCalls::SubmitFirst(Lock& lock, Queue& queue) {
+void HeldCalls::SubmitFirst(Queue& queue) {
   std::unique_ptr<Entry> entry = std::move(queue.entries.front());
   queue.entries.pop_front();
-  lock.unlock();
+  const MutexUnlock unlock(mutex_);
   if (entry->deadline != absl::InfiniteFuture()) {
     entry->spec.timeout = std::max(entry->deadline - cluster::MonotonicNow(),
                                    absl::Milliseconds(1));
   }
   submit_(std::move(entry->spec), entry->call);
   entry.reset();  // To free a tensor may wait for a GPU.
-  lock.lock();
 }
 
-void HeldCalls::CheckDeadlines(Lock& lock, Claim::Order order, Queue& queue) {
+void HeldCalls::CheckDeadlines(Claim::Order order, Queue& queue) {
   const absl::Time now = cluster::MonotonicNow();
   if (now < queue.next_look) return;
   queue.next_look = absl::InfiniteFuture();
@@ -138,9 +135,8 @@ void HeldCalls::CheckDeadlines(Lock& lock, Claim::Order order, Queue& queue) {
     queue.next_look = std::min(queue.next_look, entry->deadline);
   if (now < queue.next_look) return;
   queue.next_look = now + kOverduePeriod;
-  lock.unlock();
+  const MutexUnlock unlock(mutex_);
   report_overdue_(order);
-  lock.lock();
 }
 
 }  // namespace muster::client

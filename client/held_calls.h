@@ -11,12 +11,10 @@
 #define MUSTER_CLIENT_HELD_CALLS_H_
 
 #include <atomic>
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
@@ -24,6 +22,7 @@
 #include "absl/time/time.h"
 #include "client/call.h"
 #include "client/claim.h"
+#include "collectives/mutex.h"
 
 namespace muster::client {
 
@@ -45,8 +44,6 @@ class HeldCalls {
   void Recheck();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   struct Entry {
     std::shared_ptr<Call> call;
     CallSpec spec;
@@ -64,19 +61,20 @@ class HeldCalls {
 
   void Run();
   // These release the lock for a while.
-  void SubmitFirst(Lock& lock, Queue& queue);
-  void CheckDeadlines(Lock& lock, Claim::Order order, Queue& queue);
+  void SubmitFirst(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckDeadlines(Claim::Order order, Queue& queue)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Submit submit_;
   const ReportOverdue report_overdue_;
   std::atomic<bool> holding_ = false;
 
-  std::mutex mutex_;  // Guards all below.
-  std::condition_variable wake_;
+  Mutex mutex_;
+  CondVar wake_;
   // A queue stays until its last call has been submitted.
-  std::map<Claim::Order, Queue> queues_;
-  bool changed_ = false;
-  bool ending_ = false;
+  std::map<Claim::Order, Queue> queues_ ABSL_GUARDED_BY(mutex_);
+  bool changed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool ending_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

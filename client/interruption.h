@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "collectives/mutex.h"
 
 namespace muster::client {
 
@@ -34,6 +35,11 @@ class Interruption {
     Interruption& own = *innermost_;
     if (!own.come_) own.come_ = own.ask_();
     return own.come_;
+  }
+  // The same, with the lock released meanwhile.
+  static bool HasCome(Mutex& held) ABSL_EXCLUSIVE_LOCKS_REQUIRED(held) {
+    const MutexUnlock unlock(held);
+    return HasCome();
   }
 
  private:

@@ -9,7 +9,6 @@
 #include <cstdlib>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -22,6 +21,7 @@
 #include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/mutex.h"
 #include "proto/lease.h"
 #include "proto/local_channel.h"
 
@@ -57,12 +57,12 @@ class HeldLeases {
   }
 
   void Keep(const std::string& name, Lease lease) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     leases_[name] = std::move(lease);
   }
 
   void Keep(Process daemon) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase_if(daemons_,
                   [](const Process& old) { return old.Poll().has_value(); });
     daemons_.push_back(std::move(daemon));
@@ -72,7 +72,7 @@ class HeldLeases {
   // When the last process has gone, a scheduler kills whatever is left, though
   // the daemon may still owe its peers the end of a call.
   void Release() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const absl::Time deadline = cluster::MonotonicNow() + kDrainLimit;
     for (const auto& [name, lease] : leases_) {
       shutdown(lease->fd(), SHUT_WR);
@@ -83,10 +83,9 @@ class HeldLeases {
   }
 
   const uint64_t generation_ = ForkGeneration();
-  std::mutex mutex_;
-  // Both are guarded by mutex_.
-  std::map<std::string, Lease> leases_;
-  std::vector<Process> daemons_;
+  Mutex mutex_;
+  std::map<std::string, Lease> leases_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Process> daemons_ ABSL_GUARDED_BY(mutex_);
 };
 
 Lease NewLeaseSocket() {

@@ -1,11 +1,11 @@
 #include "muster/local_cluster.h"
 
-#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "client/daemons.h"
 #include "cluster/credentials.h"
+#include "collectives/mutex.h"
 
 namespace muster {
 
@@ -45,14 +45,14 @@ ConnectOptions LocalCluster::OptionsFor(int rank) const {
 
 absl::Status LocalCluster::Run(
     const std::function<absl::Status(Group&)>& replica) const {
-  std::mutex mutex;
+  Mutex mutex;
   absl::Status first_error;
   const auto run = [&](int rank) {
     absl::StatusOr<Group> group = Group::Connect(OptionsFor(rank));
     const absl::Status status = group.ok() ? replica(*group) : group.status();
     // The group closes after this, so a cause is recorded before the errors
     // that this replica's leaving gives the others.
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     first_error.Update(status);
   };
   std::vector<std::thread> threads;

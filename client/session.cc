@@ -1,47 +1,20 @@
-// What the replica asks of its daemon. session_replies.cc has the other half.
-
 #include "client/session.h"
 
 #include <google/protobuf/arena.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
-#include <cerrno>
-#include <climits>
-#include <cstring>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "client/fork_guard.h"
-#include "client/gpu/gpu_call.h"
 #include "client/interruption.h"
-#include "client/shared_memory.h"
-#include "cluster/background_thread.h"
+#include "client/route_choice.h"
+#include "cluster/environment.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
 
 namespace muster::client {
-namespace {
-
-// The longest that the session goes without a look at its daemon.
-constexpr absl::Duration kPeriod = absl::Milliseconds(50);
-constexpr absl::Duration kCloseTimeout = absl::Seconds(1);
-// Inputs go with their calls while those in flight add up to less than this.
-constexpr int64_t kMostEagerBytes = int64_t{8} << 20;
-
-void Describe(const SharedBuffers::Place& place, v1::Place& message) {
-  message.set_buffer(place.buffer);
-  message.set_offset(place.offset);
-}
-
-absl::Status Closed() {
-  return absl::FailedPreconditionError("The group has been closed.");
-}
-
-}  // namespace
 
 std::shared_ptr<Session> Session::Create(std::unique_ptr<Channel> channel,
                                          std::string address,
@@ -55,18 +28,21 @@ std::shared_ptr<Session> Session::Create(std::unique_ptr<Channel> channel,
 Session::Session(std::unique_ptr<Channel> channel, std::string address,
                  absl::Duration timeout)
     : generation_(ForkGeneration()),
-      address_(std::move(address)),
       timeout_(timeout),
-      channel_(std::move(channel)),
-      clock_(2 * kPeriod),
+      connection_(std::move(channel), std::move(address), *this),
+      host_(connection_),
+      calls_(connection_, [this] { held_.Recheck(); }),
       held_(std::bind_front(&Session::Submit, this),
-            std::bind_front(&Session::ReportOverdue, this)) {
-  background_ = cluster::StartBackgroundThread([this] { RunBackground(); });
+            [this](Claim::Order order) {
+              const MutexLock lock(connection_.mutex);
+              calls_.ReportOverdue(order);
+            }) {
+  connection_.Start();
 }
 
 Session::~Session() {
   Close();
-  background_.join();
+  connection_.Join();
 }
 
 absl::Status Session::CheckProcess() const {
@@ -78,19 +54,19 @@ absl::Status Session::CheckProcess() const {
 
 absl::Status Session::Attach(const std::string& device,
                              absl::Duration timeout) {
-  std::array<char, HOST_NAME_MAX + 1> host = {};
-  gethostname(host.data(), host.size() - 1);
   v1::Request request;
   v1::Attach& attach = *request.mutable_attach();
   attach.set_device(collectives::Printable(device, collectives::kMaxNameBytes));
   attach.set_timeout_seconds(absl::ToDoubleSeconds(timeout));
-  attach.set_host(collectives::Printable(host.data(), host.size()));
+  attach.set_host(
+      collectives::Printable(cluster::HostName(), collectives::kMaxNameBytes));
   attach.set_pid(getpid());
   attach.set_pulses(true);
-  Lock lock(mutex_);
-  absl::Status status = Join(lock, request);
+  const MutexLock lock(connection_.mutex);
+  absl::Status status = Join(request);
   device_ = joined_.device();
-  if (!joined_.gpu_bus_id().empty()) FindGpu();
+  if (!joined_.gpu_bus_id().empty())
+    gpu_ = GpuMemoryClient::Open(connection_, joined_);
   return status;
 }
 
@@ -101,47 +77,61 @@ absl::Status Session::Reform(int min_size,
   request.mutable_reform()->set_min_size(min_size);
   request.mutable_reform()->set_timeout_seconds(
       absl::ToDoubleSeconds(timeout.value_or(timeout_)));
-  Lock lock(mutex_);
-  request.mutable_reform()->set_repeats(join_interrupted_at_ == ids_);
-  if (!joining_) outdated_.merge(unsent_);
-  absl::Status status = Join(lock, request);
+  const MutexLock lock(connection_.mutex);
+  request.mutable_reform()->set_repeats(join_interrupted_at_ ==
+                                        connection_.last_id());
+  if (!joining_) calls_.OutdateHeld();
+  if (absl::Status status = Join(request); !status.ok()) return status;
   // They would keep the next epoch's calls from their buffers.
-  if (status.ok()) Await(lock, [this] { return outdated_.empty(); });
-  return status;
+  connection_.Await([this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex) {
+    return !calls_.has_outdated();
+  });
+  return absl::OkStatus();
 }
 
-absl::Status Session::Join(Lock& lock, v1::Request& request) {
-  if (joining_) {
+absl::Status Session::Join(v1::Request& request) {
+  if (std::exchange(joining_, true)) {
     return absl::FailedPreconditionError(
         "Another thread is in Reform already.");
   }
-  joining_ = true;
   ++joins_unanswered_;
-  Send(request);
-  bool interrupted = false;
-  Await(
-      lock, [this] { return joins_unanswered_ == 0; }, absl::InfiniteDuration(),
-      interrupted);
+  connection_.Send(request);
+  const Connection::WaitEnd end = connection_.AwaitOrInterruption(
+      [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex) {
+        return joins_unanswered_ == 0;
+      },
+      absl::InfiniteDuration());
   joining_ = false;
-  join_interrupted_at_ = interrupted ? std::optional(ids_) : std::nullopt;
-  if (interrupted) return Interrupted();
-  return joins_unanswered_ == 0 ? join_result_ : error_;
+  join_interrupted_at_.reset();
+  if (end == Connection::WaitEnd::kCondition) return join_result_;
+  if (end == Connection::WaitEnd::kOther) return connection_.error();
+  join_interrupted_at_ = connection_.last_id();
+  return Interrupted();
 }
 
 bool Session::heard() {
-  const Lock lock(mutex_);
-  return heard_.has_value();
+  const MutexLock lock(connection_.mutex);
+  return connection_.heard();
 }
 
 void Session::Own(std::shared_ptr<void> daemons) {
-  const Lock lock(mutex_);
+  const MutexLock lock(connection_.mutex);
   daemons_ = std::move(daemons);
 }
 
-Session::Place Session::place() {
-  if (!CheckProcess().ok()) return place_;
-  const Lock lock(mutex_);
-  return place_;
+Position Session::position() {
+  if (!CheckProcess().ok()) return ABSL_TS_UNCHECKED_READ(calls_).position();
+  const MutexLock lock(connection_.mutex);
+  return calls_.position();
+}
+
+int64_t Session::losses() {
+  const MutexLock lock(connection_.mutex);
+  return calls_.losses();
+}
+
+std::optional<Gpu> Session::gpu() const {
+  return gpu_ ? std::optional(Gpu{gpu_->gpu()}) : std::nullopt;
 }
 
 std::shared_ptr<Call> Session::Start(CallSpec spec) {
@@ -158,36 +148,17 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   // The daemon numbers calls as they come, so none may pass another.
   const bool behind = held_.HoldsAny(call->order);
   if (spec.refusal.ok()) spec.refusal = call->ClaimMemory(spec, behind);
-  if (behind || call->claim.waiting()) {
-    Hold(std::move(spec), call);
-  } else {
+  if (!behind && !call->claim.waiting()) {
     Submit(std::move(spec), call);
+    return call;
   }
-  return call;
-}
-
-void Session::Hold(CallSpec spec, const std::shared_ptr<Call>& call) {
   if (!spec.timeout) spec.timeout = timeout_;
   {
-    const Lock lock(mutex_);
-    unsent_.insert(call.get());
+    const MutexLock lock(connection_.mutex);
+    calls_.NoteHeld(*call);
   }
   held_.Add(std::move(spec), call);
-}
-
-// The daemon does not know of a held call. So when the time of one runs out,
-// the call that it waits for times out, and names whoever holds it up.
-void Session::ReportOverdue(Claim::Order order) {
-  const Lock lock(mutex_);
-  uint64_t oldest = UINT64_MAX;
-  for (const auto& [id, call] : calls_) {
-    if (call->order == order) oldest = std::min(oldest, id);
-  }
-  if (oldest == UINT64_MAX) return;
-  v1::Request request;
-  request.mutable_cancel()->set_call(oldest);
-  request.mutable_cancel()->set_overdue(true);
-  Send(request);
+  return call;
 }
 
 void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
@@ -199,99 +170,39 @@ void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
   message.set_asynchronous(!awaited);
   if (spec.refusal.ok()) spec.refusal = call->Adapt(spec);
-  if (spec.refusal.ok()) spec.refusal = Route(spec, *call);
-  call->Prepare(std::move(spec), message);
-  if (call->gpu != nullptr) {
-    if (const absl::Status status = Stage(*call); !status.ok())
-      call->Refuse(status, message);
-  }
+  absl::StatusOr<std::unique_ptr<TensorRoute>> route =
+      spec.refusal.ok() ? ChooseRoute(host_, gpu_.get(), spec, call->tensors())
+                        : spec.refusal;
+  spec.refusal = route.status();
+  absl::Status refusal = call->Describe(std::move(spec), message);
+  if (refusal.ok()) refusal = (*route)->Stage(call->tensors());
+  // A call with a bad argument still takes its turn, so that all hear of it.
+  if (!refusal.ok()) call->Refuse(refusal, message);
+  call->SetRoute(refusal.ok() ? *std::move(route)
+                              : std::make_unique<HostCall>(host_));
 
-  const Lock lock(mutex_);
-  if (const absl::Status error = Admit(*call); !error.ok()) {
-    // A commit on a group that is already broken is false, without a vote.
-    const bool is_false = call->is_commit && !absl::IsFailedPrecondition(error);
-    End(*call, is_false ? absl::OkStatus() : error);
-    changed_.notify_all();
-    return;
-  }
-  call->id = ++ids_;
-  message.set_id(call->id);
-  calls_[call->id] = call;
-  if (call->gpu != nullptr) {
-    call->gpu->Describe(*gpu_link_, message);
-    Send(request);
-  } else {
-    SendOnHost(*call, request);
-  }
-  if (!awaited && !driving_) background_wake_.notify_one();
-}
-
-absl::Status Session::Admit(const Call& call) {
-  absl::Status error = ErrorOf(call.subgroup.get());
-  if (unsent_.empty() && outdated_.empty()) return error;
-  unsent_.erase(&call);
-  if (outdated_.erase(&call) > 0) {
-    const auto breakage = breakages_.find(call.order);
-    if (breakage != breakages_.end()) error.Update(breakage->second);
-    error.Update(absl::CancelledError(
-        "Abort: this replica called Reform while the call waited for its turn "
-        "at a buffer."));
-  }
-  if (unsent_.empty() && outdated_.empty()) breakages_.clear();
-  return error;
-}
-
-void Session::SendOnHost(Call& call, v1::Request& request) {
-  const int64_t bytes = call.inputs.size();
-  const int64_t inline_bytes =
-      call.subgroup ? call.subgroup->inline_bytes : joined_.inline_bytes();
-  const std::byte* const contiguous = call.inputs.contiguous_data();
-  std::vector<std::byte> packed;
-  absl::Span<const std::byte> data;
-  if (bytes <= inline_bytes && eager_bytes_ < kMostEagerBytes) {
-    call.eager_bytes = bytes;
-    eager_bytes_ += bytes;
-    if (contiguous == nullptr) {
-      packed.resize(bytes);
-      call.inputs.Read({.run = bytes}, packed.data());
-    }
-    data = {contiguous ? contiguous : packed.data(),
-            static_cast<size_t>(bytes)};
-  } else {
-    call.input_place = buffers_.Find(contiguous, bytes);
-  }
-  // The daemon copies nothing from a place to itself.
-  call.output_place =
-      call.keeps_input
-          ? call.input_place
-          : buffers_.Find(call.outputs.contiguous_data(), call.outputs.size());
-  v1::Call& message = *request.mutable_call();
-  if (call.input_place)
-    Describe(*call.input_place, *message.mutable_input_place());
-  if (call.output_place)
-    Describe(*call.output_place, *message.mutable_output_place());
-  Send(request, data);
+  const MutexLock lock(connection_.mutex);
+  calls_.Send(call, request);
+  if (!awaited) connection_.ReadInBackground();
 }
 
 bool Session::Wait(const Call& call, absl::Duration most) {
   if (call.done || !CheckProcess().ok()) return true;
-  Lock lock(mutex_);
+  const MutexLock lock(connection_.mutex);
   const auto is_done = [&] { return call.done.load(); };
-  bool interrupted = false;
-  if (!Await(lock, is_done, most, interrupted) && interrupted) {
-    lock.unlock();
-    Cancel(call);
-    lock.lock();
-    Await(lock, is_done);
+  if (connection_.AwaitOrInterruption(is_done, most) ==
+      Connection::WaitEnd::kInterruption) {
+    if (!call.done) calls_.Cancel(call);
+    connection_.Await(is_done);
   }
-  // A held call outlasts the session by a moment.
-  if (!error_.ok()) changed_.wait(lock, is_done);
+  // A held call outlasts the connection by a moment.
+  if (!connection_.error().ok()) connection_.AwaitWithoutReading(is_done);
   return call.done;
 }
 
 void Session::WhenDone(Call& call, std::function<void()> notify) {
   if (CheckProcess().ok()) {
-    const Lock lock(mutex_);
+    const MutexLock lock(connection_.mutex);
     if (!call.done) return call.on_done.push_back(std::move(notify));
   }
   notify();
@@ -299,41 +210,14 @@ void Session::WhenDone(Call& call, std::function<void()> notify) {
 
 void Session::Cancel(const Call& call) {
   if (call.done || !CheckProcess().ok()) return;
-  const Lock lock(mutex_);
-  if (unsent_.contains(&call)) {
-    return SendAbort(
-        call.subgroup.get(),
-        "it cancelled a call that waited for its turn at a buffer");
-  }
-  v1::Request request;
-  request.mutable_cancel()->set_call(call.id);
-  Send(request);
-}
-
-absl::Status Session::ErrorOf(const Subgroup* subgroup) const {
-  if (closing_by_ || (subgroup != nullptr && subgroup->closed)) return Closed();
-  if (error_.ok() || subgroup == nullptr) return error_;
-  const std::vector<int> lost = RanksAtFault(error_);
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(subgroup->ranks); ++rank) {
-    if (std::count(lost.begin(), lost.end(), subgroup->ranks[rank]) > 0)
-      ranks.push_back(rank);
-  }
-  return collectives::Fault(error_.code(), error_.message(), ranks);
+  const MutexLock lock(connection_.mutex);
+  calls_.Cancel(call);
 }
 
 void Session::Abort(const Subgroup* subgroup, absl::string_view reason) {
   if (!CheckProcess().ok()) return;
-  const Lock lock(mutex_);
-  if (ErrorOf(subgroup).ok()) SendAbort(subgroup, reason);
-}
-
-void Session::SendAbort(const Subgroup* subgroup, absl::string_view reason) {
-  v1::Request request;
-  request.mutable_abort()->set_reason(
-      collectives::Printable(reason, collectives::kMaxReasonBytes));
-  if (subgroup != nullptr) request.mutable_abort()->set_group(subgroup->key);
-  Send(request);
+  const MutexLock lock(connection_.mutex);
+  if (calls_.ErrorOf(subgroup).ok()) calls_.Abort(subgroup, reason);
 }
 
 absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
@@ -343,22 +227,22 @@ absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
   // To the daemon, 0 is the default. It tells all members of a negative one.
   if (timeout == absl::ZeroDuration()) timeout = -absl::Seconds(1);
   const auto call = std::make_shared<Call>();
+  call->SetRoute(std::make_unique<HostCall>(host_));
   {
-    const Lock lock(mutex_);
-    if (absl::Status status = ErrorOf(parent); !status.ok()) return status;
-    call->id = ++ids_;
-    calls_[call->id] = call;
-    open.set_id(call->id);
+    const MutexLock lock(connection_.mutex);
+    if (absl::Status status = calls_.ErrorOf(parent); !status.ok())
+      return status;
+    open.set_id(calls_.Add(call));
     open.set_timeout_seconds(absl::ToDoubleSeconds(timeout.value_or(timeout_)));
     v1::Request request;
     *request.mutable_open_group() = std::move(open);
-    Send(request);
+    connection_.Send(request);
   }
   Wait(*call, absl::InfiniteDuration());
   if (call->status.ok()) return call->subgroup;
   if (call->subgroup != nullptr) Close(*call->subgroup);
-  const Lock lock(mutex_);
-  return error_.ok() ? call->status : ErrorOf(parent);
+  const MutexLock lock(connection_.mutex);
+  return connection_.error().ok() ? call->status : calls_.ErrorOf(parent);
 }
 
 void Session::Close(const Subgroup& subgroup, bool failed) {
@@ -366,18 +250,21 @@ void Session::Close(const Subgroup& subgroup, bool failed) {
   v1::Request request;
   request.mutable_close_group()->set_group(subgroup.key);
   request.mutable_close_group()->set_failed(failed);
-  const Lock lock(mutex_);
-  Send(request);
+  const MutexLock lock(connection_.mutex);
+  connection_.Send(request);
 }
 
 absl::StatusOr<int> Session::CountJoiners() {
   if (absl::Status status = CheckProcess(); !status.ok()) return status;
   v1::Request request;
   request.mutable_count_joiners();
-  Lock lock(mutex_);
-  Send(request);
+  const MutexLock lock(connection_.mutex);
+  connection_.Send(request);
   const int64_t asked = ++counts_asked_;
-  if (!Await(lock, [&] { return counts_answered_ >= asked; })) return error_;
+  const auto answered = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex) {
+    return counts_answered_ >= asked;
+  };
+  if (!connection_.Await(answered)) return connection_.error();
   return joiners_;
 }
 
@@ -385,132 +272,60 @@ absl::StatusOr<Tensor> Session::Empty(const Shape& shape, DType dtype) {
   if (absl::Status status = CheckProcess(); !status.ok()) return status;
   const absl::StatusOr<int64_t> bytes = collectives::CheckedBytes(dtype, shape);
   if (!bytes.ok()) return bytes.status();
-  if (gpu_link_ != nullptr) return EmptyOnGpu(shape, dtype, *bytes);
-  // The kernel gives a memfd its pages only as they are touched, and has no way
-  // to refuse them then. So ask it first whether it could give this many.
-  if (absl::StatusOr<Tensor> trial = Tensor::Empty(shape, dtype); !trial.ok()) {
-    return trial;
-  }
-  const int64_t size = std::max<int64_t>(*bytes, 1);
-  const proto::UniqueFd memory =
-      proto::CreateSharedMemory("muster-buffer", size);
-  const std::shared_ptr<SharedMemory> mapping =
-      memory.valid() ? SharedMemory::Map(memory.get(), size) : nullptr;
-  if (mapping == nullptr) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "Cannot share ", size, " bytes: ", std::strerror(errno), "."));
-  }
-  Tensor tensor(mapping->data(), dtype, shape, {}, mapping);
-
-  Lock lock(mutex_);
-  if (!error_.ok()) return error_;
-  if (channel_->staging() == nullptr) return tensor;
-  ReleaseUnusedBuffers();
-  const uint64_t id = ++ids_;
-  // It works as ordinary memory too, should the socket be full.
-  if (!channel_->Share(id, memory.get())) return tensor;
-  if (absl::Status status = AwaitShared(lock, id).status(); !status.ok())
-    return status;
-  buffers_.Add(id, mapping);
-  return tensor;
-}
-
-absl::StatusOr<std::string> Session::AwaitShared(Lock& lock, uint64_t id) {
-  if (!Await(lock, [&] { return share_results_.contains(id); })) return error_;
-  return std::move(share_results_.extract(id).mapped());
-}
-
-void Session::ReleaseUnusedBuffers() {
-  if (shares_gpu_) gpu_link_->Tidy(cluster::MonotonicNow());
-  for (const uint64_t buffer : buffers_.TakeUnused()) {
-    v1::Request request;
-    request.mutable_unshare()->set_buffer(buffer);
-    Send(request);
-  }
+  return gpu_ ? gpu_->Empty(shape, dtype, *bytes)
+              : host_.Empty(shape, dtype, *bytes);
 }
 
 void Session::Close() {
   if (!CheckProcess().ok()) return;
-  Lock lock(mutex_);
-  if (gpu_link_ != nullptr) DropIdleStaging(lock);
-  if (!closing_by_) {
-    closing_by_ = cluster::MonotonicNow() + kCloseTimeout;
-    v1::Request request;
-    request.mutable_leave();
-    Send(request);
-  }
-  // The daemon answers by ending the session, and the device is free by then.
-  Await(lock, [] { return false; });
-  error_ = Closed();
-  const std::shared_ptr<void> daemons = std::move(daemons_);
-  lock.unlock();
+  std::shared_ptr<void> daemons;  // They are stopped without the lock.
+  const MutexLock lock(connection_.mutex);
+  if (gpu_ != nullptr) gpu_->DropIdleStaging();
+  connection_.Close();
+  daemons = std::move(daemons_);
 }
 
-void Session::Send(v1::Request& request, absl::Span<const std::byte> data) {
-  if (channel_ != nullptr) channel_->Send(request, data);
+void Session::OnReply(const v1::Reply& reply) {
+  connection_.mutex.AssertHeld();
+  if (reply.has_joiners()) {
+    joiners_ = reply.joiners().count();
+    ++counts_answered_;
+  } else if (reply.has_joined()) {
+    --joins_unanswered_;
+    const v1::Joined& joined = reply.joined();
+    join_result_ =
+        joined.has_error() ? Decode(joined.error()) : absl::OkStatus();
+    if (join_result_.ok()) calls_.OnJoined(joined_ = joined);
+  } else {
+    calls_.OnReply(reply);
+  }
 }
 
-// Returns whether the condition holds. It waits no longer than the session
-// lasts.
-bool Session::Await(Lock& lock, absl::FunctionRef<bool()> condition,
-                    absl::Duration most) {
-  const absl::Time limit = cluster::MonotonicNow() + most;
-  while (!condition() && error_.ok()) {
-    if (!driving_) {
-      Drive(lock, condition, limit);
-      if (!calls_.empty()) background_wake_.notify_one();
-      break;
-    }
-    const absl::Duration left = limit - cluster::MonotonicNow();
-    if (left <= absl::ZeroDuration()) break;
-    changed_.wait_for(
-        lock, absl::ToChronoNanoseconds(std::min(left, absl::Hours(1))));
-  }
-  return condition();
+absl::Status Session::ExplainLoss(absl::string_view event) const {
+  connection_.mutex.AssertHeld();
+  if (joined_.size() == 0)
+    return absl::UnavailableError(absl::StrCat("The ", event));
+  return collectives::Fault(
+      absl::StatusCode::kUnavailable,
+      absl::StrCat(
+          "Peer lost: ", collectives::FormatRanks(joined_.local_ranks()), " (",
+          joined_.task(), ") cannot go on, as this replica's ", event),
+      joined_.local_ranks());
 }
 
-bool Session::Await(Lock& lock, absl::FunctionRef<bool()> condition,
-                    absl::Duration most, bool& interrupted) {
-  if (!Interruption::IsPossible()) return Await(lock, condition, most);
-  for (; !Await(lock, condition, std::min(most, Interruption::kPeriod));
-       most -= Interruption::kPeriod) {
-    if (!error_.ok() || most <= Interruption::kPeriod) return false;
-    lock.unlock();
-    interrupted = Interruption::HasCome();
-    lock.lock();
-    if (interrupted) return false;
-  }
-  return true;
+void Session::OnLost() {
+  connection_.mutex.AssertHeld();
+  calls_.OnLost();
 }
 
-void Session::Drive(Lock& lock, absl::FunctionRef<bool()> condition,
-                    absl::Time limit) {
-  driving_ = true;
-  for (;;) {
-    ReadReplies();
-    if (condition() || !error_.ok()) break;
-    const absl::Duration left = limit - cluster::MonotonicNow();
-    if (left <= absl::ZeroDuration()) break;
-    lock.unlock();
-    channel_->Wait(std::min(left, kPeriod));
-    lock.lock();
-  }
-  driving_ = false;
-  changed_.notify_all();
+bool Session::HasCalls() const {
+  connection_.mutex.AssertHeld();
+  return !calls_.empty();
 }
 
-void Session::RunBackground() {
-  Lock lock(mutex_);
-  while (error_.ok()) {
-    ReleaseUnusedBuffers();
-    if (!driving_) {
-      Drive(
-          lock, [this] { return calls_.empty(); }, absl::InfiniteFuture());
-    }
-    if (error_.ok()) {
-      background_wake_.wait_for(lock, absl::ToChronoNanoseconds(kPeriod));
-    }
-  }
+void Session::ReleaseUnusedMemory() {
+  host_.ReleaseUnused();
+  if (gpu_ != nullptr) gpu_->ReleaseUnused();
 }
 
 }  // namespace muster::client

@@ -4,32 +4,33 @@
 #include <sys/mman.h>
 
 #include <cstring>
-#include <mutex>
 #include <set>
+
+#include "collectives/mutex.h"
 
 namespace muster::client {
 
 struct SharedMemory::Registry {
-  std::mutex mutex;  // Held across fork.
-  std::set<SharedMemory*> shared;
+  Mutex mutex;  // Held across fork.
+  std::set<SharedMemory*> shared ABSL_GUARDED_BY(mutex);
 };
 
 SharedMemory::Registry& SharedMemory::GetRegistry() {
   // Never destroyed: a tensor may outlive the other statics.
   static Registry& registry = *[] {
     pthread_atfork(
-        [] {
-          GetRegistry().mutex.lock();
+        []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+          GetRegistry().mutex.Lock();
           for (SharedMemory* memory : GetRegistry().shared) memory->MakeCopy();
         },
-        [] {
+        []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
           for (SharedMemory* memory : GetRegistry().shared) memory->DropCopy();
-          GetRegistry().mutex.unlock();
+          GetRegistry().mutex.Unlock();
         },
-        [] {
+        []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
           for (SharedMemory* memory : GetRegistry().shared) memory->AdoptCopy();
           GetRegistry().shared.clear();
-          GetRegistry().mutex.unlock();
+          GetRegistry().mutex.Unlock();
         });
     return new Registry;
   }();
@@ -39,13 +40,13 @@ SharedMemory::Registry& SharedMemory::GetRegistry() {
 std::shared_ptr<SharedMemory> SharedMemory::Map(int fd, int64_t size) {
   std::shared_ptr<SharedMemory> memory(new SharedMemory(fd, size));
   if (memory->data() == nullptr) return nullptr;
-  const std::lock_guard lock(GetRegistry().mutex);
+  const MutexLock lock(GetRegistry().mutex);
   GetRegistry().shared.insert(memory.get());
   return memory;
 }
 
 SharedMemory::~SharedMemory() {
-  const std::lock_guard lock(GetRegistry().mutex);
+  const MutexLock lock(GetRegistry().mutex);
   GetRegistry().shared.erase(this);
 }
 

@@ -5,12 +5,9 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <mutex>
 #include <new>
 #include <string_view>
 #include <system_error>
@@ -18,6 +15,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/background_thread.h"
+#include "collectives/mutex.h"
 
 namespace muster::cluster {
 namespace {
@@ -55,7 +53,7 @@ class StderrWriter {
   }
 
   void Write(std::string text) {
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (bytes_ > kMostBytes) {
       ++dropped_;
       return;
@@ -63,32 +61,29 @@ class StderrWriter {
     const int64_t mine = Push(std::move(text));
     if (!Start() || written_ < given_up_on_) return;
     // The process may be about to exit.
-    for (int look = 0; look < kMostLooks; ++look) {
-      if (changed_.wait_for(lock, kLookPeriod,
-                            [&] { return written_ >= mine; })) {
-        return;
-      }
-      if (!StderrHasRoom(0)) break;
+    for (int look = 0; look < kMostLooks && written_ < mine;) {
+      if (changed_.Wait(mutex_, kLookPeriod)) continue;
+      look = StderrHasRoom(0) ? look + 1 : kMostLooks;
     }
-    given_up_on_ = mine;
+    if (written_ < mine) given_up_on_ = mine;
   }
 
  private:
   static constexpr size_t kMostBytes = size_t{1} << 20;
   // A file has room even while its disk does not answer, so the wait is
   // bounded.
-  static constexpr std::chrono::milliseconds kLookPeriod{10};
+  static constexpr absl::Duration kLookPeriod = absl::Milliseconds(10);
   static constexpr int kMostLooks = 50;
 
-  int64_t Push(std::string text) {
+  int64_t Push(std::string text) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     bytes_ += text.size();
     texts_.push_back(std::move(text));
-    changed_.notify_all();
+    changed_.NotifyAll();
     return written_ + std::ssize(texts_);
   }
 
   // Past a limit on threads, the texts wait for the next try.
-  bool Start() {
+  bool Start() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     try {
       if (!started_) StartBackgroundThread([this] { Run(); }).detach();
       return started_ = true;
@@ -98,13 +93,14 @@ class StderrWriter {
   }
 
   [[noreturn]] void Run() {
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     for (;;) {
-      changed_.wait(lock, [this] { return !texts_.empty(); });
+      while (texts_.empty()) changed_.Wait(mutex_);
       const std::string& text = texts_.front();
-      lock.unlock();
-      WriteWholeText(text);
-      lock.lock();
+      {
+        const MutexUnlock unlock(mutex_);
+        WriteWholeText(text);
+      }
       bytes_ -= text.size();
       texts_.pop_front();
       ++written_;
@@ -112,19 +108,19 @@ class StderrWriter {
         Push(absl::StrCat("muster: ", std::exchange(dropped_, 0),
                           " messages were dropped, as stderr was full.\n"));
       }
-      changed_.notify_all();
+      changed_.NotifyAll();
     }
   }
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::string> texts_;
-  size_t bytes_ = 0;
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<std::string> texts_ ABSL_GUARDED_BY(mutex_);
+  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   // These count texts.
-  int64_t written_ = 0;
-  int64_t given_up_on_ = 0;
-  int64_t dropped_ = 0;
-  bool started_ = false;
+  int64_t written_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t given_up_on_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

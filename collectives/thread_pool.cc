@@ -30,10 +30,10 @@ struct ThreadPool::Loop {
 
 ThreadPool::~ThreadPool() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
-  wanted_.notify_all();
+  wanted_.NotifyAll();
   for (std::thread& member : members_) member.join();
 }
 
@@ -44,14 +44,14 @@ void ThreadPool::ForEach(int64_t count, int threads,
   const int members = std::min(threads, UsableCores()) - 1;
   Grow(members);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     loop_ = &loop;
     vacancies_ = members;
   }
-  for (int woken = 0; woken < members; ++woken) wanted_.notify_one();
+  for (int woken = 0; woken < members; ++woken) wanted_.NotifyOne();
   loop.Run();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     vacancies_ = 0;
     loop_ = nullptr;
   }
@@ -73,15 +73,17 @@ void ThreadPool::Serve() {
     while (vacancies_ == 0 && std::chrono::steady_clock::now() < limit) {
       sched_yield();
     }
-    std::unique_lock lock(mutex_);
-    wanted_.wait(lock, [this] { return vacancies_ > 0 || stopping_; });
-    if (stopping_) return;
-    --vacancies_;
-    Loop& loop = *loop_;
-    ++loop.members_inside;
-    lock.unlock();
-    loop.Run();
-    --loop.members_inside;  // The loop may be gone from here on.
+    Loop* loop = nullptr;
+    {
+      const MutexLock lock(mutex_);
+      while (vacancies_ == 0 && !stopping_) wanted_.Wait(mutex_);
+      if (stopping_) return;
+      --vacancies_;
+      loop = loop_;
+      ++loop->members_inside;
+    }
+    loop->Run();
+    --loop->members_inside;  // The loop may be gone from here on.
   }
 }
 

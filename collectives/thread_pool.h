@@ -5,13 +5,12 @@
 #define MUSTER_COLLECTIVES_THREAD_POOL_H_
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "collectives/mutex.h"
 
 namespace muster::collectives {
 
@@ -36,11 +35,12 @@ class ThreadPool {
 
   std::vector<std::thread> members_;
 
-  std::mutex mutex_;  // Guards all below, though the atomics are read without.
-  std::condition_variable wanted_;
-  Loop* loop_ = nullptr;
-  std::atomic<int> vacancies_ = 0;  // How many more may join that loop.
-  bool stopping_ = false;
+  Mutex mutex_;
+  CondVar wanted_;
+  Loop* loop_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::atomic<int> vacancies_ =
+      0;  // How many more may join it. Written under the lock.
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace muster::collectives

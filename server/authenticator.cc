@@ -107,7 +107,7 @@ void Authenticator::LogRefusal(const std::string& peer,
   const std::string line = absl::StrCat(
       "Refused a call from ", HostOfPeer(peer), ": ", refusal.message());
   const absl::Time now = cluster::MonotonicNow();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (now - logged_since_ > absl::Minutes(1)) {
     logged_since_ = now;
     logged_.clear();

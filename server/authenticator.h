@@ -9,7 +9,6 @@
 #define MUSTER_SERVER_AUTHENTICATOR_H_
 
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <utility>
@@ -18,6 +17,7 @@
 #include "absl/time/time.h"
 #include "cluster/credentials.h"
 #include "cluster/tcp_owners.h"
+#include "collectives/mutex.h"
 #include "server/tcp_connections.h"
 
 namespace grpc {
@@ -53,10 +53,10 @@ class Authenticator {
   TcpConnections& connections_;
   const cluster::TcpOwners owners_;
 
-  std::mutex mutex_;
-  // Both are guarded by mutex_. What has been logged since that time.
-  absl::Time logged_since_ = absl::InfinitePast();
-  std::set<std::string> logged_;
+  Mutex mutex_;
+  // What has been logged since that time.
+  absl::Time logged_since_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  std::set<std::string> logged_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::server

@@ -7,13 +7,13 @@
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "cluster/stall_clock.h"
+#include "collectives/mutex.h"
 #include "proto/unique_fd.h"
 
 namespace muster::server {
@@ -34,7 +34,7 @@ class EventLoop::Inbox final : public Operation {
   explicit Inbox(grpc::CompletionQueue& queue) : queue_(queue) {}
 
   void Post(std::function<void()> work) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (closed_) return;
     if (work_.empty()) {
       alarm_.Set(&queue_, After(absl::ZeroDuration()),
@@ -44,14 +44,14 @@ class EventLoop::Inbox final : public Operation {
   }
 
   void Close() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
   }
 
   void Complete(bool /*ok*/) override {
     std::vector<std::function<void()>> batch;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (!closed_) batch.swap(work_);
     }
     for (const std::function<void()>& work : batch) work();
@@ -59,10 +59,10 @@ class EventLoop::Inbox final : public Operation {
 
  private:
   grpc::CompletionQueue& queue_;
-  std::mutex mutex_;  // Guards all below.
-  grpc::Alarm alarm_;
-  std::vector<std::function<void()>> work_;
-  bool closed_ = false;
+  Mutex mutex_;
+  grpc::Alarm alarm_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::function<void()>> work_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 // gRPC's queue cannot wait for other descriptors, so a thread does. It reads

@@ -2,7 +2,6 @@
 
 #include <sys/eventfd.h>
 
-#include <chrono>
 #include <optional>
 #include <string>
 #include <utility>
@@ -23,7 +22,7 @@ HealthService::Response HealthService::Answer(const Request& request) {
   const std::string& name = request.service();
   const bool known = name.empty() || name == "muster.v1.Worker" ||
                      name == "muster.v1.Peer" || name == "muster.v1.Resolver";
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const bool healthy =
       serving_ && proto::UniqueFd(eventfd(0, EFD_CLOEXEC)).valid();
   Response response;
@@ -50,7 +49,7 @@ grpc::Status HealthService::StreamedWatch(
     grpc::ServerContext* context,
     grpc::ServerSplitStreamer<Request, Response>* stream) {
   // A synchronous call can only poll for its cancellation.
-  constexpr std::chrono::milliseconds kPeriod(200);
+  constexpr absl::Duration kPeriod = absl::Milliseconds(200);
   Request request;
   if (!stream->Read(&request)) return NoHealthRequest();
   std::optional<Response::ServingStatus> told;
@@ -60,15 +59,16 @@ grpc::Status HealthService::StreamedWatch(
       stream->Write(response);
     }
     if (!serving || context->IsCancelled()) return grpc::Status::OK;
-    std::unique_lock lock(mutex_);
-    serving = !stopped_.wait_for(lock, kPeriod, [this] { return !serving_; });
+    const MutexLock lock(mutex_);
+    if (serving_) stopped_.Wait(mutex_, kPeriod);
+    serving = serving_;
   }
 }
 
 void HealthService::StopServing() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   serving_ = false;
-  stopped_.notify_all();
+  stopped_.NotifyAll();
 }
 
 }  // namespace muster::server

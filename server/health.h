@@ -8,9 +8,7 @@
 #ifndef MUSTER_SERVER_HEALTH_H_
 #define MUSTER_SERVER_HEALTH_H_
 
-#include <condition_variable>
-#include <mutex>
-
+#include "collectives/mutex.h"
 #include "grpc/health/v1/health.grpc.pb.h"
 
 namespace muster::server {
@@ -33,9 +31,9 @@ class HealthService final : public grpc::health::v1::Health::StreamedService {
  private:
   Response Answer(const Request& request);
 
-  std::mutex mutex_;
-  std::condition_variable stopped_;
-  bool serving_ = true;  // Guarded by mutex_.
+  Mutex mutex_;
+  CondVar stopped_;
+  bool serving_ ABSL_GUARDED_BY(mutex_) = true;
 };
 
 }  // namespace muster::server

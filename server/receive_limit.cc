@@ -44,7 +44,7 @@ ReceiveLimit::Watch::Watch(ReceiveLimit& limit, const TcpConnection& connection,
                            grpc_call* call, Caller caller)
     : limit_(limit), inode_(connection.inode), call_(call) {
   grpc_call_ref(call_);
-  const std::lock_guard lock(limit_.mutex_);
+  const MutexLock lock(limit_.mutex_);
   meter_ = &limit_.meters_[inode_];
   if (meter_->calls.empty()) {
     meter_->socket = connection.socket;
@@ -57,7 +57,7 @@ ReceiveLimit::Watch::Watch(ReceiveLimit& limit, const TcpConnection& connection,
 
 ReceiveLimit::Watch::~Watch() {
   {
-    const std::lock_guard lock(limit_.mutex_);
+    const MutexLock lock(limit_.mutex_);
     meter_->calls.erase(call_);
     meter_->completed = true;  // The bytes so far may have been this call's.
     if (meter_->calls.empty()) limit_.meters_.erase(inode_);
@@ -71,7 +71,7 @@ void ReceiveLimit::Watch::OnMessage() {
 
 void ReceiveLimit::OnIdle(absl::Time now) {
   if (now < due()) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   has_new_call_ = false;
   due_ = absl::InfiniteFuture();
   for (auto& [inode, meter] : meters_) {

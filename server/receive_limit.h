@@ -14,10 +14,10 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "absl/time/time.h"
+#include "collectives/mutex.h"
 #include "server/tcp_connections.h"
 
 struct grpc_call;
@@ -82,8 +82,8 @@ class ReceiveLimit {
   absl::Time due_ = absl::InfiniteFuture();
   std::atomic<bool> has_new_call_ = false;
 
-  std::mutex mutex_;
-  std::map<ino_t, Meter> meters_;  // Guarded by mutex_.
+  Mutex mutex_;
+  std::map<ino_t, Meter> meters_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::server

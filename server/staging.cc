@@ -17,7 +17,7 @@ std::optional<collectives::Buffer> Staging::Allocate(int64_t size) {
   if (shift > kMostShift) return std::nullopt;
   std::byte* slot = nullptr;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!free_[shift].empty()) {
       slot = free_[shift].back();
       free_[shift].pop_back();
@@ -29,7 +29,7 @@ std::optional<collectives::Buffer> Staging::Allocate(int64_t size) {
     }
   }
   const auto release = [self = shared_from_this(), shift](std::byte* freed) {
-    const std::lock_guard lock(self->mutex_);
+    const MutexLock lock(self->mutex_);
     self->free_[shift].push_back(freed);
   };
   return collectives::Buffer{slot, size,

@@ -10,11 +10,11 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "collectives/bytes.h"
+#include "collectives/mutex.h"
 #include "proto/local_channel.h"
 
 namespace muster::server {
@@ -38,9 +38,10 @@ class Staging : public std::enable_shared_from_this<Staging> {
   const std::shared_ptr<const proto::Mapping> channel_;
   std::byte* const base_;
 
-  std::mutex mutex_;  // Guards all below.
-  int64_t used_ = 0;
-  std::array<std::vector<std::byte*>, kMostShift + 1> free_;
+  Mutex mutex_;
+  int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::array<std::vector<std::byte*>, kMostShift + 1> free_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::server

@@ -41,7 +41,7 @@ std::optional<std::string> CallerOf(int socket) {
 bool TcpConnections::Add(int socket, const absl::Status& verdict) {
   const std::optional<std::string> caller = CallerOf(socket);
   if (!caller) return false;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Entry& entry = entries_[*caller];
   // gRPC may still hold calls of a stranger who had this port a moment ago.
   if (verdict.ok() && !entry.connection.verdict.ok()) return false;
@@ -53,14 +53,14 @@ std::optional<TcpConnection> TcpConnections::Find(
     absl::string_view peer) const {
   const std::string caller =
       absl::StrCat(HostOfPeer(peer), ":", peer.substr(peer.rfind(':') + 1));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = entries_.find(caller);
   if (found == entries_.end()) return std::nullopt;
   return found->second.connection;
 }
 
 void TcpConnections::Tick(absl::Time now) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (now < next_sweep_) return;
   next_sweep_ = now + absl::Seconds(1);
   for (auto next = entries_.begin(); next != entries_.end();) {

@@ -7,13 +7,13 @@
 #include <sys/types.h>
 
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "collectives/mutex.h"
 
 namespace muster::server {
 
@@ -42,9 +42,10 @@ class TcpConnections {
     bool closed = false;
   };
 
-  mutable std::mutex mutex_;              // Guards all below.
-  std::map<std::string, Entry> entries_;  // By the caller's host and port.
-  absl::Time next_sweep_ = absl::InfinitePast();
+  mutable Mutex mutex_;
+  std::map<std::string, Entry> entries_
+      ABSL_GUARDED_BY(mutex_);  // By the caller's host and port.
+  absl::Time next_sweep_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 
 }  // namespace muster::server

@@ -2,4 +2,4 @@ target_sources(muster PRIVATE
   gpu_call.cc
   gpu_ipc_cache.cc
   host_staged_call.cc
-  session_gpu.cc)
+  gpu_memory_client.cc)

@@ -17,10 +17,13 @@ int64_t AlignedForGpu(int64_t offset) { return (offset + 255) / 256 * 256; }
 
 }  // namespace
 
-GpuCall::GpuCall(const collectives::Cuda& cuda, int gpu,
-                 absl::Span<const TensorView> inputs,
+GpuCall::GpuCall(GpuMemoryClient& client, absl::Span<const TensorView> inputs,
                  absl::Span<const Tensor> outputs)
-    : cuda_(cuda), gpu_(gpu), places_(inputs) {
+    : client_(client),
+      cache_(client.cache()),
+      cuda_(client.cuda()),
+      gpu_(client.gpu()),
+      places_(inputs) {
   const auto note_stream = [this](const TensorView& view) {
     if (view.gpu() && view.gpu()->index == gpu_ &&
         std::count(streams_.begin(), streams_.end(), *view.gpu()) == 0) {
@@ -31,38 +34,48 @@ GpuCall::GpuCall(const collectives::Cuda& cuda, int gpu,
   std::for_each(outputs.begin(), outputs.end(), note_stream);
 }
 
-int64_t GpuCall::PlanStaging(const GpuIpcCache& cache,
-                             absl::Span<const TensorView> inputs,
-                             absl::Span<const size_t> overwritten,
-                             absl::Span<const Tensor> outputs) {
+absl::Status GpuCall::Stage(const CallTensors& tensors) {
+  Mutex& mutex = client_.connection().mutex;
+  const MutexLock lock(mutex);
+  PlaceAll(tensors);
+  absl::Status status = TakeResources();
+  if (status.ok()) {
+    const MutexUnlock unlock(mutex);  // It may wait for room on a stream.
+    status = EnqueueInputs();
+  }
+  if (!status.ok()) Release();
+  return status;
+}
+
+void GpuCall::PlaceAll(const CallTensors& tensors) {
+  const absl::Span<const TensorView> inputs = tensors.inputs.views();
+  const std::vector<size_t>& overwritten = tensors.overwritten;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].num_bytes() == 0) continue;
     inputs_.push_back(
-        Place(cache, inputs[i],
+        Place(inputs[i],
               std::binary_search(overwritten.begin(), overwritten.end(), i)));
   }
   staging_bytes_ = AlignedForGpu(staging_bytes_);
-  for (const Tensor& output : outputs) {
+  for (const Tensor& output : tensors.outputs.views()) {
     if (output.num_bytes() > 0)
-      outputs_.push_back(Place(cache, output, /*must_stage=*/false));
+      outputs_.push_back(Place(output, /*must_stage=*/false));
   }
-  return staging_bytes_;
 }
 
-GpuCall::Piece GpuCall::Place(const GpuIpcCache& cache, const TensorView& view,
-                              bool must_stage) {
+GpuCall::Piece GpuCall::Place(const TensorView& view, bool must_stage) {
   const collectives::Address address = collectives::AddressOf(view.data());
   const int64_t bytes = view.num_bytes();
   if (!must_stage && view.contiguous()) {
     if (const std::optional<GpuIpcCache::DaemonBuffer> buffer =
-            cache.FindDaemonBuffer(address, bytes)) {
+            cache_.FindDaemonBuffer(address, bytes)) {
       return {.view = view,
               .buffer = buffer->id,
               .offset = static_cast<int64_t>(address - buffer->base)};
     }
     if (const auto exported = bytes < kLeastExportedBytes
                                   ? std::nullopt
-                                  : cache.TryExport(address, bytes)) {
+                                  : cache_.TryExport(address, bytes)) {
       return {
           .view = view,
           .exported = exported,
@@ -73,12 +86,13 @@ GpuCall::Piece GpuCall::Place(const GpuIpcCache& cache, const TensorView& view,
           .offset = std::exchange(staging_bytes_, staging_bytes_ + bytes)};
 }
 
-absl::Status GpuCall::TakeResources(
-    GpuIpcCache& cache,
-    std::shared_ptr<const GpuIpcCache::DaemonBuffer> staging) {
-  resources_.staging = std::move(staging);
+absl::Status GpuCall::TakeResources() {
+  absl::StatusOr<GpuMemoryClient::Buffer> staging =
+      client_.TakeStaging(staging_bytes_);
+  if (!staging.ok()) return staging.status();
+  resources_.staging = *std::move(staging);
   while (resources_.events.size() < streams_.size()) {
-    const absl::StatusOr<GpuIpcCache::Event> event = cache.TakeEvent();
+    const absl::StatusOr<GpuIpcCache::Event> event = cache_.TakeEvent();
     if (!event.ok()) return event.status();
     resources_.events.push_back(*event);
   }
@@ -92,7 +106,7 @@ Tensor GpuCall::StagedCopyOf(const Piece& piece) const {
 
 // The events are recorded even after an error, as they also say when the
 // staging memory is free again.
-absl::Status GpuCall::Stage() {
+absl::Status GpuCall::EnqueueInputs() {
   absl::Status status;
   for (const Piece& input : inputs_) {
     if (!input.staged() || !status.ok()) continue;
@@ -104,30 +118,31 @@ absl::Status GpuCall::Stage() {
   return status;
 }
 
-void GpuCall::Describe(GpuIpcCache& cache, v1::Call& request) const {
-  request.mutable_call()->set_on_gpu(true);
-  for (const Piece& input : inputs_)
-    Describe(cache, input, *request.add_gpu_input());
-  for (const Piece& output : outputs_)
-    Describe(cache, output, *request.add_gpu_output());
+void GpuCall::Send(const CallTensors& /*tensors*/, int64_t /*inline_bytes*/,
+                   v1::Request& request) {
+  v1::Call& call = *request.mutable_call();
+  call.mutable_call()->set_on_gpu(true);
+  for (const Piece& input : inputs_) Describe(input, *call.add_gpu_input());
+  for (const Piece& output : outputs_) Describe(output, *call.add_gpu_output());
   for (const GpuIpcCache::Event& event : resources_.events)
-    request.add_gpu_events(event.id);
+    call.add_gpu_events(event.id);
+  client_.connection().mutex.AssertHeld();
+  client_.connection().Send(request);
 }
 
-void GpuCall::Describe(GpuIpcCache& cache, const Piece& piece,
-                       v1::GpuPiece& message) const {
-  message.set_buffer(piece.exported
-                         ? cache.Share(*piece.exported, cluster::MonotonicNow())
-                     : piece.buffer ? *piece.buffer
-                                    : resources_.staging->id);
+void GpuCall::Describe(const Piece& piece, v1::GpuPiece& message) {
+  message.set_buffer(
+      piece.exported ? cache_.Share(*piece.exported, cluster::MonotonicNow())
+      : piece.buffer ? *piece.buffer
+                     : resources_.staging->id);
   message.set_offset(piece.offset +
                      (piece.staged() ? resources_.staging->offset : 0));
   message.set_size(piece.view.num_bytes());
 }
 
 // They are this process's memory, so that they outlast the daemon.
-absl::Status GpuCall::AddOutputs(const v1::Outcome& outcome,
-                                 TensorSpace<Tensor>& outputs) {
+absl::Status GpuCall::AddOutputs(const v1::Outcome& outcome, uint64_t call,
+                                 CallTensors& tensors) {
   std::vector<collectives::TensorSpec> specs;
   int64_t end = 0;
   for (const v1::TensorSpec& spec : outcome.outputs()) {
@@ -146,20 +161,19 @@ absl::Status GpuCall::AddOutputs(const v1::Outcome& outcome,
   for (size_t i = 0; i < specs.size(); ++i) {
     const Tensor result(results_.mutable_data() + result_regions_[i].offset,
                         specs[i].dtype, specs[i].shape, {}, owner);
-    outputs.Add(result.On(places_.Of(i, specs.size())));
+    tensors.outputs.Add(result.On(places_.Of(i, specs.size())));
   }
-  return absl::OkStatus();
+  return AnnounceResults(call);
 }
 
 // It is unshared at once, so that the daemon unmaps it when the call ends.
-absl::Status GpuCall::Announce(GpuIpcCache& cache, uint64_t call,
-                               absl::FunctionRef<void(v1::Request&)> send) {
+absl::Status GpuCall::AnnounceResults(uint64_t call) {
   if (results_.num_bytes() == 0) return absl::OkStatus();
-  const std::optional<GpuIpcCache::Export> memory = cache.TryExport(
+  const std::optional<GpuIpcCache::Export> memory = cache_.TryExport(
       collectives::AddressOf(results_.data()), results_.num_bytes());
   if (!memory)
     return absl::InternalError("CUDA gives no IPC handle for the result");
-  const uint64_t buffer = cache.Share(*memory, cluster::MonotonicNow());
+  const uint64_t buffer = cache_.Share(*memory, cluster::MonotonicNow());
   v1::Request request;
   request.mutable_destination()->set_call(call);
   for (const collectives::Region& region : result_regions_) {
@@ -169,16 +183,17 @@ absl::Status GpuCall::Announce(GpuIpcCache& cache, uint64_t call,
     piece.set_offset(region.offset);
     piece.set_size(region.run);
   }
-  send(request);
-  cache.Unshare(*memory);
+  client_.connection().mutex.AssertHeld();
+  client_.connection().Send(request);
+  cache_.Unshare(*memory);
   return absl::OkStatus();
 }
 
 // Not on the outputs' own streams, where the program may have put more work
 // since the call.
-absl::Status GpuCall::Unstage() const {
-  if (std::none_of(outputs_.begin(), outputs_.end(),
-                   std::mem_fn(&Piece::staged)))
+absl::Status GpuCall::Complete(CallTensors& tensors) {
+  if (tensors.keeps_input || std::none_of(outputs_.begin(), outputs_.end(),
+                                          std::mem_fn(&Piece::staged)))
     return absl::OkStatus();
   const absl::StatusOr<Gpu> stream = cuda_.CopyStream(gpu_);
   if (!stream.ok()) return stream.status();

@@ -5,8 +5,6 @@
 // that the daemon lends: inputs are copied there on their own streams, and
 // outputs are copied out when the call is done. An event on each stream tells
 // the daemon when it may begin.
-//
-// Its Call owns it. The methods that take the link need the Session's lock.
 
 #ifndef MUSTER_CLIENT_GPU_GPU_CALL_H_
 #define MUSTER_CLIENT_GPU_GPU_CALL_H_
@@ -16,51 +14,27 @@
 #include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "client/gpu/gpu_ipc_cache.h"
+#include "client/gpu/gpu_memory_client.h"
 #include "client/gpu/result_places.h"
-#include "client/tensor_space.h"
-#include "muster/v1/worker.pb.h"
+#include "client/tensor_route.h"
 
 namespace muster::client {
 
-class GpuCall {
+class GpuCall final : public TensorRoute {
  public:
   // It takes the tensors as the caller gave them, for their streams.
-  GpuCall(const collectives::Cuda& cuda, int gpu,
-          absl::Span<const TensorView> inputs,
+  GpuCall(GpuMemoryClient& client, absl::Span<const TensorView> inputs,
           absl::Span<const Tensor> outputs);
 
-  // The steps of starting it, in order.
-
-  // Finds each tensor's way, and returns the bytes of staging memory that
-  // takes. `overwritten` lists the inputs that an output overlaps.
-  int64_t PlanStaging(const GpuIpcCache& cache,
-                      absl::Span<const TensorView> inputs,
-                      absl::Span<const size_t> overwritten,
-                      absl::Span<const Tensor> outputs);
-  absl::Status TakeResources(
-      GpuIpcCache& cache,
-      std::shared_ptr<const GpuIpcCache::DaemonBuffer> staging);
-  // It may wait for room on a stream, so call it without the lock.
-  absl::Status Stage();
-  void Describe(GpuIpcCache& cache, v1::Call& request) const;
-
-  // For a call that brought no outputs: allocates them, and if they have any
-  // bytes, tells the daemon where they are.
-  absl::Status AddOutputs(const v1::Outcome& outcome,
-                          TensorSpace<Tensor>& outputs);
-  absl::Status Announce(GpuIpcCache& cache, uint64_t call,
-                        absl::FunctionRef<void(v1::Request&)> send);
-
-  // After success: copies outputs out of the staging memory.
-  absl::Status Unstage() const;
-  // After any end.
-  void Release(GpuIpcCache& cache) {
-    cache.Return(std::exchange(resources_, {}));
-  }
+  absl::Status Stage(const CallTensors& tensors) override;
+  void Send(const CallTensors& tensors, int64_t inline_bytes,
+            v1::Request& request) override;
+  absl::Status AddOutputs(const v1::Outcome& outcome, uint64_t call,
+                          CallTensors& tensors) override;
+  absl::Status Complete(CallTensors& tensors) override;
+  void Release() override { cache_.Return(std::exchange(resources_, {})); }
 
  private:
   // A tensor that has bytes. It is held until the call is destroyed, since
@@ -74,12 +48,17 @@ class GpuCall {
     int64_t offset = 0;  // In either, or in the staging memory.
   };
 
-  Piece Place(const GpuIpcCache& cache, const TensorView& view,
-              bool must_stage);
+  // Finds each tensor's way, and adds up the staging memory that they take.
+  void PlaceAll(const CallTensors& tensors);
+  Piece Place(const TensorView& view, bool must_stage);
+  absl::Status TakeResources();
+  absl::Status EnqueueInputs();
   Tensor StagedCopyOf(const Piece& piece) const;
-  void Describe(GpuIpcCache& cache, const Piece& piece,
-                v1::GpuPiece& message) const;
+  void Describe(const Piece& piece, v1::GpuPiece& message);
+  absl::Status AnnounceResults(uint64_t call);
 
+  GpuMemoryClient& client_;
+  GpuIpcCache& cache_;
   const collectives::Cuda& cuda_;
   const int gpu_;
   const ResultPlaces places_;

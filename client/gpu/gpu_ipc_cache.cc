@@ -4,8 +4,6 @@
 #include <bit>
 #include <thread>
 
-#include "muster/v1/worker.pb.h"
-
 namespace muster::client {
 
 using collectives::Address;
@@ -50,7 +48,8 @@ GpuIpcCache::Borrow(uint64_t id, const std::string& handle, int64_t size) {
   ForgetClosedBuffers();
   const DaemonBuffer buffer = {id, *base, size};
   const auto closed = std::make_shared<std::atomic<bool>>(false);
-  // An entry at this address is of a loan that another thread has just closed.
+  // An entry at this address is of a daemon buffer that another thread has just
+  // closed.
   if (const auto stale = borrowed_.extract(buffer.base))
     SendUnshare(stale.mapped().buffer.id);
   borrowed_[buffer.base] = {buffer, closed};
@@ -92,12 +91,14 @@ uint64_t GpuIpcCache::Share(const Export& memory, absl::Time now) {
     return known->second.id;
   }
   Unshare(memory);
+  connection_.mutex.AssertHeld();
+  const uint64_t id = connection_.NewId();
   v1::Request request;
-  request.mutable_share_gpu()->set_id(++ids_);
+  request.mutable_share_gpu()->set_id(id);
   request.mutable_share_gpu()->set_memory_handle(memory.handle);
-  send_(request);
-  shared_[base] = {ids_, memory, now};
-  return ids_;
+  connection_.Send(request);
+  shared_[base] = {id, memory, now};
+  return id;
 }
 
 // Whatever else overlaps it has been freed.
@@ -187,17 +188,20 @@ absl::StatusOr<GpuIpcCache::Event> GpuIpcCache::TakeEvent() {
   all_events_.push_back(*event);
   const absl::StatusOr<std::string> handle = cuda_.ExportEvent(gpu_, *event);
   if (!handle.ok()) return handle.status();
+  connection_.mutex.AssertHeld();
+  const uint64_t id = connection_.NewId();
   v1::Request request;
-  request.mutable_share_gpu()->set_id(++ids_);
+  request.mutable_share_gpu()->set_id(id);
   request.mutable_share_gpu()->set_event_handle(*handle);
-  send_(request);
-  return Event{ids_, *event};
+  connection_.Send(request);
+  return Event{id, *event};
 }
 
 void GpuIpcCache::SendUnshare(uint64_t id) {
+  connection_.mutex.AssertHeld();
   v1::Request request;
   request.mutable_unshare()->set_buffer(id);
-  send_(request);
+  connection_.Send(request);
 }
 
 }  // namespace muster::client

@@ -2,7 +2,8 @@
 // memory, memory that the daemon has lent it, and events. Opening a handle is
 // slow, so all three are kept for later calls.
 //
-// Its Session's lock guards it. No method waits for the GPU or for the daemon.
+// The connection's lock guards it. No method waits for the GPU or for the
+// daemon.
 
 #ifndef MUSTER_CLIENT_GPU_GPU_IPC_CACHE_H_
 #define MUSTER_CLIENT_GPU_GPU_IPC_CACHE_H_
@@ -10,7 +11,6 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <future>
 #include <map>
 #include <memory>
@@ -21,11 +21,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/connection.h"
 #include "collectives/gpu/cuda_library.h"
-
-namespace muster::v1 {
-class Request;
-}  // namespace muster::v1
 
 namespace muster::client {
 
@@ -57,10 +54,8 @@ class GpuIpcCache {
     std::string handle;
   };
 
-  // `ids` counts the ids that the session has used.
-  GpuIpcCache(const collectives::Cuda& cuda, int gpu, uint64_t& ids,
-              std::function<void(v1::Request&)> send)
-      : cuda_(cuda), gpu_(gpu), ids_(ids), send_(std::move(send)) {}
+  GpuIpcCache(const collectives::Cuda& cuda, int gpu, Connection& connection)
+      : cuda_(cuda), gpu_(gpu), connection_(connection) {}
   GpuIpcCache(const GpuIpcCache&) = delete;
   GpuIpcCache& operator=(const GpuIpcCache&) = delete;
   ~GpuIpcCache();
@@ -72,7 +67,7 @@ class GpuIpcCache {
   // Maps what an Allocate was answered with.
   absl::StatusOr<std::shared_ptr<const DaemonBuffer>> Borrow(
       uint64_t id, const std::string& handle, int64_t size);
-  // The loan that holds all of the range, if one does.
+  // The daemon buffer that holds all of the range, if one does.
   std::optional<DaemonBuffer> FindDaemonBuffer(collectives::Address address,
                                                int64_t size) const;
 
@@ -83,12 +78,13 @@ class GpuIpcCache {
   // lock is released.
   uint64_t Share(const Export& memory, absl::Time now);
   void Unshare(const Export& memory);
-  // Unshares loans that have been dropped and exports that have been idle.
+  // Unshares daemon buffers that have been dropped and exports that have been
+  // idle.
   void Tidy(absl::Time now);
 
   // Idle staging memory of at least `bytes`, or null.
   std::shared_ptr<const DaemonBuffer> TakeStaging(int64_t bytes);
-  // Makes idle staging memory of a loan, in slots that fit `bytes`.
+  // Makes idle staging memory of a daemon buffer, in slots that fit `bytes`.
   void AddStaging(const std::shared_ptr<const DaemonBuffer>& buffer,
                   int64_t bytes);
   // Drops all that is idle on another thread, which may wait for the GPU for
@@ -118,8 +114,7 @@ class GpuIpcCache {
 
   const collectives::Cuda& cuda_;
   const int gpu_;
-  uint64_t& ids_;
-  const std::function<void(v1::Request&)> send_;
+  Connection& connection_;
 
   std::map<collectives::Address, Shared> shared_;
   std::map<collectives::Address, Borrowed> borrowed_;

@@ -8,16 +8,16 @@
 namespace muster::client {
 
 absl::StatusOr<std::unique_ptr<HostStagedCall>> HostStagedCall::Begin(
-    absl::Span<const TensorView> inputs, bool reads,
+    HostMemoryClient& client, absl::Span<const TensorView> inputs, bool reads,
     absl::Span<const Tensor> outputs) {
-  auto detour = absl::WrapUnique(new HostStagedCall(inputs, outputs));
-  for (TensorView& input : detour->inputs_) {
+  auto call = absl::WrapUnique(new HostStagedCall(client, inputs, outputs));
+  for (TensorView& input : call->inputs_) {
     if (!reads || !input.gpu()) continue;
     absl::StatusOr<Tensor> copy = Tensor::CopyOf(input);
     if (!copy.ok()) return copy.status();
     input = *std::move(copy);
   }
-  for (Tensor& output : detour->outputs_) {
+  for (Tensor& output : call->outputs_) {
     if (!output.gpu()) continue;
     if (absl::Status status = collectives::AwaitStream(output); !status.ok())
       return status;
@@ -26,11 +26,11 @@ absl::StatusOr<std::unique_ptr<HostStagedCall>> HostStagedCall::Begin(
     if (!stand_in.ok()) return stand_in.status();
     output = *std::move(stand_in);
   }
-  return detour;
+  return call;
 }
 
-absl::Status HostStagedCall::End(TensorSpace<Tensor>& outputs, bool writes) {
-  const TensorSpace<Tensor> on_host = std::exchange(outputs, {});
+absl::Status HostStagedCall::Complete(CallTensors& tensors) {
+  const TensorSpace<Tensor> on_host = std::exchange(tensors.outputs, {});
   const size_t count = on_host.views().size();
   for (size_t i = 0; i < count; ++i) {
     const Tensor& output = on_host.views()[i];
@@ -40,12 +40,12 @@ absl::Status HostStagedCall::End(TensorSpace<Tensor>& outputs, bool writes) {
           place ? collectives::CloneNow(output, place) : output;
       if (!result.ok()) return result.status();
       results_.push_back(*std::move(result));
-    } else if (writes && results_[i].gpu()) {
+    } else if (!tensors.keeps_input && results_[i].gpu()) {
       if (absl::Status status = collectives::CopyNow(output, results_[i]);
           !status.ok())
         return status;
     }
-    outputs.Add(results_[i]);
+    tensors.outputs.Add(results_[i]);
   }
   inputs_.clear();
   outputs_.clear();

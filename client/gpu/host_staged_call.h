@@ -14,29 +14,30 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "client/gpu/result_places.h"
-#include "client/tensor_space.h"
+#include "client/host_memory_client.h"
 
 namespace muster::client {
 
-class HostStagedCall {
+class HostStagedCall final : public HostCall {
  public:
   // The tensors are valid. `reads` is whether the inputs are more than shapes.
   static absl::StatusOr<std::unique_ptr<HostStagedCall>> Begin(
-      absl::Span<const TensorView> inputs, bool reads,
+      HostMemoryClient& client, absl::Span<const TensorView> inputs, bool reads,
       absl::Span<const Tensor> outputs);
 
   // What the call takes in place of the caller's.
   absl::Span<const TensorView> inputs() const { return inputs_; }
   absl::Span<const Tensor> outputs() const { return outputs_; }
 
-  // Replaces the call's outputs with the caller's, and if it `writes`, copies
-  // the results to those.
-  absl::Status End(TensorSpace<Tensor>& outputs, bool writes);
+  // Replaces the call's outputs with the caller's, and copies the results
+  // there.
+  absl::Status Complete(CallTensors& tensors) override;
 
  private:
-  HostStagedCall(absl::Span<const TensorView> inputs,
+  HostStagedCall(HostMemoryClient& client, absl::Span<const TensorView> inputs,
                  absl::Span<const Tensor> outputs)
-      : places_(inputs),
+      : HostCall(client),
+        places_(inputs),
         inputs_(inputs.begin(), inputs.end()),
         outputs_(outputs.begin(), outputs.end()),
         results_(outputs_) {}

@@ -64,8 +64,11 @@ ReplicaThreads::ReplicaThreads(Attachment attachment)
         new ReplicaContext(*this, local, std::move(attachment_->work[local])));
     member.thread = std::thread([this, &member] {
       current_replica = member.context.get();
-      Lock lock(mutex_);
-      Serve(member, lock, [this] { return closing_; });
+      const MutexLock lock(mutex_);
+      Serve(member, [this] {
+        mutex_.AssertHeld();
+        return closing_;
+      });
     });
   }
 }
@@ -76,10 +79,10 @@ void ReplicaThreads::Close() {
   if (!attachment_) return;
   broken_ = absl::FailedPreconditionError("The strategy has been destroyed.");
   {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     closing_ = true;
   }
-  changed_.notify_all();
+  changed_.NotifyAll();
   for (Member& member : members_) {
     member.thread.join();
     member.context.reset();
@@ -134,20 +137,25 @@ absl::Status ReplicaThreads::Lead(Function function, bool is_run) {
     if (status.ok()) return;
     const bool ends_run = is_run || outermost;
     // Before the closing, which gives the others errors of their own.
-    Lock lock(mutex_);
-    if (ends_run && failure_.error.ok()) {
-      failure_ = {status, session.losses() > losses};
+    {
+      const MutexLock lock(mutex_);
+      if (ends_run && failure_.error.ok())
+        failure_ = {status, session.losses() > losses};
+      error.Update(failure_.error.ok() ? status : failure_.error);
     }
-    error.Update(failure_.error.ok() ? status : failure_.error);
-    lock.unlock();
     if (ends_run) session.Close(*group.subgroup_, /*failed=*/true);
   });
-  if (outermost && !error.ok()) error = Recover(std::exchange(failure_, {}));
+  if (outermost && !error.ok()) error = Recover();
   --depth_;
   return error;
 }
 
-absl::Status ReplicaThreads::Recover(const Failure& failure) {
+absl::Status ReplicaThreads::Recover() {
+  Failure failure;
+  {
+    const MutexLock lock(mutex_);
+    std::swap(failure, failure_);
+  }
   std::vector<Group>& control = attachment_->control;
   // Whoever never came is not to be waited for a second time.
   if (absl::IsDeadlineExceeded(failure.error)) {
@@ -162,7 +170,7 @@ absl::Status ReplicaThreads::Recover(const Failure& failure) {
     if (!exchange.obstacle.ok()) return;
     absl::StatusOr<Group> fresh = MakeWorkGroup(control[local]);
     exchange.obstacle = fresh.status();
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (fresh.ok()) std::swap(replica.group_, *fresh);
   });
   for (const FailureExchange& exchange : exchanges)
@@ -172,19 +180,14 @@ absl::Status ReplicaThreads::Recover(const Failure& failure) {
 
 void ReplicaThreads::Dispatch(absl::FunctionRef<void(ReplicaContext&)> task) {
   Round round = {task};
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (Member& member : members_) member.next = &round;
   for (;;) {
-    changed_.notify_all();
-    const auto all_wait = [&] {
-      return round.finished + round.merging == local_size();
-    };
-    while (!changed_.wait_for(
-        lock, absl::ToChronoNanoseconds(Interruption::kPeriod), all_wait)) {
-      lock.unlock();
-      const bool interrupted = Interruption::HasCome();
-      lock.lock();
-      if (interrupted) AbortAll();
+    changed_.NotifyAll();
+    while (round.finished + round.merging < local_size()) {
+      if (!changed_.Wait(mutex_, Interruption::kPeriod) &&
+          Interruption::HasCome(mutex_))
+        AbortAll();
     }
     if (round.merging == 0) return;
     std::vector<Merger*> mergers;
@@ -193,14 +196,17 @@ void ReplicaThreads::Dispatch(absl::FunctionRef<void(ReplicaContext&)> task) {
       mergers.push_back(std::exchange(member.merger, nullptr));
     }
     round.merging = 0;
-    lock.unlock();
-    const absl::Status verdict = RunMerge(mergers);
-    lock.lock();
+    absl::Status verdict;
+    {
+      const MutexUnlock unlock(mutex_);
+      verdict = RunMerge(mergers);
+    }
     for (Merger* merger : mergers) merger->verdict = verdict;
   }
 }
 
-// The control groups too, so that no debrief waits for other processes.
+// The control groups too, so that no exchange of failures waits for other
+// processes.
 void ReplicaThreads::AbortAll() {
   for (int local = 0; local < local_size(); ++local) {
     members_[local].context->group().Abort("it was interrupted");
@@ -244,27 +250,27 @@ absl::Status ReplicaThreads::Merge(ReplicaContext& replica,
   }
   Merger merger = {request};
   Member& member = members_[replica.local_rank()];
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   member.merger = &merger;
   ++member.round->merging;
-  changed_.notify_all();
-  Serve(member, lock, [&] { return merger.verdict.has_value(); });
+  changed_.NotifyAll();
+  Serve(member, [&] { return merger.verdict.has_value(); });
   return *merger.verdict;
 }
 
-void ReplicaThreads::Serve(Member& member, Lock& lock,
-                           absl::FunctionRef<bool()> done) {
+void ReplicaThreads::Serve(Member& member, absl::FunctionRef<bool()> done) {
   for (;;) {
-    changed_.wait(lock, [&] { return member.next != nullptr || done(); });
+    while (member.next == nullptr && !done()) changed_.Wait(mutex_);
     if (member.next == nullptr) return;
     Round& round = *std::exchange(member.next, nullptr);
     Round* const outer = std::exchange(member.round, &round);
-    lock.unlock();
-    round.task(*member.context);
-    lock.lock();
+    {
+      const MutexUnlock unlock(mutex_);
+      round.task(*member.context);
+    }
     member.round = outer;
     ++round.finished;
-    changed_.notify_all();
+    changed_.NotifyAll();
   }
 }
 

@@ -13,7 +13,6 @@
 #define MUSTER_CLIENT_STRATEGY_REPLICA_THREADS_H_
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -28,6 +27,7 @@
 #include "absl/strings/string_view.h"
 #include "client/strategy/attachment.h"
 #include "client/strategy/failure_exchange.h"
+#include "collectives/mutex.h"
 #include "muster/replica_context.h"
 
 namespace muster::client {
@@ -74,8 +74,6 @@ class ReplicaThreads {
   void CountVariable() { ++variables_; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   // One task that all members do, on the leading thread's stack.
   struct Round {
     absl::FunctionRef<void(ReplicaContext&)> task;
@@ -99,15 +97,16 @@ class ReplicaThreads {
   };
 
   absl::Status Lead(Function function, bool is_run);
-  absl::Status Recover(const Failure& failure);
+  absl::Status Recover();
   // Has every member do `task`, and meanwhile runs their merge functions.
   void Dispatch(absl::FunctionRef<void(ReplicaContext&)> task);
-  // It needs the lock, under which a member's group is replaced.
-  void AbortAll();
+  // A member's group is replaced under the lock.
+  void AbortAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status RunMerge(const std::vector<Merger*>& mergers) const;
   // Does the member's tasks until `done`. One that waits in a merge call does
   // those of nested Runs.
-  void Serve(Member& member, Lock& lock, absl::FunctionRef<bool()> done);
+  void Serve(Member& member, absl::FunctionRef<bool()> done)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Placement placement_;
   const uint64_t generation_;
@@ -120,10 +119,10 @@ class ReplicaThreads {
   int64_t steps_ = 0;  // Calls of Run and Call, nested ones apart.
   absl::Status broken_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  Failure failure_;  // The first of the outermost Run.
-  bool closing_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  Failure failure_ ABSL_GUARDED_BY(mutex_);  // The first of the outermost Run.
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<Member> members_;
 };
 

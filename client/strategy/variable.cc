@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -11,6 +10,7 @@
 #include "client/strategy/replica_threads.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
+#include "collectives/mutex.h"
 #include "collectives/shape.h"
 
 namespace muster {
@@ -283,18 +283,18 @@ class Variable::State {
                                      : client::Subtract(CopyAt(place), *value);
     }
     if (!value.ok()) return value.status();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     copies_[place] = *std::move(value);
     return absl::OkStatus();
   }
 
   TensorView CopyAt(size_t place) const {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return copies_[place];
   }
 
-  mutable std::mutex mutex_;  // Guards the copies.
-  std::vector<TensorView> copies_;
+  mutable Mutex mutex_;
+  std::vector<TensorView> copies_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::StatusOr<Variable> Variable::Create(Strategy& strategy,

@@ -9,10 +9,10 @@
 #include <limits>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "collectives/gpu/shared_library.h"
+#include "collectives/mutex.h"
 
 namespace muster::collectives {
 namespace {
@@ -239,7 +239,7 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
   }
 
   absl::StatusOr<Gpu> CopyStream(int gpu) const override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (copy_streams_.contains(gpu)) return copy_streams_[gpu];
     absl::StatusOr<Gpu> stream = CreateStream(gpu);
     if (stream.ok()) copy_streams_[gpu] = *stream;
@@ -345,8 +345,8 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
   }
 
   int count_ = 0;
-  mutable std::mutex mutex_;  // Guards the map.
-  mutable std::map<int, Gpu> copy_streams_;
+  mutable Mutex mutex_;
+  mutable std::map<int, Gpu> copy_streams_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

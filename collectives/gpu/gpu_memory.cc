@@ -5,15 +5,17 @@
 #include <cerrno>
 #include <csignal>
 #include <map>
-#include <mutex>
+
+#include "collectives/mutex.h"
 
 namespace muster::collectives {
 
 // Pinning is slow, so buffers are kept. Pipelines bound how many are ever in
 // use.
 struct GpuMemory::PinnedPool {
-  std::mutex mutex;
-  std::multimap<uint64_t, std::byte*> free;  // By size, a power of two.
+  Mutex mutex;
+  std::multimap<uint64_t, std::byte*> free
+      ABSL_GUARDED_BY(mutex);  // By size, a power of two.
 };
 
 GpuMemory::GpuMemory(const Cuda& cuda, int gpu)
@@ -59,15 +61,16 @@ absl::StatusOr<GpuMemory::Block> GpuMemory::Scratch(int64_t bytes,
 
 Buffer GpuMemory::Pinned(int64_t bytes) {
   const uint64_t size = std::bit_ceil<uint64_t>(std::max<int64_t>(bytes, 4096));
-  std::unique_lock lock(pinned_->mutex);
-  const auto kept = pinned_->free.extract(size);
-  lock.unlock();
+  const auto kept = [&] {
+    const MutexLock lock(pinned_->mutex);
+    return pinned_->free.extract(size);
+  }();
   const absl::StatusOr<std::byte*> data =
       kept ? kept.mapped()
            : cuda_.AllocatePinned(gpu_, static_cast<int64_t>(size));
   if (!data.ok()) return Buffer::Allocate(bytes);
   const auto give_back = [pool = pinned_, size](std::byte* buffer) {
-    const std::lock_guard guard(pool->mutex);
+    const MutexLock lock(pool->mutex);
     pool->free.emplace(size, buffer);
   };
   return {*data, bytes, std::shared_ptr<std::byte>(*data, give_back)};

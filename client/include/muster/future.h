@@ -23,7 +23,7 @@
 namespace muster {
 
 namespace client {
-struct Call;
+class Call;
 class Session;
 }  // namespace client
 namespace python {

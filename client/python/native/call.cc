@@ -4,13 +4,12 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <utility>
 
 #include "client/python/native/status.h"
 #include "client/session.h"
+#include "collectives/mutex.h"
 
 namespace muster::python {
 namespace {
@@ -28,23 +27,23 @@ class Completions {
   }
 
   void Push(int64_t token) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     tokens_.push_back(token);
-    pushed_.notify_one();
+    pushed_.NotifyOne();
   }
 
   int64_t Pop() {
-    std::unique_lock lock(mutex_);
-    pushed_.wait(lock, [this] { return !tokens_.empty(); });
+    const MutexLock lock(mutex_);
+    while (tokens_.empty()) pushed_.Wait(mutex_);
     const int64_t token = tokens_.front();
     tokens_.pop_front();
     return token;
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable pushed_;
-  std::deque<int64_t> tokens_;
+  Mutex mutex_;
+  CondVar pushed_;
+  std::deque<int64_t> tokens_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
@@ -129,7 +128,7 @@ nb::object Call::Result() const {
   const Tree tree = ValueOf(state_->future->Get());
   if (tree.details == nullptr || !tree.details->has_placeholders)
     return ToPython(tree);
-  const std::string& note = state_->future->call_->note;
+  const std::string& note = state_->future->call_->facts().note;
   return nb::make_tuple(ToPython(tree), nb::bytes(note.data(), note.size()));
 }
 
