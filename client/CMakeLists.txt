@@ -20,7 +20,8 @@ muster_library(muster
   future.cc
   gradients.cc
   group.cc
-  group_calls.cc
+  call_specs.cc
+  find_worker.cc
   held_calls.cc
   host_daemon.cc
   lease.cc

@@ -7,6 +7,7 @@
 
 #include "client/accumulators.h"
 #include "collectives/kernels.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -144,9 +145,8 @@ absl::StatusOr<std::vector<Tensor>> MapTensors(
   results.reserve(tensors.size());
   for (const TensorView& tensor : tensors) {
     if (!tensor.status().ok()) return tensor.status();
-    absl::StatusOr<Tensor> result = make(tensor);
-    if (!result.ok()) return result.status();
-    results.push_back(*std::move(result));
+    MUSTER_ASSIGN_OR_RETURN(Tensor result, make(tensor));
+    results.push_back(std::move(result));
   }
   return results;
 }

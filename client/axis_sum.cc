@@ -10,6 +10,7 @@
 #include "collectives/gpu/tensor_copy.h"
 #include "collectives/kernels.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -63,9 +64,7 @@ class AxisSum final : public Adapter {
 
   absl::Status Add(const TensorView& input, int axis, std::string& structure) {
     if (!input.status().ok()) return input.status();
-    if (absl::Status status = collectives::CheckReduction(input.dtype(), op_);
-        !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(collectives::CheckReduction(input.dtype(), op_));
     const auto dimensions = static_cast<int>(input.shape().size());
     if (axis < -dimensions || axis >= dimensions) {
       return absl::InvalidArgumentError(
@@ -94,14 +93,11 @@ class AxisSum final : public Adapter {
   absl::Status Begin(absl::Span<const Tensor> outputs) override {
     outputs_.assign(outputs.begin(), outputs.end());
     for (const Tensor& output : outputs_) {
-      if (absl::Status status = collectives::AwaitStream(output); !status.ok())
-        return status;
+      MUSTER_RETURN_IF_ERROR(collectives::AwaitStream(output));
     }
     for (size_t i = 0; i < terms_.size(); ++i) {
-      absl::StatusOr<Tensor> sum =
-          SumAlong(*terms_[i].kernel, inputs_[i], terms_[i].axis);
-      if (!sum.ok()) return sum.status();
-      inputs_[i] = *std::move(sum);
+      MUSTER_ASSIGN_OR_RETURN(
+          inputs_[i], SumAlong(*terms_[i].kernel, inputs_[i], terms_[i].axis));
     }
     inputs_.emplace_back(lengths_);
     return absl::OkStatus();

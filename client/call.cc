@@ -7,8 +7,9 @@
 #include "client/arithmetic.h"
 #include "client/overlaps.h"
 #include "collectives/descriptor.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 #include "proto/local_channel.h"
 
 namespace muster::client {
@@ -75,9 +76,8 @@ absl::Status AddInputs(absl::Span<const TensorView> views,
       inputs.Add(views[i]);
       continue;
     }
-    const absl::StatusOr<Tensor> copy = Tensor::CopyOf(views[i]);
-    if (!copy.ok()) return copy.status();
-    inputs.Add(*copy);
+    MUSTER_ASSIGN_OR_RETURN(const Tensor copy, Tensor::CopyOf(views[i]));
+    inputs.Add(copy);
   }
   return absl::OkStatus();
 }
@@ -114,9 +114,9 @@ absl::Status ConvertInputs(const v1::Outcome& outcome,
       inputs.Add(input);
       continue;
     }
-    const absl::StatusOr<Tensor> converted = Convert(input, shape, dtype);
-    if (!converted.ok()) return converted.status();
-    inputs.Add(*converted);
+    MUSTER_ASSIGN_OR_RETURN(const Tensor converted,
+                            Convert(input, shape, dtype));
+    inputs.Add(converted);
   }
   return absl::OkStatus();
 }
@@ -144,37 +144,36 @@ void AddSpec(DType dtype, const Shape& shape,
 }
 
 absl::Status Call::ClaimMemory(const CallSpec& spec, bool behind) {
-  absl::StatusOr<Overlaps> overlaps =
-      FindOverlaps(spec.inputs, spec.outputs, FlowOf(spec.descriptor));
-  if (!overlaps.ok()) return overlaps.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      Overlaps overlaps,
+      FindOverlaps(spec.inputs, spec.outputs, FlowOf(spec.descriptor)));
   const collectives::Traits& traits = collectives::TraitsOf(
       static_cast<collectives::Collective>(spec.descriptor.collective()));
-  if (!overlaps->unwritten.empty()) {
+  if (!overlaps.unwritten.empty()) {
     // With splits of their own, equal tensors may have different parts.
     if (traits.reduces && !spec.descriptor.splits().empty())
       return CheckOutputs(spec.outputs);
     stand_ins_ = std::make_unique<StandIns>(
-        spec.outputs, std::move(overlaps->unwritten), !traits.reduces);
+        spec.outputs, std::move(overlaps.unwritten), !traits.reduces);
   }
-  tensors_.keeps_input = overlaps->keeps_input;
-  tensors_.overwritten = std::move(overlaps->overwritten);
+  tensors_.keeps_input = overlaps.keeps_input;
+  tensors_.overwritten = std::move(overlaps.overwritten);
   if (!tensors_.overwritten.empty() || MayReplaceInputs(spec))
     originals_ = DenseAndSparseInputs(spec);
   if (!spec.sparse().empty())
-    overlaps->reads = Footprint(absl::MakeConstSpan(originals_));
-  return claim.Make(std::move(overlaps->reads), std::move(overlaps->writes),
+    overlaps.reads = Footprint(absl::MakeConstSpan(originals_));
+  return claim.Make(std::move(overlaps.reads), std::move(overlaps.writes),
                     order, behind, traits.name);
 }
 
 absl::Status Call::Adapt(CallSpec& spec) {
   if (stand_ins_ != nullptr) {
-    if (absl::Status error = stand_ins_->Allocate(); !error.ok()) return error;
+    MUSTER_RETURN_IF_ERROR(stand_ins_->Allocate());
     spec.outputs = stand_ins_->outputs();
   }
   if (spec.adapter == nullptr) return absl::OkStatus();
   adapter_ = std::move(spec.adapter);
-  if (absl::Status error = adapter_->Begin(spec.outputs); !error.ok())
-    return error;
+  MUSTER_RETURN_IF_ERROR(adapter_->Begin(spec.outputs));
   spec.inputs = adapter_->inputs();
   spec.outputs = {};
   tensors_.overwritten.clear();
@@ -198,12 +197,10 @@ absl::Status Call::Describe(CallSpec spec, v1::Call& request) {
         collectives::Printable(spec.name, collectives::kMaxNameBytes));
   }
 
-  if (absl::Status error = CheckArguments(spec); !error.ok()) return error;
+  MUSTER_RETURN_IF_ERROR(CheckArguments(spec));
   if (!descriptor.shape_only()) {
-    if (absl::Status error =
-            AddInputs(spec.inputs, tensors_.overwritten, tensors_.inputs);
-        !error.ok())
-      return error;
+    MUSTER_RETURN_IF_ERROR(
+        AddInputs(spec.inputs, tensors_.overwritten, tensors_.inputs));
   }
   tensors_.outputs.Reserve(spec.outputs.size());
   for (const Tensor& output : spec.outputs) tensors_.outputs.Add(output);
@@ -257,15 +254,11 @@ absl::Status Call::Adopt(const v1::Outcome& outcome) {
   facts_.source = outcome.source();
   if (adapter_ != nullptr && std::count(outcome.densified().begin(),
                                         outcome.densified().end(), true) > 0) {
-    if (absl::Status error =
-            adapter_->Densify(outcome.densified(), tensors_.inputs);
-        !error.ok())
-      return error;
+    MUSTER_RETURN_IF_ERROR(
+        adapter_->Densify(outcome.densified(), tensors_.inputs));
   }
   if (!outcome.inputs().empty()) {
-    if (absl::Status error = ConvertInputs(outcome, tensors_.inputs);
-        !error.ok())
-      return error;
+    MUSTER_RETURN_IF_ERROR(ConvertInputs(outcome, tensors_.inputs));
   }
   if (!outcome.note().empty()) facts_.note = outcome.note();
   if (sizes_ != nullptr) {
@@ -277,14 +270,13 @@ absl::Status Call::Adopt(const v1::Outcome& outcome) {
 
 absl::Status Call::ReadInput(const v1::Pull& pull, absl::Span<std::byte> staged,
                              std::string& data) const {
-  const absl::StatusOr<int64_t> size =
-      SizeOf(pull.regions(), tensors_.inputs.size());
-  if (!size.ok()) return size.status();
+  MUSTER_ASSIGN_OR_RETURN(const int64_t size,
+                          SizeOf(pull.regions(), tensors_.inputs.size()));
   if (!pull.has_staging_offset()) {
-    data.resize(*size);
+    data.resize(size);
     staged = {reinterpret_cast<std::byte*>(data.data()), data.size()};
   }
-  if (std::cmp_greater(*size, staged.size())) {
+  if (std::cmp_greater(size, staged.size())) {
     return absl::InternalError(
         "the daemon named bytes outside the staging area");
   }
@@ -298,10 +290,9 @@ absl::Status Call::ReadInput(const v1::Pull& pull, absl::Span<std::byte> staged,
 
 absl::Status Call::WriteOutput(const v1::Output& output,
                                absl::Span<const std::byte> bytes) {
-  const absl::StatusOr<int64_t> size =
-      SizeOf(output.regions(), tensors_.outputs.size());
-  if (!size.ok()) return size.status();
-  if (std::cmp_greater(*size, bytes.size())) {
+  MUSTER_ASSIGN_OR_RETURN(const int64_t size,
+                          SizeOf(output.regions(), tensors_.outputs.size()));
+  if (std::cmp_greater(size, bytes.size())) {
     return absl::InternalError("the daemon sent too few bytes of output");
   }
   const std::byte* stream = bytes.data();
@@ -309,7 +300,7 @@ absl::Status Call::WriteOutput(const v1::Output& output,
     if (!tensors_.keeps_input) tensors_.outputs.Write(stream, RegionOf(region));
     stream += RegionOf(region).size();
   }
-  bytes_written_ += *size;
+  bytes_written_ += size;
   progress_ = static_cast<double>(bytes_written_) /
               static_cast<double>(tensors_.outputs.size());
   return absl::OkStatus();
@@ -330,9 +321,7 @@ absl::Status Call::Complete() {
   if (copied.ok() && stand_ins_ != nullptr) copied = stand_ins_->Check();
   if (!copied.ok()) return copied;
   if (adapter_ != nullptr) {
-    if (absl::Status error = adapter_->Finish(tensors_.outputs.views());
-        !error.ok())
-      return error;
+    MUSTER_RETURN_IF_ERROR(adapter_->Finish(tensors_.outputs.views()));
     tensors_.outputs = {};
   }
   if (sizes_ != nullptr) *sizes_ = std::move(facts_.lengths);

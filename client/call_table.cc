@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 
 namespace muster::client {
 

@@ -23,14 +23,6 @@ namespace muster::client {
 
 class Channel {
  public:
-  // Null if no daemon of this user listens at `socket`, a path or "@" and a
-  // name. One of another incarnation than a non-zero one given closes the
-  // channel.
-  static std::unique_ptr<Channel> OpenLocal(const std::string& socket,
-                                            uint64_t incarnation);
-  // Null if the daemon cannot be reached.
-  static std::unique_ptr<Channel> OpenRemote(const DaemonAddress& address);
-
   virtual ~Channel() = default;
 
   // Takes the request's contents. Any `data` is copied, in place of its own.
@@ -46,6 +38,14 @@ class Channel {
   // Only with a staging area. Returns false if the socket has no room just now.
   virtual bool Share(uint64_t /*buffer*/, int /*memfd*/) { return false; }
 };
+
+// Null if no daemon of this user listens at `socket`, a path or "@" and a
+// name. One of another incarnation than a non-zero one given closes the
+// channel.
+std::unique_ptr<Channel> OpenLocalChannel(const std::string& socket,
+                                          uint64_t incarnation);
+// Null if the daemon cannot be reached.
+std::unique_ptr<Channel> OpenRemoteChannel(const DaemonAddress& address);
 
 }  // namespace muster::client
 

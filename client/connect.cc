@@ -5,74 +5,22 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/daemon_address.h"
-#include "client/environment.h"
+#include "client/find_worker.h"
 #include "client/host_daemon.h"
 #include "client/interruption.h"
 #include "client/timeout.h"
-#include "client/worker_status.h"
 #include "cluster/credentials.h"
-#include "cluster/discovery.h"
+#include "cluster/environment.h"
+#include "collectives/status_macros.h"
 #include "muster/local_cluster.h"
 
 namespace muster::client {
 namespace {
 
 using Attached = absl::StatusOr<std::shared_ptr<Session>>;
-
-// Only TCP needs any, so only it is held up by a bad file.
-absl::StatusOr<cluster::Credentials> CredentialsFor(
-    const std::string& address, const cluster::Environment& environment) {
-  if (absl::StartsWith(address, "unix:")) return cluster::Credentials();
-  cluster::Security security;
-  if (environment.Has("MUSTER_CLUSTER")) {
-    const absl::StatusOr<cluster::Discovery> found =
-        cluster::Discover(environment);
-    if (!found.ok()) return found.status();
-    security = found->spec.security;
-  }
-  return cluster::ReadCredentials(environment, security);
-}
-
-absl::StatusOr<v1::WorkerStatus> AskIfTrusted(
-    const std::string& address, const cluster::Credentials& credentials,
-    absl::Duration timeout) {
-  if (const absl::StatusOr<DaemonAddress> parsed =
-          DaemonAddress::Parse(address);
-      parsed.ok() && parsed->tcp) {
-    absl::Status verdict = credentials.CheckListener(*parsed->tcp);
-    if (!verdict.ok()) return verdict;
-  }
-  return GetWorkerStatus({address}, timeout, credentials)[0];
-}
-
-// UNAVAILABLE if nothing answers.
-absl::StatusOr<v1::WorkerStatus> AskWorker(
-    const std::string& address, const cluster::Credentials& credentials,
-    absl::Duration patience) {
-  absl::StatusOr<v1::WorkerStatus> status = AskIfTrusted(
-      address, credentials, std::max(patience, absl::Milliseconds(500)));
-  if (absl::IsUnauthenticated(status.status()) ||
-      absl::IsPermissionDenied(status.status())) {
-    return absl::Status(status.status().code(),
-                        absl::StrCat("Cannot use the daemon at ", address, ". ",
-                                     status.status().message()));
-  }
-  if (!status.ok()) {
-    return absl::UnavailableError(absl::StrCat("No daemon answers at ", address,
-                                               " (", status.status().message(),
-                                               "). Is musterd running there?"));
-  }
-  if (status->devices().empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("The daemon at ", address,
-                     " is only the resolver. Connect to a worker."));
-  }
-  return status;
-}
 
 class Connector {
  public:
@@ -106,7 +54,7 @@ class Connector {
   Attached TryChannels() {
     answered_ = false;
     if (options_.shared_memory) {
-      Attached attached = Try(Channel::OpenLocal(address_.socket, 0));
+      Attached attached = Try(OpenLocalChannel(address_.socket, 0));
       if (answered_) return attached;
     }
     if (absl::Status read = ReadCredentialsOnce(); !read.ok()) {
@@ -119,7 +67,7 @@ class Connector {
     if (options_.shared_memory && absl::IsUnauthenticated(status.status())) {
       // A daemon opens its socket before it answers at its port, so one that
       // has just started has it by now.
-      Attached attached = Try(Channel::OpenLocal(address_.socket, 0));
+      Attached attached = Try(OpenLocalChannel(address_.socket, 0));
       if (answered_) return attached;
     }
     if (!status.ok()) {
@@ -129,10 +77,10 @@ class Connector {
     if (options_.shared_memory && !status->socket().empty() &&
         status->incarnation() != 0) {
       Attached attached =
-          Try(Channel::OpenLocal(status->socket(), status->incarnation()));
+          Try(OpenLocalChannel(status->socket(), status->incarnation()));
       if (answered_) return attached;
     }
-    return Try(Channel::OpenRemote(address_));
+    return Try(OpenRemoteChannel(address_));
   }
 
   absl::Status ReadCredentialsOnce() {
@@ -167,62 +115,14 @@ class Connector {
   bool answered_ = false;  // Whether the last try would fare no better again.
 };
 
-absl::StatusOr<v1::WorkerStatus> AwaitWorker(
-    const std::string& address, absl::Duration timeout,
-    const cluster::Environment& environment,
-    const std::optional<cluster::SocketAcl>& local_users) {
-  const absl::Time deadline =
-      cluster::MonotonicNow() + std::min(kDaemonPatience, timeout);
-  for (;;) {
-    const absl::Duration left = deadline - cluster::MonotonicNow();
-    const std::string way = NearestWayTo(address);
-    absl::StatusOr<cluster::Credentials> credentials =
-        CredentialsFor(way, environment);
-    if (!credentials.ok()) return credentials.status();
-    credentials->local_users = local_users;
-    absl::StatusOr<v1::WorkerStatus> status =
-        AskWorker(way, *credentials, left);
-    // A daemon that has just started has its socket by now.
-    if (absl::IsUnauthenticated(status.status()) && way == address &&
-        NearestWayTo(address) != address) {
-      continue;
-    }
-    if (!absl::IsUnavailable(status.status()) ||
-        cluster::MonotonicNow() + kRetryPeriod >= deadline) {
-      return status;
-    }
-    if (Interruption::HasCome()) return Interrupted();
-    absl::SleepFor(kRetryPeriod);
-  }
-}
-
 }  // namespace
-
-absl::StatusOr<v1::WorkerStatus> FindWorker(
-    const std::string& address, absl::Duration timeout,
-    const cluster::Environment& environment) {
-  return AwaitWorker(address, timeout, environment, std::nullopt);
-}
-
-absl::StatusOr<v1::WorkerStatus> FindOwnWorker(
-    const std::string& address, absl::Duration timeout,
-    const cluster::Environment& environment, const cluster::Security& file) {
-  const absl::StatusOr<cluster::Security> security =
-      cluster::ChooseSecurity(environment, file);
-  if (!security.ok()) return security.status();
-  if (security->insecure) return FindWorker(address, timeout, environment);
-  const absl::StatusOr<cluster::SocketAcl> acl =
-      cluster::SocketAcl::Parse(security->socket_users);
-  if (!acl.ok()) return acl.status();
-  return AwaitWorker(address, timeout, environment, *acl);
-}
 
 Attached Connect(const ConnectOptions& given) {
   ConnectOptions options = given;
   if (options.address.empty())
-    options.address = EnvironmentVariable("MUSTER_ADDRESS");
+    options.address = cluster::GetVariable("MUSTER_ADDRESS");
   if (options.device.empty())
-    options.device = EnvironmentVariable("MUSTER_DEVICE");
+    options.device = cluster::GetVariable("MUSTER_DEVICE");
   const absl::StatusOr<absl::Duration> timeout =
       TimeoutOrDefault(options.timeout);
   if (!timeout.ok()) return timeout.status();
@@ -243,26 +143,22 @@ Attached Connect(const ConnectOptions& given) {
     options.address = daemon->address;
     if (!chose_device) options.device = daemon->device;
   } else if (options.address.empty()) {
-    const absl::StatusOr<std::string> device = LoneDevice(environment);
-    if (!device.ok()) return device.status();
-    absl::StatusOr<LocalCluster> started =
-        LocalCluster::Start({.named_devices = {*device}});
-    if (!started.ok()) return started.status();
-    own_cluster = std::make_shared<LocalCluster>(*std::move(started));
+    MUSTER_ASSIGN_OR_RETURN(const std::string device, LoneDevice(environment));
+    MUSTER_ASSIGN_OR_RETURN(LocalCluster started,
+                            LocalCluster::Start({.named_devices = {device}}));
+    own_cluster = std::make_shared<LocalCluster>(std::move(started));
     options.address = NearestWayTo(own_cluster->OptionsFor(0).address);
   }
-  absl::StatusOr<DaemonAddress> address = DaemonAddress::Parse(options.address);
-  if (!address.ok()) return address.status();
+  MUSTER_ASSIGN_OR_RETURN(DaemonAddress address,
+                          DaemonAddress::Parse(options.address));
   Attached attached =
-      Connector(std::move(options), *std::move(address), environment, spent)
+      Connector(std::move(options), std::move(address), environment, spent)
           .Connect();
   if (!attached.ok()) return attached;
   (*attached)->Own(std::move(own_cluster));
   if (const std::optional<HostDaemon>& daemon = *host) {
     const Position position = (*attached)->position();
-    if (absl::Status status = daemon->CheckSize(position.size); !status.ok()) {
-      return status;
-    }
+    MUSTER_RETURN_IF_ERROR(daemon->CheckSize(position.size));
     if (!chose_device) daemon->WarnIfRenumbered(position.rank, position.size);
   }
   if (given.address.empty()) {

@@ -8,6 +8,7 @@
 #include "cluster/background_thread.h"
 #include "cluster/stderr_writer.h"
 #include "collectives/fault.h"
+#include "collectives/text.h"
 #include "proto/local_channel.h"
 
 namespace muster::client {

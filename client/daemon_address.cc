@@ -27,7 +27,8 @@
 #include "cluster/address.h"
 #include "cluster/certificate.h"
 #include "cluster/tls_probe.h"
-#include "collectives/fault.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 #include "proto/local_channel.h"
 #include "proto/ring.h"
 
@@ -149,11 +150,10 @@ absl::StatusOr<DaemonAddress> DaemonAddress::Parse(absl::string_view text) {
     return DaemonAddress{
         absl::StrCat(abstract ? "unix-abstract:" : "unix:", text), socket};
   }
-  const absl::StatusOr<cluster::Address> address =
-      cluster::Address::Parse(text);
-  if (!address.ok()) return address.status();
-  return DaemonAddress{address->ToGrpcTarget(),
-                       proto::DefaultSocketName(address->ToString()), *address};
+  MUSTER_ASSIGN_OR_RETURN(const cluster::Address address,
+                          cluster::Address::Parse(text));
+  return DaemonAddress{address.ToGrpcTarget(),
+                       proto::DefaultSocketName(address.ToString()), address};
 }
 
 std::shared_ptr<grpc::Channel> DaemonAddress::Dial() const {

@@ -19,6 +19,7 @@
 #include "absl/time/time.h"
 #include "client/built_daemon.h"
 #include "cluster/cluster_file.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -113,9 +114,7 @@ absl::StatusOr<ReservedPort> ReservedPort::Create() {
 }
 
 absl::StatusOr<std::unique_ptr<Daemons>> Daemons::Start(DaemonOptions options) {
-  if (absl::Status status = CheckLayout(options.devices); !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(CheckLayout(options.devices));
   std::vector<int> workers(options.devices.size());
   std::iota(workers.begin(), workers.end(), 0);
   if (options.separate_resolver) workers.insert(workers.begin(), kResolver);
@@ -126,18 +125,15 @@ absl::StatusOr<std::unique_ptr<Daemons>> Daemons::Start(DaemonOptions options) {
   spec.resolver.reset();
   spec.task.reset();
   for (const int worker : workers) {
-    absl::StatusOr<ReservedPort> port = ReservedPort::Create();
-    if (!port.ok()) return port.status();
+    MUSTER_ASSIGN_OR_RETURN(ReservedPort port, ReservedPort::Create());
     if (worker == kResolver) {
-      spec.resolver = port->address;
+      spec.resolver = port.address;
     } else {
-      spec.workers.push_back({{"worker", worker}, port->address});
+      spec.workers.push_back({{"worker", worker}, port.address});
     }
-    daemons->ports_.push_back(*std::move(port));
+    daemons->ports_.push_back(std::move(port));
   }
-  if (absl::Status status = daemons->Launch(workers); !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(daemons->Launch(workers));
   return daemons;
 }
 
@@ -146,9 +142,7 @@ absl::StatusOr<std::unique_ptr<Daemons>> Daemons::StartOne(
   options.devices.assign(options.spec.workers.size(), 0);
   options.devices[worker] = options.spec.devices;
   auto daemons = absl::WrapUnique(new Daemons(std::move(options)));
-  if (absl::Status status = daemons->Launch({worker}); !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(daemons->Launch({worker}));
   return daemons;
 }
 
@@ -223,12 +217,10 @@ absl::Status Daemons::Restart(int worker) {
 absl::Status Daemons::Launch(const std::vector<int>& workers) {
   std::map<int, proto::UniqueFd> ready;
   for (const int worker : workers) {
-    absl::StatusOr<Pipe> pipe = Pipe::Create();
-    if (!pipe.ok()) return pipe.status();
-    absl::StatusOr<Process> process = Spawn(worker, pipe->writer.get());
-    if (!process.ok()) return process.status();
-    processes_.insert_or_assign(worker, *std::move(process));
-    ready[worker] = std::move(pipe->reader);
+    MUSTER_ASSIGN_OR_RETURN(Pipe pipe, Pipe::Create());
+    MUSTER_ASSIGN_OR_RETURN(Process process, Spawn(worker, pipe.writer.get()));
+    processes_.insert_or_assign(worker, std::move(process));
+    ready[worker] = std::move(pipe.reader);
   }
   const absl::Time deadline = absl::Now() + kStartLimit;
   absl::Status status;
@@ -240,9 +232,8 @@ absl::Status Daemons::Launch(const std::vector<int>& workers) {
 }
 
 absl::StatusOr<Process> Daemons::Spawn(int worker, int ready_fd) const {
-  const absl::StatusOr<proto::UniqueFd> file =
-      FileInMemory(cluster::FormatClusterFile(spec()));
-  if (!file.ok()) return file.status();
+  MUSTER_ASSIGN_OR_RETURN(const proto::UniqueFd file,
+                          FileInMemory(cluster::FormatClusterFile(spec())));
 
   std::vector<std::string> command = {
       options_.daemon.empty() ? FindDaemon() : options_.daemon, "--quiet"};
@@ -260,7 +251,7 @@ absl::StatusOr<Process> Daemons::Spawn(int worker, int ready_fd) const {
   return StartDaemon({.command = std::move(command),
                       .environment = credentials().ToVariables(),
                       .descriptors = {kDevNull, kDevNull, STDERR_FILENO,
-                                      file->get(), ready_fd}});
+                                      file.get(), ready_fd}});
 }
 
 }  // namespace muster::client

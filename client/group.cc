@@ -1,23 +1,24 @@
-// A Group's membership. group_calls.cc has its collectives.
-
 #include "muster/group.h"
 
 #include <cstddef>
 #include <utility>
+#include <vector>
 
-#include "client/call.h"
+#include "client/call_specs.h"
 #include "client/connect.h"
 #include "client/session.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 
 namespace muster {
 
+using internal::Leaves;
+
 absl::StatusOr<Group> Group::Connect(const ConnectOptions& options) {
-  absl::StatusOr<std::shared_ptr<client::Session>> session =
-      client::Connect(options);
-  if (!session.ok()) return session.status();
-  return Group(*std::move(session), nullptr);
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<client::Session> session,
+                          client::Connect(options));
+  return Group(std::move(session), nullptr);
 }
 
 Group::Group(std::shared_ptr<client::Session> session,
@@ -65,10 +66,10 @@ absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
                    : subgroup_ ? subgroup_->ranks[member]
                                : member);
   }
-  auto opened =
-      session_->Open(subgroup_.get(), std::move(open), options.timeout);
-  if (!opened.ok()) return opened.status();
-  return Group(session_, *std::move(opened));
+  MUSTER_ASSIGN_OR_RETURN(
+      auto opened,
+      session_->Open(subgroup_.get(), std::move(open), options.timeout));
+  return Group(session_, std::move(opened));
 }
 
 absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size,
@@ -80,9 +81,69 @@ absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size,
   v1::OpenGroup open;
   open.set_group_key(group_key);
   open.set_group_size(group_size);
-  auto opened = session_->Open(nullptr, std::move(open), timeout);
-  if (!opened.ok()) return opened.status();
-  return Group(session_, *std::move(opened));
+  MUSTER_ASSIGN_OR_RETURN(auto opened,
+                          session_->Open(nullptr, std::move(open), timeout));
+  return Group(session_, std::move(opened));
+}
+
+AnyFuture Group::Start(client::CallSpec spec) {
+  spec.subgroup = subgroup_;
+  return {session_, session_->Start(std::move(spec))};
+}
+
+template <typename Options>
+AnyFuture Group::Start(const Leaves& leaves, Form form,
+                       const Options& options) {
+  return Start(client::SpecOf(*this, leaves, form, options));
+}
+template AnyFuture Group::Start(const Leaves&, Form, const GatherOptions&);
+template AnyFuture Group::Start(const Leaves&, Form, const ReduceOptions&);
+template AnyFuture Group::Start(const Leaves&, Form, const BroadcastOptions&);
+template AnyFuture Group::Start(const Leaves&, Form, const ScatterOptions&);
+template AnyFuture Group::Start(const Leaves&, Form, const SendOptions&);
+template AnyFuture Group::Start(const Leaves&, Form, const RecvOptions&);
+
+absl::StatusOr<std::vector<Tensor>> Group::AllToAllParts(
+    absl::Span<const TensorView> parts, const CallOptions& options) {
+  std::vector<int64_t> lengths;
+  client::CallSpec spec = client::SpecOf(Kind::kAllToAll, options, kWaits);
+  spec.inputs = parts;
+  spec.sizes = &lengths;
+  spec.refusal = client::DescribeParts(parts, size(), spec.descriptor);
+  MUSTER_ASSIGN_OR_RETURN(const Tensor joined,
+                          Future<Tensor>(Start(std::move(spec)), {}).Get());
+  std::vector<Tensor> received;
+  received.reserve(lengths.size());
+  int64_t begin = 0;
+  for (const int64_t length : lengths) {
+    received.push_back(joined.Slice(0, begin, begin + length));
+    begin += length;
+  }
+  return received;
+}
+
+absl::Status Group::Barrier(const CallOptions& options) {
+  return Start(client::SpecOf(Kind::kBarrier, options, kWaits)).Wait();
+}
+
+AnyFuture Group::BarrierAsync(const CallOptions& options) {
+  return Start(client::SpecOf(Kind::kBarrier, options, !kWaits));
+}
+
+absl::Status Group::Refuse(const absl::Status& reason,
+                           const CallOptions& options) {
+  client::CallSpec spec = client::SpecOf(Kind::kUnspecified, options, kWaits);
+  spec.refusal =
+      reason.ok() ? absl::InvalidArgumentError("it gave no reason") : reason;
+  return Start(std::move(spec)).Wait();
+}
+
+absl::StatusOr<bool> Group::Commit(bool ok, const CallOptions& options) {
+  client::CallSpec spec = client::SpecOf(Kind::kCommit, options, kWaits);
+  spec.descriptor.set_vote(ok);
+  const AnyFuture vote = Start(std::move(spec));
+  MUSTER_RETURN_IF_ERROR(vote.Wait());
+  return vote.call_->facts().verdict;
 }
 
 absl::StatusOr<Tensor> Group::Empty(Shape shape, DType dtype) {
@@ -100,11 +161,8 @@ absl::StatusOr<int64_t> Group::Reform(const ReformOptions& options) {
     return absl::InvalidArgumentError(
         "Reform's min_size and timeout must be positive.");
   }
-  if (absl::Status status =
-          session_->Reform(options.min_size.value_or(0), options.timeout);
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(
+      session_->Reform(options.min_size.value_or(0), options.timeout));
   return committed();
 }
 

@@ -12,8 +12,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/connect.h"
 #include "client/daemons.h"
+#include "client/find_worker.h"
 #include "client/lease.h"
 #include "client/worker_status.h"
 #include "cluster/credentials.h"
@@ -22,8 +22,9 @@
 #include "cluster/given_job.h"
 #include "cluster/job_size.h"
 #include "cluster/launchers.h"
-#include "cluster/stable_hash.h"
 #include "cluster/stderr_writer.h"
+#include "collectives/stable_hash.h"
+#include "collectives/status_macros.h"
 #include "proto/local_channel.h"
 
 namespace muster::client {
@@ -32,18 +33,15 @@ namespace {
 // Nothing if the process is on its own.
 absl::StatusOr<std::optional<cluster::Discovery>> FindJob(
     const cluster::Environment& environment) {
-  absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
-  if (!found.ok()) return found.status();
-  if (absl::Status status = cluster::CheckNoUnknownJob(environment, *found);
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_ASSIGN_OR_RETURN(cluster::Discovery found,
+                          cluster::Discover(environment));
+  MUSTER_RETURN_IF_ERROR(cluster::CheckNoUnknownJob(environment, found));
   // A job of one task may well be a shell, whose programs are strangers.
-  const bool alone = found->launch && found->launch->size == 1 &&
+  const bool alone = found.launch && found.launch->size == 1 &&
                      !environment.Has("MUSTER_CLUSTER") &&
                      !environment.Has("MUSTER_DEVICES");
-  if (alone || found->source == cluster::kDefaultSource) return std::nullopt;
-  return *std::move(found);
+  if (alone || found.source == cluster::kDefaultSource) return std::nullopt;
+  return found;
 }
 
 // One for each of the launcher's processes, since the group waits for them all.
@@ -123,7 +121,7 @@ class Joiner {
     terms_.timeout = timeout;
     terms_.name = absl::StrCat(
         "@muster-job/", geteuid(), "/",
-        absl::Hex(cluster::StableHash(absl::StrCat(
+        absl::Hex(collectives::StableHash(absl::StrCat(
             found_.spec.Fingerprint(), environment_.host_name(), key_))));
     const absl::StatusOr<std::string> socket =
         TakeLease(terms_, [this](int listener) { return Start(listener); });
@@ -135,9 +133,7 @@ class Joiner {
       const absl::StatusOr<std::vector<std::string>> devices =
           socket->empty() ? AdoptDaemon() : ListedDevices();
       if (!devices.ok()) return devices.status();
-      if (absl::Status status = FollowLauncher(*devices); !status.ok()) {
-        return status;
-      }
+      MUSTER_RETURN_IF_ERROR(FollowLauncher(*devices));
     }
     return std::move(daemon_);
   }
@@ -145,9 +141,7 @@ class Joiner {
  private:
   // Of a list of workers that somebody wrote, and may have started too.
   absl::Status ForTask() {
-    const absl::StatusOr<int> self = found_.FindSelf(environment_);
-    if (!self.ok()) return self.status();
-    self_ = *self;
+    MUSTER_ASSIGN_OR_RETURN(self_, found_.FindSelf(environment_));
     key_ = own_address().ToString();
     terms_.is_forestalled = [this] {
       return proto::ConnectTo(proto::DefaultSocketName(key_)).valid() ||
@@ -171,17 +165,16 @@ class Joiner {
   // Returns the devices of the daemon that somebody else started, if it is this
   // task's.
   absl::StatusOr<std::vector<std::string>> AdoptDaemon() const {
-    const absl::StatusOr<v1::WorkerStatus> status = AskDaemon();
-    if (!status.ok()) return status.status();
+    MUSTER_ASSIGN_OR_RETURN(const v1::WorkerStatus status, AskDaemon());
     const Role wanted = RoleOf(found_.spec, self_);
-    if (const Role actual = RoleOf(*status); actual != wanted) {
+    if (const Role actual = RoleOf(status); actual != wanted) {
       return absl::FailedPreconditionError(absl::StrCat(
           "The daemon at ", key_, " is ", actual.ToString(), ", but ",
           found_.source, " makes this process ", wanted.ToString(),
           ". Stop that daemon, or choose another port."));
     }
     std::vector<std::string> names;
-    for (const v1::DeviceStatus& device : status->devices()) {
+    for (const v1::DeviceStatus& device : status.devices()) {
       names.push_back(device.name());
     }
     return names;
@@ -235,12 +228,12 @@ class Joiner {
 
   absl::Status ForLauncher() {
     const cluster::Launch& launch = *found_.launch;
-    const absl::StatusOr<cluster::Devices> devices =
-        FirstDevices(found_.spec.devices, launch.local_size);
-    if (!devices.ok()) return devices.status();
-    flags_ = {"--devices", devices->ToString()};
+    MUSTER_ASSIGN_OR_RETURN(
+        const cluster::Devices devices,
+        FirstDevices(found_.spec.devices, launch.local_size));
+    flags_ = {"--devices", devices.ToString()};
     variables_["MUSTER_TASK"] = "";
-    daemon_.device = devices->NameOf(launch.local_rank);
+    daemon_.device = devices.NameOf(launch.local_rank);
     daemon_.rank = launch.rank;
     daemon_.job_size = launch.size;
     key_ =
@@ -253,18 +246,16 @@ class Joiner {
 
   // The replicas come through the Unix socket, so nobody need know the token.
   absl::Status KeepToThisHost() {
-    const absl::StatusOr<cluster::Credentials> credentials =
-        cluster::ReadOrMakeCredentials(environment_, found_.spec.security);
-    if (!credentials.ok()) return credentials.status();
-    for (const auto& [name, value] : credentials->ToVariables()) {
+    MUSTER_ASSIGN_OR_RETURN(
+        const cluster::Credentials credentials,
+        cluster::ReadOrMakeCredentials(environment_, found_.spec.security));
+    for (const auto& [name, value] : credentials.ToVariables()) {
       variables_[name] = value;
     }
     cluster::Address listen = {"127.0.0.1",
                                found_.spec.workers[0].address.port};
     if (!environment_.Has("MUSTER_PORT")) {
-      absl::StatusOr<ReservedPort> port = ReservedPort::Create();
-      if (!port.ok()) return port.status();
-      port_ = *std::move(port);
+      MUSTER_ASSIGN_OR_RETURN(port_, ReservedPort::Create());
       listen = port_.address;
     }
     flags_.insert(flags_.end(), {"--listen", listen.ToString()});
@@ -273,14 +264,13 @@ class Joiner {
 
   // The daemon would say the same, but only to those who are waiting by then.
   absl::Status CheckProtection() const {
-    const absl::StatusOr<cluster::Security> security =
-        cluster::ChooseSecurity(environment_, found_.spec.security);
-    if (!security.ok()) return security.status();
-    const absl::StatusOr<cluster::Credentials> credentials =
-        cluster::ReadCredentials(environment_, *security);
-    if (!credentials.ok()) return credentials.status();
-    return cluster::CheckProtection(found_.spec.workers[0].address,
-                                    *credentials, *security);
+    MUSTER_ASSIGN_OR_RETURN(
+        const cluster::Security security,
+        cluster::ChooseSecurity(environment_, found_.spec.security));
+    MUSTER_ASSIGN_OR_RETURN(const cluster::Credentials credentials,
+                            cluster::ReadCredentials(environment_, security));
+    return cluster::CheckProtection(found_.spec.workers[0].address, credentials,
+                                    security);
   }
 
   absl::StatusOr<Process> Start(int listener) const {
@@ -331,13 +321,12 @@ void HostDaemon::WarnIfRenumbered(int group_rank, int size) const {
 
 absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
     const cluster::Environment& environment, absl::Duration timeout) {
-  absl::StatusOr<std::optional<cluster::Discovery>> job = FindJob(environment);
-  if (!job.ok()) return job.status();
-  if (!job->has_value()) return std::nullopt;
-  absl::StatusOr<HostDaemon> daemon =
-      Joiner(environment, **std::move(job)).Join(timeout);
-  if (!daemon.ok()) return daemon.status();
-  return *std::move(daemon);
+  MUSTER_ASSIGN_OR_RETURN(std::optional<cluster::Discovery> job,
+                          FindJob(environment));
+  if (!job.has_value()) return std::nullopt;
+  MUSTER_ASSIGN_OR_RETURN(HostDaemon daemon,
+                          Joiner(environment, *std::move(job)).Join(timeout));
+  return daemon;
 }
 
 absl::StatusOr<HostDaemon> JoinGivenJob(
@@ -360,11 +349,11 @@ absl::StatusOr<HostDaemon> JoinGivenJob(
     environment.Set("MUSTER_TOKEN", "");
   }
   if (is_extra && !found->launch) {
-    const absl::StatusOr<cluster::Security> security =
-        cluster::ChooseSecurity(environment, found->spec.security);
-    if (!security.ok()) return security.status();
-    environment.Override("MUSTER_TLS_DIR", security->tls_dir);
-    environment.Override("MUSTER_TOKEN_FILE", security->token_file);
+    MUSTER_ASSIGN_OR_RETURN(
+        const cluster::Security security,
+        cluster::ChooseSecurity(environment, found->spec.security));
+    environment.Override("MUSTER_TLS_DIR", security.tls_dir);
+    environment.Override("MUSTER_TOKEN_FILE", security.token_file);
     environment.Set("MUSTER_CLUSTER", "");
     found = cluster::Discover(environment);
     if (!found.ok()) return found.status();
@@ -391,10 +380,9 @@ void WarnIfAlone(const cluster::Environment& environment, int size) {
 
 absl::StatusOr<std::string> LoneDevice(
     const cluster::Environment& environment) {
-  const absl::StatusOr<cluster::Discovery> found =
-      cluster::Discover(environment);
-  if (!found.ok()) return found.status();
-  return found->spec.devices.NameOf(0);
+  MUSTER_ASSIGN_OR_RETURN(const cluster::Discovery found,
+                          cluster::Discover(environment));
+  return found.spec.devices.NameOf(0);
 }
 
 bool IsPartOfJob() {

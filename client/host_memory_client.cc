@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/stderr_writer.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -50,8 +51,7 @@ absl::StatusOr<Tensor> HostMemoryClient::Empty(const Shape& shape, DType dtype,
   const uint64_t id = connection_.NewId();
   // It works as ordinary memory too, should the socket be full.
   if (!connection_.Share(id, memory.get())) return tensor;
-  if (absl::Status status = connection_.AwaitShared(id).status(); !status.ok())
-    return status;
+  MUSTER_RETURN_IF_ERROR(connection_.AwaitShared(id).status());
   by_address_[mapping->data()] = {id, mapping};
   return tensor;
 }
@@ -121,11 +121,11 @@ absl::Status HostCall::AddOutputs(const v1::Outcome& outcome, uint64_t /*call*/,
                                   CallTensors& tensors) {
   tensors.outputs.Reserve(outcome.outputs_size());
   for (const v1::TensorSpec& spec : outcome.outputs()) {
-    absl::StatusOr<Tensor> output =
+    MUSTER_ASSIGN_OR_RETURN(
+        Tensor output,
         Tensor::Empty(Shape(spec.shape().begin(), spec.shape().end()),
-                      static_cast<DType>(spec.dtype()));
-    if (!output.ok()) return output.status();
-    tensors.outputs.Add(*output);
+                      static_cast<DType>(spec.dtype())));
+    tensors.outputs.Add(output);
   }
   return absl::OkStatus();
 }

@@ -19,9 +19,10 @@
 #include "client/interruption.h"
 #include "cluster/stall_clock.h"
 #include "cluster/stderr_writer.h"
-#include "collectives/fault.h"
-#include "collectives/limits.h"
 #include "collectives/mutex.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
+#include "collectives/warning_timer.h"
 #include "proto/lease.h"
 #include "proto/local_channel.h"
 
@@ -106,7 +107,7 @@ class LeaseTaker {
 
   absl::StatusOr<std::string> Take() {
     const absl::Time began = cluster::MonotonicNow();
-    absl::Duration next_warning = collectives::kFirstWarning;
+    collectives::WarningTimer warning(began);
     for (;;) {
       const absl::Status status = lease_ ? Listen() : Apply();
       if (!status.ok()) return status;
@@ -118,8 +119,7 @@ class LeaseTaker {
             "Timeout in connect after ",
             collectives::FormatSeconds(terms_.timeout), ".\n  ", awaited_));
       }
-      if (waited >= next_warning) {
-        next_warning += collectives::kNextWarning;
+      if (warning.IsDue(began + waited)) {
         cluster::WriteToStderr(absl::StrCat("muster: connect has waited ",
                                             collectives::FormatSeconds(waited),
                                             ":\n  ", awaited_, "\n"));
@@ -156,9 +156,8 @@ class LeaseTaker {
     lease_ = std::move(lease);
     awaited_ = "this host's daemon is starting, or the last one is stopping";
     if (!started_) return absl::OkStatus();
-    absl::StatusOr<Process> daemon = start_(listener->fd());
-    if (!daemon.ok()) return daemon.status();
-    HeldLeases::OfThisProcess().Keep(*std::move(daemon));
+    MUSTER_ASSIGN_OR_RETURN(Process daemon, start_(listener->fd()));
+    HeldLeases::OfThisProcess().Keep(std::move(daemon));
     return absl::OkStatus();
   }
 

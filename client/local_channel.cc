@@ -154,8 +154,8 @@ class LocalChannel final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<Channel> Channel::OpenLocal(const std::string& socket,
-                                            uint64_t incarnation) {
+std::unique_ptr<Channel> OpenLocalChannel(const std::string& socket,
+                                          uint64_t incarnation) {
   auto channel = std::make_unique<LocalChannel>(socket);
   // The user vouches for a path that they name. One that comes with an
   // incarnation is from a daemon's status, and so perhaps of another host: here

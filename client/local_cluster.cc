@@ -6,6 +6,7 @@
 #include "client/daemons.h"
 #include "cluster/credentials.h"
 #include "collectives/mutex.h"
+#include "collectives/status_macros.h"
 
 namespace muster {
 
@@ -13,21 +14,21 @@ absl::StatusOr<LocalCluster> LocalCluster::Start(
     const LocalClusterOptions& options) {
   std::vector<cluster::Devices> devices;
   for (const std::string& names : options.named_devices) {
-    absl::StatusOr<cluster::Devices> parsed = cluster::Devices::Parse(names);
-    if (!parsed.ok()) return parsed.status();
-    devices.push_back(*std::move(parsed));
+    MUSTER_ASSIGN_OR_RETURN(cluster::Devices parsed,
+                            cluster::Devices::Parse(names));
+    devices.push_back(std::move(parsed));
   }
   if (devices.empty())
     devices.assign(options.devices.begin(), options.devices.end());
   absl::StatusOr<cluster::Credentials> credentials =
       cluster::ReadOrMakeCredentials(cluster::Environment::OfThisProcess());
   if (!credentials.ok()) return credentials.status();
-  absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
+  MUSTER_ASSIGN_OR_RETURN(
+      std::unique_ptr<client::Daemons> daemons,
       client::Daemons::Start({.devices = std::move(devices),
                               .daemon = options.daemon,
-                              .credentials = *std::move(credentials)});
-  if (!daemons.ok()) return daemons.status();
-  return LocalCluster(*std::move(daemons));
+                              .credentials = *std::move(credentials)}));
+  return LocalCluster(std::move(daemons));
 }
 
 LocalCluster::LocalCluster(std::unique_ptr<client::Daemons> daemons)

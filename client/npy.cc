@@ -22,6 +22,7 @@
 #include "client/npy_header.h"
 #include "client/output_file.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 #include "collectives/strided_copy.h"
 #include "muster/dtype.h"
 #include "muster/tensor.h"
@@ -108,9 +109,8 @@ absl::StatusOr<NpyHeader> ReadHeader(int file) {
   std::string text;
   absl::Status status = ReadMore(file, kNpyPrefixBytes, text);
   if (!status.ok()) return status;
-  const absl::StatusOr<size_t> size = NpyHeaderBytes(text);
-  if (!size.ok()) return size.status();
-  status = ReadMore(file, *size, text);
+  MUSTER_ASSIGN_OR_RETURN(const size_t size, NpyHeaderBytes(text));
+  status = ReadMore(file, size, text);
   if (!status.ok()) return status;
   return ParseNpyHeader(text);
 }
@@ -124,28 +124,26 @@ absl::StatusOr<TensorView> ReadArray(const std::string& path) {
   if (S_ISDIR(info.st_mode)) {
     return absl::InvalidArgumentError("it is a directory.");
   }
-  const absl::StatusOr<NpyHeader> header = ReadHeader(file);
-  if (!header.ok()) return header.status();
+  MUSTER_ASSIGN_OR_RETURN(const NpyHeader header, ReadHeader(file));
 
   // A pipe has no size to check, but pages that it never fills cost nothing.
   if (S_ISREG(info.st_mode)) {
     const absl::Status status =
-        CheckDataBytes(*header, info.st_size - header->header_bytes);
+        CheckDataBytes(header, info.st_size - header.header_bytes);
     if (!status.ok()) return status;
   }
-  const absl::StatusOr<Tensor> storage =
-      Tensor::Empty(header->shape, header->dtype);
-  if (!storage.ok()) return storage.status();
-  const absl::StatusOr<int64_t> count =
-      ReadUpTo(file, storage->mutable_data(), header->data_bytes);
-  if (!count.ok()) return count.status();
+  MUSTER_ASSIGN_OR_RETURN(const Tensor storage,
+                          Tensor::Empty(header.shape, header.dtype));
+  MUSTER_ASSIGN_OR_RETURN(
+      const int64_t count,
+      ReadUpTo(file, storage.mutable_data(), header.data_bytes));
   std::byte next = {};
   const absl::StatusOr<int64_t> extra =
-      ReadUpTo(file, &next, *count == header->data_bytes ? 1 : 0);
+      ReadUpTo(file, &next, count == header.data_bytes ? 1 : 0);
   if (!extra.ok()) return extra.status();
-  const absl::Status status = CheckDataBytes(*header, *count + *extra);
+  const absl::Status status = CheckDataBytes(header, count + *extra);
   if (!status.ok()) return status;
-  return Adopt(*header, *storage);
+  return Adopt(header, storage);
 }
 
 }  // namespace

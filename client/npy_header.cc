@@ -19,6 +19,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 #include "muster/dtype.h"
 #include "muster/tensor.h"
 
@@ -135,7 +136,7 @@ class DictionaryParser {
   absl::Status Parse(NpyHeader& header) {
     if (!Take("{")) return Expected("a dictionary");
     while (!Take("}")) {
-      if (absl::Status status = TakeEntry(); !status.ok()) return status;
+      MUSTER_RETURN_IF_ERROR(TakeEntry());
       if (!Take(",") && !At("}")) return Expected("a comma or a closing brace");
     }
     SkipSpace();
@@ -251,17 +252,16 @@ absl::StatusOr<size_t> NpyHeaderBytes(absl::string_view start) {
 }
 
 absl::StatusOr<NpyHeader> ParseNpyHeader(absl::string_view start) {
-  const absl::StatusOr<size_t> size = NpyHeaderBytes(start);
-  if (!size.ok()) return size.status();
-  if (start.size() < *size) return Truncated(absl::StrCat(*size), start.size());
+  MUSTER_ASSIGN_OR_RETURN(const size_t size, NpyHeaderBytes(start));
+  if (start.size() < size) return Truncated(absl::StrCat(size), start.size());
 
   NpyHeader header;
-  DictionaryParser parser(start.substr(0, *size).substr(TextOffset(start)));
-  if (absl::Status status = parser.Parse(header); !status.ok()) return status;
+  DictionaryParser parser(start.substr(0, size).substr(TextOffset(start)));
+  MUSTER_RETURN_IF_ERROR(parser.Parse(header));
   const absl::StatusOr<int64_t> data_bytes =
       collectives::CheckedBytes(header.dtype, header.shape);
   if (!data_bytes.ok()) return data_bytes.status();
-  header.header_bytes = static_cast<int64_t>(*size);
+  header.header_bytes = static_cast<int64_t>(size);
   header.data_bytes = *data_bytes;
   return header;
 }

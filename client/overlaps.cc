@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/status_macros.h"
 #include "collectives/strided_copy.h"
 
 namespace muster::client {
@@ -51,8 +52,7 @@ absl::Status FindWritesBesideKept(absl::Span<const TensorView> inputs,
     kept.push_back(i);
     written[i] = {};
   }
-  if (absl::Status status = FindWrites(inputs, written, overlaps); !status.ok())
-    return status;
+  MUSTER_RETURN_IF_ERROR(FindWrites(inputs, written, overlaps));
   for (const size_t i : kept) {
     overlaps.unwritten.push_back({.output = i});
     const Footprint memory(outputs.subspan(i, 1));

@@ -119,7 +119,7 @@ class RemoteChannel final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<Channel> Channel::OpenRemote(const DaemonAddress& address) {
+std::unique_ptr<Channel> OpenRemoteChannel(const DaemonAddress& address) {
   DaemonAddress located = address;
   if (address.tcp) {
     const absl::StatusOr<cluster::Address> ip =

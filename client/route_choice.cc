@@ -5,6 +5,7 @@
 #include "client/gpu/gpu_call.h"
 #include "client/gpu/host_staged_call.h"
 #include "collectives/gpu/tensor_copy.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -58,16 +59,16 @@ absl::StatusOr<std::unique_ptr<TensorRoute>> ChooseRoute(HostMemoryClient& host,
     if (AreAllOn(gpu->gpu(), spec) && gpu->CanShare())
       return std::make_unique<GpuCall>(*gpu, spec.inputs, spec.outputs);
   }
-  absl::StatusOr<std::unique_ptr<HostStagedCall>> staged =
-      HostStagedCall::Begin(host, spec.inputs, reads, spec.outputs);
-  if (!staged.ok()) return staged.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      std::unique_ptr<HostStagedCall> staged,
+      HostStagedCall::Begin(host, spec.inputs, reads, spec.outputs));
   // It has copied those.
   std::erase_if(tensors.overwritten, [&](size_t input) {
     return spec.inputs[input].gpu().has_value();
   });
-  spec.inputs = (*staged)->inputs();
-  spec.outputs = (*staged)->outputs();
-  return *std::move(staged);
+  spec.inputs = staged->inputs();
+  spec.outputs = staged->outputs();
+  return staged;
 }
 
 }  // namespace muster::client

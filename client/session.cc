@@ -13,6 +13,8 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 
 namespace muster::client {
 
@@ -72,7 +74,7 @@ absl::Status Session::Attach(const std::string& device,
 
 absl::Status Session::Reform(int min_size,
                              std::optional<absl::Duration> timeout) {
-  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(CheckProcess());
   v1::Request request;
   request.mutable_reform()->set_min_size(min_size);
   request.mutable_reform()->set_timeout_seconds(
@@ -81,7 +83,7 @@ absl::Status Session::Reform(int min_size,
   request.mutable_reform()->set_repeats(join_interrupted_at_ ==
                                         connection_.last_id());
   if (!joining_) calls_.OutdateHeld();
-  if (absl::Status status = Join(request); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(Join(request));
   // They would keep the next epoch's calls from their buffers.
   connection_.Await([this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex) {
     return !calls_.has_outdated();
@@ -223,15 +225,14 @@ void Session::Abort(const Subgroup* subgroup, absl::string_view reason) {
 absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
     const Subgroup* parent, v1::OpenGroup open,
     std::optional<absl::Duration> timeout) {
-  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(CheckProcess());
   // To the daemon, 0 is the default. It tells all members of a negative one.
   if (timeout == absl::ZeroDuration()) timeout = -absl::Seconds(1);
   const auto call = std::make_shared<Call>();
   call->SetRoute(std::make_unique<HostCall>(host_));
   {
     const MutexLock lock(connection_.mutex);
-    if (absl::Status status = calls_.ErrorOf(parent); !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(calls_.ErrorOf(parent));
     open.set_id(calls_.Add(call));
     open.set_timeout_seconds(absl::ToDoubleSeconds(timeout.value_or(timeout_)));
     v1::Request request;
@@ -255,7 +256,7 @@ void Session::Close(const Subgroup& subgroup, bool failed) {
 }
 
 absl::StatusOr<int> Session::CountJoiners() {
-  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(CheckProcess());
   v1::Request request;
   request.mutable_count_joiners();
   const MutexLock lock(connection_.mutex);
@@ -269,11 +270,11 @@ absl::StatusOr<int> Session::CountJoiners() {
 }
 
 absl::StatusOr<Tensor> Session::Empty(const Shape& shape, DType dtype) {
-  if (absl::Status status = CheckProcess(); !status.ok()) return status;
-  const absl::StatusOr<int64_t> bytes = collectives::CheckedBytes(dtype, shape);
-  if (!bytes.ok()) return bytes.status();
-  return gpu_ ? gpu_->Empty(shape, dtype, *bytes)
-              : host_.Empty(shape, dtype, *bytes);
+  MUSTER_RETURN_IF_ERROR(CheckProcess());
+  MUSTER_ASSIGN_OR_RETURN(const int64_t bytes,
+                          collectives::CheckedBytes(dtype, shape));
+  return gpu_ ? gpu_->Empty(shape, dtype, bytes)
+              : host_.Empty(shape, dtype, bytes);
 }
 
 void Session::Close() {

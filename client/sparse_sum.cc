@@ -12,6 +12,7 @@
 #include "collectives/gpu/tensor_copy.h"
 #include "collectives/kernels.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -97,10 +98,10 @@ struct Part {
   absl::Status TakeDense(const Tensor& mask, const Tensor& sums, int replicas) {
     const std::byte* const present = mask.data();
     const int64_t rows = mask.num_elements();
-    const absl::StatusOr<Tensor> indices =
+    MUSTER_ASSIGN_OR_RETURN(
+        const Tensor indices,
         Tensor::Empty({rows - std::count(present, present + rows, std::byte())},
-                      DType::kInt64);
-    if (!indices.ok()) return indices.status();
+                      DType::kInt64));
     const int64_t bytes = sums.num_bytes() / std::max<int64_t>(rows, 1);
     int64_t kept = 0;
     for (int64_t row = 0; row < rows; ++row) {
@@ -108,9 +109,9 @@ struct Part {
       if (kept < row)
         std::copy_n(sums.data() + row * bytes, bytes,
                     sums.mutable_data() + kept * bytes);
-      indices->mutable_values<int64_t>()[kept++] = row;
+      indices.mutable_values<int64_t>()[kept++] = row;
     }
-    return Take(*indices, Narrow(*kernel, sums.Slice(0, 0, kept), replicas));
+    return Take(indices, Narrow(*kernel, sums.Slice(0, 0, kept), replicas));
   }
 
   absl::Status TakeRows(const Tensor& indices, const Tensor& values,
@@ -147,11 +148,9 @@ class SparseSum final : public Adapter {
         inputs_(dense.begin(), dense.end()) {}
 
   absl::Status Add(const IndexedSlices& slices) {
-    if (absl::Status status = CheckShapes(slices); !status.ok()) return status;
-    if (absl::Status status =
-            collectives::CheckReduction(slices.values.dtype(), op_);
-        !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(CheckShapes(slices));
+    MUSTER_RETURN_IF_ERROR(
+        collectives::CheckReduction(slices.values.dtype(), op_));
     given_.push_back(slices);
     inputs_.push_back(slices.values);
     return absl::OkStatus();
@@ -186,8 +185,7 @@ class SparseSum final : public Adapter {
     for (size_t i = 0; i < parts_.size(); ++i) {
       parts_[i].densified = densified[i];
       if (!densified[i]) continue;
-      if (absl::Status status = parts_[i].AddDense(inputs); !status.ok())
-        return status;
+      MUSTER_RETURN_IF_ERROR(parts_[i].AddDense(inputs));
     }
     for (const Part& part : parts_) {
       if (part.densified) continue;
@@ -237,7 +235,7 @@ absl::StatusOr<std::unique_ptr<Adapter>> AdaptSparse(
   }
   auto adapter = std::make_unique<SparseSum>(leaves.dense, op, replicas);
   for (const IndexedSlices& slices : leaves.sparse) {
-    if (absl::Status status = adapter->Add(slices); !status.ok()) return status;
+    MUSTER_RETURN_IF_ERROR(adapter->Add(slices));
   }
   return adapter;
 }

@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/gpu/tensor_copy.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -27,10 +28,8 @@ StandIns::StandIns(absl::Span<const Tensor> given,
 absl::Status StandIns::Allocate() {
   for (const Unwritten& each : unwritten_) {
     Tensor& output = outputs_[each.output];
-    absl::StatusOr<Tensor> stand_in =
-        Tensor::Empty(output.shape(), output.dtype(), output.gpu());
-    if (!stand_in.ok()) return stand_in.status();
-    output = *std::move(stand_in);
+    MUSTER_ASSIGN_OR_RETURN(
+        output, Tensor::Empty(output.shape(), output.dtype(), output.gpu()));
   }
   return absl::OkStatus();
 }
@@ -38,11 +37,11 @@ absl::Status StandIns::Allocate() {
 absl::Status StandIns::Check() const {
   for (const auto& [output, repeats] : unwritten_) {
     if (!exact_ || !repeats) continue;
-    const absl::StatusOr<Tensor> first = ContiguousOnHost(outputs_[*repeats]);
-    if (!first.ok()) return first.status();
-    const absl::StatusOr<Tensor> second = ContiguousOnHost(outputs_[output]);
-    if (!second.ok()) return second.status();
-    if (std::memcmp(first->data(), second->data(), first->num_bytes()) != 0) {
+    MUSTER_ASSIGN_OR_RETURN(const Tensor first,
+                            ContiguousOnHost(outputs_[*repeats]));
+    MUSTER_ASSIGN_OR_RETURN(const Tensor second,
+                            ContiguousOnHost(outputs_[output]));
+    if (std::memcmp(first.data(), second.data(), first.num_bytes()) != 0) {
       return absl::InvalidArgumentError(absl::StrCat(
           "outputs ", *repeats, " and ", output,
           " are one tensor, but their results differ; give each result an "

@@ -6,8 +6,8 @@
 #include "absl/status/status.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "client/environment.h"
 #include "cluster/diagnostic.h"
+#include "cluster/environment.h"
 #include "collectives/limits.h"
 
 namespace muster::client {
@@ -28,7 +28,7 @@ absl::StatusOr<absl::Duration> ParseTimeout(absl::string_view text,
 }
 
 absl::StatusOr<absl::Duration> DefaultTimeout() {
-  const std::string text = EnvironmentVariable("MUSTER_TIMEOUT");
+  const std::string text = cluster::GetVariable("MUSTER_TIMEOUT");
   if (text.empty()) return collectives::kDefaultTimeout;
   return ParseTimeout(text, "MUSTER_TIMEOUT");
 }

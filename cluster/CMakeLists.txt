@@ -30,7 +30,7 @@ muster_library(muster_cluster
   view.cc
   yaml_dialect.cc)
 target_link_libraries(muster_cluster
-  PUBLIC absl::core_headers absl::cleanup absl::status absl::statusor absl::strings absl::time Threads::Threads
+  PUBLIC muster_collectives absl::core_headers absl::cleanup absl::status absl::statusor absl::strings absl::time Threads::Threads
   # The target gained its namespace in yaml-cpp 0.8.
   PRIVATE absl::span Threads::Threads $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 

@@ -18,6 +18,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "cluster/stall_clock.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -43,9 +44,8 @@ absl::StatusOr<SocketAddresses> AskSystem(const Address& address, int flags) {
 }
 
 absl::Status AppendIps(const Address& address, std::vector<Address>& ips) {
-  const absl::StatusOr<SocketAddresses> found = AskSystem(address, 0);
-  if (!found.ok()) return found.status();
-  for (const addrinfo* next = found->get(); next != nullptr;
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddresses found, AskSystem(address, 0));
+  for (const addrinfo* next = found.get(); next != nullptr;
        next = next->ai_next) {
     std::array<char, NI_MAXHOST> text = {};
     getnameinfo(next->ai_addr, next->ai_addrlen, text.data(), text.size(),

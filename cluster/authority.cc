@@ -12,6 +12,7 @@
 #include "cluster/certificate.h"
 #include "cluster/credentials.h"
 #include "cluster/openssl.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -85,10 +86,8 @@ absl::StatusOr<KeyPair> Certify(const std::string& name, absl::Time expiry,
 
 absl::StatusOr<KeyPair> CreateAuthority(absl::Time expiry) {
   // Errors name the authority, so two should be told apart.
-  const absl::StatusOr<std::string> random = MakeToken();
-  if (!random.ok()) return random.status();
-  return Certify(absl::StrCat("muster authority ", random->substr(0, 8)),
-                 expiry,
+  MUSTER_ASSIGN_OR_RETURN(const std::string random, MakeToken());
+  return Certify(absl::StrCat("muster authority ", random.substr(0, 8)), expiry,
                  {{NID_basic_constraints, "critical,CA:TRUE,pathlen:0"},
                   {NID_key_usage, "critical,keyCertSign"},
                   {NID_subject_key_identifier, "hash"}},

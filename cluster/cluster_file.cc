@@ -21,6 +21,7 @@
 #include "cluster/document.h"
 #include "cluster/job_table.h"
 #include "cluster/text_encoding.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -209,22 +210,19 @@ std::string FormatSecurity(const Security& security) {
 
 absl::StatusOr<ClusterSpec> ParseClusterFile(absl::string_view bytes,
                                              absl::string_view origin) {
-  const absl::StatusOr<Node> root = ParseDocument(bytes, origin);
-  if (!root.ok()) return root.status();
-  if (root->kind == Kind::kNull) {
+  MUSTER_ASSIGN_OR_RETURN(const Node root, ParseDocument(bytes, origin));
+  if (root.kind == Kind::kNull) {
     return Location{origin}.Error(
         "is empty; list the workers, as in cluster: {worker: [node-a:7070]}");
   }
-  if (const Node* sparse = root->Find("sparseCluster")) {
+  if (const Node* sparse = root.Find("sparseCluster")) {
     return sparse->where.Error(
         "sparseCluster lacks the full list of workers; list them all under "
         "\"cluster\" instead");
   }
-  if (absl::Status status = root->CheckKeys("key", kKeys); !status.ok()) {
-    return status;
-  }
-  absl::StatusOr<ClusterSpec> spec = ReadJobTable(*root);
-  return spec.ok() ? ReadSettings(*root, *std::move(spec)) : spec;
+  MUSTER_RETURN_IF_ERROR(root.CheckKeys("key", kKeys));
+  absl::StatusOr<ClusterSpec> spec = ReadJobTable(root);
+  return spec.ok() ? ReadSettings(root, *std::move(spec)) : spec;
 }
 
 bool SaysAnything(absl::string_view bytes) {

@@ -21,6 +21,7 @@
 #include "cluster/small_file.h"
 #include "cluster/tcp_owners.h"
 #include "cluster/text_encoding.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -31,9 +32,8 @@ constexpr size_t kMaxTokenBytes = 1024;
 // As some editor or shell saved it.
 absl::StatusOr<std::string> ReadText(const std::string& path,
                                      absl::string_view noun) {
-  const absl::StatusOr<std::string> bytes = ReadSmallFile(path, noun);
-  if (!bytes.ok()) return bytes.status();
-  absl::StatusOr<std::string> text = DecodeText(*bytes, path);
+  MUSTER_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(path, noun));
+  absl::StatusOr<std::string> text = DecodeText(bytes, path);
   if (text.ok()) return text;
   // Its own error would quote some of the secret.
   return Location{path}.Error("is not text, as a ", noun, " must be");
@@ -149,23 +149,22 @@ absl::StatusOr<Security> ChooseSecurity(const Environment& environment,
                        absl::ByAnyChar(", "), absl::SkipEmpty());
   }
   if (environment.Has("MUSTER_INSECURE")) {
-    const absl::StatusOr<bool> on = environment.GetSwitch("MUSTER_INSECURE");
-    if (!on.ok()) return on.status();
-    file.insecure = *on;
+    MUSTER_ASSIGN_OR_RETURN(file.insecure,
+                            environment.GetSwitch("MUSTER_INSECURE"));
   }
   return file;
 }
 
 absl::StatusOr<Credentials> ReadCredentials(const Environment& environment,
                                             const Security& file) {
-  const absl::StatusOr<Security> security = ChooseSecurity(environment, file);
-  if (!security.ok()) return security.status();
+  MUSTER_ASSIGN_OR_RETURN(const Security security,
+                          ChooseSecurity(environment, file));
   absl::StatusOr<std::string> token =
-      ReadToken(environment, security->token_file);
+      ReadToken(environment, security.token_file);
   if (!token.ok()) return token.status();
   Credentials credentials{.token = *std::move(token)};
-  if (security->tls_dir.empty()) return credentials;
-  absl::StatusOr<Tls> tls = ReadTls(security->tls_dir);
+  if (security.tls_dir.empty()) return credentials;
+  absl::StatusOr<Tls> tls = ReadTls(security.tls_dir);
   if (!tls.ok()) return tls.status();
   credentials.tls = *std::move(tls);
   return credentials;

@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cluster/diagnostic.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -91,7 +92,7 @@ absl::Status DeviceName::CheckSupported() const {
 absl::StatusOr<int> ParseDevice(absl::string_view text, const Task& task,
                                 const Devices& devices) {
   const DeviceName name = DeviceName::Parse(text).value_or(DeviceName());
-  if (absl::Status status = name.CheckSupported(); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(name.CheckSupported());
   if (int slot = 0;
       absl::SimpleAtoi(text, &slot) && slot >= 0 && slot < devices.size()) {
     return slot;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "cluster/device.h"
 #include "cluster/diagnostic.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -23,8 +24,7 @@ absl::StatusOr<Devices> ParseNames(absl::string_view text) {
   for (const absl::string_view item :
        absl::StrSplit(text, ',', absl::SkipWhitespace())) {
     const DeviceName name = DeviceName::Parse(item).value_or(DeviceName());
-    if (absl::Status status = name.CheckSupported(); !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(name.CheckSupported());
     if (!name.index || name.job || name.task || !absl::StrContains(item, ":")) {
       return invalid(
           "must be a count, such as 4, or names, such as gpu:0,gpu:1");
@@ -54,7 +54,7 @@ absl::StatusOr<Devices> Devices::Parse(absl::string_view text) {
   absl::StatusOr<Devices> devices =
       absl::SimpleAtoi(text, &count) ? Devices(count) : ParseNames(text);
   if (!devices.ok()) return devices;
-  if (absl::Status status = devices->Validate(); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(devices->Validate());
   return devices;
 }
 

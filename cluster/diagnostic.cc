@@ -1,9 +1,7 @@
 #include "cluster/diagnostic.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
-#include <cstdint>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -12,7 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "cluster/text_encoding.h"
+#include "collectives/text.h"
 
 namespace muster::cluster {
 namespace {
@@ -64,10 +62,10 @@ std::string Quoted(absl::string_view text) {
   std::string quoted = "\"";
   size_t at = 0;
   while (at < std::min(text.size(), kMaxExcerpt)) {
-    // In UTF-8, a character's first byte gives its length.
     const absl::string_view character =
-        text.substr(at, std::countl_one(static_cast<uint8_t>(text[at])));
-    if (IsVisibleCharacter(character)) {
+        text.substr(at, collectives::PrintableLength(text.substr(at)));
+    if (character.size() > 1 &&
+        collectives::WithPlainSpaces(character) == character) {
       absl::StrAppend(&quoted, character);
       at += character.size();
     } else {

@@ -9,6 +9,7 @@
 #include "cluster/kubernetes.h"
 #include "cluster/launchers.h"
 #include "cluster/small_file.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -74,16 +75,16 @@ absl::StatusOr<Discovery> ReadDefault(const Environment& environment) {
 absl::StatusOr<Discovery> ReadWithFile(const std::string& path,
                                        const Source* source,
                                        const Environment& environment) {
-  const absl::StatusOr<std::string> bytes = ReadSmallFile(path, "cluster file");
-  if (!bytes.ok()) return bytes.status();
+  MUSTER_ASSIGN_OR_RETURN(const std::string bytes,
+                          ReadSmallFile(path, "cluster file"));
   absl::StatusOr<Discovery> found = Discovery{.source = path};
   absl::StatusOr<ClusterSpec> spec;
-  if (source != nullptr && HoldsOnlySettings(*bytes)) {
+  if (source != nullptr && HoldsOnlySettings(bytes)) {
     found = ReadSource(*source, environment);
     if (!found.ok()) return found;
-    spec = ParseSettings(*bytes, path, found->spec);
+    spec = ParseSettings(bytes, path, found->spec);
   } else {
-    spec = ParseClusterFile(*bytes, path);
+    spec = ParseClusterFile(bytes, path);
   }
   if (!spec.ok()) return spec.status();
   found->spec = *std::move(spec);

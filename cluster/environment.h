@@ -48,6 +48,11 @@ class Environment {
   std::string host_name_;
 };
 
+// One variable of this process.
+inline std::string GetVariable(const std::string& name) {
+  return Environment::OfThisProcess().Get(name);
+}
+
 }  // namespace muster::cluster
 
 #endif  // MUSTER_CLUSTER_ENVIRONMENT_H_

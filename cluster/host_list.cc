@@ -13,6 +13,7 @@
 #include "absl/strings/strip.h"
 #include "cluster/diagnostic.h"
 #include "cluster/spec.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -92,16 +93,15 @@ absl::StatusOr<Names> TakePart(absl::string_view& rest) {
 absl::StatusOr<Names> TakeItem(absl::string_view& rest) {
   Names names = {""};
   while (!rest.empty() && rest.substr(0, 1).find_first_of(kSeparators) != 0) {
-    const absl::StatusOr<Names> endings = TakePart(rest);
-    if (!endings.ok()) return endings.status();
-    if (names.size() * endings->size() > kMaxWorkers) return TooManyHosts();
+    MUSTER_ASSIGN_OR_RETURN(const Names endings, TakePart(rest));
+    if (names.size() * endings.size() > kMaxWorkers) return TooManyHosts();
     const size_t next = rest.find_first_of(absl::StrCat("[", kSeparators));
     const bool is_last = next == rest.npos || rest[next] != '[';
-    Names longer(names.size() * endings->size());
+    Names longer(names.size() * endings.size());
     for (size_t i = 0; i < longer.size(); ++i) {
-      longer[i] =
-          is_last ? names[i / endings->size()] + (*endings)[i % endings->size()]
-                  : names[i % names.size()] + (*endings)[i / names.size()];
+      longer[i] = is_last
+                      ? names[i / endings.size()] + endings[i % endings.size()]
+                      : names[i % names.size()] + endings[i / names.size()];
       if (longer[i].size() > kMaxNameLength) {
         return absl::InvalidArgumentError(absl::StrCat(
             "has a name of more than ", kMaxNameLength, " characters"));

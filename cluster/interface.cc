@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "cluster/address.h"
 #include "cluster/diagnostic.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -58,10 +59,10 @@ absl::StatusOr<std::vector<InterfaceAddress>> ListInterfaces() {
 }  // namespace
 
 absl::StatusOr<std::string> AddressOfInterface(absl::string_view names) {
-  const absl::StatusOr<std::vector<InterfaceAddress>> list = ListInterfaces();
-  if (!list.ok()) return list.status();
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<InterfaceAddress> list,
+                          ListInterfaces());
   std::set<std::string> usable;
-  for (const auto& [name, ip] : *list) {
+  for (const auto& [name, ip] : list) {
     if (!ip.empty()) usable.insert(name);
   }
   const auto error = [&usable](absl::string_view problem) {
@@ -74,7 +75,7 @@ absl::StatusOr<std::string> AddressOfInterface(absl::string_view names) {
   for (const absl::string_view wanted :
        absl::StrSplit(names, absl::ByAnyChar(", "), absl::SkipEmpty())) {
     bool known = false;
-    for (const auto& [name, ip] : *list) {
+    for (const auto& [name, ip] : list) {
       if (name != wanted) continue;
       known = true;
       if (chosen.empty()) chosen = ip;

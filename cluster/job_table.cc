@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -91,18 +92,16 @@ absl::StatusOr<std::map<int, const Node*>> IndexTasks(const Node& job) {
 }
 
 absl::Status AddJob(const Node& job, std::vector<Entry>& entries) {
-  const auto tasks = IndexTasks(job);
-  if (!tasks.ok()) return tasks.status();
+  MUSTER_ASSIGN_OR_RETURN(const auto tasks, IndexTasks(job));
   Task task{.job = job.key};
-  for (const auto& [index, node] : *tasks) {
+  for (const auto& [index, node] : tasks) {
     // TensorFlow lists the jobs outside the group sparsely at times.
     if (index != task.index && task.InGroup()) {
       return job.where.Error(
           task.ToString(), " is missing; number the tasks from 0 without gaps");
     }
     task.index = index;
-    if (absl::Status status = AddEntry(task, *node, entries); !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(AddEntry(task, *node, entries));
     if (task.InGroup()) ++task.index;
   }
   return absl::OkStatus();
@@ -248,13 +247,11 @@ bool HasJobTable(const Node& root) {
 }
 
 absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root) {
-  const absl::StatusOr<std::vector<Entry>> entries = ReadEntries(root);
-  if (!entries.ok()) return entries.status();
-  if (absl::Status status = CheckAddresses(*entries); !status.ok())
-    return status;
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Entry> entries, ReadEntries(root));
+  MUSTER_RETURN_IF_ERROR(CheckAddresses(entries));
 
   ClusterSpec spec;
-  for (const Entry& entry : *entries) {
+  for (const Entry& entry : entries) {
     if (entry.task.InGroup())
       spec.workers.push_back({entry.task, entry.address});
     if (entry.task.job == kResolver) spec.resolver = entry.address;
@@ -263,12 +260,11 @@ absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root) {
   const Node* node = root.Find("task");
   if (!NamesTask(root)) return spec;
   if (node->kind != Kind::kScalar) {
-    if (absl::Status status = node->CheckKeys("key", kTaskKeys); !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(node->CheckKeys("key", kTaskKeys));
   }
   const absl::StatusOr<Task> task = ReadTask(*node, spec);
   if (!task.ok()) return task.status();
-  if (const absl::Status status = CheckTask(*task, spec, *entries);
+  if (const absl::Status status = CheckTask(*task, spec, entries);
       !status.ok()) {
     return node->where.Prefix(status);
   }

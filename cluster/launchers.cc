@@ -18,8 +18,8 @@
 #include "cluster/ancestor.h"
 #include "cluster/diagnostic.h"
 #include "cluster/host_list.h"
-#include "cluster/stable_hash.h"
 #include "cluster/variable_reader.h"
+#include "collectives/stable_hash.h"
 
 namespace muster::cluster {
 namespace {
@@ -39,7 +39,7 @@ std::string JoinValues(const Environment& environment,
 // Jobs may share a host, so each has ports of its own, as long as MUSTER_PORT
 // does not say otherwise.
 int JobPort(VariableReader& reader, absl::string_view job, int offset) {
-  const auto place = static_cast<int>(StableHash(job) % kJobPorts);
+  const auto place = static_cast<int>(collectives::StableHash(job) % kJobPorts);
   return reader.NumberOr("MUSTER_PORT", 1, Address::kMaxPort,
                          kFirstJobPort + (place + offset) % kJobPorts);
 }

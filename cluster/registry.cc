@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "cluster/diagnostic.h"
 #include "cluster/spec.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -53,7 +54,7 @@ absl::Status Registry::Add(Enrollment enrollment,
                   enrollment.address.ToString(), " with rank ",
                   enrollment.first_rank, ".");
   }
-  if (absl::Status status = CheckFits(enrollment); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(CheckFits(enrollment));
   enrolled_ += enrollment.local_size;
   hosts_[enrollment.first_rank] = enrollment;
   if (!first_host.empty() && !Address{first_host}.IsLoopback()) {

@@ -13,7 +13,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cluster/diagnostic.h"
-#include "cluster/stable_hash.h"
+#include "collectives/stable_hash.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -74,9 +75,8 @@ absl::StatusOr<int> ClusterSpec::IndexOf(const Task& wanted) const {
 
 absl::StatusOr<int> ClusterSpec::FindSelf(absl::string_view flag) const {
   if (!flag.empty()) {
-    const absl::StatusOr<Task> named = Task::Parse(flag);
-    if (!named.ok()) return named.status();
-    return IndexOf(*named);
+    MUSTER_ASSIGN_OR_RETURN(const Task named, Task::Parse(flag));
+    return IndexOf(named);
   }
   if (task) return IndexOf(*task);
   if (workers.size() == 1) return 0;
@@ -93,7 +93,7 @@ uint64_t ClusterSpec::Fingerprint() const {
   }
   absl::StrAppend(&text, resolver ? resolver->ToString() : "", "\n",
                   absl::ToInt64Milliseconds(heartbeat_timeout));
-  return StableHash(text);
+  return collectives::StableHash(text);
 }
 
 }  // namespace muster::cluster

@@ -15,6 +15,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -94,13 +95,13 @@ absl::StatusOr<uid_t> TcpOwners::OfCaller(int connection) const {
       getpeername(connection, &caller.any, &size) != 0) {
     return closed;
   }
-  const absl::StatusOr<inet_diag_msg> found =
-      FindSocket(netlink_, /*local=*/caller, /*remote=*/own);
-  if (!found.ok()) return found.status();
-  if (found->idiag_state == TCP_LISTEN) return absl::NotFoundError(kNoSocket);
+  MUSTER_ASSIGN_OR_RETURN(
+      const inet_diag_msg found,
+      FindSocket(netlink_, /*local=*/caller, /*remote=*/own));
+  if (found.idiag_state == TCP_LISTEN) return absl::NotFoundError(kNoSocket);
   // What is left of a closed socket has no inode, and seems to be root's.
-  if (found->idiag_inode == 0) return closed;
-  return found->idiag_uid;
+  if (found.idiag_inode == 0) return closed;
+  return found.idiag_uid;
 }
 
 absl::StatusOr<std::vector<uid_t>> TcpOwners::OfListeners(

@@ -1,5 +1,5 @@
 // The first step in reading a cluster file: from bytes, as some editor or shell
-// saved them, to plain text. Pure functions.
+// saved them, to plain text. A pure function.
 
 #ifndef MUSTER_CLUSTER_TEXT_ENCODING_H_
 #define MUSTER_CLUSTER_TEXT_ENCODING_H_
@@ -16,10 +16,6 @@ namespace muster::cluster {
 // marks and zero-width spaces are gone. Control characters are an error.
 absl::StatusOr<std::string> DecodeText(absl::string_view bytes,
                                        absl::string_view origin);
-
-// Whether `bytes` are the UTF-8 of one character beyond ASCII that a terminal
-// shows as a mark of its own: no space, control or change of direction.
-bool IsVisibleCharacter(absl::string_view bytes);
 
 }  // namespace muster::cluster
 

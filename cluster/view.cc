@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/device.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -74,8 +75,7 @@ absl::Status Validate(const View& view, const ClusterSpec& spec) {
 
 absl::Status Validate(const Report& report, int worker,
                       const ClusterSpec& spec) {
-  if (absl::Status status = report.devices.Validate(); !status.ok())
-    return status;
+  MUSTER_RETURN_IF_ERROR(report.devices.Validate());
   bool sound = true;
   int previous = -1;
   for (const Report::Replica& replica : report.replicas) {

@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "cluster/diagnostic.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -34,7 +35,7 @@ class Rewriter {
 
   absl::StatusOr<std::string> Run() && {
     while (at_ < text_.size()) {
-      if (absl::Status status = Step(); !status.ok()) return status;
+      MUSTER_RETURN_IF_ERROR(Step());
     }
     if (!open_.empty()) {
       return Where(open_.back().at)
@@ -106,8 +107,7 @@ class Rewriter {
       }
       last_ = c;
       if (starts_value && IsOneOf(c, "\"'")) return SkipString();
-      if (absl::Status status = Punctuation(starts_value); !status.ok())
-        return status;
+      MUSTER_RETURN_IF_ERROR(Punctuation(starts_value));
       ++at_;
     }
     return absl::OkStatus();

@@ -30,6 +30,7 @@ muster_library(muster_collectives
   departures.cc
   point_to_point.cc
   subgroup.cc
+  text.cc
   fault.cc
   first_cause.cc
   flexible_inputs.cc

@@ -10,6 +10,7 @@
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
 #include "collectives/outcome.h"
+#include "collectives/status_macros.h"
 
 namespace muster::collectives {
 namespace {
@@ -147,10 +148,7 @@ absl::StatusOr<Agreement> AgreeAsGiven(const GroupView& view,
   const bool small = AreSmall(view, table);
   Agreement agreement{path, OutcomesOf(table, small ? Path::kInline : path)};
   agreement.small = small;
-  if (absl::Status status = CheckOutputs(view, instance, table, agreement);
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(CheckOutputs(view, instance, table, agreement));
   return agreement;
 }
 
@@ -165,10 +163,7 @@ absl::StatusOr<Agreement> AgreeAdapted(const GroupView& view,
         view, objections);
   }
   // An input may have grown past a limit.
-  if (absl::Status status = CheckArguments(view, instance, table);
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(CheckArguments(view, instance, table));
   for (int rank = 0; rank < view.size(); ++rank)
     is_inline &= !MustConvert(*given[rank], *table[rank]);
   absl::StatusOr<Agreement> agreement =
@@ -208,10 +203,7 @@ absl::StatusOr<Outcome> AgreeSendAsGiven(const GroupView& view,
 
 absl::StatusOr<Agreement> Agree(const GroupView& view, const Instance& instance,
                                 const Table& table, bool is_inline) {
-  if (absl::Status status = CheckArguments(view, instance, table);
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(CheckArguments(view, instance, table));
   return HasFlexibleInputs(table)
              ? AgreeAdapted(view, instance, table, is_inline)
              : AgreeAsGiven(view, instance, table, is_inline);
@@ -219,9 +211,7 @@ absl::StatusOr<Agreement> Agree(const GroupView& view, const Instance& instance,
 
 absl::StatusOr<Outcome> AgreeSend(const GroupView& view, const Table& table,
                                   int from, int to) {
-  if (absl::Status status = CheckArguments(view, {}, table); !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(CheckArguments(view, {}, table));
   if (!HasPlaceholder(*table[to]))
     return AgreeSendAsGiven(view, table, from, to);
   absl::StatusOr<Outcome> outcome =

@@ -3,7 +3,10 @@
 #include <cstddef>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "collectives/limits.h"
+#include "collectives/stable_hash.h"
 
 namespace muster::collectives {
 namespace {
@@ -11,23 +14,17 @@ namespace {
 // A failure may be of a subgroup that no local replica will ever ask for.
 constexpr size_t kMostFailures = size_t{16} * kMaxSubgroups;
 
-// The same on every machine, which Abseil's hashes are not.
-uint64_t Mix(uint64_t hash, uint64_t value) {
-  hash = (hash ^ value) * 0x9e3779b97f4a7c15U + 1;
-  return hash ^ (hash >> 29);
-}
-
 // Never 0, which stands for the world.
-uint64_t KeyOf(uint64_t kind, uint64_t number) { return Mix(kind, number) | 1; }
+uint64_t KeyOf(uint64_t kind, uint64_t number) {
+  return StableHash(absl::StrCat(kind, "/", number)) | 1;
+}
 
 }  // namespace
 
 uint64_t Attempts::KindOf(uint64_t parent, const std::vector<int>& ranks,
                           absl::string_view name) {
-  uint64_t kind = Mix(parent, ranks.size());
-  for (const int member : ranks) kind = Mix(kind, member);
-  for (const char letter : name) kind = Mix(kind, static_cast<uint8_t>(letter));
-  return kind;
+  return StableHash(
+      absl::StrCat(parent, "/", absl::StrJoin(ranks, ","), "/", name));
 }
 
 bool Attempts::HasRoom(int local, uint64_t kind) const {

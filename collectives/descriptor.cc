@@ -9,6 +9,8 @@
 #include "collectives/fault.h"
 #include "collectives/kernels.h"
 #include "collectives/limits.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 
 namespace muster::collectives {
 namespace {
@@ -43,9 +45,8 @@ absl::Status ValidateSizes(absl::Span<const TensorSpec> specs) {
   }
   int64_t total = 0;
   for (const TensorSpec& spec : specs) {
-    const absl::StatusOr<int64_t> bytes = CheckedBytes(spec);
-    if (!bytes.ok()) return bytes.status();
-    total += *bytes;
+    MUSTER_ASSIGN_OR_RETURN(const int64_t bytes, CheckedBytes(spec));
+    total += bytes;
   }
   if (total > kMaxCallBytes) {
     return PastLimit("the size in bytes", total, kMaxCallBytes);
@@ -206,12 +207,9 @@ absl::Status Validate(const Descriptor& descriptor) {
 }
 
 absl::Status Validate(const Descriptor& descriptor, int rank, int size) {
-  if (absl::Status status = Validate(descriptor); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(Validate(descriptor));
   const Traits& traits = descriptor.traits();
-  if (absl::Status status = ValidateRoot(descriptor, rank, size);
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(ValidateRoot(descriptor, rank, size));
   const bool is_read = descriptor.collective != Collective::kRecv &&
                        (!traits.from_root || rank == descriptor.root);
   if (descriptor.shape_only && is_read) {

@@ -16,29 +16,11 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "collectives/shape.h"
+#include "muster/collective.h"
 #include "muster/dtype.h"
 #include "muster/hint.h"
 
 namespace muster::collectives {
-
-// The values are those of muster.v1.Collective.
-enum class Collective : uint8_t {
-  kUnspecified,
-  kBarrier,
-  kCommit,
-  kAllGather,
-  kAllReduce,
-  kBroadcast,
-  kReduce,
-  kGather,
-  kScatter,
-  kReduceScatter,
-  kAllToAll,
-  kSend,
-  kRecv,
-  // The meeting with which a subgroup begins. Only daemons call it.
-  kSubgroup,
-};
 
 // Stands for every rank, or every worker. As a Recv's root, it is any rank.
 inline constexpr int kAll = -1;

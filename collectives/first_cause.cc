@@ -12,6 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "collectives/fault.h"
+#include "collectives/status_macros.h"
 
 namespace muster::collectives {
 namespace {
@@ -46,7 +47,7 @@ absl::Status Carrying(absl::Status error, const absl::Status& cause) {
 }
 
 absl::Status CauseOf(const GroupView& view, const absl::Status& error) {
-  if (absl::Status carried = CarriedBy(error); !carried.ok()) return carried;
+  MUSTER_RETURN_IF_ERROR(CarriedBy(error));
   std::vector<int> ranks;
   for (const int rank : RanksAtFault(error)) {
     if (rank >= 0 && rank < view.size())

@@ -11,8 +11,8 @@
 #include "absl/numeric/int128.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 
 namespace muster::collectives {
 namespace {

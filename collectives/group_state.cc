@@ -11,6 +11,8 @@
 #include "collectives/inline_call.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 
 namespace muster::collectives {
 namespace {
@@ -102,10 +104,7 @@ absl::Status GroupState::Admit(int rank, const Submission& submission) const {
         "it has ", kMaxCallsInFlight, " calls in flight, which is the limit"));
   }
   const Descriptor& descriptor = submission.descriptor;
-  if (absl::Status status = Validate(descriptor, rank, view_.size());
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(Validate(descriptor, rank, view_.size()));
   if (submission.input &&
       submission.input->size() != InputBytesOf(descriptor)) {
     return absl::InvalidArgumentError(absl::StrCat(

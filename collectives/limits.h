@@ -25,9 +25,6 @@ inline constexpr int64_t kMaxBytesInFlight = int64_t{128} << 20;
 inline constexpr int kMaxSubgroups = 4096;
 inline constexpr int kMaxSubgroupKinds = 1 << 20;
 inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
-// When a wait first earns a warning, and how long until the next.
-inline constexpr absl::Duration kFirstWarning = absl::Seconds(10);
-inline constexpr absl::Duration kNextWarning = absl::Seconds(60);
 // Longer reasons given by a replica are cut to this.
 inline constexpr int kMaxReasonBytes = 4096;
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 
 namespace muster::collectives {
 namespace {

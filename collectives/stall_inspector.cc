@@ -7,8 +7,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
+#include "collectives/warning_timer.h"
 
 namespace muster::collectives {
 namespace {

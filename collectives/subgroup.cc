@@ -9,6 +9,7 @@
 #include "collectives/fault.h"
 #include "collectives/limits.h"
 #include "collectives/mismatch.h"
+#include "collectives/text.h"
 
 namespace muster::collectives {
 

@@ -16,6 +16,7 @@
 #include "collectives/gpu/tensor_copy.h"
 #include "collectives/host_memory.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 #include "muster/dtype.h"
 
 namespace muster {
@@ -94,13 +95,12 @@ TensorView TensorView::Invalid(absl::Status status) {
 }
 
 absl::Status TensorView::Initialize() {
-  const absl::StatusOr<int64_t> bytes = CheckedBytes(dtype_, shape_);
-  if (!bytes.ok()) return bytes.status();
+  MUSTER_ASSIGN_OR_RETURN(const int64_t bytes, CheckedBytes(dtype_, shape_));
   const auto error = [this](const auto&... what) {
     return absl::InvalidArgumentError(
         absl::StrCat("Tensor ", ToString(dtype_, shape_), " has ", what...));
   };
-  if (data_ == nullptr && *bytes > 0) return error("a null data pointer.");
+  if (data_ == nullptr && bytes > 0) return error("a null data pointer.");
   num_elements_ = 1;
   for (const int64_t size : shape_) num_elements_ *= size;
 
@@ -184,15 +184,13 @@ void TensorView::CheckValuesAre(DType dtype) const {
 
 absl::StatusOr<Tensor> Tensor::Empty(Shape shape, DType dtype,
                                      std::optional<Gpu> gpu) {
-  const absl::StatusOr<int64_t> bytes = CheckedBytes(dtype, shape);
-  if (!bytes.ok()) return bytes.status();
-  if (gpu)
-    return collectives::EmptyOnGpu(std::move(shape), dtype, *bytes, *gpu);
+  MUSTER_ASSIGN_OR_RETURN(const int64_t bytes, CheckedBytes(dtype, shape));
+  if (gpu) return collectives::EmptyOnGpu(std::move(shape), dtype, bytes, *gpu);
   std::shared_ptr<void> memory =
-      collectives::AllocateOnHost(static_cast<size_t>(*bytes));
+      collectives::AllocateOnHost(static_cast<size_t>(bytes));
   if (memory == nullptr) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("Out of memory: cannot allocate ", *bytes, " bytes for ",
+        absl::StrCat("Out of memory: cannot allocate ", bytes, " bytes for ",
                      ToString(dtype, shape), "."));
   }
   void* data = memory.get();
@@ -202,8 +200,7 @@ absl::StatusOr<Tensor> Tensor::Empty(Shape shape, DType dtype,
 absl::StatusOr<Tensor> Tensor::CopyOf(const TensorView& source,
                                       std::optional<Gpu> gpu) {
   if (!source.status().ok()) return source.status();
-  if (absl::Status status = collectives::AwaitStream(source); !status.ok())
-    return status;
+  MUSTER_RETURN_IF_ERROR(collectives::AwaitStream(source));
   return collectives::CloneNow(source, gpu);
 }
 

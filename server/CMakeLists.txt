@@ -15,7 +15,8 @@ muster_library(muster_codecs
   contacts.cc
   wire_message.cc
   frame_codec.cc
-  resolver_codec.cc)
+  resolver_codec.cc
+  wire_enums.cc)
 target_link_libraries(muster_codecs PUBLIC muster_worker muster_daemon_messages)
 
 # Clients' memory, as a daemon holds it.

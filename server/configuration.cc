@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/certificate.h"
 #include "cluster/diagnostic.h"
+#include "collectives/status_macros.h"
 #include "server/network.h"
 #include "server/own_addresses.h"
 
@@ -53,18 +54,18 @@ cluster::Address ListenAddressFor(const cluster::Address& own) {
 
 absl::Status Protect(const cluster::Environment& environment,
                      const cluster::Address& own, DaemonConfig& config) {
-  const absl::StatusOr<cluster::Security> security =
-      cluster::ChooseSecurity(environment, config.spec.security);
-  if (!security.ok()) return security.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      const cluster::Security security,
+      cluster::ChooseSecurity(environment, config.spec.security));
   absl::StatusOr<cluster::SocketAcl> acl =
-      cluster::SocketAcl::Parse(security->socket_users);
+      cluster::SocketAcl::Parse(security.socket_users);
   if (!acl.ok()) return acl.status();
   config.acl = *std::move(acl);
   absl::StatusOr<cluster::Credentials> credentials =
-      cluster::ReadCredentials(environment, *security);
+      cluster::ReadCredentials(environment, security);
   if (!credentials.ok()) return credentials.status();
   config.credentials = *std::move(credentials);
-  if (!security->insecure) config.credentials.local_users = config.acl;
+  if (!security.insecure) config.credentials.local_users = config.acl;
 
   if (const std::optional<cluster::Tls>& tls = config.credentials.tls) {
     const absl::Status serves = cluster::VerifyCertificate(
@@ -75,7 +76,7 @@ absl::Status Protect(const cluster::Environment& environment,
   }
   if (config.listen.IsLoopback()) return absl::OkStatus();
   return cluster::CheckProtection(own.IsLoopback() ? config.listen : own,
-                                  config.credentials, *security);
+                                  config.credentials, security);
 }
 
 }  // namespace
@@ -83,42 +84,33 @@ absl::Status Protect(const cluster::Environment& environment,
 absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
   cluster::Environment environment = flags.ToEnvironment();
   if (!flags.devices.empty()) environment.Set("MUSTER_DEVICES", "");
-  absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
-  if (!found.ok()) return found.status();
+  MUSTER_ASSIGN_OR_RETURN(cluster::Discovery found,
+                          cluster::Discover(environment));
   if (!flags.devices.empty()) {
     absl::StatusOr<cluster::Devices> devices =
         cluster::Devices::Parse(flags.devices);
     if (!devices.ok()) return devices.status();
-    found->spec.devices = *std::move(devices);
+    found.spec.devices = *std::move(devices);
   }
 
   std::optional<cluster::Address> listen;
   if (!flags.listen.empty()) {
-    absl::StatusOr<cluster::Address> parsed =
-        cluster::Address::Parse(flags.listen);
-    if (!parsed.ok()) return parsed.status();
-    listen = *std::move(parsed);
+    MUSTER_ASSIGN_OR_RETURN(listen, cluster::Address::Parse(flags.listen));
     // No other daemon expects this one anywhere else.
-    if (found->source == cluster::kDefaultSource ||
-        (found->launch && found->launch->on_one_host())) {
-      found->spec.workers[0].address = *listen;
+    if (found.source == cluster::kDefaultSource ||
+        (found.launch && found.launch->on_one_host())) {
+      found.spec.workers[0].address = *listen;
     }
   }
 
-  DaemonConfig config{.spec = found->spec, .socket = flags.socket};
-  const absl::StatusOr<cluster::Address> own =
-      TakePlace(*found, environment, config);
-  if (!own.ok()) return own.status();
-  config.listen = listen.value_or(ListenAddressFor(*own));
+  DaemonConfig config{.spec = found.spec, .socket = flags.socket};
+  MUSTER_ASSIGN_OR_RETURN(const cluster::Address own,
+                          TakePlace(found, environment, config));
+  config.listen = listen.value_or(ListenAddressFor(own));
   config.listen.host = config.listen.HostToLookUp();
-  if (absl::Status status = Protect(environment, *own, config); !status.ok()) {
-    return status;
-  }
-  if (absl::Status status =
-          ChooseOwnAddresses(environment, listen.has_value(), config);
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(Protect(environment, own, config));
+  MUSTER_RETURN_IF_ERROR(
+      ChooseOwnAddresses(environment, listen.has_value(), config));
   const absl::StatusOr<std::optional<cluster::Address>> metrics =
       ChooseMetricsAddress(flags.metrics, environment, config.spec,
                            config.index);

@@ -14,6 +14,7 @@
 #include "cluster/stall_clock.h"
 #include "collectives/gpu/gpus.h"
 #include "collectives/gpu/nccl_engine.h"
+#include "collectives/status_macros.h"
 #include "server/bootstrap.h"
 #include "server/local_session.h"
 #include "server/log.h"
@@ -129,8 +130,8 @@ absl::Status Daemon::Listen() {
 
 absl::Status Daemon::Start() {
   const int signals = lifetime_.CatchSignals();
-  if (absl::Status status = OpenGpus(); !status.ok()) return status;
-  if (absl::Status status = Listen(); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(OpenGpus());
+  MUSTER_RETURN_IF_ERROR(Listen());
   loop().Watch(signals, [this] { stopping_ |= !lifetime_.Hold(); });
   loop().SetTick(kTick, [this] { Tick(); });
   if (config_.launch) {
@@ -199,10 +200,9 @@ absl::Status Daemon::TakePlace() {
                                          : spec.workers[config_.index].address)
             .ToString());
   }
-  absl::StatusOr<std::unique_ptr<UnixSocket>> socket =
-      UnixSocket::Bind(config_.socket, /*open_to_all=*/!config_.acl.empty());
-  if (!socket.ok()) return socket.status();
-  socket_ = *std::move(socket);
+  MUSTER_ASSIGN_OR_RETURN(
+      socket_,
+      UnixSocket::Bind(config_.socket, /*open_to_all=*/!config_.acl.empty()));
 
   if (config_.index == (config_.spec.resolver ? kResolverIndex : 0)) {
     resolver_.emplace(loop(), config_.spec, incarnation_);
@@ -210,7 +210,7 @@ absl::Status Daemon::TakePlace() {
   UnixListener::Handlers handlers{
       .grpc = [this](proto::UniqueFd fd) { server_->Adopt(std::move(fd)); }};
   if (config_.index != kResolverIndex) {
-    if (absl::Status status = StartWorker(); !status.ok()) return status;
+    MUSTER_RETURN_IF_ERROR(StartWorker());
     handlers.channel = [this](proto::UniqueFd fd, auto mapping) {
       if (sessions_.size() >= kMostSessions) return;
       sessions_.push_back(std::make_unique<LocalSession>(

@@ -7,8 +7,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "cluster/tls_probe.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 #include "server/log.h"
 
 namespace muster::server {

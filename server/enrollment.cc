@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/spec.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 #include "muster/v1/resolver.pb.h"
 #include "server/methods.h"
 #include "server/wire_message.h"

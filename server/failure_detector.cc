@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::server {
 namespace {

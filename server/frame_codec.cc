@@ -5,9 +5,9 @@
 #include <variant>
 
 #include "cluster/spec.h"
-#include "collectives/fault.h"
 #include "collectives/first_cause.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 #include "muster/v1/peer.pb.h"
 #include "server/call_codec.h"
 #include "server/scratch.h"

@@ -5,8 +5,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "cluster/stall_clock.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 #include "muster/v1/peer.pb.h"
 #include "server/log.h"
 

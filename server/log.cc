@@ -6,7 +6,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "cluster/stderr_writer.h"
-#include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::server {
 namespace {

@@ -12,7 +12,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "collectives/fault.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 #include "server/configuration.h"
 #include "server/daemon.h"
 #include "server/lifetime.h"
@@ -87,10 +88,9 @@ void DefineFlags(CLI::App& app, Flags& flags) {
 }
 
 absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
-  const absl::StatusOr<DaemonConfig> config = Configure(flags);
-  if (!config.ok()) return config.status();
-  ConfigureLog(config->name, flags.quiet);
-  return RunDaemon(*config, lifetime);
+  MUSTER_ASSIGN_OR_RETURN(const DaemonConfig config, Configure(flags));
+  ConfigureLog(config.name, flags.quiet);
+  return RunDaemon(config, lifetime);
 }
 
 void PrepareProcess() {

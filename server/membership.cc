@@ -7,6 +7,7 @@
 #include "cluster/device.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 
 namespace muster::server {
 
@@ -100,7 +101,7 @@ void Membership::Ask(Replica& replica, int min_size, absl::Duration timeout,
   replica.state.min_size = min_size;
   replica.asked = now;
   replica.timeout = timeout;
-  replica.next_warning = now + collectives::kFirstWarning;
+  replica.warning = collectives::WarningTimer(now);
   SendReport();
 }
 
@@ -210,8 +211,7 @@ void Membership::Tick(absl::Time now) {
                                    FormatSeconds(replica->timeout), "."),
                       now));
       replica->repeats = false;
-    } else if (now >= replica->next_warning) {
-      replica->next_warning = now + collectives::kNextWarning;
+    } else if (replica->warning.IsDue(now)) {
       const absl::Status warning =
           ExplainWait(*replica,
                       absl::StrCat(call, " has waited ",
@@ -226,7 +226,7 @@ void Membership::Tick(absl::Time now) {
 
 void Membership::ExtendTimeout(int device, absl::Duration by) {
   replicas_[device]->timeout += by;
-  replicas_[device]->next_warning += by;
+  replicas_[device]->warning.Postpone(by);
 }
 
 void Membership::SendReport(bool with_view) {

@@ -18,6 +18,7 @@
 #include "cluster/stall_clock.h"
 #include "cluster/view.h"
 #include "collectives/limits.h"
+#include "collectives/warning_timer.h"
 #include "server/network.h"
 
 namespace muster::server {
@@ -56,7 +57,7 @@ class Membership {
     // Of its wait for an epoch.
     absl::Time asked;
     absl::Duration timeout;
-    absl::Time next_warning;
+    collectives::WarningTimer warning;
     // Whether it has repeated its request, and is not answered until Confirm.
     bool repeats = false;
   };

@@ -17,8 +17,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "collectives/fault.h"
 #include "collectives/flight_recorder.h"
+#include "collectives/text.h"
 #include "server/log.h"
 #include "server/straggler_set.h"
 

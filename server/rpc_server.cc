@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/status_macros.h"
 #include "muster/v1/peer.grpc.pb.h"
 #include "muster/v1/resolver.grpc.pb.h"
 #include "muster/v1/worker.grpc.pb.h"
@@ -163,8 +164,7 @@ class Server final
 
   // On any thread.
   WatchOrRefusal Admit(grpc::ServerContextBase& call, Caller caller) {
-    if (absl::Status verdict = authenticator_.Check(call); !verdict.ok())
-      return verdict;
+    MUSTER_RETURN_IF_ERROR(authenticator_.Check(call));
     const std::optional<TcpConnection> tcp = connections_.Find(call.peer());
     if (!tcp) return std::unique_ptr<ReceiveLimit::Watch>();
     return std::make_unique<ReceiveLimit::Watch>(limit_, *tcp, call.c_call(),
@@ -255,10 +255,9 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
   // A link that closed before it was found stalled would look like a death.
   const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(
       std::max(kLeastKeepalive, 2 * heartbeat_timeout)));
-  absl::StatusOr<std::vector<proto::UniqueFd>> sockets =
-      ListenOnTcp(address, keepalive_ms);
-  if (!sockets.ok()) return sockets.status();
-  auto server = std::make_unique<Server>(*std::move(sockets), credentials,
+  MUSTER_ASSIGN_OR_RETURN(std::vector<proto::UniqueFd> sockets,
+                          ListenOnTcp(address, keepalive_ms));
+  auto server = std::make_unique<Server>(std::move(sockets), credentials,
                                          std::move(handlers));
   if (!server->Listen(keepalive_ms)) {
     return absl::UnavailableError(

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/device.h"
 #include "collectives/limits.h"
+#include "collectives/status_macros.h"
 #include "server/call_codec.h"
 #include "server/gpu/gpu_shares.h"
 #include "server/log.h"
@@ -137,12 +138,11 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
 }
 
 absl::Status Session::Attach(const v1::Attach& attach) {
-  const absl::StatusOr<absl::Duration> timeout =
-      DecodeTimeout(attach.timeout_seconds());
-  if (!timeout.ok()) return timeout.status();
+  MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
+                          DecodeTimeout(attach.timeout_seconds()));
   if (attach.pulses()) SendPulse();
   const absl::StatusOr<int> device =
-      worker_.Attach({attach.device(), attach.host(), attach.pid(), *timeout},
+      worker_.Attach({attach.device(), attach.host(), attach.pid(), timeout},
                      *this, loop_.now());
   if (device.ok()) {
     device_ = *device;
@@ -166,7 +166,7 @@ absl::Status Session::CheckUnused(uint64_t id) {
 }
 
 absl::Status Session::Submit(const v1::Call& call, Bytes data) {
-  if (absl::Status status = CheckUnused(call.id()); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(CheckUnused(call.id()));
   collectives::Submission submission{.descriptor = Decode(call.call()),
                                      .group = call.group(),
                                      .asynchronous = call.asynchronous()};
@@ -227,7 +227,7 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
   const uint64_t id = open.id();
   const absl::StatusOr<absl::Duration> timeout =
       DecodeTimeout(open.timeout_seconds());
-  if (absl::Status status = CheckUnused(id); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(CheckUnused(id));
   SubgroupRequest request{
       .spec = {.parent = open.group(),
                .ranks = {open.ranks().begin(), open.ranks().end()},
@@ -270,9 +270,8 @@ absl::Status Session::Locate(const v1::Place& place,
 }
 
 absl::Status Session::Reform(const v1::Reform& reform) {
-  const absl::StatusOr<absl::Duration> timeout =
-      DecodeTimeout(reform.timeout_seconds());
-  if (!timeout.ok()) return timeout.status();
+  MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
+                          DecodeTimeout(reform.timeout_seconds()));
   if (reform.min_size() < 0) {
     return absl::InvalidArgumentError("A Reform came with a negative size.");
   }
@@ -280,9 +279,9 @@ absl::Status Session::Reform(const v1::Reform& reform) {
     OnJoined(absl::CancelledError("A later Reform took its place."));
   state_ = State::kReforming;
   if (reform.repeats()) {
-    worker_.RepeatReform(*device_, reform.min_size(), *timeout, loop_.now());
+    worker_.RepeatReform(*device_, reform.min_size(), timeout, loop_.now());
   } else {
-    worker_.Reform(*device_, reform.min_size(), *timeout, loop_.now());
+    worker_.Reform(*device_, reform.min_size(), timeout, loop_.now());
   }
   return absl::OkStatus();
 }

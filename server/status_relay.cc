@@ -8,8 +8,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/stall_clock.h"
-#include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 #include "server/dialer.h"
 #include "server/network.h"
 #include "server/wire_message.h"
@@ -24,9 +25,9 @@ constexpr size_t kMostQueries = size_t{4} * cluster::kMaxWorkers;
 absl::StatusOr<int> IndexOfDaemon(const cluster::ClusterSpec& spec,
                                   const std::string& task) {
   if (task == "resolver" && spec.resolver) return kResolverIndex;
-  const absl::StatusOr<cluster::Task> parsed = cluster::Task::Parse(task);
-  if (!parsed.ok()) return parsed.status();
-  return spec.IndexOf(*parsed);
+  MUSTER_ASSIGN_OR_RETURN(const cluster::Task parsed,
+                          cluster::Task::Parse(task));
+  return spec.IndexOf(parsed);
 }
 
 }  // namespace

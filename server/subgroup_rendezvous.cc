@@ -7,6 +7,7 @@
 #include "collectives/fault.h"
 #include "collectives/mismatch.h"
 #include "collectives/stall_inspector.h"
+#include "collectives/text.h"
 
 namespace muster::server {
 namespace {
@@ -77,8 +78,8 @@ void SubgroupRendezvous::Ask(int device, collectives::WorldRank rank,
                            cluster::kMaxJoinRequests, " group keys at once."),
               {ToInt(rank)}));
   }
-  waiters_.push_back({device, rank, std::move(request), now,
-                      now + collectives::kFirstWarning});
+  waiters_.push_back(
+      {device, rank, std::move(request), now, collectives::WarningTimer(now)});
   Announce(device);
 }
 
@@ -208,8 +209,7 @@ bool SubgroupRendezvous::ServeJoinRequest(Waiter& waiter, absl::Time now) {
 
   if (!error.ok()) {
     Tell(waiter, error, now);
-  } else if (now >= waiter.next_warning) {
-    waiter.next_warning = now + collectives::kNextWarning;
+  } else if (waiter.warning.IsDue(now)) {
     request.buffers->Warn(
         ExplainWait(waiter, absl::StrCat(name, " has waited ",
                                          FormatSeconds(waited), ":"))

@@ -19,6 +19,7 @@
 #include "collectives/call_buffers.h"
 #include "collectives/group_table.h"
 #include "collectives/limits.h"
+#include "collectives/warning_timer.h"
 #include "server/membership.h"
 
 namespace muster::server {
@@ -59,7 +60,7 @@ class SubgroupRendezvous {
     collectives::WorldRank rank{};
     SubgroupRequest request;
     absl::Time asked;
-    absl::Time next_warning;
+    collectives::WarningTimer warning;
     // When it stops waiting for another attempt, or is told of its refusal.
     absl::Time patience_ends;
     absl::Status refusal;

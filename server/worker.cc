@@ -8,6 +8,7 @@
 #include "cluster/resolver.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/text.h"
 
 namespace muster::server {
 namespace {

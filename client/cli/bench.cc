@@ -24,6 +24,7 @@
 #include "collectives/gpu/tensor_copy.h"
 #include "collectives/kernels.h"
 #include "collectives/limits.h"
+#include "collectives/status_macros.h"
 #include "muster/group.h"
 
 namespace muster::cli {
@@ -81,9 +82,8 @@ absl::StatusOr<Settings> ParseSettings(const BenchFlags& flags) {
                        .hint = *hint,
                        .iterations = flags.iterations};
   for (const absl::string_view text : absl::StrSplit(flags.sizes, ',')) {
-    const absl::StatusOr<int64_t> bytes = ParseSize(text);
-    if (!bytes.ok()) return bytes.status();
-    settings.lengths.push_back((*bytes - 1) / SizeOf(*dtype) + 1);
+    MUSTER_ASSIGN_OR_RETURN(const int64_t bytes, ParseSize(text));
+    settings.lengths.push_back((bytes - 1) / SizeOf(*dtype) + 1);
   }
   return settings;
 }
@@ -107,8 +107,8 @@ class Benchmark {
   }
 
   absl::StatusOr<BenchRow> Measure(int64_t length) {
-    const absl::StatusOr<Tensor> input = Allocate(length, settings_.dtype);
-    if (!input.ok()) return input.status();
+    MUSTER_ASSIGN_OR_RETURN(const Tensor input,
+                            Allocate(length, settings_.dtype));
     const DType result_dtype = expected_.front().dtype();
     const absl::StatusOr<Tensor> output =
         !settings_.gather && result_dtype == settings_.dtype
@@ -122,20 +122,16 @@ class Benchmark {
     const int warm_up = std::max(2, iterations / 10);
     std::vector<double> seconds;
     for (int round = 0; round < warm_up + iterations; ++round) {
-      if (absl::Status status = Fill(*input, round); !status.ok())
-        return status;
-      const absl::StatusOr<double> time = TimeCall(*input, *output);
-      if (!time.ok()) return time.status();
-      if (absl::Status status = Check(*output, round); !status.ok()) {
-        return status;
-      }
-      if (round >= warm_up) seconds.push_back(*time);
+      MUSTER_RETURN_IF_ERROR(Fill(input, round));
+      MUSTER_ASSIGN_OR_RETURN(const double time, TimeCall(input, *output));
+      MUSTER_RETURN_IF_ERROR(Check(*output, round));
+      if (round >= warm_up) seconds.push_back(time);
     }
-    const absl::StatusOr<Tensor> slowest = group_.AllReduce(
-        seconds,
-        {.op = ReduceOp::kMax, .out = Tensor(seconds), .name = "times"});
-    if (!slowest.ok()) return slowest.status();
-    return Summarize(settings_.gather, group_.size(), input->num_bytes(),
+    MUSTER_ASSIGN_OR_RETURN(const Tensor slowest,
+                            group_.AllReduce(seconds, {.op = ReduceOp::kMax,
+                                                       .out = Tensor(seconds),
+                                                       .name = "times"}));
+    return Summarize(settings_.gather, group_.size(), input.num_bytes(),
                      std::move(seconds));
   }
 
@@ -160,7 +156,7 @@ class Benchmark {
     const GatherOptions gather = {.out = output, .hint = settings_.hint};
     const ReduceOptions reduce = {
         .op = settings_.op, .out = output, .hint = settings_.hint};
-    if (absl::Status status = group_.Barrier(); !status.ok()) return status;
+    MUSTER_RETURN_IF_ERROR(group_.Barrier());
     const auto start = std::chrono::steady_clock::now();
     const absl::StatusOr<Tensor> result = settings_.gather
                                               ? group_.AllGather(input, gather)
@@ -168,7 +164,7 @@ class Benchmark {
     const std::chrono::duration<double> time =
         std::chrono::steady_clock::now() - start;
     if (!result.ok()) return result.status();
-    if (absl::Status status = group_.Barrier(); !status.ok()) return status;
+    MUSTER_RETURN_IF_ERROR(group_.Barrier());
     return time.count();
   }
 
@@ -200,23 +196,21 @@ class Benchmark {
 };
 
 absl::Status RunAsReplica(const BenchFlags& flags, const Settings& settings) {
-  absl::StatusOr<Group> group = Group::Connect();
-  if (!group.ok()) return group.status();
-  const bool on_gpu = group->gpu().has_value();
-  const bool table = group->rank() == 0 && !flags.json;
+  MUSTER_ASSIGN_OR_RETURN(Group group, Group::Connect());
+  const bool on_gpu = group.gpu().has_value();
+  const bool table = group.rank() == 0 && !flags.json;
   absl::Status printed;
-  if (table) printed = Print(FormatBenchHeading(flags, group->size(), on_gpu));
+  if (table) printed = Print(FormatBenchHeading(flags, group.size(), on_gpu));
 
-  Benchmark benchmark(settings, *group);
+  Benchmark benchmark(settings, group);
   std::vector<BenchRow> rows;
   for (const int64_t length : settings.lengths) {
-    const absl::StatusOr<BenchRow> row = benchmark.Measure(length);
-    if (!row.ok()) return row.status();
-    rows.push_back(*row);
-    if (table) printed.Update(Print(FormatBenchRow(*row)));
+    MUSTER_ASSIGN_OR_RETURN(const BenchRow row, benchmark.Measure(length));
+    rows.push_back(row);
+    if (table) printed.Update(Print(FormatBenchRow(row)));
   }
-  if (group->rank() == 0 && flags.json) {
-    printed = Print(FormatBenchJson(flags, group->size(), on_gpu, rows));
+  if (group.rank() == 0 && flags.json) {
+    printed = Print(FormatBenchJson(flags, group.size(), on_gpu, rows));
   }
   return printed;
 }

@@ -25,7 +25,8 @@
 #include "cluster/credentials.h"
 #include "cluster/diagnostic.h"
 #include "cluster/small_file.h"
-#include "collectives/fault.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 #include "proto/unique_fd.h"
 
 namespace muster::cli {
@@ -131,15 +132,14 @@ absl::StatusOr<cluster::KeyPair> OpenAuthority(const Path& folder) {
 
 absl::Status Issue(const cluster::KeyPair& authority, const Path& folder,
                    int days) {
-  const absl::StatusOr<absl::Time> limit =
-      cluster::ExpiryOf(authority.certificate);
-  if (!limit.ok()) return limit.status();
-  const absl::Time expiry = std::min(absl::Now() + days * kDay, *limit);
-  const absl::StatusOr<cluster::KeyPair> issued =
-      cluster::IssueCertificate(authority, folder.filename(), expiry);
-  if (!issued.ok()) return issued.status();
+  MUSTER_ASSIGN_OR_RETURN(const absl::Time limit,
+                          cluster::ExpiryOf(authority.certificate));
+  const absl::Time expiry = std::min(absl::Now() + days * kDay, limit);
+  MUSTER_ASSIGN_OR_RETURN(
+      const cluster::KeyPair issued,
+      cluster::IssueCertificate(authority, folder.filename(), expiry));
   absl::Status status = cluster::VerifyCertificate(
-      issued->certificate, authority.certificate, cluster::TlsRole::kServer);
+      issued.certificate, authority.certificate, cluster::TlsRole::kServer);
   if (!status.ok()) {
     return absl::FailedPreconditionError(
         absl::StrCat("The new certificate would be refused, since it ",
@@ -149,8 +149,8 @@ absl::Status Issue(const cluster::KeyPair& authority, const Path& folder,
   if (status.ok()) {
     status =
         Replace({{folder / cluster::kAuthorityFile, authority.certificate},
-                 {folder / cluster::kKeyFile, issued->key, kSecret},
-                 {folder / cluster::kCertificateFile, issued->certificate}});
+                 {folder / cluster::kKeyFile, issued.key, kSecret},
+                 {folder / cluster::kCertificateFile, issued.certificate}});
   }
   if (!status.ok()) return status;
   return Print(absl::StrCat(

@@ -6,7 +6,7 @@
 #include <cerrno>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::cli {
 

@@ -6,6 +6,7 @@
 #include "absl/time/time.h"
 #include "client/daemon_address.h"
 #include "client/worker_status.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cli {
 namespace {
@@ -28,15 +29,15 @@ std::vector<absl::StatusOr<v1::WorkerStatus>> AskWorkers(
 
 absl::StatusOr<std::vector<int>> DeviceCounts(const client::Daemons& daemons,
                                               int self) {
-  const absl::StatusOr<v1::WorkerStatus> status =
+  MUSTER_ASSIGN_OR_RETURN(
+      const v1::WorkerStatus status,
       client::GetWorkerStatus(
           {client::NearestWayTo(
               daemons.spec().workers[self].address.ToString())},
           kQueryTimeout, daemons.credentials())
-          .front();
-  if (!status.ok()) return status.status();
+          .front());
   std::vector<int> counts;
-  for (const auto& peer : status->workers()) counts.push_back(peer.devices());
+  for (const auto& peer : status.workers()) counts.push_back(peer.devices());
   counts.resize(daemons.spec().workers.size());
   return counts;
 }

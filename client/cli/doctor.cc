@@ -26,6 +26,7 @@
 #include "cluster/job_size.h"
 #include "collectives/gpu/cuda_library.h"
 #include "collectives/gpu/nccl_library.h"
+#include "collectives/status_macros.h"
 
 namespace muster::cli {
 namespace {
@@ -61,14 +62,15 @@ std::optional<int> CheckTask(const cluster::Discovery& found,
 
 absl::StatusOr<std::string> AskVersion(const std::string& program) {
   constexpr int kPatienceMilliseconds = 10'000;
-  absl::StatusOr<client::Pipe> pipe = client::Pipe::Create();
-  if (!pipe.ok()) return pipe.status();
-  const absl::StatusOr<client::Process> process = client::Process::Start(
-      {.command = {program, "--version"},
-       .descriptors = {client::kDevNull, pipe->writer.get(), STDERR_FILENO}});
-  if (!process.ok()) return process.status();
-  pipe->writer = {};
-  pollfd watched = {.fd = pipe->reader.get(), .events = POLLIN};
+  MUSTER_ASSIGN_OR_RETURN(client::Pipe pipe, client::Pipe::Create());
+  MUSTER_ASSIGN_OR_RETURN(
+      const client::Process process,
+      client::Process::Start(
+          {.command = {program, "--version"},
+           .descriptors = {client::kDevNull, pipe.writer.get(),
+                           STDERR_FILENO}}));
+  pipe.writer = {};
+  pollfd watched = {.fd = pipe.reader.get(), .events = POLLIN};
   std::array<char, 128> line = {};
   if (poll(&watched, 1, kPatienceMilliseconds) != 1 ||
       read(watched.fd, line.data(), line.size() - 1) <= 0) {
@@ -177,8 +179,7 @@ void CheckInterface(const cluster::Environment& environment,
 }
 
 void CheckGpus(const cluster::Devices& devices, Findings& findings) {
-  const absl::StatusOr<const collectives::Cuda*> cuda =
-      collectives::Cuda::Load();
+  const absl::StatusOr<const collectives::Cuda*> cuda = collectives::LoadCuda();
   if (!cuda.ok() && devices.gpus.empty()) {
     return findings.Pass("gpus", absl::StrCat("none is asked for, nor usable: ",
                                               cuda.status().message()));
@@ -198,8 +199,7 @@ void CheckGpus(const cluster::Devices& devices, Findings& findings) {
   } else {
     findings.Pass("gpus", absl::StrCat("CUDA sees ", count));
   }
-  const absl::StatusOr<const collectives::Nccl*> nccl =
-      collectives::Nccl::Load();
+  const absl::StatusOr<const collectives::Nccl*> nccl = collectives::LoadNccl();
   if (nccl.ok()) {
     const int version = (*nccl)->version();
     findings.Pass(

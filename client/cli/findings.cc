@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::cli {
 

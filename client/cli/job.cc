@@ -24,7 +24,8 @@
 #include "client/cli/output_forwarder.h"
 #include "client/cli/reaper.h"
 #include "client/process.h"
-#include "collectives/fault.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 
 namespace muster::cli {
 namespace {
@@ -188,9 +189,8 @@ absl::Status Job::Spawn(Replica& replica) {
   const absl::StatusOr<proto::UniqueFd> out =
       forwarder_.Open(STDOUT_FILENO, flags_.prefix ? prefix : "");
   if (!out.ok()) return out.status();
-  const absl::StatusOr<proto::UniqueFd> err =
-      forwarder_.Open(STDERR_FILENO, prefix);
-  if (!err.ok()) return err.status();
+  MUSTER_ASSIGN_OR_RETURN(const proto::UniqueFd err,
+                          forwarder_.Open(STDERR_FILENO, prefix));
 
   std::vector<std::string> command = flags_.command;
   for (std::string& word : command) {
@@ -199,7 +199,7 @@ absl::Status Job::Spawn(Replica& replica) {
   absl::StatusOr<client::Process> process = client::Process::Start(
       {.command = std::move(command),
        .environment = EnvironmentOf(replica),
-       .descriptors = {client::kDevNull, out->get(), err->get()}});
+       .descriptors = {client::kDevNull, out->get(), err.get()}});
   if (!process.ok()) return process.status();
   replica.process = *std::move(process);
   return absl::OkStatus();

@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "client/npy.h"
 #include "client/output_file.h"
+#include "collectives/status_macros.h"
 #include "proto/unique_fd.h"
 
 namespace muster::cli {
@@ -45,12 +46,13 @@ absl::StatusOr<StepReports> ExchangeReports(const Writers& writers,
   const std::string text = path + '\0' + std::string(own.message());
   const std::vector<uint8_t> bytes(text.begin(), text.end());
   std::vector<int64_t> sizes;
-  const absl::StatusOr<Tensor> all = writers.group.AllGather(
-      TensorView(bytes), {.name = step, .sizes = &sizes});
-  if (!all.ok()) return all.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      const Tensor all,
+      writers.group.AllGather(TensorView(bytes),
+                              {.name = step, .sizes = &sizes}));
 
   StepReports reports;
-  const char* next = reinterpret_cast<const char*>(all->data());
+  const char* next = reinterpret_cast<const char*>(all.data());
   for (const int64_t size : sizes) {
     const std::pair<std::string, std::string> parts =
         absl::StrSplit(absl::string_view(next, size), absl::MaxSplits('\0', 1));

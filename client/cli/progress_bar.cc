@@ -9,7 +9,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "client/cli/console.h"
-#include "client/environment.h"
+#include "cluster/environment.h"
 
 namespace muster::cli {
 namespace {
@@ -19,7 +19,7 @@ constexpr absl::Duration kRedrawPeriod = absl::Milliseconds(100);
 constexpr int kWidth = 30;
 
 bool IsWatched() {
-  const std::string setting = client::EnvironmentVariable("MUSTER_PROGRESS");
+  const std::string setting = cluster::GetVariable("MUSTER_PROGRESS");
   return setting.empty() ? isatty(STDERR_FILENO) == 1 : setting == "1";
 }
 

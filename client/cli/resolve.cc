@@ -11,7 +11,7 @@
 #include "client/cli/console.h"
 #include "cluster/discovery.h"
 #include "cluster/job_size.h"
-#include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::cli {
 namespace {

@@ -21,14 +21,15 @@
 #include "client/cli/job.h"
 #include "client/cli/reaper.h"
 #include "client/daemons.h"
-#include "client/environment.h"
 #include "client/process.h"
 #include "client/timeout.h"
 #include "cluster/credentials.h"
 #include "cluster/devices.h"
 #include "cluster/discovery.h"
+#include "cluster/environment.h"
 #include "cluster/job_size.h"
-#include "collectives/fault.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 
 namespace muster::cli {
 namespace {
@@ -38,13 +39,13 @@ absl::StatusOr<std::vector<cluster::Devices>> ParseDeviceLists(
     const RunFlags& flags) {
   std::vector<cluster::Devices> lists;
   const std::string all = flags.devices.empty()
-                              ? client::EnvironmentVariable("MUSTER_DEVICES")
+                              ? cluster::GetVariable("MUSTER_DEVICES")
                               : flags.devices;
   if (all.empty()) return lists;
   for (const absl::string_view text : absl::StrSplit(all, ';')) {
-    absl::StatusOr<cluster::Devices> devices = cluster::Devices::Parse(text);
-    if (!devices.ok()) return devices.status();
-    lists.push_back(*std::move(devices));
+    MUSTER_ASSIGN_OR_RETURN(cluster::Devices devices,
+                            cluster::Devices::Parse(text));
+    lists.push_back(std::move(devices));
   }
   const int workers = flags.workers.value_or(1);
   if (lists.size() == 1 || std::ssize(lists) == workers) return lists;
@@ -71,9 +72,8 @@ int RunLocalCluster(const RunFlags& flags,
            .credentials = *std::move(credentials)});
   if (!daemons.ok()) return Fail(daemons.status());
 
-  Placement placement = {
-      .world_size = (*daemons)->size(),
-      .master_port = client::EnvironmentVariable("MASTER_PORT")};
+  Placement placement = {.world_size = (*daemons)->size(),
+                         .master_port = cluster::GetVariable("MASTER_PORT")};
   if (placement.master_port.empty()) {
     // Released at once, since not every server sets SO_REUSEADDR.
     const auto port = client::ReservedPort::Create();
@@ -198,7 +198,7 @@ int RunOneWorker(const RunFlags& flags, const cluster::Environment& environment,
       .first_rank =
           std::accumulate(counts->begin(), counts->begin() + *self, 0),
       .world_size = std::accumulate(counts->begin(), counts->end(), 0),
-      .master_port = client::EnvironmentVariable("MASTER_PORT")};
+      .master_port = cluster::GetVariable("MASTER_PORT")};
   if (placement.master_port.empty()) {
     placement.master_port = absl::StrCat(DeriveMasterPort(spec));
   }

@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::cli {
 namespace {

@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/trace_timeline.h"
-#include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::cli {
 namespace {

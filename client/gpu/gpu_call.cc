@@ -5,6 +5,7 @@
 #include "cluster/stall_clock.h"
 #include "collectives/gpu/tensor_copy.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -92,9 +93,8 @@ absl::Status GpuCall::TakeResources() {
   if (!staging.ok()) return staging.status();
   resources_.staging = *std::move(staging);
   while (resources_.events.size() < streams_.size()) {
-    const absl::StatusOr<GpuIpcCache::Event> event = cache_.TakeEvent();
-    if (!event.ok()) return event.status();
-    resources_.events.push_back(*event);
+    MUSTER_ASSIGN_OR_RETURN(const GpuIpcCache::Event event, cache_.TakeEvent());
+    resources_.events.push_back(event);
   }
   return absl::OkStatus();
 }
@@ -148,15 +148,12 @@ absl::Status GpuCall::AddOutputs(const v1::Outcome& outcome, uint64_t call,
   for (const v1::TensorSpec& spec : outcome.outputs()) {
     specs.push_back({static_cast<DType>(spec.dtype()),
                      {spec.shape().begin(), spec.shape().end()}});
-    const absl::StatusOr<int64_t> bytes = CheckedBytes(specs.back());
-    if (!bytes.ok()) return bytes.status();
-    result_regions_.push_back({AlignedForGpu(end), *bytes});
-    end = AlignedForGpu(end) + *bytes;
+    MUSTER_ASSIGN_OR_RETURN(const int64_t bytes, CheckedBytes(specs.back()));
+    result_regions_.push_back({AlignedForGpu(end), bytes});
+    end = AlignedForGpu(end) + bytes;
   }
-  const absl::StatusOr<Tensor> memory =
-      Tensor::Empty({end}, DType::kUInt8, Gpu{gpu_});
-  if (!memory.ok()) return memory.status();
-  results_ = *memory;
+  MUSTER_ASSIGN_OR_RETURN(results_,
+                          Tensor::Empty({end}, DType::kUInt8, Gpu{gpu_}));
   const auto owner = std::make_shared<const Tensor>(results_);
   for (size_t i = 0; i < specs.size(); ++i) {
     const Tensor result(results_.mutable_data() + result_regions_[i].offset,
@@ -195,17 +192,16 @@ absl::Status GpuCall::Complete(CallTensors& tensors) {
   if (tensors.keeps_input || std::none_of(outputs_.begin(), outputs_.end(),
                                           std::mem_fn(&Piece::staged)))
     return absl::OkStatus();
-  const absl::StatusOr<Gpu> stream = cuda_.CopyStream(gpu_);
-  if (!stream.ok()) return stream.status();
+  MUSTER_ASSIGN_OR_RETURN(const Gpu stream, cuda_.CopyStream(gpu_));
   absl::Status status;
   for (const Piece& output : outputs_) {
     if (!output.staged()) continue;
     const TensorView& view = output.view;
     const Tensor target(const_cast<std::byte*>(view.data()), view.dtype(),
                         view.shape(), view.strides());
-    status.Update(EnqueueCopy(cuda_, StagedCopyOf(output), target, *stream));
+    status.Update(EnqueueCopy(cuda_, StagedCopyOf(output), target, stream));
   }
-  status.Update(cuda_.Synchronize(*stream));
+  status.Update(cuda_.Synchronize(stream));
   return status;
 }
 

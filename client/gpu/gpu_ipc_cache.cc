@@ -4,6 +4,8 @@
 #include <bit>
 #include <thread>
 
+#include "collectives/status_macros.h"
+
 namespace muster::client {
 
 using collectives::Address;
@@ -182,19 +184,18 @@ absl::StatusOr<GpuIpcCache::Event> GpuIpcCache::TakeEvent() {
     idle_events_.pop_back();
     return idle;
   }
-  const absl::StatusOr<collectives::Cuda::Event> event =
-      cuda_.CreateEvent(gpu_);
-  if (!event.ok()) return event.status();
-  all_events_.push_back(*event);
-  const absl::StatusOr<std::string> handle = cuda_.ExportEvent(gpu_, *event);
-  if (!handle.ok()) return handle.status();
+  MUSTER_ASSIGN_OR_RETURN(const collectives::Cuda::Event event,
+                          cuda_.CreateEvent(gpu_));
+  all_events_.push_back(event);
+  MUSTER_ASSIGN_OR_RETURN(const std::string handle,
+                          cuda_.ExportEvent(gpu_, event));
   connection_.mutex.AssertHeld();
   const uint64_t id = connection_.NewId();
   v1::Request request;
   request.mutable_share_gpu()->set_id(id);
-  request.mutable_share_gpu()->set_event_handle(*handle);
+  request.mutable_share_gpu()->set_event_handle(handle);
   connection_.Send(request);
-  return Event{id, *event};
+  return Event{id, event};
 }
 
 void GpuIpcCache::SendUnshare(uint64_t id) {

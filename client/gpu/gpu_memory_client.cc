@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/stderr_writer.h"
 #include "collectives/gpu/tensor_copy.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -35,8 +36,7 @@ void WarnOfHostPath(const std::string& device, const absl::Status& reason) {
 std::unique_ptr<GpuMemoryClient> GpuMemoryClient::Open(
     Connection& connection, const v1::Joined& joined) {
   connection.mutex.AssertHeld();
-  const absl::StatusOr<const collectives::Cuda*> cuda =
-      collectives::Cuda::Load();
+  const absl::StatusOr<const collectives::Cuda*> cuda = collectives::LoadCuda();
   const absl::StatusOr<int> gpu =
       cuda.ok() ? (*cuda)->FindGpu(joined.gpu_bus_id()) : cuda.status();
   if (gpu.ok())
@@ -53,9 +53,9 @@ absl::StatusOr<GpuMemoryClient::Buffer> GpuMemoryClient::Borrow(int64_t bytes) {
   request.mutable_allocate()->set_buffer(id);
   request.mutable_allocate()->set_bytes(bytes);
   connection_.Send(request);
-  const absl::StatusOr<std::string> handle = connection_.AwaitShared(id);
-  if (!handle.ok()) return handle.status();
-  return cache_.Borrow(id, *handle, bytes);
+  MUSTER_ASSIGN_OR_RETURN(const std::string handle,
+                          connection_.AwaitShared(id));
+  return cache_.Borrow(id, handle, bytes);
 }
 
 // IPC may not work though both see the GPU, as from another container. The
@@ -78,21 +78,19 @@ absl::StatusOr<Tensor> GpuMemoryClient::Empty(const Shape& shape, DType dtype,
                                               int64_t bytes) {
   const bool shares = bytes > 0 && CanShare();
   if (const MutexLock lock(connection_.mutex); shares) {
-    const absl::StatusOr<Buffer> buffer = Borrow(bytes);
-    if (!buffer.ok()) return buffer.status();
-    return Tensor(collectives::PointerTo((*buffer)->base), dtype, shape, {},
-                  *buffer)
+    MUSTER_ASSIGN_OR_RETURN(const Buffer buffer, Borrow(bytes));
+    return Tensor(collectives::PointerTo(buffer->base), dtype, shape, {},
+                  buffer)
         .On(Gpu{gpu()});
   } else if (!connection_.error().ok()) {
     return connection_.error();
   }
   absl::StatusOr<Tensor> own = Tensor::Empty(shape, dtype, Gpu{gpu()});
   if (!own.ok() || bytes == 0) return own;
-  const absl::StatusOr<Gpu> stream = cuda().CopyStream(gpu());
-  if (!stream.ok()) return stream.status();
+  MUSTER_ASSIGN_OR_RETURN(const Gpu stream, cuda().CopyStream(gpu()));
   absl::Status status =
-      cuda().Zero(collectives::AddressOf(own->data()), bytes, *stream);
-  status.Update(cuda().Synchronize(*stream));
+      cuda().Zero(collectives::AddressOf(own->data()), bytes, stream);
+  status.Update(cuda().Synchronize(stream));
   if (!status.ok()) return status;
   return own;
 }

@@ -4,6 +4,7 @@
 
 #include "absl/memory/memory.h"
 #include "collectives/gpu/tensor_copy.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 
@@ -13,18 +14,13 @@ absl::StatusOr<std::unique_ptr<HostStagedCall>> HostStagedCall::Begin(
   auto call = absl::WrapUnique(new HostStagedCall(client, inputs, outputs));
   for (TensorView& input : call->inputs_) {
     if (!reads || !input.gpu()) continue;
-    absl::StatusOr<Tensor> copy = Tensor::CopyOf(input);
-    if (!copy.ok()) return copy.status();
-    input = *std::move(copy);
+    MUSTER_ASSIGN_OR_RETURN(input, Tensor::CopyOf(input));
   }
   for (Tensor& output : call->outputs_) {
     if (!output.gpu()) continue;
-    if (absl::Status status = collectives::AwaitStream(output); !status.ok())
-      return status;
-    absl::StatusOr<Tensor> stand_in =
-        Tensor::Empty(output.shape(), output.dtype());
-    if (!stand_in.ok()) return stand_in.status();
-    output = *std::move(stand_in);
+    MUSTER_RETURN_IF_ERROR(collectives::AwaitStream(output));
+    MUSTER_ASSIGN_OR_RETURN(output,
+                            Tensor::Empty(output.shape(), output.dtype()));
   }
   return call;
 }
@@ -41,9 +37,7 @@ absl::Status HostStagedCall::Complete(CallTensors& tensors) {
       if (!result.ok()) return result.status();
       results_.push_back(*std::move(result));
     } else if (!tensors.keeps_input && results_[i].gpu()) {
-      if (absl::Status status = collectives::CopyNow(output, results_[i]);
-          !status.ok())
-        return status;
+      MUSTER_RETURN_IF_ERROR(collectives::CopyNow(output, results_[i]));
     }
     tensors.outputs.Add(results_[i]);
   }

@@ -12,13 +12,14 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/connect.h"
-#include "client/environment.h"
+#include "client/find_worker.h"
 #include "client/host_daemon.h"
 #include "client/interruption.h"
 #include "client/timeout.h"
 #include "cluster/device.h"
+#include "cluster/environment.h"
 #include "collectives/gpu/cuda_library.h"
+#include "collectives/status_macros.h"
 
 namespace muster::client {
 namespace {
@@ -61,13 +62,12 @@ absl::StatusOr<std::vector<int>> ParseSlots(
   if (names.empty()) return Range(devices.size());
   std::vector<int> slots;
   for (const std::string& name : names) {
-    const absl::StatusOr<int> slot = ParseDevice(name, worker, devices);
-    if (!slot.ok()) return slot.status();
-    if (std::count(slots.begin(), slots.end(), *slot) > 0) {
+    MUSTER_ASSIGN_OR_RETURN(const int slot, ParseDevice(name, worker, devices));
+    if (std::count(slots.begin(), slots.end(), slot) > 0) {
       return absl::InvalidArgumentError(
-          absl::StrCat("The devices name ", devices.NameOf(*slot), " twice."));
+          absl::StrCat("The devices name ", devices.NameOf(slot), " twice."));
     }
-    slots.push_back(*slot);
+    slots.push_back(slot);
   }
   std::sort(slots.begin(), slots.end());
   return slots;
@@ -79,11 +79,10 @@ absl::StatusOr<cluster::Devices> DevicesFor(
   cluster::Devices devices;
   std::set<int> gpus;
   for (const std::string& text : names) {
-    const absl::StatusOr<cluster::DeviceName> name =
-        cluster::DeviceName::Parse(text);
-    if (!name.ok()) return name.status();
-    const int index = name->index.value_or(0);
-    if (name->type == "GPU") {
+    MUSTER_ASSIGN_OR_RETURN(const cluster::DeviceName name,
+                            cluster::DeviceName::Parse(text));
+    const int index = name.index.value_or(0);
+    if (name.type == "GPU") {
       gpus.insert(index);
     } else {
       devices.cpus = std::max(
@@ -139,7 +138,7 @@ class Attacher {
          {&Attacher::FillInOptions, &Attacher::StartDaemon, &Attacher::Survey,
           &Attacher::Connect, &Attacher::CompareWithLauncher,
           &Attacher::FormGroups, &Attacher::CountPipelines}) {
-      if (absl::Status status = (this->*step)(); !status.ok()) return status;
+      MUSTER_RETURN_IF_ERROR((this->*step)());
     }
     return std::move(attachment_);
   }
@@ -156,9 +155,9 @@ class Attacher {
   absl::Status FillInOptions() {
     chose_address_ = !options_.address.empty();
     if ((multi_worker() || remote()) && options_.address.empty()) {
-      options_.address = EnvironmentVariable("MUSTER_ADDRESS");
+      options_.address = cluster::GetVariable("MUSTER_ADDRESS");
     }
-    if (const std::string device = EnvironmentVariable("MUSTER_DEVICE");
+    if (const std::string device = cluster::GetVariable("MUSTER_DEVICE");
         multi_worker() && options_.devices.empty() && !device.empty()) {
       options_.devices = {device};
     }
@@ -172,10 +171,11 @@ class Attacher {
   absl::Status StartDaemon() {
     if (!options_.address.empty()) return absl::OkStatus();
     if (multi_worker()) {
-      const absl::StatusOr<std::optional<HostDaemon>> host = JoinHostDaemon(
-          cluster::Environment::OfThisProcess(), *options_.timeout);
-      if (!host.ok()) return host.status();
-      if (const std::optional<HostDaemon>& daemon = *host) {
+      MUSTER_ASSIGN_OR_RETURN(
+          const std::optional<HostDaemon> host,
+          JoinHostDaemon(cluster::Environment::OfThisProcess(),
+                         *options_.timeout));
+      if (const std::optional<HostDaemon>& daemon = host) {
         options_.address = daemon->address;
         host_ = daemon;
         chose_devices_ = !options_.devices.empty();
@@ -184,64 +184,57 @@ class Attacher {
         }
         return absl::OkStatus();
       }
-      const absl::StatusOr<std::string> device =
-          LoneDevice(cluster::Environment::OfThisProcess());
-      if (!device.ok()) return device.status();
-      if (options_.devices.empty()) options_.devices = {*device};
+      MUSTER_ASSIGN_OR_RETURN(
+          const std::string device,
+          LoneDevice(cluster::Environment::OfThisProcess()));
+      if (options_.devices.empty()) options_.devices = {device};
     }
     if (options_.devices.empty()) options_.devices = {"cpu:0"};
-    const absl::StatusOr<cluster::Devices> devices =
-        DevicesFor(options_.devices);
-    if (!devices.ok()) return devices.status();
+    MUSTER_ASSIGN_OR_RETURN(const cluster::Devices devices,
+                            DevicesFor(options_.devices));
     // The daemon would say the same, but only on stderr.
     absl::Status status =
-        ParseSlots(options_.devices, {"worker", 0}, *devices).status();
-    if (!devices->gpus.empty())
-      status.Update(collectives::Cuda::Load().status());
+        ParseSlots(options_.devices, {"worker", 0}, devices).status();
+    if (!devices.gpus.empty()) status.Update(collectives::LoadCuda().status());
     if (!status.ok()) return status;
-    absl::StatusOr<LocalCluster> cluster =
-        LocalCluster::Start({.named_devices = {devices->ToString()}});
-    if (!cluster.ok()) return cluster.status();
-    options_.address = cluster->OptionsFor(0).address;
-    attachment_.own_cluster = *std::move(cluster);
+    MUSTER_ASSIGN_OR_RETURN(
+        LocalCluster cluster,
+        LocalCluster::Start({.named_devices = {devices.ToString()}}));
+    options_.address = cluster.OptionsFor(0).address;
+    attachment_.own_cluster = std::move(cluster);
     return absl::OkStatus();
   }
 
   absl::Status Survey() {
-    const absl::StatusOr<v1::WorkerStatus> status =
-        FindWorker(options_.address, *options_.timeout);
-    if (!status.ok()) return status.status();
-    if (remote() && status->workers_size() > 1) {
+    MUSTER_ASSIGN_OR_RETURN(const v1::WorkerStatus status,
+                            FindWorker(options_.address, *options_.timeout));
+    if (remote() && status.workers_size() > 1) {
       return absl::InvalidArgumentError(absl::StrCat(
           "The daemon at ", options_.address, " is one of ",
-          status->workers_size(),
+          status.workers_size(),
           " workers. Choose \"multi_worker_mirrored\" for those."));
     }
     ClusterResolver& resolver = placement().resolver;
-    for (const v1::WorkerStatus::Peer& peer : status->workers()) {
-      const absl::StatusOr<cluster::Task> task =
-          cluster::Task::Parse(peer.task());
-      if (!task.ok()) return task.status();
-      resolver.spec[task->job].push_back(peer.address());
-      if (peer.task() != status->task()) continue;
-      placement().worker = *task;
-      resolver.task_type = task->job;
-      resolver.task_index = task->index;
+    for (const v1::WorkerStatus::Peer& peer : status.workers()) {
+      MUSTER_ASSIGN_OR_RETURN(const cluster::Task task,
+                              cluster::Task::Parse(peer.task()));
+      resolver.spec[task.job].push_back(peer.address());
+      if (peer.task() != status.task()) continue;
+      placement().worker = task;
+      resolver.task_type = task.job;
+      resolver.task_index = task.index;
       resolver.master = peer.address();
     }
     std::vector<std::string> names;
-    for (const v1::DeviceStatus& device : status->devices())
+    for (const v1::DeviceStatus& device : status.devices())
       names.push_back(device.name());
-    const absl::StatusOr<cluster::Devices> devices = DevicesFor(names);
-    if (!devices.ok()) return devices.status();
-    resolver.num_accelerators = static_cast<int>(devices->gpus.size());
+    MUSTER_ASSIGN_OR_RETURN(const cluster::Devices devices, DevicesFor(names));
+    resolver.num_accelerators = static_cast<int>(devices.gpus.size());
 
-    absl::StatusOr<std::vector<int>> slots =
-        ParseSlots(options_.devices, placement().worker, *devices);
-    if (!slots.ok()) return slots.status();
-    used_ = *std::move(slots);
-    taken_ = shares_cluster() ? used_ : Range(status->devices_size());
-    return CheckFree(*status);
+    MUSTER_ASSIGN_OR_RETURN(
+        used_, ParseSlots(options_.devices, placement().worker, devices));
+    taken_ = shares_cluster() ? used_ : Range(status.devices_size());
+    return CheckFree(status);
   }
 
   // Whether other processes may hold the rest of the cluster's devices.
@@ -265,10 +258,8 @@ class Attacher {
                          " on ", device.host(), "."));
       }
       absl::SleepFor(kRetryPeriod);
-      absl::StatusOr<v1::WorkerStatus> again =
-          FindWorker(options_.address, *options_.timeout);
-      if (!again.ok()) return again.status();
-      status = *std::move(again);
+      MUSTER_ASSIGN_OR_RETURN(status,
+                              FindWorker(options_.address, *options_.timeout));
     }
   }
 
@@ -319,9 +310,8 @@ class Attacher {
           TensorView(first).Slice(0, 0, futures.empty() ? 1 : 0),
           {.name = "pipelines"}));
     }
-    const absl::StatusOr<Tensor> all = futures.front().Get();
-    if (!all.ok()) return all.status();
-    const absl::Span<const int> firsts = all->values<int>();
+    MUSTER_ASSIGN_OR_RETURN(const Tensor all, futures.front().Get());
+    const absl::Span<const int> firsts = all.values<int>();
     placement().input = {
         .pipeline_id = static_cast<int>(
             std::find(firsts.begin(), firsts.end(), first[0]) - firsts.begin()),

@@ -7,6 +7,7 @@
 #include "client/arithmetic.h"
 #include "client/strategy/replica_threads.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 
 namespace muster {
 namespace {
@@ -64,10 +65,10 @@ absl::StatusOr<Batch> WithoutRows(absl::Span<const int64_t> outline) {
     Shape shape(dimensions.begin(), dimensions.end());
     if (shape.empty()) shape.emplace_back();
     shape[0] = 0;
-    absl::StatusOr<Tensor> tensor =
-        client::Zeros(std::move(shape), static_cast<DType>(outline[0]));
-    if (!tensor.ok()) return tensor.status();
-    batch.push_back(*std::move(tensor));
+    MUSTER_ASSIGN_OR_RETURN(
+        Tensor tensor,
+        client::Zeros(std::move(shape), static_cast<DType>(outline[0])));
+    batch.push_back(std::move(tensor));
     outline.remove_prefix(2 + dimensions.size());
   }
   return batch;
@@ -78,14 +79,13 @@ absl::StatusOr<Batch> WithoutRows(absl::Span<const int64_t> outline) {
 Dataset InBatches(Batch examples, int64_t batch_size) {
   return [examples = std::move(examples),
           batch_size](int64_t index) -> Fetched {
-    const absl::StatusOr<int64_t> rows = CountRows(examples);
-    if (!rows.ok()) return rows.status();
+    MUSTER_ASSIGN_OR_RETURN(const int64_t rows, CountRows(examples));
     if (batch_size < 1) {
       return absl::InvalidArgumentError("the batch size is not positive");
     }
-    if (*rows == 0 || index > (*rows - 1) / batch_size) return std::nullopt;
+    if (rows == 0 || index > (rows - 1) / batch_size) return std::nullopt;
     const int64_t begin = index * batch_size;
-    return RowsOf(examples, begin, begin + std::min(batch_size, *rows - begin));
+    return RowsOf(examples, begin, begin + std::min(batch_size, rows - begin));
   };
 }
 
@@ -167,14 +167,14 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(bool& ended) const {
     const Fetched& own = fetched[replica.local_rank()];
     if (!own.ok()) return group.Refuse(own.status(), {.name = name});
     std::vector<int64_t> lengths;
-    const absl::StatusOr<Tensor> outlines =
-        group.AllGather(OutlineOf(*own), {.name = name, .sizes = &lengths});
-    if (!outlines.ok()) return outlines.status();
+    MUSTER_ASSIGN_OR_RETURN(
+        const Tensor outlines,
+        group.AllGather(OutlineOf(*own), {.name = name, .sizes = &lengths}));
     // A replica that has run out copies the first that has not.
     std::erase(lengths, 0);
     absl::StatusOr<Batch> batch =
         own->has_value() ? **own
-                         : WithoutRows(outlines->values<int64_t>().subspan(
+                         : WithoutRows(outlines.values<int64_t>().subspan(
                                0, lengths.empty() ? 0 : lengths.front()));
     if (batch.ok()) batches[replica.local_rank()] = *batch;
     return batch.status();

@@ -11,6 +11,7 @@
 #include "client/strategy/failure_exchange.h"
 #include "cluster/device.h"
 #include "collectives/fault.h"
+#include "collectives/status_macros.h"
 
 namespace muster {
 namespace {
@@ -244,10 +245,7 @@ absl::Status ReplicaThreads::Merge(ReplicaContext& replica,
         "MergeCall needs replica context, on the replica's own thread.");
   }
   // The roll call finds a replica that is in another call, or has ended.
-  if (absl::Status status = replica.group().Barrier({.name = "MergeCall"});
-      !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(replica.group().Barrier({.name = "MergeCall"}));
   Merger merger = {request};
   Member& member = members_[replica.local_rank()];
   const MutexLock lock(mutex_);

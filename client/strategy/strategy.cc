@@ -10,6 +10,7 @@
 #include "client/strategy/attachment.h"
 #include "client/strategy/replica_threads.h"
 #include "cluster/diagnostic.h"
+#include "collectives/status_macros.h"
 
 namespace muster {
 namespace {
@@ -52,10 +53,10 @@ absl::StatusOr<int64_t> InputContext::PerReplicaBatchSize(
 }
 
 absl::StatusOr<Strategy> Strategy::Create(const StrategyOptions& options) {
-  absl::StatusOr<client::Attachment> attachment = client::Attach(options);
-  if (!attachment.ok()) return attachment.status();
+  MUSTER_ASSIGN_OR_RETURN(client::Attachment attachment,
+                          client::Attach(options));
   // A forked child has none of the threads that the destructor would join.
-  return Strategy({new client::ReplicaThreads(*std::move(attachment)),
+  return Strategy({new client::ReplicaThreads(std::move(attachment)),
                    [generation = client::ForkGeneration()](
                        client::ReplicaThreads* threads) {
                      if (generation == client::ForkGeneration()) delete threads;

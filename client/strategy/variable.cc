@@ -12,6 +12,7 @@
 #include "collectives/fault.h"
 #include "collectives/mutex.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 
 namespace muster {
 namespace {
@@ -107,13 +108,13 @@ class Variable::State {
       if (mirrored()) return CopyAt(0);
       return Save();
     }
-    const absl::StatusOr<std::string> device = threads->CanonicalDevice("");
-    if (!device.ok()) return device.status();
+    MUSTER_ASSIGN_OR_RETURN(const std::string device,
+                            threads->CanonicalDevice(""));
     if (central()) return CopyAt(0);
-    const auto found = std::find(devices.begin(), devices.end(), *device);
+    const auto found = std::find(devices.begin(), devices.end(), device);
     if (found != devices.end()) return CopyAt(found - devices.begin());
-    return Invalid("This process has no copy of ", options.name, " on ",
-                   *device, ", only on ", absl::StrJoin(devices, ", "), ".");
+    return Invalid("This process has no copy of ", options.name, " on ", device,
+                   ", only on ", absl::StrJoin(devices, ", "), ".");
   }
 
   absl::StatusOr<TensorView> Save() const {
@@ -301,9 +302,7 @@ absl::StatusOr<Variable> Variable::Create(Strategy& strategy,
                                           const TensorView& initial,
                                           const VariableOptions& options) {
   auto state = std::make_shared<State>(strategy.threads_, initial, options);
-  if (absl::Status status = state->Initialize(initial); !status.ok()) {
-    return status;
-  }
+  MUSTER_RETURN_IF_ERROR(state->Initialize(initial));
   strategy.threads_->CountVariable();
   return Variable(std::move(state));
 }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "collectives/gpu/nccl_program.h"
+#include "collectives/status_macros.h"
 
 namespace muster::collectives {
 
@@ -42,10 +43,9 @@ absl::Status Communicator::Launch(std::unique_ptr<LaunchQueue::Turn> turn,
         endpoints_[part.rank - endpoints_.front().rank];
 
     launch.ranks.push_back({&endpoint, std::move(part.tensors)});
-    absl::StatusOr<std::vector<NcclOp>> ops =
-        Prepare(plan, op, launch.ranks.back(), now);
-    if (!ops.ok()) return ops.status();
-    work.push_back({&endpoint, *std::move(ops)});
+    MUSTER_ASSIGN_OR_RETURN(std::vector<NcclOp> ops,
+                            Prepare(plan, op, launch.ranks.back(), now));
+    work.push_back({&endpoint, std::move(ops)});
   }
   return nccl_.Launch(gpus_.cuda(), work);
 }
@@ -65,9 +65,7 @@ absl::StatusOr<std::vector<NcclOp>> Communicator::Prepare(
     program = MakeNcclProgram(plan, op, rank, size_, *work.tensors,
                               work.scratch->base);
   }
-  if (absl::Status status = EnqueueAll(gpus_.cuda(), program.before, gpu);
-      !status.ok())
-    return status;
+  MUSTER_RETURN_IF_ERROR(EnqueueAll(gpus_.cuda(), program.before, gpu));
   work.after = std::move(program.after);
   return std::move(program.ops);
 }
@@ -75,9 +73,8 @@ absl::StatusOr<std::vector<NcclOp>> Communicator::Prepare(
 absl::StatusOr<std::vector<int64_t>> Communicator::Poll() {
   std::vector<int64_t> stamps;
   for (auto launch = launches_.begin(); launch != launches_.end();) {
-    const absl::StatusOr<bool> finished = HasFinished(*launch);
-    if (!finished.ok()) return finished.status();
-    if (!*finished) {
+    MUSTER_ASSIGN_OR_RETURN(const bool finished, HasFinished(*launch));
+    if (!finished) {
       ++launch;
       continue;
     }
@@ -105,10 +102,8 @@ absl::StatusOr<bool> Communicator::HasFinished(PendingLaunch& launch) {
   if (!ready || launch.enqueued) return ready && idle;
   launch.enqueued = true;
   for (const PendingLaunch::RankWork& work : launch.ranks) {
-    if (absl::Status status =
-            EnqueueAll(gpus_.cuda(), work.after, work.endpoint->gpu);
-        !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(
+        EnqueueAll(gpus_.cuda(), work.after, work.endpoint->gpu));
   }
   return false;
 }

@@ -13,6 +13,7 @@
 
 #include "collectives/gpu/shared_library.h"
 #include "collectives/mutex.h"
+#include "collectives/status_macros.h"
 
 namespace muster::collectives {
 namespace {
@@ -214,11 +215,11 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
 
   absl::StatusOr<Address> OpenMemory(int gpu,
                                      absl::string_view handle) const override {
-    const auto parsed = HandleFrom<cudaIpcMemHandle_t>(handle);
-    if (!parsed.ok()) return parsed.status();
+    MUSTER_ASSIGN_OR_RETURN(const auto parsed,
+                            HandleFrom<cudaIpcMemHandle_t>(handle));
     void* base = nullptr;
     const absl::Status status =
-        Run(gpu, "cudaIpcOpenMemHandle", cudaIpcOpenMemHandle, &base, *parsed,
+        Run(gpu, "cudaIpcOpenMemHandle", cudaIpcOpenMemHandle, &base, parsed,
             cudaIpcMemLazyEnablePeerAccess);
     return ValueIf(status, AddressOf(base));
   }
@@ -296,11 +297,11 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
 
   absl::StatusOr<Event> OpenEvent(int gpu,
                                   absl::string_view handle) const override {
-    const auto parsed = HandleFrom<cudaIpcEventHandle_t>(handle);
-    if (!parsed.ok()) return parsed.status();
+    MUSTER_ASSIGN_OR_RETURN(const auto parsed,
+                            HandleFrom<cudaIpcEventHandle_t>(handle));
     Event event = nullptr;
     const absl::Status status = Run(gpu, "cudaIpcOpenEventHandle",
-                                    cudaIpcOpenEventHandle, &event, *parsed);
+                                    cudaIpcOpenEventHandle, &event, parsed);
     return ValueIf(status, event);
   }
 
@@ -351,7 +352,7 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
 
 }  // namespace
 
-absl::StatusOr<const Cuda*> Cuda::Load() {
+absl::StatusOr<const Cuda*> LoadCuda() {
   // Never destroyed, as tensors may outlive main.
   static auto* const runtime = new CudaRuntime();
   static const auto* const status = new absl::Status(runtime->Initialize());

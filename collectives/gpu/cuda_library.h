@@ -51,10 +51,6 @@ class Cuda {
   static constexpr int kHost = -1;
   static constexpr int kAnywhere = -2;  // Managed memory.
 
-  // Loads it once and for good. FAILED_PRECONDITION says in one sentence what
-  // is missing: the toolkit at build time, the driver, the runtime or a GPU.
-  static absl::StatusOr<const Cuda*> Load();
-
   virtual int count() const = 0;
   virtual absl::StatusOr<std::string> BusIdOf(int gpu) const = 0;
   virtual absl::StatusOr<int> FindGpu(const std::string& bus_id) const = 0;
@@ -104,6 +100,10 @@ class Cuda {
  protected:
   ~Cuda() = default;
 };
+
+// Loads it once and for good. FAILED_PRECONDITION says in one sentence what
+// is missing: the toolkit at build time, the driver, the runtime or a GPU.
+absl::StatusOr<const Cuda*> LoadCuda();
 
 }  // namespace muster::collectives
 

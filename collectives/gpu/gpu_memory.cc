@@ -7,6 +7,7 @@
 #include <map>
 
 #include "collectives/mutex.h"
+#include "collectives/status_macros.h"
 
 namespace muster::collectives {
 
@@ -30,19 +31,16 @@ GpuMemory::Block GpuMemory::Hold(Cuda::Allocation allocation, bool opened) {
 }
 
 absl::StatusOr<GpuMemory::Block> GpuMemory::Allocate(int64_t bytes) {
-  const absl::StatusOr<Address> base = cuda_.Allocate(gpu_, bytes);
-  if (!base.ok()) return base.status();
-  return Hold({*base, bytes}, /*opened=*/false);
+  MUSTER_ASSIGN_OR_RETURN(const Address base, cuda_.Allocate(gpu_, bytes));
+  return Hold({base, bytes}, /*opened=*/false);
 }
 
 absl::StatusOr<GpuMemory::Block> GpuMemory::Open(absl::string_view handle) {
-  const absl::StatusOr<Address> base = cuda_.OpenMemory(gpu_, handle);
-  if (!base.ok()) return base.status();
-  const absl::StatusOr<Cuda::Allocation> whole =
-      cuda_.AllocationOf(gpu_, *base);
+  MUSTER_ASSIGN_OR_RETURN(const Address base, cuda_.OpenMemory(gpu_, handle));
+  const absl::StatusOr<Cuda::Allocation> whole = cuda_.AllocationOf(gpu_, base);
   const int64_t size =
-      whole.ok() ? static_cast<int64_t>(whole->base + whole->size - *base) : 0;
-  Block block = Hold({*base, size}, /*opened=*/true);
+      whole.ok() ? static_cast<int64_t>(whole->base + whole->size - base) : 0;
+  Block block = Hold({base, size}, /*opened=*/true);
   if (!whole.ok()) return whole.status();
   return block;
 }

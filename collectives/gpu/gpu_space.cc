@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "collectives/status_macros.h"
+
 namespace muster::collectives {
 
 void GpuSpace::Append(Address address, int64_t size, Address allocation) {
@@ -64,7 +66,7 @@ void GpuSpace::Spread(Address stream, const Layout& layout,
 absl::Status EnqueueAll(const Cuda& cuda, absl::Span<const GpuCopy> copies,
                         Gpu on) {
   for (const GpuCopy& copy : copies) {
-    if (absl::Status status = cuda.Copy(copy, on); !status.ok()) return status;
+    MUSTER_RETURN_IF_ERROR(cuda.Copy(copy, on));
   }
   return absl::OkStatus();
 }

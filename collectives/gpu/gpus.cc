@@ -10,8 +10,9 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
-#include "collectives/fault.h"
 #include "collectives/gpu/communicator.h"
+#include "collectives/status_macros.h"
+#include "collectives/text.h"
 
 namespace muster::collectives {
 namespace {
@@ -44,15 +45,14 @@ absl::Status NoSuchGpu(int index, int count) {
 }  // namespace
 
 Gpus::Gpus(const Cuda& cuda, int worker_id)
-    : cuda_(cuda), nccl_(Nccl::Load()), queue_(worker_id) {}
+    : cuda_(cuda), nccl_(LoadNccl()), queue_(worker_id) {}
 
 Gpus::~Gpus() = default;
 
 absl::StatusOr<std::unique_ptr<Gpus>> Gpus::Open(absl::Span<const int> indices,
                                                  int worker_id) {
-  const absl::StatusOr<const Cuda*> loaded = Cuda::Load();
-  if (!loaded.ok()) return loaded.status();
-  const Cuda& cuda = **loaded;
+  MUSTER_ASSIGN_OR_RETURN(const Cuda* loaded, LoadCuda());
+  const Cuda& cuda = *loaded;
   auto gpus = absl::WrapUnique(new Gpus(cuda, worker_id));
   for (const int index : indices) {
     if (index >= cuda.count()) return NoSuchGpu(index, cuda.count());

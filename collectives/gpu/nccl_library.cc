@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "collectives/gpu/shared_library.h"
+#include "collectives/status_macros.h"
 
 namespace muster::collectives {
 namespace {
@@ -93,9 +94,7 @@ class NcclRuntime final : public Nccl, private NcclSymbols {
 
   absl::StatusOr<std::string> CreateId() const override {
     ncclUniqueId id = {};
-    if (absl::Status status = Check("ncclGetUniqueId", ncclGetUniqueId(&id));
-        !status.ok())
-      return status;
+    MUSTER_RETURN_IF_ERROR(Check("ncclGetUniqueId", ncclGetUniqueId(&id)));
     return std::string(id.internal, sizeof(id.internal));
   }
 
@@ -200,7 +199,7 @@ class NcclRuntime final : public Nccl, private NcclSymbols {
 
 }  // namespace
 
-absl::StatusOr<const Nccl*> Nccl::Load() {
+absl::StatusOr<const Nccl*> LoadNccl() {
   // Never destroyed, as a thread may still be in Abort when main returns.
   static auto* const runtime = new NcclRuntime();
   static const auto* const status = new absl::Status(runtime->Initialize());

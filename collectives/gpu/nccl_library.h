@@ -54,10 +54,6 @@ class Nccl {
     std::vector<NcclOp> ops;
   };
 
-  // Loads it once and for good, with or without a GPU. FAILED_PRECONDITION says
-  // what is missing.
-  static absl::StatusOr<const Nccl*> Load();
-
   // 22903 for 2.29.3.
   virtual int version() const = 0;
 
@@ -78,6 +74,10 @@ class Nccl {
  protected:
   ~Nccl() = default;
 };
+
+// Loads it once and for good, with or without a GPU. FAILED_PRECONDITION says
+// what is missing.
+absl::StatusOr<const Nccl*> LoadNccl();
 
 }  // namespace muster::collectives
 

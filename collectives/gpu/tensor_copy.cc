@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "collectives/shape.h"
+#include "collectives/status_macros.h"
 #include "collectives/strided_copy.h"
 
 namespace muster::collectives {
@@ -58,16 +59,16 @@ std::string NameOfPlace(int gpu) {
 
 absl::StatusOr<Tensor> EmptyOnGpu(Shape shape, DType dtype, int64_t bytes,
                                   Gpu gpu) {
-  const absl::StatusOr<const Cuda*> cuda = Cuda::Load();
+  const absl::StatusOr<const Cuda*> cuda = LoadCuda();
   if (!cuda.ok()) return cuda.status();
   if (bytes == 0) return Tensor(nullptr, dtype, std::move(shape)).On(gpu);
-  const absl::StatusOr<Address> base = (*cuda)->Allocate(gpu.index, bytes);
-  if (!base.ok()) return base.status();
-  std::shared_ptr<const void> owner(PointerTo(*base),
+  MUSTER_ASSIGN_OR_RETURN(const Address base,
+                          (*cuda)->Allocate(gpu.index, bytes));
+  std::shared_ptr<const void> owner(PointerTo(base),
                                     [cuda = *cuda, gpu](const void* data) {
                                       cuda->Free(gpu.index, AddressOf(data));
                                     });
-  return Tensor(PointerTo(*base), dtype, std::move(shape), {}, std::move(owner))
+  return Tensor(PointerTo(base), dtype, std::move(shape), {}, std::move(owner))
       .On(gpu);
 }
 
@@ -76,13 +77,12 @@ absl::Status CheckPlace(const Cuda& cuda, int gpu, const TensorView& view) {
   const int claimed = view.gpu() ? view.gpu()->index : Cuda::kHost;
   const auto [first, end] = AddressRange(view);
   for (const Address address : {first, end - 1}) {
-    const absl::StatusOr<int> found = cuda.GpuOf(gpu, address);
-    if (!found.ok()) return found.status();
-    if (*found == claimed || *found == Cuda::kAnywhere) continue;
+    MUSTER_ASSIGN_OR_RETURN(const int found, cuda.GpuOf(gpu, address));
+    if (found == claimed || found == Cuda::kAnywhere) continue;
     return absl::InvalidArgumentError(absl::StrCat(
         "the tensor ", ToString(view.dtype(), view.shape()),
         " says that it is on ", NameOfPlace(claimed),
-        address == first ? absl::StrCat(", but it is on ", NameOfPlace(*found))
+        address == first ? absl::StrCat(", but it is on ", NameOfPlace(found))
                          : ", but it reaches past its memory there"));
   }
   return absl::OkStatus();
@@ -115,10 +115,9 @@ absl::Status EnqueueCopy(const Cuda& cuda, const TensorView& source,
 
 absl::Status AwaitStream(const TensorView& view) {
   if (!view.gpu()) return absl::OkStatus();
-  const absl::StatusOr<const Cuda*> cuda = Cuda::Load();
-  if (!cuda.ok()) return cuda.status();
-  const absl::Status status = CheckPlace(**cuda, view.gpu()->index, view);
-  return status.ok() ? (*cuda)->Synchronize(*view.gpu()) : status;
+  MUSTER_ASSIGN_OR_RETURN(const Cuda* cuda, LoadCuda());
+  const absl::Status status = CheckPlace(*cuda, view.gpu()->index, view);
+  return status.ok() ? cuda->Synchronize(*view.gpu()) : status;
 }
 
 absl::Status CopyNow(const TensorView& source, const Tensor& target) {
@@ -132,13 +131,12 @@ absl::Status CopyNow(const TensorView& source, const Tensor& target) {
     const absl::StatusOr<Tensor> packed = CloneNow(source);
     return packed.ok() ? CopyNow(*packed, target) : packed.status();
   }
-  const absl::StatusOr<const Cuda*> cuda = Cuda::Load();
-  if (!cuda.ok()) return cuda.status();
+  MUSTER_ASSIGN_OR_RETURN(const Cuda* cuda, LoadCuda());
   const absl::StatusOr<Gpu> stream =
-      (*cuda)->CopyStream((target.gpu() ? target : source).gpu()->index);
+      cuda->CopyStream((target.gpu() ? target : source).gpu()->index);
   if (!stream.ok()) return stream.status();
-  absl::Status status = EnqueueCopy(**cuda, source, target, *stream);
-  status.Update((*cuda)->Synchronize(*stream));
+  absl::Status status = EnqueueCopy(*cuda, source, target, *stream);
+  status.Update(cuda->Synchronize(*stream));
   return status;
 }
 
@@ -147,7 +145,7 @@ absl::StatusOr<Tensor> CloneNow(const TensorView& source,
   absl::StatusOr<Tensor> copy =
       Tensor::Empty(source.shape(), source.dtype(), gpu);
   if (!copy.ok()) return copy;
-  if (absl::Status status = CopyNow(source, *copy); !status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(CopyNow(source, *copy));
   return copy;
 }
 

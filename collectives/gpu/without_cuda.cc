@@ -4,7 +4,7 @@
 
 namespace muster::collectives {
 
-absl::StatusOr<const Cuda*> Cuda::Load() {
+absl::StatusOr<const Cuda*> LoadCuda() {
   return absl::FailedPreconditionError(
       "Cannot use a GPU: muster was built without the CUDA Toolkit.");
 }

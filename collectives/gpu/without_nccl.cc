@@ -4,7 +4,7 @@
 
 namespace muster::collectives {
 
-absl::StatusOr<const Nccl*> Nccl::Load() {
+absl::StatusOr<const Nccl*> LoadNccl() {
   return absl::FailedPreconditionError("muster was built without nccl.h");
 }
 

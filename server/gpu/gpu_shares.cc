@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "collectives/fault.h"
 #include "collectives/limits.h"
+#include "collectives/status_macros.h"
 #include "muster/v1/worker.pb.h"
 #include "server/call_codec.h"
 
@@ -41,14 +42,14 @@ void GpuShares::Handle(const v1::Request& request) {
 absl::StatusOr<std::shared_ptr<ClientBuffers>> GpuShares::MakeBuffers(
     ClientBuffers::Origin origin, const v1::Call& call,
     const collectives::Descriptor& descriptor) {
-  absl::StatusOr<GpuBuffers::Arguments> arguments = Locate(call, descriptor);
-  if (!arguments.ok()) return arguments.status();
+  MUSTER_ASSIGN_OR_RETURN(GpuBuffers::Arguments arguments,
+                          Locate(call, descriptor));
   origin.on_end = [this, id = call.id(), then = std::move(origin.on_end)] {
     calls_.erase(id);
     then();
   };
   auto buffers = std::make_shared<GpuBuffers>(
-      std::move(origin), gpu_, abandoned_, *std::move(arguments),
+      std::move(origin), gpu_, abandoned_, std::move(arguments),
       [this, group = call.group()](const absl::Status& error) {
         faults_.push_back({group, error});
       });
@@ -136,15 +137,14 @@ absl::Status GpuShares::AddPieces(const Pieces& pieces,
                                   collectives::GpuSpace& space,
                                   collectives::GpuTensors& tensors) {
   for (const v1::GpuPiece& piece : pieces) {
-    const auto block = FindMemory(piece.buffer());
-    if (!block.ok()) return block.status();
+    MUSTER_ASSIGN_OR_RETURN(const auto block, FindMemory(piece.buffer()));
     if (!collectives::Region{piece.offset(), piece.size()}.FitsIn(
-            (*block)->size) ||
+            block->size) ||
         space.size() > collectives::kMaxCallBytes) {
       return collectives::Invalid("a tensor reaches past its buffer");
     }
-    space.Append((*block)->base + piece.offset(), piece.size(), (*block)->base);
-    tensors.owners.push_back(*block);
+    space.Append(block->base + piece.offset(), piece.size(), block->base);
+    tensors.owners.push_back(block);
   }
   return absl::OkStatus();
 }
@@ -162,9 +162,8 @@ absl::StatusOr<GpuBuffers::Arguments> GpuShares::Locate(
         "the pieces of GPU memory do not add up to the tensors");
   }
   for (const uint64_t id : call.gpu_events()) {
-    const auto event = FindEvent(id);
-    if (!event.ok()) return event.status();
-    arguments.events.push_back(*event);
+    MUSTER_ASSIGN_OR_RETURN(const auto event, FindEvent(id));
+    arguments.events.push_back(event);
   }
   return arguments;
 }
@@ -172,10 +171,8 @@ absl::StatusOr<GpuBuffers::Arguments> GpuShares::Locate(
 absl::StatusOr<collectives::GpuTensors> GpuShares::Locate(
     const v1::Destination& destination) {
   collectives::GpuTensors tensors;
-  if (absl::Status status =
-          AddPieces(destination.gpu_output(), tensors.output, tensors);
-      !status.ok())
-    return status;
+  MUSTER_RETURN_IF_ERROR(
+      AddPieces(destination.gpu_output(), tensors.output, tensors));
   return tensors;
 }
 

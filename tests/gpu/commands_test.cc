@@ -40,7 +40,7 @@ std::string RefusalOf(const std::string& devices,
 
 TEST(GpuCommands, BenchTakesGpus) {
   const std::string devices =
-      collectives::Cuda::Load().value()->count() > 1 ? "gpu:0;gpu:1" : "gpu:0";
+      collectives::LoadCuda().value()->count() > 1 ? "gpu:0;gpu:1" : "gpu:0";
   for (const auto& [collective, memory] :
        {std::pair("all-reduce", "plain"), {"all-gather", "shared"}}) {
     const Json report = Json::parse(
@@ -106,8 +106,7 @@ TEST(DoublesCommands, AMirroredStrategyStartsADaemonForItsGpus) {
 // Load fails if it lacks any symbol that muster uses.
 TEST(RealLibraries, NcclHasEverySymbol) {
   ASSERT_FALSE(OnDoubles());
-  const absl::StatusOr<const collectives::Nccl*> nccl =
-      collectives::Nccl::Load();
+  const absl::StatusOr<const collectives::Nccl*> nccl = collectives::LoadNccl();
   ASSERT_OK(nccl.status());
   EXPECT_EQ((*nccl)->version(), NCCL_VERSION_CODE);
 }

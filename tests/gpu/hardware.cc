@@ -55,7 +55,7 @@ bool OnDoubles() {
 }
 
 TestbedOptions WithGpus(const std::vector<int>& counts) {
-  const int available = Cuda::Load().value()->count();
+  const int available = LoadCuda().value()->count();
   const bool enough =
       std::accumulate(counts.begin(), counts.end(), 0) <= available;
   TestbedOptions options = {.transport = Transport::kSharedMemory};
@@ -105,7 +105,7 @@ const ProgramCuda& ProgramCuda::Get() {
 }
 
 Gate::Gate(int gpu)
-    : gpu_(Cuda::Load().value()->CreateStream(gpu).value()),
+    : gpu_(LoadCuda().value()->CreateStream(gpu).value()),
       waited_(opened_->get_future()) {
   const auto wait = [](void* future) {
     static_cast<std::future<void>*>(future)->wait();
@@ -117,11 +117,11 @@ Gate::Gate(int gpu)
 
 Gate::~Gate() {
   Open();
-  EXPECT_OK(Cuda::Load().value()->Synchronize(gpu_));
+  EXPECT_OK(LoadCuda().value()->Synchronize(gpu_));
 }
 
 void Gate::CopyBehind(const TensorView& source, const Tensor& target) const {
-  EXPECT_OK(EnqueueCopy(*Cuda::Load().value(), source, target, gpu_));
+  EXPECT_OK(EnqueueCopy(*LoadCuda().value(), source, target, gpu_));
 }
 
 void Gate::Open() {

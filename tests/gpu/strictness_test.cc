@@ -50,8 +50,8 @@ class DoublesDeathTest : public testing::Test {
     });
   }
 
-  const collectives::Cuda& cuda_ = *collectives::Cuda::Load().value();
-  const Nccl& nccl_ = *Nccl::Load().value();
+  const collectives::Cuda& cuda_ = *collectives::LoadCuda().value();
+  const Nccl& nccl_ = *LoadNccl().value();
   std::vector<Nccl::Endpoint> ends_;
   std::vector<collectives::Address> buffers_;
 };

@@ -28,6 +28,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "muster/collective.h"
 #include "muster/dtype.h"    // IWYU pragma: export
 #include "muster/error.h"    // IWYU pragma: export
 #include "muster/future.h"   // IWYU pragma: export
@@ -42,6 +43,14 @@ struct CallSpec;
 class ReplicaThreads;
 struct Subgroup;
 }  // namespace client
+
+namespace internal {
+struct CallForm {
+  collectives::Collective kind;
+  bool waits;    // Whether the caller will wait for the call straight away.
+  int root = 0;  // Or the other rank of a Send or a Recv.
+};
+}  // namespace internal
 
 class Group {
  public:
@@ -270,47 +279,22 @@ class Group {
   friend class client::ReplicaThreads;
   friend class python::Call;
 
-  // The values are those of muster.v1.Collective.
-  enum class Kind : uint8_t {
-    kAllGather = 3,
-    kAllReduce,
-    kBroadcast,
-    kReduce,
-    kGather,
-    kScatter,
-    kReduceScatter,
-    kAllToAll,
-    kSend,
-    kRecv,
-  };
+  using Kind = collectives::Collective;
+  using Form = internal::CallForm;
   static constexpr bool kWaits = true;
-  struct Verb {
-    Kind kind;
-    bool waits;    // Whether the caller will wait for the call straight away.
-    int root = 0;  // Or the other rank of a Send or a Recv.
-  };
 
   Group(std::shared_ptr<client::Session> session,
         std::shared_ptr<const client::Subgroup> subgroup);
 
   template <typename T, typename Options>
-  Future<ResultOf<T>> Call(const T& input, Verb verb, const Options& options) {
+  Future<ResultOf<T>> Call(const T& input, Form form, const Options& options) {
     internal::Leaves leaves;
     ResultOf<T> blank = internal::Nest<T>::Flatten(input, leaves);
-    return {Start(leaves, verb, options), std::move(blank)};
+    return {Start(leaves, form, options), std::move(blank)};
   }
-  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
-                  const GatherOptions& options);
-  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
-                  const ReduceOptions& options);
-  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
-                  const BroadcastOptions& options);
-  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
-                  const ScatterOptions& options);
-  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
-                  const SendOptions& options);
-  AnyFuture Start(const internal::Leaves& leaves, Verb verb,
-                  const RecvOptions& options);
+  template <typename Options>
+  AnyFuture Start(const internal::Leaves& leaves, Form form,
+                  const Options& options);
   AnyFuture Start(client::CallSpec spec);
 
   std::shared_ptr<client::Session> session_;

@@ -8,6 +8,7 @@
 #include "client/footprint.h"
 #include "client/python/native/tensors.h"
 #include "collectives/fault.h"
+#include "collectives/text.h"
 
 namespace muster::python {
 namespace {

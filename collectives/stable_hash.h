@@ -1,14 +1,14 @@
 // A hash that processes can agree on. Abseil's change from process to process;
 // this one, FNV-1a, is fixed for good.
 
-#ifndef MUSTER_CLUSTER_STABLE_HASH_H_
-#define MUSTER_CLUSTER_STABLE_HASH_H_
+#ifndef MUSTER_COLLECTIVES_STABLE_HASH_H_
+#define MUSTER_COLLECTIVES_STABLE_HASH_H_
 
 #include <cstdint>
 
 #include "absl/strings/string_view.h"
 
-namespace muster::cluster {
+namespace muster::collectives {
 
 inline uint64_t StableHash(absl::string_view bytes) {
   uint64_t hash = 0xcbf29ce484222325;
@@ -18,6 +18,6 @@ inline uint64_t StableHash(absl::string_view bytes) {
   return hash;
 }
 
-}  // namespace muster::cluster
+}  // namespace muster::collectives
 
-#endif  // MUSTER_CLUSTER_STABLE_HASH_H_
+#endif  // MUSTER_COLLECTIVES_STABLE_HASH_H_

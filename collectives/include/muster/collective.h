@@ -1,0 +1,31 @@
+// The kinds of call. Programs have no need of it, but Group's templates do.
+
+#ifndef MUSTER_COLLECTIVE_H_
+#define MUSTER_COLLECTIVE_H_
+
+#include <cstdint>
+
+namespace muster::collectives {
+
+// The values are those of muster.v1.Collective.
+enum class Collective : uint8_t {
+  kUnspecified,
+  kBarrier,
+  kCommit,
+  kAllGather,
+  kAllReduce,
+  kBroadcast,
+  kReduce,
+  kGather,
+  kScatter,
+  kReduceScatter,
+  kAllToAll,
+  kSend,
+  kRecv,
+  // The meeting with which a subgroup begins. Only daemons call it.
+  kSubgroup,
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVE_H_
