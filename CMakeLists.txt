@@ -44,6 +44,26 @@ function(muster_library name)
   target_compile_features(${name} PUBLIC cxx_std_20)
 endfunction()
 
+# muster_layer(FOLDER [PUBLIC use...] [PRIVATE use...] [WITHOUT file...])
+# Makes a library of a folder's sources: muster_collectives_cpu for collectives/cpu. A use
+# is a folder beside it, a folder's path from the root, or a target. The folder may include
+# only what it uses and what those use in public, and .ci/layering checks that.
+function(muster_layer folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PUBLIC;PRIVATE;WITHOUT")
+  file(RELATIVE_PATH here ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+  set(arg_NAME ${folder})
+  foreach(list arg_NAME arg_PUBLIC arg_PRIVATE)
+    list(TRANSFORM ${list} PREPEND ${here}/ REGEX "^[a-z]+$")
+    list(TRANSFORM ${list} PREPEND muster_ REGEX /)
+    list(TRANSFORM ${list} REPLACE / _)
+  endforeach()
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.cc)
+  list(TRANSFORM arg_WITHOUT PREPEND ${folder}/)
+  list(REMOVE_ITEM sources ${arg_WITHOUT})
+  muster_library(${arg_NAME} ${sources})
+  target_link_libraries(${arg_NAME} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
 add_custom_target(programs)
 
 add_subdirectory(proto)

@@ -56,4 +56,4 @@ muster_proto_library(muster_services GRPC
 target_link_libraries(muster_services PUBLIC muster_daemon_messages)
 
 # The shared-memory side of the contract.
-muster_library(muster_local_channel local_channel.cc ring.cc)
+muster_layer(shm PUBLIC absl::time)

@@ -12,12 +12,12 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "collectives/status_macros.h"
-#include "collectives/text.h"
-#include "server/configuration.h"
-#include "server/daemon.h"
-#include "server/lifetime.h"
-#include "server/log.h"
+#include "collectives/base/status_macros.h"
+#include "collectives/base/text.h"
+#include "server/daemon/configuration.h"
+#include "server/daemon/daemon.h"
+#include "server/daemon/lifetime.h"
+#include "server/loop/log.h"
 
 namespace muster::server {
 namespace {

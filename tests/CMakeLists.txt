@@ -1,48 +1,67 @@
 find_package(GTest CONFIG REQUIRED)
 
-# muster_test(NAME [HALVED] SUITE suite SOURCES ... LIBRARIES ...)
-# One GoogleTest program, which `ctest -L suite` runs. One that mostly waits is HALVED
-# into two tests, which can run at once.
+function(muster_add_to_suite suite)
+  if(NOT TARGET ${suite}_suite)
+    add_custom_target(${suite}_suite)
+  endif()
+  add_dependencies(${suite}_suite ${ARGN})
+endfunction()
+
+# muster_test(NAME [QUICK] SUITE suite SOURCES ... LIBRARIES ...)
+# One GoogleTest program, which `ctest -L suite` runs, and `./dev test quick` if it is QUICK.
 function(muster_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "HALVED" "SUITE" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg QUICK SUITE "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  if(arg_HALVED)
-    foreach(half 0 1)
-      add_test(NAME ${name}_${half} COMMAND ${CMAKE_COMMAND} -E env GTEST_TOTAL_SHARDS=2
-        GTEST_SHARD_INDEX=${half} $<TARGET_FILE:${name}> --gtest_brief=1)
-      set_tests_properties(${name}_${half} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 900)
-    endforeach()
-  else()
-    add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-    set_tests_properties(${name} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 900)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 900)
+  muster_add_to_suite(${arg_SUITE} ${name})
+  if(arg_QUICK)
+    set_property(TEST ${name} APPEND PROPERTY LABELS quick)
+    muster_add_to_suite(quick ${name})
   endif()
-  if(NOT TARGET ${arg_SUITE}_suite)
-    add_custom_target(${arg_SUITE}_suite)
-  endif()
-  add_dependencies(${arg_SUITE}_suite ${name})
 endfunction()
 
-# muster_python_test(NAME SUITE suite COMMAND ... DEPENDS ...)
-# Runs Debian's own Python, which is the one that has its packages, in the
-# current folder. It can import from tests/cli, tests/interop and tests/package.
-function(muster_python_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SUITE" "COMMAND;DEPENDS")
-  add_test(NAME ${name} COMMAND /usr/bin/python3 -B ${arg_COMMAND}
-    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-  set(tests ${PROJECT_SOURCE_DIR}/tests)
-  set_tests_properties(${name} PROPERTIES LABELS ${arg_SUITE} TIMEOUT 1500)
-  set_property(TEST ${name} PROPERTY ENVIRONMENT
-    MUSTER_BIN=$<TARGET_FILE_DIR:musterd> MUSTER_VERSION=${PROJECT_VERSION}
-    PYTHONPATH=${tests}/cli:${tests}/interop:${tests}/package)
-  if(NOT TARGET ${arg_SUITE}_suite)
-    add_custom_target(${arg_SUITE}_suite)
+# The same for all sources of a folder. Most of the compiler's time goes into GoogleTest's
+# headers, so they are one unit, and optimising them would save less than it costs.
+function(muster_test_folder name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  muster_test(${name} SOURCES ${sources} ${ARGN})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${name} PRIVATE -Og)
+  if(NOT CMAKE_UNITY_BUILD)
+    # Never built. It gives clang-tidy and editors a command for each file.
+    add_library(${name}_files OBJECT EXCLUDE_FROM_ALL ${sources})
+    target_link_libraries(${name}_files PRIVATE $<TARGET_PROPERTY:${name},LINK_LIBRARIES>)
   endif()
-  add_dependencies(${arg_SUITE}_suite ${arg_DEPENDS})
 endfunction()
 
-foreach(folder unit sim cluster gpu large interop cli launchers network monitoring soak fuzz)
+# muster_python_tests(SUITE [MAIN script] DEPENDS target...)
+# Runs each *_test.py of the current folder, or else one script, with Debian's own Python,
+# which is the one that has its packages. They can import from tests/support/python.
+function(muster_python_tests suite)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" MAIN DEPENDS)
+  file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.py)
+  set(run -m unittest)
+  if(arg_MAIN)
+    set(files ${arg_MAIN})
+    set(run "")
+  endif()
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME folder)
+  foreach(file IN LISTS files)
+    add_test(NAME ${folder}/${file} COMMAND /usr/bin/python3 -B ${run} ${file}
+      WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+    set_tests_properties(${folder}/${file} PROPERTIES LABELS ${suite} TIMEOUT 1500)
+    set_property(TEST ${folder}/${file} PROPERTY ENVIRONMENT
+      MUSTER_BIN=$<TARGET_FILE_DIR:musterd> MUSTER_VERSION=${PROJECT_VERSION}
+      PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/support/python)
+  endforeach()
+  muster_add_to_suite(${suite} ${arg_DEPENDS})
+endfunction()
+
+foreach(folder support sim unit integration gpu large interop cli launchers network monitoring
+               soak fuzz)
   add_subdirectory(${folder})
 endforeach()
 if(TARGET packages)

@@ -12,9 +12,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/commands.h"
-#include "client/cli/console.h"
-#include "cluster/spec.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/console.h"
+#include "cluster/spec/spec.h"
 
 namespace muster::cli {
 namespace {

@@ -7,11 +7,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/commands.h"
-#include "client/cli/console.h"
-#include "cluster/discovery.h"
-#include "cluster/job_size.h"
-#include "collectives/text.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/console.h"
+#include "cluster/discovery/discovery.h"
+#include "cluster/discovery/job_size.h"
+#include "collectives/base/text.h"
 
 namespace muster::cli {
 namespace {

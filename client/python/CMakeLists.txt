@@ -9,29 +9,17 @@ find_package(nanobind 3 CONFIG REQUIRED)
 get_directory_property(warnings COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN muster
-  native/arguments.cc
-  native/call.cc
-  native/gil.cc
-  native/groups.cc
-  native/module.cc
-  native/ndarrays.cc
-  native/overlaps.cc
-  native/status.cc
-  native/strategies.cc
-  native/tensors.cc
-  native/torch_tensors.cc
-  native/tree.cc)
+file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN muster ${sources})
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_native PRIVATE ${warnings})
 target_compile_definitions(_native PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_native PRIVATE
-  muster muster_client_messages muster_cluster muster_collectives absl::cleanup)
+target_link_libraries(_native PRIVATE muster muster_client_strategy)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
 install(TARGETS _native musterd muster_command DESTINATION muster COMPONENT python EXCLUDE_FROM_ALL)
 install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
-  \"${Python_EXECUTABLE}\" \"${CMAKE_CURRENT_SOURCE_DIR}/bundle.py\" \"\${CMAKE_INSTALL_PREFIX}/muster\"
+  \"${Python_EXECUTABLE}\" \"${PROJECT_SOURCE_DIR}/deploy/wheel/bundle.py\" \"\${CMAKE_INSTALL_PREFIX}/muster\"
   \"$<TARGET_FILE:_native>\" \"$<TARGET_FILE:musterd>\" \"$<TARGET_FILE:muster_command>\")"
   COMPONENT python EXCLUDE_FROM_ALL)

@@ -12,14 +12,14 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/find_worker.h"
-#include "client/host_daemon.h"
-#include "client/interruption.h"
-#include "client/timeout.h"
-#include "cluster/device.h"
-#include "cluster/environment.h"
-#include "collectives/gpu/cuda_library.h"
-#include "collectives/status_macros.h"
+#include "client/channel/find_worker.h"
+#include "client/launch/host_daemon.h"
+#include "client/os/interruption.h"
+#include "client/os/timeout.h"
+#include "cluster/spec/device.h"
+#include "cluster/spec/environment.h"
+#include "collectives/base/status_macros.h"
+#include "collectives/cuda/cuda_library.h"
 
 namespace muster::client {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "cluster/spec.h"
+#include "cluster/spec/spec.h"
 #include "muster/group.h"
 #include "muster/local_cluster.h"
 #include "muster/strategy.h"

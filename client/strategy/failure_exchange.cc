@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/fault.h"
-#include "collectives/limits.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/limits.h"
 
 namespace muster::client {
 namespace {

@@ -4,10 +4,10 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "client/arithmetic.h"
+#include "client/ops/arithmetic.h"
 #include "client/strategy/replica_threads.h"
-#include "collectives/shape.h"
-#include "collectives/status_macros.h"
+#include "collectives/base/status_macros.h"
+#include "collectives/tensor/shape.h"
 
 namespace muster {
 namespace {

@@ -5,13 +5,13 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/fork_guard.h"
-#include "client/interruption.h"
-#include "client/session.h"
+#include "client/os/fork_guard.h"
+#include "client/os/interruption.h"
+#include "client/session/session.h"
 #include "client/strategy/failure_exchange.h"
-#include "cluster/device.h"
-#include "collectives/fault.h"
-#include "collectives/status_macros.h"
+#include "cluster/spec/device.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/status_macros.h"
 
 namespace muster {
 namespace {

@@ -27,7 +27,7 @@
 #include "absl/strings/string_view.h"
 #include "client/strategy/attachment.h"
 #include "client/strategy/failure_exchange.h"
-#include "collectives/mutex.h"
+#include "collectives/base/mutex.h"
 #include "muster/replica_context.h"
 
 namespace muster::client {

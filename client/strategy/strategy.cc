@@ -4,13 +4,13 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "client/arithmetic.h"
-#include "client/footprint.h"
-#include "client/fork_guard.h"
+#include "client/memory/footprint.h"
+#include "client/ops/arithmetic.h"
+#include "client/os/fork_guard.h"
 #include "client/strategy/attachment.h"
 #include "client/strategy/replica_threads.h"
-#include "cluster/diagnostic.h"
-#include "collectives/status_macros.h"
+#include "cluster/spec/diagnostic.h"
+#include "collectives/base/status_macros.h"
 
 namespace muster {
 namespace {

@@ -6,13 +6,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/arithmetic.h"
+#include "client/ops/arithmetic.h"
 #include "client/strategy/replica_threads.h"
-#include "cluster/device.h"
-#include "collectives/fault.h"
-#include "collectives/mutex.h"
-#include "collectives/shape.h"
-#include "collectives/status_macros.h"
+#include "cluster/spec/device.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/mutex.h"
+#include "collectives/base/status_macros.h"
+#include "collectives/tensor/shape.h"
 
 namespace muster {
 namespace {

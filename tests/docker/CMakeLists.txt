@@ -1,1 +1,1 @@
-muster_python_test(docker_test SUITE docker COMMAND main.py DEPENDS packages test_replica)
+muster_python_tests(docker MAIN main.py DEPENDS packages test_replica)

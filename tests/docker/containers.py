@@ -29,7 +29,7 @@ class Answer:
 
 
 class Replica:
-    """A running test_replica. tests/cluster/replica_main.cc lists its commands."""
+    """A running test_replica. tests/support/replica_main.cc lists its commands."""
 
     def __init__(self, words, env=None):
         self._process = subprocess.Popen(

@@ -5,7 +5,7 @@ if(NOT MUSTER_FUZZ)
   add_library(fuzzer_files OBJECT EXCLUDE_FROM_ALL
     cluster_file_fuzzer.cc discovery_fuzzer.cc frame_fuzzer.cc npy_fuzzer.cc ring_fuzzer.cc)
   set_target_properties(fuzzer_files PROPERTIES UNITY_BUILD OFF)
-  target_link_libraries(fuzzer_files PRIVATE muster_npy muster_worker)
+  target_link_libraries(fuzzer_files PRIVATE muster_client_cli_npy muster_server_worker)
   return()
 endif()
 
@@ -30,22 +30,22 @@ function(muster_fuzzer name)
   add_dependencies(fuzz_suite ${target})
 endfunction()
 
-# Of muster_codecs and its messages, only what frames need: the rest would more
+# Of server/codec and its messages, only what frames need: the rest would more
 # than double the time that it takes to compile.
 set(frame_messages ${generated}/muster/v1/call.pb.cc ${generated}/muster/v1/peer.pb.cc)
 set_source_files_properties(${frame_messages} PROPERTIES GENERATED ON COMPILE_OPTIONS -w)
 muster_library(frame_codec ${frame_messages}
-  ${PROJECT_SOURCE_DIR}/server/call_codec.cc
-  ${PROJECT_SOURCE_DIR}/server/envelope.cc
-  ${PROJECT_SOURCE_DIR}/server/frame_codec.cc)
+  ${PROJECT_SOURCE_DIR}/server/codec/call_codec.cc
+  ${PROJECT_SOURCE_DIR}/server/codec/wire_message.cc
+  ${PROJECT_SOURCE_DIR}/server/codec/frame_codec.cc)
 add_dependencies(frame_codec muster_proto_sources)
 target_include_directories(frame_codec SYSTEM PRIVATE ${generated})
-target_link_libraries(frame_codec PUBLIC muster_worker PRIVATE protobuf::libprotobuf)
+target_link_libraries(frame_codec PUBLIC muster_server_worker PRIVATE protobuf::libprotobuf)
 
 muster_fuzzer(cluster_file SECONDS 4 SEEDS ${CMAKE_CURRENT_SOURCE_DIR}/seeds/cluster_file
-  LIBRARIES muster_cluster)
+  LIBRARIES muster_cluster_discovery)
 muster_fuzzer(discovery SECONDS 3 SEEDS ${CMAKE_CURRENT_SOURCE_DIR}/seeds/discovery
-  LIBRARIES muster_cluster)
+  LIBRARIES muster_cluster_discovery)
 muster_fuzzer(frame SECONDS 10 LIBRARIES frame_codec muster_scripts)
-muster_fuzzer(npy SECONDS 3 SEEDS ${PROJECT_SOURCE_DIR}/tests/unit/data LIBRARIES muster_npy)
-muster_fuzzer(ring SECONDS 3 LIBRARIES muster_local_channel)
+muster_fuzzer(npy SECONDS 3 SEEDS ${PROJECT_SOURCE_DIR}/tests/unit/client/data LIBRARIES muster_client_cli_npy)
+muster_fuzzer(ring SECONDS 3 LIBRARIES muster_proto_shm)

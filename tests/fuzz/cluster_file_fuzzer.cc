@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "absl/strings/match.h"
-#include "cluster/cluster_file.h"
+#include "cluster/file/cluster_file.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using muster::cluster::FormatClusterFile;

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_split.h"
-#include "cluster/discovery.h"
+#include "cluster/discovery/discovery.h"
 
 namespace {
 

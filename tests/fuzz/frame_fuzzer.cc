@@ -21,8 +21,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "server/frame_codec.h"
-#include "server/worker.h"
+#include "server/codec/frame_codec.h"
+#include "server/worker/worker.h"
 #include "tests/sim/memory_buffers.h"
 #include "tests/sim/script.h"
 

@@ -6,8 +6,8 @@
 #include <cstdlib>
 
 #include "absl/status/statusor.h"
-#include "client/npy.h"
-#include "client/npy_header.h"
+#include "client/cli/npy/npy.h"
+#include "client/cli/npy/npy_header.h"
 #include "muster/tensor.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

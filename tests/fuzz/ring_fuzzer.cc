@@ -13,7 +13,7 @@
 #include <string>
 #include <utility>
 
-#include "proto/ring.h"
+#include "proto/shm/ring.h"
 
 namespace muster::proto {
 namespace {

@@ -30,7 +30,7 @@ muster_test(gpu_test SUITE nccl
     order_test.cc
     results_test.cc
     strictness_test.cc
-  LIBRARIES gpu_headers muster_client_messages testbed ${CMAKE_DL_LIBS})
+  LIBRARIES gpu_headers muster_collectives_nccl testbed ${CMAKE_DL_LIBS})
 set_target_properties(gpu_test PROPERTIES UNITY_BUILD ON)
 target_compile_options(gpu_test PRIVATE -Og)
 add_dependencies(gpu_test gpu_doubles programs)

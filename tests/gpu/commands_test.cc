@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "collectives/gpu/nccl_library.h"
+#include "collectives/nccl/nccl_library.h"
 #include "gmock/gmock.h"
-#include "tests/cluster/cases.h"
 #include "tests/gpu/hardware.h"
+#include "tests/support/cases.h"
 
 namespace muster::test {
 namespace {

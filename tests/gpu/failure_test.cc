@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "tests/cluster/canvas.h"
 #include "tests/gpu/hardware.h"
+#include "tests/support/canvas.h"
 
 namespace muster::test {
 namespace {

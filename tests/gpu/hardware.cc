@@ -8,13 +8,11 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "collectives/gpu/tensor_copy.h"
+#include "collectives/tensor/tensor_copy.h"
 #include "muster/v1/status.pb.h"
 
 namespace muster::test {
 namespace {
-
-using collectives::Cuda;
 
 constexpr char kSwitches[] = "MUSTER_DOUBLES_SWITCHES";
 
@@ -55,7 +53,7 @@ bool OnDoubles() {
 }
 
 TestbedOptions WithGpus(const std::vector<int>& counts) {
-  const int available = LoadCuda().value()->count();
+  const int available = collectives::LoadCuda().value()->count();
   const bool enough =
       std::accumulate(counts.begin(), counts.end(), 0) <= available;
   TestbedOptions options = {.transport = Transport::kSharedMemory};
@@ -105,7 +103,7 @@ const ProgramCuda& ProgramCuda::Get() {
 }
 
 Gate::Gate(int gpu)
-    : gpu_(LoadCuda().value()->CreateStream(gpu).value()),
+    : gpu_(collectives::LoadCuda().value()->CreateStream(gpu).value()),
       waited_(opened_->get_future()) {
   const auto wait = [](void* future) {
     static_cast<std::future<void>*>(future)->wait();
@@ -117,11 +115,12 @@ Gate::Gate(int gpu)
 
 Gate::~Gate() {
   Open();
-  EXPECT_OK(LoadCuda().value()->Synchronize(gpu_));
+  EXPECT_OK(collectives::LoadCuda().value()->Synchronize(gpu_));
 }
 
 void Gate::CopyBehind(const TensorView& source, const Tensor& target) const {
-  EXPECT_OK(EnqueueCopy(*LoadCuda().value(), source, target, gpu_));
+  EXPECT_OK(
+      EnqueueCopy(*collectives::LoadCuda().value(), source, target, gpu_));
 }
 
 void Gate::Open() {

@@ -14,9 +14,9 @@
 #include <string>
 #include <vector>
 
-#include "cluster/devices.h"
-#include "collectives/gpu/shared_library.h"
-#include "tests/cluster/testbed.h"
+#include "cluster/spec/devices.h"
+#include "collectives/cuda/shared_library.h"
+#include "tests/support/testbed.h"
 
 namespace muster::test {
 

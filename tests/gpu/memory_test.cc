@@ -4,10 +4,10 @@
 #include <deque>
 #include <vector>
 
-#include "collectives/gpu/tensor_copy.h"
+#include "collectives/tensor/tensor_copy.h"
 #include "gmock/gmock.h"
-#include "tests/cluster/canvas.h"
 #include "tests/gpu/hardware.h"
+#include "tests/support/canvas.h"
 
 namespace muster::test {
 namespace {

@@ -6,9 +6,9 @@
 #include <random>
 #include <vector>
 
-#include "collectives/gpu/launch_queue.h"
-#include "tests/cluster/canvas.h"
+#include "collectives/nccl/launch_queue.h"
 #include "tests/gpu/hardware.h"
+#include "tests/support/canvas.h"
 
 namespace muster::test {
 namespace {

@@ -10,10 +10,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
-#include "tests/cluster/exchange.h"
-#include "tests/cluster/replay.h"
-#include "tests/cluster/trial.h"
 #include "tests/gpu/hardware.h"
+#include "tests/support/exchange.h"
+#include "tests/support/replay.h"
+#include "tests/support/trial.h"
 
 namespace muster::test {
 namespace {

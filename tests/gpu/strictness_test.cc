@@ -3,8 +3,8 @@
 #include <csignal>
 #include <vector>
 
-#include "collectives/gpu/nccl_library.h"
-#include "collectives/gpu/tensor_copy.h"
+#include "collectives/nccl/nccl_library.h"
+#include "collectives/tensor/tensor_copy.h"
 #include "tests/gpu/hardware.h"
 
 namespace muster::test {
@@ -51,7 +51,7 @@ class DoublesDeathTest : public testing::Test {
   }
 
   const collectives::Cuda& cuda_ = *collectives::LoadCuda().value();
-  const Nccl& nccl_ = *LoadNccl().value();
+  const Nccl& nccl_ = *collectives::LoadNccl().value();
   std::vector<Nccl::Endpoint> ends_;
   std::vector<collectives::Address> buffers_;
 };

@@ -2,19 +2,15 @@
 
 import json
 import pathlib
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import certificates
 import grpc
 import numpy as np
+from commands import CommandTest
 from stubs import status, worker_grpc
 
 from client import PATIENCE
-
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "cli"))
-
-import certificates
-from commands import CommandTest
 
 TOKEN = "correct-horse-battery"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"

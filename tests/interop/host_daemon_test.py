@@ -2,19 +2,14 @@
 
 import contextlib
 import os
-import pathlib
 import select
 import socket
 import subprocess
-import sys
 import unittest
 
 import numpy as np
-
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "cli"))
-
 from commands import CommandTest
-from launcher_test import daemons_under, mpirun, slurm, torchrun
+from launches import daemons_under, mpirun, slurm, torchrun
 
 FILE = {"MUSTER_CLUSTER": "cluster.json"}
 NOBODY = 65534

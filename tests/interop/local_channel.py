@@ -1,4 +1,4 @@
-"""A client's side of proto/local_channel.h, with nothing to stop its misuse."""
+"""A client's side of proto/shm/local_channel.h, with nothing to stop its misuse."""
 
 import contextlib
 import fcntl

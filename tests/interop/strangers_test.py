@@ -17,10 +17,8 @@ import unittest
 
 import grpc
 import numpy as np
+from commands import BIN
 from credentials_test import OPTIONS, TOKEN, GateTest
-
-# That module has put tests/cli on the path.
-from commands import BIN  # isort: skip
 
 from client import PATIENCE
 

@@ -5,8 +5,8 @@
 #include <iostream>
 #include <vector>
 
-#include "tests/cluster/process.h"
-#include "tests/cluster/testbed.h"
+#include "tests/support/process.h"
+#include "tests/support/testbed.h"
 
 namespace muster::test {
 namespace {

@@ -3,16 +3,12 @@
 import os
 import pathlib
 import shlex
-import sys
 import unittest
 
+import namespaces
 import numpy as np
 from commands import CommandTest
-from launcher_test import daemons_under
-
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "network"))
-
-import namespaces
+from launches import daemons_under
 
 # Where `./dev test launchers` installs them.
 CACHE = pathlib.Path(

@@ -1,15 +1,10 @@
 """The manifests' jobs, on hosts with the names and variables of their pods."""
 
-import pathlib
-import sys
 import unittest
 
+import namespaces
 from commands import CommandTest
 from manifests import pods_of
-
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "network"))
-
-import namespaces
 
 
 @unittest.skipIf(namespaces.why_unavailable(), namespaces.why_unavailable())

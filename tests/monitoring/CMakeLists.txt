@@ -1,3 +1,1 @@
-foreach(name IN ITEMS metrics_test names_test trace_test)
-  muster_python_test(${name} SUITE monitoring COMMAND -m unittest ${name} DEPENDS programs)
-endforeach()
+muster_python_tests(monitoring DEPENDS programs)

@@ -1,6 +1,6 @@
-# Calls and their right results. The fuzzers use this too.
+# Calls and their right results. The fuzzers and unit tests use this too.
 muster_library(muster_scripts script.cc)
-target_link_libraries(muster_scripts PUBLIC muster_collectives)
+target_link_libraries(muster_scripts PUBLIC muster_collectives_agreement)
 
 muster_library(muster_simulator
   audit.cc
@@ -10,10 +10,9 @@ muster_library(muster_simulator
   simulation.cc
   traffic.cc
   wire.cc)
-target_link_libraries(muster_simulator PUBLIC muster_scripts muster_worker)
+target_link_libraries(muster_simulator PUBLIC muster_scripts muster_server_worker)
 
-muster_test(sim_test SUITE sim SOURCES failure_detector_test.cc sim_test.cc window_test.cc
-  LIBRARIES muster_simulator)
+muster_test(sim_test QUICK SUITE sim SOURCES sim_test.cc LIBRARIES muster_simulator)
 
 add_executable(sim_traffic traffic_main.cc)
 target_link_libraries(sim_traffic PRIVATE muster_simulator)
@@ -21,4 +20,4 @@ set_target_properties(sim_traffic PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_
 add_dependencies(sim_suite sim_traffic)
 
 muster_test(threads_test SUITE threads SOURCES threads_test.cc
-  LIBRARIES muster_local_channel muster_scripts muster_worker Threads::Threads)
+  LIBRARIES muster_proto_shm muster_scripts muster_server_worker Threads::Threads)

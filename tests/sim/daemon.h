@@ -1,6 +1,6 @@
 // A simulated musterd: the production Worker and Resolver, driven as
-// server/mesh.cc, resolver_host.cc and daemon.cc drive them. Change it when
-// those change. A run owns it, and keeps it after its death.
+// server/peer/mesh.cc, resolver_host.cc and daemon.cc drive them. Change it
+// when those change. A run owns it, and keeps it after its death.
 
 #ifndef MUSTER_TESTS_SIM_DAEMON_H_
 #define MUSTER_TESTS_SIM_DAEMON_H_
@@ -11,9 +11,9 @@
 #include <optional>
 #include <vector>
 
-#include "cluster/resolver.h"
-#include "server/network.h"
-#include "server/worker.h"
+#include "cluster/resolver/resolver.h"
+#include "server/worker/network.h"
+#include "server/worker/worker.h"
 #include "tests/sim/audit.h"
 #include "tests/sim/scenario.h"
 #include "tests/sim/timeline.h"

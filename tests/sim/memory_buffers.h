@@ -15,8 +15,8 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "collectives/call_buffers.h"
-#include "collectives/roll_call.h"
+#include "collectives/engine/call_buffers.h"
+#include "collectives/group/roll_call.h"
 #include "tests/sim/script.h"
 
 namespace muster::sim {

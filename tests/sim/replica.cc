@@ -7,10 +7,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "collectives/attempts.h"
-#include "collectives/call_buffers.h"
-#include "collectives/first_cause.h"
-#include "collectives/roll_call.h"
+#include "collectives/agreement/first_cause.h"
+#include "collectives/engine/call_buffers.h"
+#include "collectives/group/attempts.h"
+#include "collectives/group/roll_call.h"
 
 namespace muster::sim {
 namespace {

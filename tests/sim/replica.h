@@ -17,7 +17,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
-#include "server/membership.h"
+#include "server/worker/membership.h"
 #include "tests/sim/audit.h"
 #include "tests/sim/daemon.h"
 #include "tests/sim/scenario.h"

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "cluster/spec.h"
-#include "cluster/view.h"
-#include "collectives/frame.h"
+#include "cluster/resolver/view.h"
+#include "cluster/spec/spec.h"
+#include "collectives/engine/frame.h"
 #include "tests/sim/random.h"
 #include "tests/sim/script.h"
 

@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "collectives/bytes.h"
-#include "collectives/descriptor.h"
+#include "collectives/agreement/descriptor.h"
+#include "collectives/base/bytes.h"
 
 namespace muster::sim {
 

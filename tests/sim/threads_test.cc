@@ -23,13 +23,13 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
-#include "cluster/resolver.h"
-#include "collectives/cpu_quota.h"
-#include "collectives/fault.h"
-#include "collectives/thread_pool.h"
+#include "cluster/resolver/resolver.h"
+#include "collectives/base/cpu_quota.h"
+#include "collectives/base/errors.h"
+#include "collectives/cpu/thread_pool.h"
 #include "muster/error.h"
-#include "proto/local_channel.h"
-#include "server/worker.h"
+#include "proto/shm/local_channel.h"
+#include "server/worker/worker.h"
 #include "tests/sim/memory_buffers.h"
 #include "tests/sim/random.h"
 #include "tests/sim/script.h"
@@ -46,7 +46,8 @@ std::string DataOf(int record) {
   return std::string(Mix(record, 0) % most, static_cast<char>(record));
 }
 
-// The daemon's side, as in server/local_session.cc. It echoes each request.
+// The daemon's side, as in server/session/local_session.cc. It echoes each
+// request.
 void Echo(proto::Channel& channel, int socket) {
   proto::RingReader requests(channel.requests);
   proto::RingWriter replies(channel.replies);
@@ -68,7 +69,8 @@ void Echo(proto::Channel& channel, int socket) {
   }
 }
 
-// The client's side, as in client/local_channel.cc but with no spinning.
+// The client's side, as in client/channel/local_channel.cc but with no
+// spinning.
 void Converse(proto::Channel& channel, int socket, int records, int in_flight) {
   proto::RingWriter requests(channel.requests);
   proto::RingReader replies(channel.replies);

@@ -16,8 +16,8 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "cluster/view.h"
-#include "collectives/frame.h"
+#include "cluster/resolver/view.h"
+#include "collectives/engine/frame.h"
 #include "tests/sim/timeline.h"
 
 namespace muster::sim {

@@ -14,8 +14,8 @@
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/strings/str_format.h"
-#include "tests/cluster/process.h"
-#include "tests/cluster/testbed.h"
+#include "tests/support/process.h"
+#include "tests/support/testbed.h"
 
 ABSL_FLAG(int64_t, calls, 1'000'000, "Calls to make, each with a fresh key");
 ABSL_FLAG(int64_t, cycles, 200,

@@ -5,10 +5,10 @@
 
 #include <cmath>
 
-#include "client/footprint.h"
+#include "client/memory/footprint.h"
 #include "client/python/native/tensors.h"
-#include "collectives/fault.h"
-#include "collectives/text.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/text.h"
 
 namespace muster::python {
 namespace {

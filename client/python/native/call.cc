@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "client/python/native/status.h"
-#include "client/session.h"
-#include "collectives/mutex.h"
+#include "client/session/session.h"
+#include "collectives/base/mutex.h"
 
 namespace muster::python {
 namespace {

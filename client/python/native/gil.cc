@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "absl/cleanup/cleanup.h"
-#include "client/interruption.h"
+#include "client/os/interruption.h"
 
 namespace muster::python {
 namespace {

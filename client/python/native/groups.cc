@@ -10,12 +10,12 @@
 #include <string>
 #include <vector>
 
-#include "client/host_daemon.h"
+#include "client/launch/host_daemon.h"
+#include "client/os/timeout.h"
 #include "client/python/native/bindings.h"
 #include "client/python/native/call.h"
 #include "client/python/native/status.h"
 #include "client/python/native/tensors.h"
-#include "client/timeout.h"
 #include "muster/gradients.h"
 #include "muster/local_cluster.h"
 

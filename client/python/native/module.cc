@@ -11,7 +11,7 @@
 #include "client/python/native/tensors.h"
 #include "client/python/native/torch_tensors.h"
 #include "client/python/native/tree.h"
-#include "cluster/interface.h"
+#include "cluster/host/interface.h"
 
 NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   // Threads that sleep through the interpreter's exit still hold objects.

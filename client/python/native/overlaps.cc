@@ -1,13 +1,13 @@
 // The SDK's rules for tensors that share memory, for callers that fill outputs
 // themselves.
 
-#include "client/overlaps.h"
+#include "client/memory/overlaps.h"
 
 #include <nanobind/stl/vector.h>
 
 #include <vector>
 
-#include "client/footprint.h"
+#include "client/memory/footprint.h"
 #include "client/python/native/bindings.h"
 #include "client/python/native/status.h"
 #include "client/python/native/tensors.h"

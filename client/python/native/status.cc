@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "collectives/fault.h"
+#include "collectives/base/errors.h"
 #include "muster/error.h"
 
 namespace muster::python {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "client/python/native/tensors.h"
-#include "collectives/strided_copy.h"
+#include "collectives/tensor/strided_copy.h"
 
 namespace muster::python {
 namespace {

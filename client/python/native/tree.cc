@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/call.h"
 #include "client/python/native/ndarrays.h"
 #include "client/python/native/tensors.h"
+#include "client/session/call.h"
 
 namespace muster {
 

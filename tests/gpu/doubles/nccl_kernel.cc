@@ -9,8 +9,8 @@
 #include <thread>
 #include <utility>
 
-#include "tests/cluster/reference.h"
 #include "tests/gpu/doubles/machine.h"
+#include "tests/support/reference.h"
 
 namespace muster::doubles {
 namespace {

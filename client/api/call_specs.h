@@ -1,0 +1,62 @@
+// Turns the arguments of a Group's collectives into CallSpecs. A bad argument
+// never returns early: it becomes the call's refusal, so that all replicas hear
+// of it.
+
+#ifndef MUSTER_CLIENT_API_CALL_SPECS_H_
+#define MUSTER_CLIENT_API_CALL_SPECS_H_
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "client/session/call.h"
+#include "muster/group.h"
+
+namespace muster::client {
+
+// Takes those of the options that several collectives have.
+template <typename Options>
+CallSpec SpecOf(collectives::Collective collective, const Options& options,
+                bool awaited) {
+  CallSpec spec{
+      .name = options.name, .timeout = options.timeout, .awaited = awaited};
+  spec.descriptor.set_collective(static_cast<v1::Collective>(collective));
+  if constexpr (requires { options.key; }) spec.key = options.key;
+  if constexpr (requires { options.out; }) spec.outputs = options.out.tensors();
+  if constexpr (requires { options.sizes; }) spec.sizes = options.sizes;
+  if constexpr (requires { options.tag; }) spec.descriptor.set_tag(options.tag);
+  if constexpr (requires { options.vote; }) {
+    if (options.vote) spec.descriptor.set_vote(true);
+  }
+  if constexpr (requires { options.hint; }) {
+    spec.descriptor.set_hint(static_cast<v1::Hint>(options.hint));
+  }
+  if constexpr (requires { options.op; }) {
+    spec.descriptor.set_op(static_cast<v1::ReduceOp>(options.op));
+    if (options.compression) {
+      spec.descriptor.set_compression(
+          static_cast<v1::DType>(*options.compression));
+    }
+  }
+  return spec;
+}
+
+// Each is for the collectives that take those options.
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                internal::CallForm form, const GatherOptions& options);
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                internal::CallForm form, const ReduceOptions& options);
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                internal::CallForm form, const BroadcastOptions& options);
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                internal::CallForm form, const ScatterOptions& options);
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                internal::CallForm form, const SendOptions& options);
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                internal::CallForm form, const RecvOptions& options);
+
+// Describes the parts as the one tensor that they would make if joined.
+absl::Status DescribeParts(absl::Span<const TensorView> parts, int size,
+                           v1::Descriptor& descriptor);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_API_CALL_SPECS_H_

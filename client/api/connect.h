@@ -1,0 +1,19 @@
+// How a replica finds its daemon, and the quickest channel to it.
+
+#ifndef MUSTER_CLIENT_API_CONNECT_H_
+#define MUSTER_CLIENT_API_CONNECT_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/session/session.h"
+#include "muster/options.h"
+
+namespace muster::client {
+
+// As Group::Connect.
+absl::StatusOr<std::shared_ptr<Session>> Connect(const ConnectOptions& given);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_API_CONNECT_H_

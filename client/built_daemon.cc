@@ -1,7 +1,0 @@
-#include "client/built_daemon.h"
-
-namespace muster::client {
-
-const char* BuiltDaemon() { return MUSTER_BUILT_DAEMON; }
-
-}  // namespace muster::client

@@ -1,0 +1,226 @@
+#include "client/channel/daemon_address.h"
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/create_channel_posix.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/support/channel_arguments.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <filesystem>
+#include <set>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "cluster/security/certificate.h"
+#include "cluster/security/tls_probe.h"
+#include "cluster/spec/address.h"
+#include "collectives/base/status_macros.h"
+#include "collectives/base/text.h"
+#include "proto/shm/local_channel.h"
+#include "proto/shm/ring.h"
+
+namespace muster::client {
+namespace {
+
+constexpr int kConnectMilliseconds = 3000;
+
+grpc::ChannelArguments Arguments() {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(proto::kMaxRecordPartBytes);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  return arguments;
+}
+
+std::unique_ptr<PrivateSocket> ConnectTcp(const addrinfo& address) {
+  auto connection = std::make_unique<PrivateSocket>([&] {
+    return proto::UniqueFd(socket(
+        address.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  });
+  const int fd = connection->fd();
+  if (connect(fd, address.ai_addr, address.ai_addrlen) != 0 &&
+      errno != EINPROGRESS)
+    return nullptr;
+  pollfd watched = {.fd = fd, .events = POLLOUT};
+  if (poll(&watched, 1, kConnectMilliseconds) != 1 ||
+      watched.revents != POLLOUT)
+    return nullptr;
+  const int on = 1;
+  setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  return connection;
+}
+
+using AddressList = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+// Null if the name does not resolve.
+AddressList LookUpTcp(const cluster::Address& address) {
+  const addrinfo hints = {.ai_flags = AI_NUMERICSERV,
+                          .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  getaddrinfo(address.HostToLookUp().c_str(),
+              absl::StrCat(address.port).c_str(), &hints, &found);
+  return {found, freeaddrinfo};
+}
+
+// One spelling for an IPv4 address, on either kind of socket.
+std::string Spell(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> host = {};
+  std::array<char, NI_MAXSERV> port = {};
+  getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+              NI_NUMERICHOST | NI_NUMERICSERV);
+  return absl::StrCat(absl::StripPrefix(host.data(), "::ffff:"), " ",
+                      port.data());
+}
+
+// gRPC speaks TLS only on sockets of its own making, and does not say which
+// those are.
+std::vector<std::unique_ptr<PrivateSocket>> SocketsTo(
+    const cluster::Address& address) {
+  std::set<std::string> peers;
+  const AddressList found = LookUpTcp(address);
+  for (const addrinfo* next = found.get(); next != nullptr;
+       next = next->ai_next) {
+    peers.insert(Spell(next->ai_addr, next->ai_addrlen));
+  }
+  std::vector<std::unique_ptr<PrivateSocket>> sockets;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
+       entry != end; entry.increment(error)) {
+    int fd = -1;
+    sockaddr_in6 storage = {};
+    auto* peer = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t size = sizeof(storage);
+    if (absl::SimpleAtoi(entry->path().filename().string(), &fd) &&
+        getpeername(fd, peer, &size) == 0 && peer->sa_family != AF_UNIX &&
+        peers.contains(Spell(peer, size))) {
+      sockets.push_back(std::make_unique<PrivateSocket>(
+          [fd] { return proto::UniqueFd(fd); }));
+      sockets.back()->Release();
+    }
+  }
+  return sockets;
+}
+
+// The daemon writes to a new connection only to say why it is hanging up.
+absl::Status FindSocketRefusal(const std::string& name) {
+  const proto::UniqueFd connection = proto::ConnectTo(name);
+  if (!connection.valid()) {
+    if (errno != EACCES) return absl::OkStatus();
+    return absl::PermissionDeniedError(absl::StrCat(
+        "The permissions of the socket or its folder keep user ", geteuid(),
+        " out. The daemon's --socket-users can admit one."));
+  }
+  pollfd watched = {.fd = connection.get(), .events = POLLIN};
+  std::array<char, 256> reason = {};
+  if (poll(&watched, 1, /*timeout=*/1000) != 1 ||
+      recv(watched.fd, reason.data(), reason.size() - 1, 0) <= 0) {
+    return absl::OkStatus();
+  }
+  return absl::PermissionDeniedError(
+      collectives::Printable(reason.data(), reason.size()));
+}
+
+}  // namespace
+
+absl::StatusOr<DaemonAddress> DaemonAddress::Parse(absl::string_view text) {
+  if (absl::ConsumePrefix(&text, "unix:")) {
+    absl::ConsumePrefix(&text, "//");
+    const std::string socket(text);
+    if (!proto::SocketAddress::Parse(socket)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("The socket path \"", text,
+                       "\" is empty, or longer than 107 bytes."));
+    }
+    const bool abstract = absl::ConsumePrefix(&text, "@");
+    return DaemonAddress{
+        absl::StrCat(abstract ? "unix-abstract:" : "unix:", text), socket};
+  }
+  MUSTER_ASSIGN_OR_RETURN(const cluster::Address address,
+                          cluster::Address::Parse(text));
+  return DaemonAddress{address.ToGrpcTarget(),
+                       proto::DefaultSocketName(address.ToString()), address};
+}
+
+std::shared_ptr<grpc::Channel> DaemonAddress::Dial() const {
+  grpc::ChannelArguments arguments = Arguments();
+  if (!tcp || !credentials.tls) {
+    return grpc::CreateCustomChannel(
+        grpc_target, grpc::InsecureChannelCredentials(), arguments);
+  }
+  const cluster::Tls& tls = *credentials.tls;
+  arguments.SetSslTargetNameOverride(cluster::kCertifiedName);
+  return grpc::CreateCustomChannel(
+      grpc_target,
+      grpc::SslCredentials({tls.authorities, tls.key, tls.certificate}),
+      arguments);
+}
+
+DaemonAddress::Connection DaemonAddress::Connect() const {
+  if (tcp && credentials.tls) {
+    std::shared_ptr<grpc::Channel> channel = Dial();
+    if (!channel->WaitForConnected(
+            std::chrono::system_clock::now() +
+            std::chrono::milliseconds(kConnectMilliseconds)))
+      return {};
+    return {SocketsTo(*tcp), std::move(channel)};
+  }
+  std::unique_ptr<PrivateSocket> own;
+  if (tcp) {
+    const AddressList found = LookUpTcp(*tcp);
+    for (const addrinfo* next = found.get(); next != nullptr && !own;
+         next = next->ai_next)
+      own = ConnectTcp(*next);
+  } else {
+    own = std::make_unique<PrivateSocket>(
+        [this] { return proto::ConnectTo(socket); });
+  }
+  if (own == nullptr || own->fd() < 0) return {};
+  Connection connection{.channel = grpc::CreateCustomInsecureChannelFromFd(
+                            "musterd", own->Release(), Arguments())};
+  connection.sockets.push_back(std::move(own));
+  return connection;
+}
+
+void DaemonAddress::Authorize(grpc::ClientContext& call) const {
+  if (!tcp || credentials.token.empty()) return;
+  call.AddMetadata(cluster::kTokenHeader,
+                   absl::StrCat(cluster::kTokenPrefix, credentials.token));
+}
+
+absl::Status DaemonAddress::FindRefusal(const absl::Status& failure) const {
+  if (!absl::IsUnavailable(failure)) return absl::OkStatus();
+  if (!tcp) return FindSocketRefusal(socket);
+  if (!cluster::MayBeTlsFault(failure)) return absl::OkStatus();
+  return cluster::ProbeTls(*tcp, credentials.tls);
+}
+
+std::string NearestWayTo(const std::string& address) {
+  const absl::StatusOr<DaemonAddress> parsed = DaemonAddress::Parse(address);
+  if (!parsed.ok() || !parsed->tcp) return address;
+  // An abstract socket has no owner but its listener.
+  const proto::UniqueFd connection = proto::ConnectTo(parsed->socket);
+  ucred peer = {};
+  socklen_t size = sizeof(peer);
+  const bool is_own = connection.valid() &&
+                      getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED,
+                                 &peer, &size) == 0 &&
+                      peer.uid == geteuid();
+  return is_own ? "unix:" + parsed->socket : address;
+}
+
+}  // namespace muster::client

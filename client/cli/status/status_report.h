@@ -1,0 +1,20 @@
+// The output of `muster status`, for people and as JSON. Pure functions.
+
+#ifndef MUSTER_CLIENT_CLI_STATUS_STATUS_REPORT_H_
+#define MUSTER_CLIENT_CLI_STATUS_STATUS_REPORT_H_
+
+#include <string>
+
+#include "absl/types/span.h"
+#include "client/cli/status/cluster_state.h"
+
+namespace muster::cli {
+
+std::string FormatStatusText(absl::Span<const ClusterState> clusters);
+
+// One line.
+std::string FormatStatusJson(absl::Span<const ClusterState> clusters);
+
+}  // namespace muster::cli
+
+#endif  // MUSTER_CLIENT_CLI_STATUS_STATUS_REPORT_H_

@@ -1,0 +1,19 @@
+// The output of `muster trace`: JSON in the Trace Event Format, which Perfetto
+// opens. A pure function.
+
+#ifndef MUSTER_CLIENT_CLI_STATUS_TRACE_EVENTS_H_
+#define MUSTER_CLIENT_CLI_STATUS_TRACE_EVENTS_H_
+
+#include <string>
+
+#include "absl/types/span.h"
+#include "client/cli/status/cluster_state.h"
+
+namespace muster::cli {
+
+// A worker is a process, and each of its ranks in a group is a thread.
+std::string FormatTraceEvents(absl::Span<const ClusterState> clusters);
+
+}  // namespace muster::cli
+
+#endif  // MUSTER_CLIENT_CLI_STATUS_TRACE_EVENTS_H_

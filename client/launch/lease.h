@@ -1,0 +1,37 @@
+// A process's end of proto/shm/lease.h: starts the daemon of a name unless it
+// runs already, and keeps it running until this process ends. Thread-safe.
+
+#ifndef MUSTER_CLIENT_LAUNCH_LEASE_H_
+#define MUSTER_CLIENT_LAUNCH_LEASE_H_
+
+#include <functional>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/os/process.h"
+
+namespace muster::client {
+
+struct LeaseTerms {
+  // An abstract socket name.
+  std::string name;
+  // Whether this process knows enough to start the daemon.
+  bool may_start = true;
+  // If set, it says whether somebody else's daemon is in the place of this one.
+  // It is asked only while no daemon has `name`.
+  std::function<bool()> is_forestalled;
+  absl::Duration timeout;
+};
+
+// Returns the name of the daemon's Unix socket once it takes replicas, or an
+// empty one if it is forestalled. `start` hands the daemon the socket that it
+// is given.
+absl::StatusOr<std::string> TakeLease(
+    const LeaseTerms& terms,
+    absl::FunctionRef<absl::StatusOr<Process>(int listener)> start);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_LAUNCH_LEASE_H_

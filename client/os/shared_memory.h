@@ -1,0 +1,51 @@
+// The memory of one tensor from Group::Empty. It keeps no descriptor open.
+//
+// A forked child would share its pages with the parent: it could change the
+// parent's calls, and would see the parent's later writes. So each fork copies
+// the memory for the child.
+//
+// Tensors own it. Thread-safe.
+
+#ifndef MUSTER_CLIENT_OS_SHARED_MEMORY_H_
+#define MUSTER_CLIENT_OS_SHARED_MEMORY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "proto/shm/local_channel.h"
+
+namespace muster::client {
+
+class SharedMemory {
+ public:
+  // Null, with errno set, if the memfd cannot be mapped.
+  static std::shared_ptr<SharedMemory> Map(int fd, int64_t size);
+  ~SharedMemory();
+
+  std::byte* data() const { return shared_.data(); }
+  int64_t size() const { return shared_.size(); }
+
+  // As proto::Mapping::Detach.
+  bool Detach(int64_t offset, int64_t size) const {
+    return shared_.Detach(offset, size);
+  }
+
+ private:
+  struct Registry;
+
+  SharedMemory(int fd, int64_t size) : shared_(fd, size) {}
+
+  static Registry& GetRegistry();
+  // Before a fork, and after it in the parent and in the child.
+  void MakeCopy();
+  void DropCopy();
+  void AdoptCopy();
+
+  const proto::Mapping shared_;
+  void* copy_ = nullptr;  // Only during a fork.
+};
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_OS_SHARED_MEMORY_H_

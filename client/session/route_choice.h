@@ -1,0 +1,25 @@
+// Picks the route of a call from where its tensors are.
+
+#ifndef MUSTER_CLIENT_SESSION_ROUTE_CHOICE_H_
+#define MUSTER_CLIENT_SESSION_ROUTE_CHOICE_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/session/call.h"
+#include "client/session/gpu_memory_client.h"
+#include "client/session/host_memory_client.h"
+
+namespace muster::client {
+
+// `gpu` is null unless the replica has one. It may replace the spec's tensors
+// with copies, which the route keeps. An error is the call's refusal. Call it
+// without the lock.
+absl::StatusOr<std::unique_ptr<TensorRoute>> ChooseRoute(HostMemoryClient& host,
+                                                         GpuMemoryClient* gpu,
+                                                         CallSpec& spec,
+                                                         CallTensors& tensors);
+
+}  // namespace muster::client
+
+#endif  // MUSTER_CLIENT_SESSION_ROUTE_CHOICE_H_

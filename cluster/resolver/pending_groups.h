@@ -1,0 +1,37 @@
+// How the resolver finds the members of subgroups that are given only by a key
+// and a size. It lasts for one epoch. Thread-compatible.
+//
+// Replicas repeat a claim until they are answered or give up, so an unsettled
+// key needs no memory. A settled one is remembered for those who come late.
+
+#ifndef MUSTER_CLUSTER_RESOLVER_PENDING_GROUPS_H_
+#define MUSTER_CLUSTER_RESOLVER_PENDING_GROUPS_H_
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "cluster/resolver/view.h"
+
+namespace muster::cluster {
+
+class PendingGroups {
+ public:
+  struct Requester {
+    int rank = 0;
+    JoinRequest join_request;
+  };
+
+  // Takes all claims that stand, in order of rank, and returns what has become
+  // of their keys.
+  std::vector<PendingGroup> Update(const std::vector<Requester>& requesters);
+
+ private:
+  std::map<int64_t, PendingGroup> settled_;
+  std::deque<int64_t> oldest_first_;
+};
+
+}  // namespace muster::cluster
+
+#endif  // MUSTER_CLUSTER_RESOLVER_PENDING_GROUPS_H_

@@ -1,0 +1,58 @@
+// Environment variables, in which an empty one counts as unset. A plain value.
+//
+// Every flag and option that says where a cluster is, or how it is protected,
+// stands for a variable and takes effect by replacing it here. So there is one
+// order of precedence, and a child process is configured by `changes`.
+
+#ifndef MUSTER_CLUSTER_SPEC_ENVIRONMENT_H_
+#define MUSTER_CLUSTER_SPEC_ENVIRONMENT_H_
+
+#include <map>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace muster::cluster {
+
+std::string HostName();
+
+class Environment {
+ public:
+  using Variables = std::map<std::string, std::string>;
+
+  static Environment OfThisProcess();
+
+  explicit Environment(Variables variables, std::string host_name = "")
+      : variables_(std::move(variables)), host_name_(std::move(host_name)) {}
+
+  bool Has(const std::string& name) const { return !Get(name).empty(); }
+  // Without white space round it.
+  std::string Get(const std::string& name) const;
+  // The errors name the variable. One that is unset is an error too.
+  absl::StatusOr<int> GetNumber(const std::string& name, int least,
+                                int most) const;
+  absl::StatusOr<bool> GetSwitch(const std::string& name) const;
+
+  void Set(const std::string& name, const std::string& value);
+  // As Set, unless `value` is empty, as that of a flag that was not given is.
+  void Override(const std::string& name, const std::string& value);
+  // What has been Set.
+  const Variables& changes() const { return changes_; }
+
+  const std::string& host_name() const { return host_name_; }
+
+ private:
+  Variables variables_;
+  Variables changes_;
+  std::string host_name_;
+};
+
+// One variable of this process.
+inline std::string GetVariable(const std::string& name) {
+  return Environment::OfThisProcess().Get(name);
+}
+
+}  // namespace muster::cluster
+
+#endif  // MUSTER_CLUSTER_SPEC_ENVIRONMENT_H_

@@ -1,0 +1,101 @@
+// What the collectives need of a view: who is in the group for one epoch, and
+// on which workers. Immutable once made.
+
+#ifndef MUSTER_COLLECTIVES_AGREEMENT_GROUP_VIEW_H_
+#define MUSTER_COLLECTIVES_AGREEMENT_GROUP_VIEW_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "collectives/base/ids.h"
+
+namespace muster::collectives {
+
+struct GroupView {
+  // A worker with members in the group.
+  struct Worker {
+    WorkerId id{};
+    std::string task;
+    int first_rank = 0;
+    int ranks = 0;
+  };
+
+  struct Member {
+    int worker = 0;
+    std::string label;  // "worker:1 CPU:0, node-b, pid 4711".
+    WorldRank world_rank{};
+    // If its device is a GPU: as in cluster::GpuInfo.
+    std::optional<int> gpu;
+    std::string gpu_identity;
+    int nccl_version = 0;
+  };
+
+  // Adds the next rank, and fills in its `worker`. Workers must come in rising
+  // order of id.
+  void Add(WorkerId id, std::string task, Member member);
+
+  int size() const { return static_cast<int>(members.size()); }
+  int num_workers() const { return static_cast<int>(workers.size()); }
+  const Worker& local() const { return workers[self]; }
+  bool IsLocal(int rank) const { return members[rank].worker == self; }
+  // These two convert between a local replica's rank and its place here.
+  int LocalOf(int rank) const { return rank - local().first_rank; }
+  int RankOfLocal(int index) const { return local().first_rank + index; }
+  // Whether a number from a peer is the rank of a member on that worker.
+  bool IsOn(int worker, int rank) const {
+    return rank >= 0 && rank < size() && members[rank].worker == worker;
+  }
+  WorldRank ToWorld(int rank) const { return members[rank].world_rank; }
+  std::vector<int> WorldRanks() const;
+  // The member's rank here, or -1.
+  int FromWorld(WorldRank rank) const;
+  // The worker with this id, or -1.
+  int FindWorker(WorkerId id) const;
+  std::vector<int> RanksOn(int worker) const;
+  // The ranks here of those in an error of the world that are members.
+  std::vector<int> MembersAmong(absl::Span<const int> world_ranks) const;
+
+  // The largest input that a replica of `worker` sends inline.
+  int64_t InlineLimit(int worker) const;
+
+  // "rank 2 (worker:1 CPU:0, node-b, pid 4711)", or for several, "ranks 2-3
+  // (worker:1)".
+  std::string Describe(absl::Span<const int> ranks) const;
+
+  // `Abort in group "world": rank 2 (...) gave up.`, for the `headline` "Abort"
+  // and the `action` "gave up".
+  absl::Status Blame(absl::StatusCode code, absl::string_view headline,
+                     absl::Span<const int> ranks,
+                     absl::string_view action) const;
+  // The same for ranks that are lost, as UNAVAILABLE.
+  absl::Status BlameLoss(absl::Span<const int> ranks,
+                         absl::string_view action) const {
+    return Blame(absl::StatusCode::kUnavailable, "Peer lost", ranks, action);
+  }
+  // The ranks are on one worker, and `why` completes "worker:2 ...".
+  absl::Status BlameUnreachable(absl::Span<const int> ranks,
+                                absl::string_view why) const;
+  // `frame` is something that no sound worker would have sent.
+  absl::Status BlameBadFrame(int worker, absl::string_view frame) const;
+
+  std::string name;
+  const GroupView* parent = nullptr;  // Of a subgroup, which it outlives.
+  uint64_t key = 0;
+  int64_t epoch = 0;
+  std::vector<Worker> workers;
+  std::vector<Member> members;
+  int self = 0;
+  int64_t segment_bytes = 0;
+  int64_t inline_bytes = 0;
+  // Why NCCL cannot join these members, or empty if it can.
+  std::string why_not_nccl;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_AGREEMENT_GROUP_VIEW_H_

@@ -1,0 +1,17 @@
+// The shapes of a call's results, worked out from matching descriptors.
+
+#ifndef MUSTER_COLLECTIVES_AGREEMENT_OUTCOME_H_
+#define MUSTER_COLLECTIVES_AGREEMENT_OUTCOME_H_
+
+#include "absl/container/inlined_vector.h"
+#include "collectives/agreement/agreement.h"
+#include "collectives/agreement/descriptor.h"
+
+namespace muster::collectives {
+
+// As Agreement::outcomes. The outputs may be past the limits.
+absl::InlinedVector<Outcome, 1> OutcomesOf(const Table& table, Path path);
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_AGREEMENT_OUTCOME_H_

@@ -1,0 +1,30 @@
+// Errors that name ranks.
+
+#ifndef MUSTER_COLLECTIVES_BASE_ERRORS_H_
+#define MUSTER_COLLECTIVES_BASE_ERRORS_H_
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "muster/error.h"  // IWYU pragma: export
+
+namespace muster::collectives {
+
+// An error for which RanksAtFault returns `ranks`.
+absl::Status Fault(absl::StatusCode code, absl::string_view message,
+                   absl::Span<const int> ranks);
+
+// The same from a number that may be no error's code, and is then UNKNOWN.
+absl::Status FaultFromWire(int code, absl::string_view message,
+                           absl::Span<const int> ranks);
+
+// An INVALID_ARGUMENT that names no rank yet.
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_BASE_ERRORS_H_

@@ -1,0 +1,34 @@
+// When a long wait is reported. Thread-compatible.
+
+#ifndef MUSTER_COLLECTIVES_BASE_WARNING_TIMER_H_
+#define MUSTER_COLLECTIVES_BASE_WARNING_TIMER_H_
+
+#include "absl/time/time.h"
+
+namespace muster::collectives {
+
+// When a wait first earns a warning, and how long until the next.
+inline constexpr absl::Duration kFirstWarning = absl::Seconds(10);
+inline constexpr absl::Duration kNextWarning = absl::Seconds(60);
+
+class WarningTimer {
+ public:
+  WarningTimer() = default;
+  explicit WarningTimer(absl::Time wait_began)
+      : next_(wait_began + kFirstWarning) {}
+
+  // True once for each warning.
+  bool IsDue(absl::Time now) {
+    if (now < next_) return false;
+    next_ = now + kNextWarning;
+    return true;
+  }
+  void Postpone(absl::Duration by) { next_ += by; }
+
+ private:
+  absl::Time next_ = absl::InfiniteFuture();
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_BASE_WARNING_TIMER_H_

@@ -1,0 +1,52 @@
+// A library that is loaded at run time and never unloaded. Thread-compatible.
+
+#ifndef MUSTER_COLLECTIVES_CUDA_SHARED_LIBRARY_H_
+#define MUSTER_COLLECTIVES_CUDA_SHARED_LIBRARY_H_
+
+#include <dlfcn.h>
+
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+
+namespace muster::collectives {
+
+class SharedLibrary {
+ public:
+  explicit SharedLibrary(std::string name)
+      : name_(std::move(name)),
+        handle_(dlopen(name_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+    if (handle_ == nullptr) status_ = absl::FailedPreconditionError(dlerror());
+  }
+
+  // Null if the library or the symbol is missing, which status() then says.
+  template <typename Function>
+  Function* Find(const char* symbol) {
+    void* address = handle_ != nullptr ? dlsym(handle_, symbol) : nullptr;
+    if (address == nullptr) {
+      status_.Update(absl::FailedPreconditionError(
+          absl::StrCat(name_, " lacks ", symbol)));
+    }
+    return reinterpret_cast<Function*>(address);
+  }
+
+  bool loaded() const { return handle_ != nullptr; }
+  const absl::Status& status() const { return status_; }
+
+ private:
+  const std::string name_;
+  void* const handle_;
+  absl::Status status_;
+};
+
+}  // namespace muster::collectives
+
+// Declares a member that is called as `function` is. The extra step lets a
+// header rename the function to a versioned symbol, as cuda.h does.
+#define MUSTER_IMPORT(library, function) MUSTER_IMPORT_AS(library, function)
+#define MUSTER_IMPORT_AS(library, symbol) \
+  decltype(&::symbol) symbol = (library).Find<decltype(::symbol)>(#symbol)
+
+#endif  // MUSTER_COLLECTIVES_CUDA_SHARED_LIBRARY_H_

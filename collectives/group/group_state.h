@@ -1,0 +1,152 @@
+// One worker's part in one group for one epoch. It takes each call from its
+// submission through the roll call, and then answers it or hands it to an
+// engine.
+//
+// It is a state machine. Events and the time come in as arguments, and all that
+// it does goes out through the calls' buffers and the outbox. One thread calls
+// it.
+//
+// A group ends in one of two ways. When a replica leaves between calls, those
+// that it has finished still run to their end elsewhere and only later ones
+// fail. When the group breaks, every call fails at once. The first cause wins,
+// so a replica that leaves or aborts because of an error is not blamed for it.
+
+#ifndef MUSTER_COLLECTIVES_GROUP_GROUP_STATE_H_
+#define MUSTER_COLLECTIVES_GROUP_GROUP_STATE_H_
+
+#include <cstdint>
+#include <list>
+#include <set>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "collectives/group/call_finisher.h"
+#include "collectives/group/departures.h"
+#include "collectives/group/engines.h"
+#include "collectives/group/point_to_point.h"
+#include "collectives/group/roll_call.h"
+#include "collectives/group/stall_inspector.h"
+
+namespace muster::collectives {
+
+// What all groups of a worker share. It must outlive them.
+struct GroupContext {
+  Outbox& outbox;
+  FlightRecorder& recorder;
+  ThreadPool& pool;
+  // Null on a worker without NCCL.
+  EngineFactory make_nccl_engine;
+};
+
+class GroupState {
+ public:
+  // The last two are what the worker's groups know of each other's calls.
+  GroupState(GroupView view, const GroupContext& context,
+             LastErrors& last_errors, StallInspector::Elsewhere elsewhere);
+  GroupState(const GroupState&) = delete;
+  GroupState& operator=(const GroupState&) = delete;
+
+  // From local replicas.
+  void Submit(int rank, Submission submission, absl::Time now);
+  void Cancel(int rank, const CallBuffers& buffers, absl::Time now);
+  void Abort(int rank, absl::string_view reason, absl::Time now);
+  // Gives the replica's calls in flight that much longer.
+  void ExtendTimeouts(int rank, absl::Duration by);
+  // `how` completes "rank 2 ...": kLeft, "died".
+  void Leave(int rank, absl::string_view how, absl::Time now);
+
+  // From other workers. None minds one that is not in the group.
+  void Receive(WorkerId from, Frame::Body body, absl::Time now);
+  void LoseWorker(WorkerId id, absl::string_view why, absl::Time now);
+  // The worker is alive, so the ranks at both ends of the link are named.
+  void LoseLink(WorkerId id, absl::string_view why, absl::Time now);
+  // Another worker's replica has left this group, or one that holds it.
+  void OnDeparture(const Departure& departure, absl::Time now) {
+    Depart(departure, departure.event, now);
+  }
+
+  // Fails every call, here and on the other workers.
+  void Break(const absl::Status& error, absl::Time now);
+  // Fails every call here, when the others know already.
+  void Fail(const absl::Status& error, absl::Time now);
+
+  // Moves a bounded amount of data, and returns whether there was any to move.
+  bool Advance(absl::Time now);
+  // Watches timeouts. Call it about every 50 ms.
+  void Tick(absl::Time now) { BreakIf(stall_inspector_.Tick(now), now); }
+
+  const GroupView& view() const { return view_; }
+  // Why new calls fail, if they do.
+  const absl::Status& error() const {
+    return broken() ? error_ : departures_.error();
+  }
+  bool broken() const { return !breakage_.ok(); }
+  // What broke it. Other workers are told this and not error(), as their calls
+  // may wait for it and not for a replica that has left before.
+  const absl::Status& breakage() const { return breakage_; }
+  const Departures& departures() const { return departures_; }
+  // Whether a local replica is in any call.
+  bool in_call() const { return !broken() && roll_call_.in_flight() > 0; }
+  // The steps that local replicas have seen committed in this epoch.
+  int64_t commits() const { return commits_; }
+  int64_t completed(EngineKind engine) const {
+    return finisher_.completed(engine);
+  }
+  const std::list<Call>& calls() const { return roll_call_.calls(); }
+  // How many calls without a key a local replica has made.
+  int64_t entered(int rank) const {
+    return roll_call_.entered(view_.LocalOf(rank));
+  }
+  const StallInspector& stall_inspector() const { return stall_inspector_; }
+
+ private:
+  absl::Status Admit(int rank, const Submission& submission) const;
+  // For a call whose table is complete.
+  void Conclude(Call& call, absl::Time now);
+  void AnswerInline(Call& call, const Agreement& agreement, const Plan& plan,
+                    absl::Time now);
+  void WarnIfHintIsIgnored(const Call& call);
+  void Depart(const Departure& departure, absl::string_view how,
+              absl::Time now);
+  void BreakIf(const absl::Status& error, absl::Time now) {
+    if (!error.ok()) Break(error, now);
+  }
+  // For something that a local replica has done.
+  void BreakFor(int rank, absl::string_view action, absl::Time now);
+  // Whether `error` takes the place of the one that departures have caused.
+  bool Overrides(const absl::Status& error) const;
+  void Broadcast(const Frame::Body& body);
+
+  // Each returns the error for which the group must break, if it must.
+  absl::Status On(int worker, Row row, absl::Time now);
+  absl::Status On(int worker, const Departure& departure, absl::Time now);
+  absl::Status Route(int worker, Frame::Body body, absl::Time now);
+  absl::Status PassToEngine(EngineKind kind, int worker, Frame::Body body);
+  absl::Status ErrorOf(const Engine& engine) const;
+
+  const GroupView view_;
+  Outbox& outbox_;
+  FlightRecorder& recorder_;
+  LastErrors& last_errors_;
+  RollCall roll_call_;
+  Departures departures_;
+  CallFinisher finisher_;
+  StallInspector stall_inspector_;
+  Engines engines_;
+  PointToPoint point_to_point_;
+
+  // Both are OK until it breaks.
+  absl::Status error_;
+  absl::Status breakage_;
+  // Whether a call has failed with the error of the departures.
+  bool error_told_ = false;
+  int64_t commits_ = 0;
+  // The reasons for ignoring a hint that have been logged.
+  std::set<std::string> warned_of_;
+};
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_GROUP_GROUP_STATE_H_

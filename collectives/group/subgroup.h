@@ -1,0 +1,56 @@
+// What a replica asks for when it makes a subgroup, and what it gets. Plain
+// values and pure functions.
+
+#ifndef MUSTER_COLLECTIVES_GROUP_SUBGROUP_H_
+#define MUSTER_COLLECTIVES_GROUP_SUBGROUP_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "collectives/agreement/group_view.h"
+#include "collectives/engine/call.h"
+#include "collectives/engine/frame.h"
+
+namespace muster::collectives {
+
+// A replica's place in a subgroup.
+struct Opening {
+  uint64_t key = 0;
+  int rank = 0;
+  std::vector<int> ranks;  // Every member's in the world.
+  int64_t inline_bytes = 0;
+};
+
+// The subgroup that a replica asks for.
+struct SubgroupSpec {
+  uint64_t parent = 0;
+  std::vector<int> ranks;
+  std::string name;
+  // The replica's own reason why it cannot be made.
+  absl::Status refusal;
+};
+
+// The call in which a subgroup's members meet. Each submits it after Open.
+Submission CreationOf(const Opening& opening);
+
+bool IsCreation(const Frame::Body& body);
+
+// Makes `ranks`, which are the world's, the members that the caller most likely
+// meant, so that they can be told. Returns what was wrong with them.
+absl::Status RepairRanks(const GroupView& parent, WorldRank caller,
+                         std::vector<int>& ranks);
+
+// The view of the subgroup with those ranks, all but its key.
+GroupView ViewOfSubgroup(const GroupView& world, const GroupView& parent,
+                         const std::vector<int>& ranks, absl::string_view name);
+
+// The error with which all members hear that one of them was refused.
+absl::Status ExplainRefusal(const GroupView& view, WorldRank rank,
+                            const absl::Status& reason);
+
+}  // namespace muster::collectives
+
+#endif  // MUSTER_COLLECTIVES_GROUP_SUBGROUP_H_

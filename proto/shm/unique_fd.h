@@ -1,0 +1,35 @@
+// Owns a file descriptor.
+
+#ifndef MUSTER_PROTO_SHM_UNIQUE_FD_H_
+#define MUSTER_PROTO_SHM_UNIQUE_FD_H_
+
+#include <unistd.h>
+
+#include <utility>
+
+namespace muster::proto {
+
+class UniqueFd {
+ public:
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(other.Release()) {}
+  UniqueFd& operator=(UniqueFd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~UniqueFd() {
+    if (valid()) close(fd_);
+  }
+
+  int get() const { return fd_; }
+  bool valid() const { return fd_ >= 0; }
+  int Release() { return std::exchange(fd_, -1); }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace muster::proto
+
+#endif  // MUSTER_PROTO_SHM_UNIQUE_FD_H_

@@ -1,0 +1,147 @@
+#include "server/codec/call_codec.h"
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "collectives/base/errors.h"
+
+namespace muster::server {
+namespace {
+
+// An unknown value stays unknown, where a bare cast could wrap to a known one.
+template <typename Enum>
+Enum Narrow(int value) {
+  return static_cast<Enum>(value < 0 || value > UINT8_MAX ? UINT8_MAX : value);
+}
+
+collectives::Specs DecodeSpecs(
+    const google::protobuf::RepeatedPtrField<v1::TensorSpec>& messages) {
+  collectives::Specs specs;
+  specs.reserve(messages.size());
+  for (const v1::TensorSpec& message : messages) {
+    collectives::TensorSpec& spec = specs.emplace_back();
+    spec.dtype = Narrow<DType>(message.dtype());
+    for (const int64_t size : message.shape()) spec.shape.push_back(size);
+  }
+  return specs;
+}
+
+std::vector<collectives::FlexibleInput> DecodeFlexible(
+    const google::protobuf::RepeatedPtrField<v1::FlexibleInput>& messages) {
+  std::vector<collectives::FlexibleInput> flexible;
+  flexible.reserve(messages.size());
+  for (const v1::FlexibleInput& each : messages) {
+    flexible.push_back({each.input(),
+                        Narrow<collectives::FlexibleInput::Kind>(each.kind()),
+                        each.least(), each.most()});
+  }
+  return flexible;
+}
+
+}  // namespace
+
+void Encode(const collectives::Specs& specs,
+            google::protobuf::RepeatedPtrField<v1::TensorSpec>& messages) {
+  messages.Reserve(static_cast<int>(specs.size()));
+  for (const collectives::TensorSpec& spec : specs) {
+    v1::TensorSpec& message = *messages.Add();
+    message.set_dtype(static_cast<v1::DType>(spec.dtype));
+    message.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
+  }
+}
+
+void Encode(const collectives::Descriptor& descriptor,
+            v1::Descriptor& message) {
+  message.set_collective(static_cast<v1::Collective>(descriptor.collective));
+  Encode(descriptor.inputs, *message.mutable_inputs());
+  if (!descriptor.outputs.empty() && descriptor.outputs == descriptor.inputs) {
+    message.set_outputs_as_inputs(true);
+  } else {
+    Encode(descriptor.outputs, *message.mutable_outputs());
+  }
+  message.set_axis(descriptor.axis);
+  message.set_op(static_cast<v1::ReduceOp>(descriptor.op));
+  message.set_hint(static_cast<v1::Hint>(descriptor.hint));
+  message.set_padded(descriptor.padded);
+  message.set_strict(descriptor.strict);
+  message.set_vote(descriptor.vote);
+  if (!descriptor.name.empty()) message.set_name(descriptor.name);
+  if (!descriptor.refusal.ok()) {
+    Encode(descriptor.refusal, *message.mutable_refusal());
+  }
+  message.set_root(descriptor.root);
+  message.set_tag(descriptor.tag);
+  message.mutable_splits()->Add(descriptor.splits.begin(),
+                                descriptor.splits.end());
+  if (descriptor.compression) {
+    message.set_compression(static_cast<v1::DType>(*descriptor.compression));
+  }
+  if (!descriptor.structure.empty())
+    message.set_structure(descriptor.structure);
+  message.set_shape_only(descriptor.shape_only);
+  message.mutable_dense_rows()->Add(descriptor.dense_rows.begin(),
+                                    descriptor.dense_rows.end());
+  message.set_can_densify(descriptor.can_densify);
+  message.set_on_gpu(descriptor.on_gpu);
+  for (const std::string& path : descriptor.paths) message.add_paths(path);
+  for (const collectives::FlexibleInput& each : descriptor.flexible) {
+    v1::FlexibleInput& added = *message.add_flexible();
+    added.set_input(each.input);
+    added.set_kind(static_cast<v1::FlexibleInput::Kind>(each.kind));
+    added.set_least(each.least);
+    added.set_most(each.most);
+  }
+  if (!descriptor.note.empty()) message.set_note(descriptor.note);
+  for (const std::string& path : descriptor.constant_paths)
+    message.add_constant_paths(path);
+  message.set_is_list(descriptor.is_list);
+}
+
+collectives::Descriptor Decode(const v1::Descriptor& message) {
+  return {
+      .collective = Narrow<collectives::Collective>(message.collective()),
+      .inputs = DecodeSpecs(message.inputs()),
+      .outputs = DecodeSpecs(message.outputs_as_inputs() ? message.inputs()
+                                                         : message.outputs()),
+      .axis = message.axis(),
+      .op = Narrow<ReduceOp>(message.op()),
+      .hint = Narrow<Hint>(message.hint()),
+      .padded = message.padded(),
+      .strict = message.strict(),
+      .vote = message.vote(),
+      .name = message.name(),
+      .refusal =
+          message.has_refusal() ? Decode(message.refusal()) : absl::OkStatus(),
+      .root = message.root(),
+      .tag = message.tag(),
+      .splits = {message.splits().begin(), message.splits().end()},
+      .compression = message.compression() == v1::DTYPE_UNSPECIFIED
+                         ? std::nullopt
+                         : std::optional(Narrow<DType>(message.compression())),
+      .structure = message.structure(),
+      .shape_only = message.shape_only(),
+      .dense_rows = {message.dense_rows().begin(), message.dense_rows().end()},
+      .can_densify = message.can_densify(),
+      .on_gpu = message.on_gpu(),
+      .paths = {message.paths().begin(), message.paths().end()},
+      .flexible = DecodeFlexible(message.flexible()),
+      .note = message.note(),
+      .constant_paths = {message.constant_paths().begin(),
+                         message.constant_paths().end()},
+      .is_list = message.is_list()};
+}
+
+void Encode(const absl::Status& error, v1::Error& message) {
+  message.set_code(static_cast<int>(error.code()));
+  message.set_message(std::string(error.message()));
+  for (const int rank : RanksAtFault(error)) message.add_ranks(rank);
+}
+
+absl::Status Decode(const v1::Error& message) {
+  return collectives::FaultFromWire(message.code(), message.message(),
+                                    message.ranks());
+}
+
+}  // namespace muster::server

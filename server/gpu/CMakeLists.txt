@@ -1,3 +1,0 @@
-target_sources(musterd PRIVATE
-  gpu_buffers.cc
-  gpu_shares.cc)

@@ -1,0 +1,30 @@
+// A daemon's answer to GetStatus.
+
+#ifndef MUSTER_SERVER_MONITORING_STATUS_REPORT_H_
+#define MUSTER_SERVER_MONITORING_STATUS_REPORT_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/time/time.h"
+#include "cluster/resolver/resolver.h"
+#include "muster/v1/status.pb.h"
+#include "server/worker/worker.h"
+
+namespace muster::server {
+
+// What any daemon says of itself and its cluster.
+v1::WorkerStatus DescribeDaemon(const cluster::ClusterSpec& spec,
+                                uint64_t incarnation,
+                                const std::string& socket);
+
+// Each adds to that.
+void DescribeResolver(const cluster::Resolver& resolver,
+                      v1::WorkerStatus& status);
+void DescribeWorker(const Worker& worker, const Traffic& traffic,
+                    absl::Time now, v1::WorkerStatus& status,
+                    const v1::StatusRequest& request);
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_MONITORING_STATUS_REPORT_H_

@@ -1,0 +1,124 @@
+// A stream to another daemon that begins with an exchange of Hellos and, on the
+// side that dials, is made again whenever it closes.
+//
+// Only the event loop's thread may call it.
+
+#ifndef MUSTER_SERVER_PEER_LINK_H_
+#define MUSTER_SERVER_PEER_LINK_H_
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "cluster/security/credentials.h"
+#include "cluster/spec/spec.h"
+#include "server/codec/wire_message.h"
+#include "server/loop/event_loop.h"
+#include "server/transport/dialer.h"
+#include "server/transport/stream.h"
+#include "server/transport/tcp_activity.h"
+#include "server/worker/network.h"
+
+namespace muster::server {
+
+// What one end of a link says of itself.
+struct Hello {
+  int from = 0;
+  int to = 0;
+  uint64_t incarnation = 0;
+  bool control = false;
+};
+
+class Link final : private Stream::Handler {
+ public:
+  struct Events {
+    std::function<void()> up;
+    // Returns false for a message that makes no sense, which closes the link.
+    std::function<bool(const collectives::Bytes&)> message;
+    // Of a link that was up, or that the other side refused for a reason.
+    std::function<void(absl::string_view refusal)> down;
+  };
+
+  // `spec` must outlive it.
+  Link(EventLoop& loop, const cluster::ClusterSpec& spec, Hello hello,
+       Events events);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+
+  // Makes this the side that dials, now and from then on. `credentials` must
+  // outlive it. The target is named here. If it is called again, only the
+  // candidates change.
+  void Dial(Dialer::Target target, const cluster::Credentials& credentials);
+  // Takes over a stream that the other side dialled. The link must be down.
+  void Adopt(Stream stream, uint64_t incarnation);
+
+  // Holds the message until the link is up.
+  void Send(WireMessage message);
+  // Closes the link and drops what waits, with no event.
+  void Reset();
+  void DropWaiting() { waiting_.clear(); }
+  void Tick();
+
+  // How long ago bytes last arrived on this link, which is up, or longer.
+  std::optional<absl::Duration> SilenceIn(const TcpActivity& activity) const;
+
+  bool up() const { return up_; }
+  // The other side's, as of when the link was last up.
+  uint64_t incarnation() const { return incarnation_; }
+
+ private:
+  void OnMessage(const collectives::Bytes& message) override;
+  void OnEndOfMessages() override { OnClosed(absl::OkStatus()); }
+  void OnClosed(const absl::Status& status) override;
+  void Open(Stream stream);
+  void GoUp(uint64_t incarnation);
+  void FailDial(const absl::Status& status);
+
+  EventLoop& loop_;
+  const cluster::ClusterSpec& spec_;
+  const Hello hello_;
+  const Events events_;
+
+  Stream stream_;
+  absl::Time opened_;
+  bool up_ = false;
+  uint64_t incarnation_ = 0;
+  std::vector<WireMessage> waiting_;
+
+  std::optional<Dialer> dialer_;
+};
+
+// Holds the streams that other daemons dial until they have said Hello, and
+// turns away those of another cluster.
+class LinkAcceptor {
+ public:
+  // Takes the stream, or returns the reason for refusing it.
+  using Admit = std::function<absl::Status(const Hello&, Stream&)>;
+
+  // `spec` must outlive it.
+  LinkAcceptor(const cluster::ClusterSpec& spec, int self, Admit admit);
+  ~LinkAcceptor();
+
+  void Add(Stream stream);
+
+ private:
+  class PendingHandshake;
+
+  const cluster::ClusterSpec& spec_;
+  const int self_;
+  const Admit admit_;
+  std::list<PendingHandshake> pending_;
+  std::string last_complaint_;
+};
+
+// The error for a daemon that comes after a later one of the same task.
+absl::Status RefuseOldIncarnation(const cluster::ClusterSpec& spec, int worker);
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_PEER_LINK_H_

@@ -1,0 +1,214 @@
+#include "server/peer/mesh.h"
+
+#include <optional>
+#include <utility>
+#include <variant>
+
+#include "server/codec/frame_codec.h"
+#include "server/codec/methods.h"
+#include "server/codec/resolver_codec.h"
+#include "server/loop/log.h"
+
+namespace muster::server {
+
+struct Mesh::Peer {
+  Peer(Mesh& mesh, int worker)
+      : data(mesh.loop_, mesh.self_.spec,
+             {mesh.self_.index, worker, mesh.self_.incarnation, false},
+             mesh.PeerEvents(worker, false)),
+        control(mesh.loop_, mesh.self_.spec,
+                {mesh.self_.index, worker, mesh.self_.incarnation, true},
+                mesh.PeerEvents(worker, true)) {}
+
+  Link& link(bool is_control) { return is_control ? control : data; }
+
+  Link data;
+  Link control;
+  Contact contact;
+  int64_t epoch = 0;  // Of the last frame sent.
+};
+
+Mesh::Mesh(EventLoop& loop, const Identity& self, Routes routes,
+           const cluster::Credentials& credentials)
+    : loop_(loop),
+      self_(self),
+      routes_(std::move(routes)),
+      credentials_(credentials),
+      peers_(self_.spec.workers.size()),
+      resolver_(loop, self_.spec,
+                {self_.index, kResolverIndex, self_.incarnation},
+                ResolverEvents()),
+      acceptor_(self_.spec, self_.index,
+                [this](const Hello& hello, Stream& stream) {
+                  return Admit(hello, stream);
+                }) {}
+
+Mesh::~Mesh() = default;
+
+void Mesh::Start(Worker& owner) {
+  worker_ = &owner;
+  resolver_.Dial({{routes_.resolver}, kRegisterMethod}, credentials_);
+  for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
+    if (worker == self_.index) continue;
+    peers_[worker] = std::make_unique<Peer>(*this, worker);
+    if (routes_.contact.addresses.empty()) Dial(worker);
+  }
+}
+
+std::vector<cluster::Address> Mesh::CandidatesOf(int daemon) const {
+  if (daemon == kResolverIndex) return {routes_.resolver};
+  const std::vector<cluster::WorkerSpec>& workers = self_.spec.workers;
+  cluster::Address listed = workers[daemon].address;
+  if (!routes_.first_host.empty() && listed.host == workers[0].address.host) {
+    listed.host = routes_.first_host;
+  }
+  if (daemon == self_.index) return {listed};
+  return peers_[daemon]->contact.Candidates(listed, routes_.contact);
+}
+
+void Mesh::Dial(int worker) {
+  if (worker > self_.index) return;
+  // The resolver's link shows any fault in this worker's own credentials.
+  const Dialer::Target target = {
+      .candidates = CandidatesOf(worker),
+      .method = kLinkMethod,
+      .explains_credentials = [this] { return resolver_.up(); }};
+  peers_[worker]->data.Dial(target, credentials_);
+  peers_[worker]->control.Dial(target, credentials_);
+}
+
+bool Mesh::OnContacts(const collectives::Bytes& message) {
+  const std::vector<Contact> contacts =
+      DecodeContacts(message, static_cast<int>(peers_.size()));
+  for (const Contact& contact : contacts) {
+    if (contact.worker == self_.index) continue;
+    peers_[contact.worker]->contact = contact;
+    Dial(contact.worker);
+  }
+  return !contacts.empty();
+}
+
+// A data link that is only slow is not to be taken for stalled.
+void Mesh::NoteSlowData() {
+  if (loop_.now() < next_sample_) return;
+  std::optional<TcpActivity> activity;
+  for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
+    if (!worker_->peers().IsDataLate(worker)) continue;
+    if (!activity) activity = TcpActivity::Sample();
+    if (const auto silence = peers_[worker]->data.SilenceIn(*activity)) {
+      worker_->OnDataBytes(worker, *silence);
+    }
+  }
+  if (activity) {
+    next_sample_ = loop_.now() + cluster::HeartbeatInterval(self_.spec) / 2;
+  }
+}
+
+void Mesh::Tick() {
+  NoteSlowData();
+  worker_->Tick(loop_.now());
+  resolver_.Tick();
+  for (const std::unique_ptr<Peer>& peer : peers_) {
+    if (peer == nullptr) continue;
+    peer->data.Tick();
+    peer->control.Tick();
+  }
+}
+
+Link::Events Mesh::PeerEvents(int worker, bool control) {
+  return {.up =
+              [this, worker] {
+                const Peer& peer = *peers_[worker];
+                if (!peer.data.up() || !peer.control.up()) return;
+                if (peer.data.incarnation() != peer.control.incarnation()) {
+                  return Lose(worker);
+                }
+                worker_->OnLinksUp(worker, peer.data.incarnation());
+              },
+          .message =
+              [this, worker, control](const collectives::Bytes& message) {
+                std::optional<collectives::Frame> frame = DecodeFrame(message);
+                if (!frame) return false;
+                worker_->OnFrame(worker,
+                                 peers_[worker]->link(control).incarnation(),
+                                 *std::move(frame), loop_.now());
+                return true;
+              },
+          .down =
+              [this, worker](absl::string_view refusal) {
+                if (refusal.empty()) Lose(worker);
+              }};
+}
+
+Link::Events Mesh::ResolverEvents() {
+  return {
+      .up =
+          [this] {
+            resolver_.Send(EncodeContacts({routes_.contact}));
+            worker_->OnResolverUp();
+          },
+      .message =
+          [this](const collectives::Bytes& message) {
+            std::optional<Announcement> news =
+                DecodeAnnouncement(message, self_.spec);
+            if (!news) return OnContacts(message);
+            if (auto* join_status = std::get_if<cluster::JoinStatus>(&*news)) {
+              worker_->OnJoinStatus(std::move(*join_status), loop_.now());
+            } else {
+              worker_->OnView(std::get<0>(*std::move(news)), loop_.now());
+            }
+            return true;
+          },
+      .down =
+          [this](absl::string_view refusal) {
+            worker_->OnResolverDown(refusal);
+          }};
+}
+
+absl::Status Mesh::Admit(const Hello& hello, Stream& stream) {
+  if (hello.from <= self_.index) {
+    return absl::FailedPreconditionError(
+        "Only workers later in the cluster file may dial this one.");
+  }
+  Peer& peer = *peers_[hello.from];
+  for (const Link* link : {&peer.data, &peer.control}) {
+    if (link->up() && link->incarnation() > hello.incarnation) {
+      return RefuseOldIncarnation(self_.spec, hello.from);
+    }
+  }
+  // The other side has seen the old link close, or has restarted.
+  Link& link = peer.link(hello.control);
+  if (link.up()) Lose(hello.from);
+  link.Adopt(std::move(stream), hello.incarnation);
+  return absl::OkStatus();
+}
+
+void Mesh::Lose(int worker) {
+  ResetLinks(worker);
+  worker_->OnLinksDown(worker, loop_.now());
+}
+
+void Mesh::Send(collectives::WorkerId worker, collectives::Frame frame) {
+  Peer& peer = *peers_[ToInt(worker)];
+  if (std::exchange(peer.epoch, frame.epoch) != frame.epoch) {
+    peer.data.DropWaiting();
+    peer.control.DropWaiting();
+  }
+  WireMessage message = EncodeFrame(frame);
+  ++traffic_.frames;
+  traffic_.tensor_bytes += message.data.size();
+  peer.link(frame.urgent()).Send(std::move(message));
+}
+
+void Mesh::Log(absl::string_view message) { LogInfo(message); }
+
+void Mesh::ResetLinks(int worker) {
+  peers_[worker]->data.Reset();
+  peers_[worker]->control.Reset();
+}
+
+void Mesh::SendReport(const cluster::Report& report) {
+  resolver_.Send(EncodeReport(report));
+}
+
+}  // namespace muster::server

@@ -1,0 +1,64 @@
+// What the buffers of a client's calls have in common, wherever their tensors
+// are: they tell the client how its call goes.
+//
+// Its Session and its group share it. Only the event loop's thread may call it.
+
+#ifndef MUSTER_SERVER_SESSION_CLIENT_BUFFERS_H_
+#define MUSTER_SERVER_SESSION_CLIENT_BUFFERS_H_
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+#include "collectives/engine/call_buffers.h"
+#include "server/session/segment_transfer.h"
+
+namespace muster::server {
+
+class ClientBuffers : public collectives::CallBuffers {
+ public:
+  // The client's call, and the way to the client.
+  struct Origin {
+    uint64_t id = 0;
+    SegmentTransfer& transfer;
+    // Runs once, when the group is done with the call.
+    std::function<void()> on_end;
+  };
+
+  void Answer(const collectives::Outcome& outcome,
+              const collectives::Bytes& output) final;
+  void Warn(absl::string_view message) final;
+
+  // For a client that has said what they are.
+  void LeaveOutputsUnlisted() { lists_outputs_ = false; }
+
+  void SetOverdue() { overdue_ = true; }
+  bool Overdue() const override { return overdue_; }
+
+  // For a call that has ended: tells the client once nothing uses its memory,
+  // and returns whether it has been told. In a `hurry`, the session has ended.
+  virtual bool Settle(absl::Time now, bool hurry) = 0;
+
+ protected:
+  explicit ClientBuffers(Origin origin) : origin_(std::move(origin)) {}
+
+  uint64_t id() const { return origin_.id; }
+  SegmentTransfer& transfer() const { return origin_.transfer; }
+  bool told() const { return told_; }
+
+  void NoteEnd() const { origin_.on_end(); }
+  void SendPlanned(const collectives::Outcome& outcome);
+  void SendDone(const collectives::Outcome* outcome,
+                const collectives::Bytes& output);
+  void SendError(const absl::Status& error);
+
+ private:
+  const Origin origin_;
+  bool lists_outputs_ = true;
+  bool overdue_ = false;
+  bool told_ = false;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_SESSION_CLIENT_BUFFERS_H_

@@ -1,0 +1,433 @@
+#include "server/session/session.h"
+
+#include <cmath>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "cluster/spec/device.h"
+#include "collectives/base/limits.h"
+#include "collectives/base/status_macros.h"
+#include "server/codec/call_codec.h"
+#include "server/loop/log.h"
+#include "server/session/gpu_shares.h"
+
+namespace muster::server {
+namespace {
+
+using collectives::Bytes;
+
+constexpr int64_t kMostDataBytes = int64_t{16} << 20;
+constexpr int64_t kMostUnreadBytes = int64_t{1} << 30;
+
+absl::StatusOr<absl::Duration> DecodeTimeout(double seconds) {
+  if (std::isnan(seconds) || seconds < 0) {
+    return absl::InvalidArgumentError(
+        "the timeout is negative or not a number");
+  }
+  return seconds == 0 ? collectives::kDefaultTimeout : absl::Seconds(seconds);
+}
+
+// Whether the call has an input, and that has no bytes.
+bool IsEmpty(const collectives::Descriptor& descriptor) {
+  return !descriptor.shape_only && Validate(descriptor).ok() &&
+         InputBytesOf(descriptor) == 0;
+}
+
+}  // namespace
+
+Session::Session(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+                 std::shared_ptr<Staging> staging,
+                 const std::atomic<uint32_t>* abandoned)
+    : loop_(loop),
+      worker_(worker),
+      gpus_(gpus),
+      transfer_(loop, *this, std::move(staging)),
+      abandoned_(abandoned),
+      ticked_(loop.now()) {}
+
+Session::~Session() = default;
+
+void Session::Handle(const v1::Request& request, Bytes data) {
+  if (ended()) return;
+  silence_ = absl::ZeroDuration();
+  const bool waits_its_turn = (state_ == State::kAttaching ||
+                               state_ == State::kRefused || !held_.empty()) &&
+                              !request.has_pulse() && !request.has_leave();
+  if (data.size() > kMostDataBytes) {
+    Dismiss(absl::ResourceExhaustedError(
+        "A request may hold 16 MiB of data. Leave a larger input out of its "
+        "Call, and answer the Pulls."));
+  } else if (!waits_its_turn) {
+    Dismiss(Dispatch(request, std::move(data)));
+  } else if (held_bytes_ +=
+             static_cast<int64_t>(request.SpaceUsedLong()) + data.size();
+             held_bytes_ > collectives::kMaxBytesInFlight) {
+    Dismiss(absl::ResourceExhaustedError(
+        "Too many requests came before the Attach was answered."));
+  } else {
+    held_.emplace_back(request, std::move(data));
+  }
+}
+
+absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
+  if ((state_ == State::kNew) != request.has_attach()) {
+    return absl::InvalidArgumentError(
+        "A session's first request must be an Attach, and no other may be.");
+  }
+  switch (request.kind_case()) {
+    case v1::Request::kAttach:
+      return Attach(request.attach());
+    case v1::Request::kCall:
+      return Submit(request.call(), std::move(data));
+    case v1::Request::kInput:
+      return transfer_.OnInput(std::move(data));
+    case v1::Request::kTaken:
+      return transfer_.OnTaken();
+    case v1::Request::kReform:
+      return Reform(request.reform());
+    case v1::Request::kCancel:
+      if (const auto call = calls_.find(request.cancel().call());
+          call != calls_.end()) {
+        request.cancel().overdue()
+            ? call->second->SetOverdue()
+            : worker_.Cancel(*device_, *call->second, loop_.now());
+      }
+      break;
+    case v1::Request::kAbort:
+      worker_.Abort(*device_, request.abort().group(), request.abort().reason(),
+                    loop_.now());
+      break;
+    case v1::Request::kOpenGroup:
+      return Open(request.open_group());
+    case v1::Request::kCloseGroup:
+      worker_.Close(
+          *device_, request.close_group().group(),
+          request.close_group().failed() ? "failed" : collectives::kLeft,
+          loop_.now());
+      break;
+    case v1::Request::kCountJoiners: {
+      v1::Reply reply;
+      reply.mutable_joiners()->set_count(
+          worker_.membership().join_status().joiners);
+      transfer_.Send(reply);
+      break;
+    }
+    case v1::Request::kUnshare:
+      buffers_.erase(request.unshare().buffer());
+      if (gpu_ != nullptr) gpu_->Unshare(request.unshare().buffer());
+      break;
+    case v1::Request::kShareGpu:
+    case v1::Request::kAllocate:
+    case v1::Request::kDestination:
+      if (gpu_ == nullptr) {
+        return absl::InvalidArgumentError(
+            "Only a replica on a GPU of this host can share GPU memory.");
+      }
+      gpu_->Handle(request);
+      break;
+    case v1::Request::kLeave:
+      End(absl::OkStatus(), "left");
+      break;
+    case v1::Request::kPulse:
+      break;
+    case v1::Request::KIND_NOT_SET:
+      return absl::InvalidArgumentError(
+          "The request is empty, or of a kind that this daemon does not know.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Session::Attach(const v1::Attach& attach) {
+  MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
+                          DecodeTimeout(attach.timeout_seconds()));
+  if (attach.pulses()) SendPulse();
+  const absl::StatusOr<int> device =
+      worker_.Attach({attach.device(), attach.host(), attach.pid(), timeout},
+                     *this, loop_.now());
+  if (device.ok()) {
+    device_ = *device;
+    state_ = State::kAttaching;
+    const std::optional<int> gpu = worker_.self().devices.GpuAt(*device);
+    if (gpu && abandoned_ != nullptr)
+      gpu_ = std::make_unique<GpuShares>(gpus_->at(*gpu), attach.pid(),
+                                         transfer_, *abandoned_);
+  } else {
+    OnJoined(device.status());
+    End(device.status(), "left");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Session::CheckUnused(uint64_t id) {
+  Settle();
+  if (!calls_.contains(id)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("Call id ", id, " is in use by an unfinished call."));
+}
+
+absl::Status Session::Submit(const v1::Call& call, Bytes data) {
+  MUSTER_RETURN_IF_ERROR(CheckUnused(call.id()));
+  collectives::Submission submission{.descriptor = Decode(call.call()),
+                                     .group = call.group(),
+                                     .asynchronous = call.asynchronous()};
+  collectives::Descriptor& descriptor = submission.descriptor;
+  if (call.has_key()) submission.key = call.key();
+  if (descriptor.collective == collectives::Collective::kSubgroup) {
+    descriptor.collective = collectives::Collective::kUnspecified;
+  }
+  if (data.size() > 0 || IsEmpty(descriptor)) submission.input = data.Flatten();
+  const absl::StatusOr<absl::Duration> timeout =
+      DecodeTimeout(call.timeout_seconds());
+  descriptor.refusal.Update(timeout.status());
+  submission.timeout = timeout.value_or(collectives::kDefaultTimeout);
+
+  const auto made = MakeBuffers(call, submission);
+  descriptor.refusal.Update(made.status());
+  std::shared_ptr<ClientBuffers>& buffers = calls_[call.id()];
+  buffers =
+      made.ok() ? *made : std::make_shared<HostBuffers>(OriginOf(call.id()));
+  if (call.call().outputs_as_inputs() && !descriptor.outputs.empty())
+    buffers->LeaveOutputsUnlisted();
+  submission.buffers = buffers;
+  worker_.Submit(*device_, std::move(submission), loop_.now());
+  return absl::OkStatus();
+}
+
+ClientBuffers::Origin Session::OriginOf(uint64_t id) {
+  return {id, transfer_, [this, id] { ended_calls_.push_back(id); }};
+}
+
+absl::StatusOr<std::shared_ptr<ClientBuffers>> Session::MakeBuffers(
+    const v1::Call& call, const collectives::Submission& submission) {
+  const collectives::Descriptor& descriptor = submission.descriptor;
+  HostBuffers::Place input;
+  HostBuffers::Place output;
+  absl::Status status;
+  if (descriptor.on_gpu || call.has_input_place() || call.has_output_place())
+    status = Validate(descriptor);
+  if (status.ok() && call.has_input_place())
+    status = Locate(call.input_place(), descriptor.inputs, input);
+  if (status.ok() && call.has_output_place())
+    status = Locate(call.output_place(), descriptor.outputs, output);
+  if (!status.ok()) return status;
+  if (!descriptor.on_gpu) {
+    return std::make_shared<HostBuffers>(OriginOf(call.id()), submission.input,
+                                         std::move(input), std::move(output));
+  }
+  if (gpu_ == nullptr || descriptor.can_densify ||
+      (submission.input && submission.input->size() > 0)) {
+    return absl::InvalidArgumentError(
+        "on_gpu is for a replica on a GPU of this host, and goes with neither "
+        "data nor can_densify");
+  }
+  return gpu_->MakeBuffers(OriginOf(call.id()), call, descriptor);
+}
+
+absl::Status Session::Open(const v1::OpenGroup& open) {
+  const uint64_t id = open.id();
+  const absl::StatusOr<absl::Duration> timeout =
+      DecodeTimeout(open.timeout_seconds());
+  MUSTER_RETURN_IF_ERROR(CheckUnused(id));
+  SubgroupRequest request{
+      .spec = {.parent = open.group(),
+               .ranks = {open.ranks().begin(), open.ranks().end()},
+               .name = open.name(),
+               .refusal = timeout.ok() ? absl::OkStatus()
+                                       : absl::InvalidArgumentError(
+                                             "the timeout must be positive")},
+      .timeout = timeout.value_or(collectives::kDefaultTimeout)};
+  if (open.has_group_key()) {
+    request.spec.parent = 0;
+    request.join_request = {open.group_key(), open.group_size()};
+  }
+  request.buffers = calls_[id] = std::make_shared<HostBuffers>(OriginOf(id));
+  request.on_opened = [this, id](const collectives::Opening& opening) {
+    v1::Reply reply;
+    v1::GroupOpened& opened = *reply.mutable_group_opened();
+    opened.set_call(id);
+    opened.set_group(opening.key);
+    opened.set_rank(opening.rank);
+    opened.mutable_ranks()->Add(opening.ranks.begin(), opening.ranks.end());
+    opened.set_inline_bytes(opening.inline_bytes);
+    transfer_.Send(reply);
+  };
+  worker_.Open(*device_, std::move(request), loop_.now());
+  return absl::OkStatus();
+}
+
+absl::Status Session::Locate(const v1::Place& place,
+                             const collectives::Specs& specs,
+                             HostBuffers::Place& found) const {
+  const auto buffer = buffers_.find(place.buffer());
+  const int64_t size = collectives::BytesOf(specs);
+  if (buffer == buffers_.end() || specs.empty() || place.offset() < 0 ||
+      place.offset() > buffer->second->size() - size) {
+    return absl::InvalidArgumentError(
+        "a tensor's place is not within a buffer that the replica has shared");
+  }
+  found = {buffer->second, place.offset(), size};
+  return absl::OkStatus();
+}
+
+absl::Status Session::Reform(const v1::Reform& reform) {
+  MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
+                          DecodeTimeout(reform.timeout_seconds()));
+  if (reform.min_size() < 0) {
+    return absl::InvalidArgumentError("A Reform came with a negative size.");
+  }
+  if (state_ == State::kReforming)
+    OnJoined(absl::CancelledError("A later Reform took its place."));
+  state_ = State::kReforming;
+  if (reform.repeats()) {
+    worker_.RepeatReform(*device_, reform.min_size(), timeout, loop_.now());
+  } else {
+    worker_.Reform(*device_, reform.min_size(), timeout, loop_.now());
+  }
+  return absl::OkStatus();
+}
+
+void Session::Share(uint64_t id, proto::UniqueFd fd) {
+  absl::StatusOr<std::shared_ptr<SharedBuffer>> buffer =
+      buffers_.size() < kMaxSharedBuffers
+          ? SharedBuffer::Map(std::move(fd))
+          : absl::ResourceExhaustedError(
+                absl::StrCat("A replica may share at most ", kMaxSharedBuffers,
+                             " buffers."));
+  v1::Reply reply;
+  reply.mutable_shared()->set_buffer(id);
+  if (buffer.ok()) {
+    buffers_[id] = *std::move(buffer);
+  } else {
+    Encode(buffer.status(), *reply.mutable_shared()->mutable_error());
+  }
+  transfer_.Send(reply);
+}
+
+void Session::OnJoined(const absl::StatusOr<JoinResult>& result) {
+  state_ = result.ok() || state_ == State::kReforming ? State::kJoined
+                                                      : State::kRefused;
+  v1::Reply reply;
+  v1::Joined& joined = *reply.mutable_joined();
+  if (!result.ok()) {
+    Encode(result.status(), *joined.mutable_error());
+    if (state_ == State::kRefused) end_status_ = result.status();
+    return transfer_.Send(reply);
+  }
+  const cluster::View& view = *result->view;
+  joined.set_rank(result->rank);
+  joined.set_size(static_cast<int>(view.members.size()));
+  joined.set_epoch(view.epoch);
+  joined.set_group_key(view.group_key);
+  const std::optional<int> gpu = worker_.self().devices.GpuAt(*device_);
+  joined.set_device(
+      cluster::FullDeviceName(worker_.self().task(), *device_, gpu));
+  if (gpu) joined.set_gpu_bus_id(gpus_->at(*gpu).bus_id);
+  joined.set_committed(view.committed);
+  joined.set_task(worker_.self().task().ToString());
+  joined.set_inline_bytes(result->inline_bytes);
+  for (int rank = 0; rank < joined.size(); ++rank) {
+    if (view.members[rank].worker == worker_.self().index) {
+      joined.add_local_ranks(rank);
+    }
+  }
+  transfer_.Send(reply);
+}
+
+void Session::OnWaiting(absl::string_view message) {
+  v1::Reply reply;
+  reply.mutable_waiting()->set_text(std::string(message));
+  transfer_.Send(reply);
+}
+
+bool Session::Poll() {
+  if (state_ == State::kEnding) HangUpOnceSettled();
+  if (ended()) return false;
+  bool progressed = false;
+  if (gpu_ != nullptr) {
+    for (const auto& [group, error] : gpu_->TakeFaults())
+      worker_.Abort(*device_, group, error.message(), loop_.now());
+  }
+  while ((state_ == State::kJoined || state_ == State::kReforming) &&
+         !held_.empty()) {
+    auto [request, data] = std::move(held_.front());
+    held_.pop_front();
+    Dismiss(Dispatch(request, std::move(data)));
+    progressed = true;
+  }
+  Settle();
+  if (state_ == State::kRefused) {
+    End(end_status_, "left");
+  } else if (requests_ended_ && transfer_.awaits_input()) {
+    End(absl::InvalidArgumentError("The stream closed with a Pull unanswered."),
+        "left");
+  } else if (requests_ended_ &&
+             (state_ == State::kNew || state_ == State::kJoined) &&
+             calls_.empty()) {
+    End(absl::OkStatus(), "left");
+  } else if (transfer_.backlog() > kMostUnreadBytes) {
+    Dismiss(absl::ResourceExhaustedError("1 GiB of replies has gone unread."));
+  }
+  return progressed;
+}
+
+void Session::Settle() {
+  std::erase_if(ended_calls_, [this](uint64_t id) {
+    return calls_.at(id)->Settle(loop_.now(), /*hurry=*/ended()) &&
+           calls_.erase(id) > 0;
+  });
+}
+
+void Session::Tick() {
+  // A client that asked for pulses gives up a daemon that is silent for this
+  // long. One that is still there was stopped with it, as by Ctrl-Z.
+  const absl::Duration gap = loop_.now() - std::exchange(ticked_, loop_.now());
+  if (gap > worker_.self().spec.heartbeat_timeout && next_pulse_ && device_ &&
+      !ended()) {
+    worker_.ExtendTimeouts(*device_, gap);
+  }
+  silence_ += kTick;
+  if (!ended() && next_pulse_ && loop_.now() >= *next_pulse_) SendPulse();
+}
+
+bool Session::IsSilent() const {
+  return next_pulse_ && silence_ > worker_.self().spec.heartbeat_timeout;
+}
+
+void Session::SendPulse() {
+  const cluster::ClusterSpec& spec = worker_.self().spec;
+  next_pulse_ = loop_.now() + cluster::HeartbeatInterval(spec);
+  v1::Reply reply;
+  reply.mutable_pulse()->set_timeout_seconds(
+      absl::ToDoubleSeconds(spec.heartbeat_timeout));
+  transfer_.Send(reply);
+}
+
+void Session::Dismiss(const absl::Status& status) {
+  if (status.ok() || ended()) return;
+  LogError(absl::StrCat("Dismissed a client: ", status.message()));
+  End(status, "broke the protocol and was dismissed");
+}
+
+absl::Status Session::MalformedRequest() {
+  return absl::InvalidArgumentError(
+      "A request is malformed, or longer than 8 MiB without its data.");
+}
+
+void Session::End(const absl::Status& status, absl::string_view how) {
+  if (ended()) return;
+  state_ = State::kEnding;
+  if (device_) worker_.Detach(*device_, how, loop_.now());
+  end_status_ = status;
+  HangUpOnceSettled();
+}
+
+void Session::HangUpOnceSettled() {
+  Settle();
+  if (!ended_calls_.empty()) return;
+  calls_.clear();
+  gpu_.reset();
+  state_ = State::kGone;
+  Hangup(end_status_);
+}
+
+}  // namespace muster::server

@@ -1,0 +1,54 @@
+// A worker's way out to other daemons: gRPC in musterd, and queues in the
+// simulator. No method blocks, fails or calls back into the worker.
+
+#ifndef MUSTER_SERVER_WORKER_NETWORK_H_
+#define MUSTER_SERVER_WORKER_NETWORK_H_
+
+#include <cstdint>
+#include <map>
+
+#include "cluster/resolver/view.h"
+#include "cluster/spec/spec.h"
+#include "collectives/engine/engine.h"
+#include "collectives/engine/frame.h"
+
+namespace muster::server {
+
+// In place of a worker's index.
+inline constexpr int kResolverIndex = -1;
+
+// Which worker this is.
+struct Identity {
+  const cluster::Task& task() const { return spec.workers[index].task; }
+
+  cluster::ClusterSpec spec;
+  int index = 0;
+  uint64_t incarnation = 0;
+  cluster::Devices devices = 1;
+  // Those of them that are GPUs, by their index.
+  std::map<int, cluster::GpuInfo> gpus;
+  // Null unless it has both GPUs and NCCL.
+  collectives::EngineFactory make_nccl_engine;
+};
+
+// What a worker has sent to the others.
+struct Traffic {
+  int64_t frames = 0;
+  int64_t tensor_bytes = 0;
+};
+
+// Frames wait while a link is first being made. Links that close are made
+// again.
+class Network : public collectives::Outbox {
+ public:
+  // Closes both links to the worker, and drops the frames that wait for them.
+  virtual void ResetLinks(int worker) = 0;
+
+  // Only while the resolver is connected.
+  virtual void SendReport(const cluster::Report& report) = 0;
+  virtual void ResetResolverLink() = 0;
+};
+
+}  // namespace muster::server
+
+#endif  // MUSTER_SERVER_WORKER_NETWORK_H_
