@@ -7,9 +7,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "collectives/base/status_macros.h"

@@ -2,8 +2,7 @@
 // never returns early: it becomes the call's refusal, so that all replicas hear
 // of it.
 
-#ifndef MUSTER_CLIENT_API_CALL_SPECS_H_
-#define MUSTER_CLIENT_API_CALL_SPECS_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
@@ -58,5 +57,3 @@ absl::Status DescribeParts(absl::Span<const TensorView> parts, int size,
                            v1::Descriptor& descriptor);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_API_CALL_SPECS_H_

@@ -85,10 +85,8 @@ class Connector {
 
   absl::Status ReadCredentialsOnce() {
     if (!address_.credentials.empty()) return absl::OkStatus();
-    absl::StatusOr<cluster::Credentials> credentials =
-        CredentialsFor(options_.address, environment_);
-    if (!credentials.ok()) return credentials.status();
-    address_.credentials = *std::move(credentials);
+    MUSTER_ASSIGN_OR_RETURN(address_.credentials,
+                            CredentialsFor(options_.address, environment_));
     return absl::OkStatus();
   }
 
@@ -123,10 +121,9 @@ Attached Connect(const ConnectOptions& given) {
     options.address = cluster::GetVariable("MUSTER_ADDRESS");
   if (options.device.empty())
     options.device = cluster::GetVariable("MUSTER_DEVICE");
-  const absl::StatusOr<absl::Duration> timeout =
-      TimeoutOrDefault(options.timeout);
-  if (!timeout.ok()) return timeout.status();
-  options.timeout = *timeout;
+  MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
+                          TimeoutOrDefault(options.timeout));
+  options.timeout = timeout;
 
   cluster::Environment environment = cluster::Environment::OfThisProcess();
   environment.Override("MUSTER_TOKEN", options.token);
@@ -134,7 +131,7 @@ Attached Connect(const ConnectOptions& given) {
 
   const absl::Time start = cluster::MonotonicNow();
   absl::StatusOr<std::optional<HostDaemon>> host = std::nullopt;
-  if (options.address.empty()) host = JoinHostDaemon(environment, *timeout);
+  if (options.address.empty()) host = JoinHostDaemon(environment, timeout);
   if (!host.ok()) return host.status();
   const absl::Duration spent = cluster::MonotonicNow() - start;
   const bool chose_device = !options.device.empty();

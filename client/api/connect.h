@@ -1,7 +1,6 @@
 // How a replica finds its daemon, and the quickest channel to it.
 
-#ifndef MUSTER_CLIENT_API_CONNECT_H_
-#define MUSTER_CLIENT_API_CONNECT_H_
+#pragma once
 
 #include <memory>
 
@@ -15,5 +14,3 @@ namespace muster::client {
 absl::StatusOr<std::shared_ptr<Session>> Connect(const ConnectOptions& given);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_API_CONNECT_H_

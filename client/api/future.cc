@@ -2,9 +2,6 @@
 
 #include <numeric>
 
-#include "client/session/call.h"
-#include "client/session/session.h"
-
 namespace muster {
 
 AnyFuture& AnyFuture::operator=(AnyFuture&& other) noexcept {

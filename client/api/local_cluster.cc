@@ -20,14 +20,14 @@ absl::StatusOr<LocalCluster> LocalCluster::Start(
   }
   if (devices.empty())
     devices.assign(options.devices.begin(), options.devices.end());
-  absl::StatusOr<cluster::Credentials> credentials =
-      cluster::ReadOrMakeCredentials(cluster::Environment::OfThisProcess());
-  if (!credentials.ok()) return credentials.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      cluster::Credentials credentials,
+      cluster::ReadOrMakeCredentials(cluster::Environment::OfThisProcess()));
   MUSTER_ASSIGN_OR_RETURN(
       std::unique_ptr<client::Daemons> daemons,
       client::Daemons::Start({.devices = std::move(devices),
                               .daemon = options.daemon,
-                              .credentials = *std::move(credentials)}));
+                              .credentials = std::move(credentials)}));
   return LocalCluster(std::move(daemons));
 }
 

@@ -4,15 +4,13 @@
 // A Connection owns it. Wait is for the one thread that reads the replies,
 // and runs without its lock. All else needs the lock, and never blocks.
 
-#ifndef MUSTER_CLIENT_CHANNEL_CHANNEL_H_
-#define MUSTER_CLIENT_CHANNEL_CHANNEL_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
@@ -48,5 +46,3 @@ std::unique_ptr<Channel> OpenLocalChannel(const std::string& socket,
 std::unique_ptr<Channel> OpenRemoteChannel(const DaemonAddress& address);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_CHANNEL_CHANNEL_H_

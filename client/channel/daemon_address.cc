@@ -26,7 +26,6 @@
 #include "absl/strings/strip.h"
 #include "cluster/security/certificate.h"
 #include "cluster/security/tls_probe.h"
-#include "cluster/spec/address.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/base/text.h"
 #include "proto/shm/local_channel.h"

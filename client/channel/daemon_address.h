@@ -1,7 +1,6 @@
 // Where a daemon is, as users spell it: "host:port" or "unix:PATH".
 
-#ifndef MUSTER_CLIENT_CHANNEL_DAEMON_ADDRESS_H_
-#define MUSTER_CLIENT_CHANNEL_DAEMON_ADDRESS_H_
+#pragma once
 
 #include <memory>
 #include <optional>
@@ -56,5 +55,3 @@ struct DaemonAddress {
 std::string NearestWayTo(const std::string& address);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_CHANNEL_DAEMON_ADDRESS_H_

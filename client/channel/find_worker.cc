@@ -22,8 +22,7 @@ absl::StatusOr<v1::WorkerStatus> AskIfTrusted(
   if (const absl::StatusOr<DaemonAddress> parsed =
           DaemonAddress::Parse(address);
       parsed.ok() && parsed->tcp) {
-    absl::Status verdict = credentials.CheckListener(*parsed->tcp);
-    if (!verdict.ok()) return verdict;
+    MUSTER_RETURN_IF_ERROR(credentials.CheckListener(*parsed->tcp));
   }
   return GetWorkerStatus({address}, timeout, credentials)[0];
 }

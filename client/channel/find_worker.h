@@ -1,8 +1,7 @@
 // Finds out whether a worker answers at an address, and waits for one that is
 // starting. Thread-safe.
 
-#ifndef MUSTER_CLIENT_CHANNEL_FIND_WORKER_H_
-#define MUSTER_CLIENT_CHANNEL_FIND_WORKER_H_
+#pragma once
 
 #include <string>
 
@@ -43,5 +42,3 @@ absl::StatusOr<v1::WorkerStatus> FindOwnWorker(
     const cluster::Environment& environment, const cluster::Security& file);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_CHANNEL_FIND_WORKER_H_

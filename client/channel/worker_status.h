@@ -1,7 +1,6 @@
 // Asks daemons what they know. Thread-safe.
 
-#ifndef MUSTER_CLIENT_CHANNEL_WORKER_STATUS_H_
-#define MUSTER_CLIENT_CHANNEL_WORKER_STATUS_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -25,5 +24,3 @@ std::vector<absl::StatusOr<v1::WorkerStatus>> GetWorkerStatus(
     const v1::StatusRequest& request = {});
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_CHANNEL_WORKER_STATUS_H_

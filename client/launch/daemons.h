@@ -5,8 +5,7 @@
 // cluster file through a descriptor and have abstract sockets, so even SIGKILL
 // leaves nothing on disk.
 
-#ifndef MUSTER_CLIENT_LAUNCH_DAEMONS_H_
-#define MUSTER_CLIENT_LAUNCH_DAEMONS_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -17,7 +16,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/os/process.h"
 #include "cluster/security/credentials.h"
@@ -111,5 +109,3 @@ class Daemons {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_LAUNCH_DAEMONS_H_

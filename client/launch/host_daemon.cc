@@ -22,7 +22,7 @@
 #include "cluster/host/stderr_writer.h"
 #include "cluster/security/credentials.h"
 #include "cluster/spec/diagnostic.h"
-#include "cluster/spec/given_job.h"
+#include "cluster/spec/environment.h"
 #include "collectives/base/stable_hash.h"
 #include "collectives/base/status_macros.h"
 #include "proto/shm/local_channel.h"
@@ -116,8 +116,7 @@ class Joiner {
       : environment_(environment), found_(std::move(found)) {}
 
   absl::StatusOr<HostDaemon> Join(absl::Duration timeout) && {
-    const absl::Status prepared = found_.launch ? ForLauncher() : ForTask();
-    if (!prepared.ok()) return prepared;
+    MUSTER_RETURN_IF_ERROR(found_.launch ? ForLauncher() : ForTask());
     terms_.timeout = timeout;
     terms_.name = absl::StrCat(
         "@muster-job/", geteuid(), "/",
@@ -130,10 +129,10 @@ class Joiner {
     // is.
     daemon_.address = socket->empty() ? key_ : "unix:" + *socket;
     if (!found_.launch) {
-      const absl::StatusOr<std::vector<std::string>> devices =
-          socket->empty() ? AdoptDaemon() : ListedDevices();
-      if (!devices.ok()) return devices.status();
-      MUSTER_RETURN_IF_ERROR(FollowLauncher(*devices));
+      MUSTER_ASSIGN_OR_RETURN(
+          const std::vector<std::string> devices,
+          socket->empty() ? AdoptDaemon() : ListedDevices());
+      MUSTER_RETURN_IF_ERROR(FollowLauncher(devices));
     }
     return std::move(daemon_);
   }

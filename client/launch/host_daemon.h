@@ -2,8 +2,7 @@
 // for each host, which the first process to need it starts, and which exits
 // after the last. Thread-safe.
 
-#ifndef MUSTER_CLIENT_LAUNCH_HOST_DAEMON_H_
-#define MUSTER_CLIENT_LAUNCH_HOST_DAEMON_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -59,5 +58,3 @@ absl::StatusOr<std::string> LoneDevice(const cluster::Environment& environment);
 bool IsPartOfJob();
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_LAUNCH_HOST_DAEMON_H_

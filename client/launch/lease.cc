@@ -109,8 +109,7 @@ class LeaseTaker {
     const absl::Time began = cluster::MonotonicNow();
     collectives::WarningTimer warning(began);
     for (;;) {
-      const absl::Status status = lease_ ? Listen() : Apply();
-      if (!status.ok()) return status;
+      MUSTER_RETURN_IF_ERROR(lease_ ? Listen() : Apply());
       if (socket_) return *socket_;
       if (Interruption::HasCome()) return Interrupted();
       const absl::Duration waited = cluster::MonotonicNow() - began;

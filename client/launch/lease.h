@@ -1,8 +1,7 @@
 // A process's end of proto/shm/lease.h: starts the daemon of a name unless it
 // runs already, and keeps it running until this process ends. Thread-safe.
 
-#ifndef MUSTER_CLIENT_LAUNCH_LEASE_H_
-#define MUSTER_CLIENT_LAUNCH_LEASE_H_
+#pragma once
 
 #include <functional>
 #include <string>
@@ -33,5 +32,3 @@ absl::StatusOr<std::string> TakeLease(
     absl::FunctionRef<absl::StatusOr<Process>(int listener)> start);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_LAUNCH_LEASE_H_

@@ -10,8 +10,7 @@
 // Its Call owns it. Thread-compatible, and different claims need no common
 // lock.
 
-#ifndef MUSTER_CLIENT_MEMORY_CLAIM_H_
-#define MUSTER_CLIENT_MEMORY_CLAIM_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
@@ -56,5 +55,3 @@ class Claim {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_MEMORY_CLAIM_H_

@@ -1,8 +1,7 @@
 // The bytes of memory that some tensors occupy, exactly: the gaps of a strided
 // view are not part of it. It holds no tensor, and is immutable.
 
-#ifndef MUSTER_CLIENT_MEMORY_FOOTPRINT_H_
-#define MUSTER_CLIENT_MEMORY_FOOTPRINT_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -91,5 +90,3 @@ class Footprint {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_MEMORY_FOOTPRINT_H_

@@ -1,14 +1,12 @@
 // How the tensors of one call share memory with each other.
 
-#ifndef MUSTER_CLIENT_MEMORY_OVERLAPS_H_
-#define MUSTER_CLIENT_MEMORY_OVERLAPS_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "client/memory/footprint.h"
@@ -58,5 +56,3 @@ absl::StatusOr<Overlaps> FindOverlaps(absl::Span<const TensorView> inputs,
 absl::Status CheckOutputs(absl::Span<const Tensor> outputs);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_MEMORY_OVERLAPS_H_

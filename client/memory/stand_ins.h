@@ -4,8 +4,7 @@
 //
 // Its Call owns it.
 
-#ifndef MUSTER_CLIENT_MEMORY_STAND_INS_H_
-#define MUSTER_CLIENT_MEMORY_STAND_INS_H_
+#pragma once
 
 #include <vector>
 
@@ -38,5 +37,3 @@ class StandIns {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_MEMORY_STAND_INS_H_

@@ -2,8 +2,7 @@
 // bytes, with the tensors in row-major order and one after another.
 // Thread-compatible.
 
-#ifndef MUSTER_CLIENT_MEMORY_TENSOR_SPACE_H_
-#define MUSTER_CLIENT_MEMORY_TENSOR_SPACE_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -58,5 +57,3 @@ void TensorSpace<Tensor>::Write(const std::byte* stream,
                                 const collectives::Region& region) const;
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_MEMORY_TENSOR_SPACE_H_

@@ -1,8 +1,7 @@
 // The two ends of a reduction, for whole tensors: into the type that its kernel
 // accumulates in, and out of it. Thread-safe.
 
-#ifndef MUSTER_CLIENT_OPS_ACCUMULATORS_H_
-#define MUSTER_CLIENT_OPS_ACCUMULATORS_H_
+#pragma once
 
 #include <cstdint>
 
@@ -21,5 +20,3 @@ absl::StatusOr<Tensor> Narrow(const collectives::Kernel& kernel,
                               const Tensor& sums, int64_t count);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OPS_ACCUMULATORS_H_

@@ -2,8 +2,7 @@
 // reduce and gather dense tensors. Its Call owns it, and the connection's lock
 // guards it.
 
-#ifndef MUSTER_CLIENT_OPS_ADAPTER_H_
-#define MUSTER_CLIENT_OPS_ADAPTER_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
@@ -36,5 +35,3 @@ class Adapter {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OPS_ADAPTER_H_

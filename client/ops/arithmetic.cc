@@ -85,16 +85,13 @@ absl::StatusOr<Tensor> Sum(TensorView left, const TensorView& right,
                            bool subtracts) {
   const Kernel& kernel = *FindKernel(left.dtype(), ReduceOp::kSum);
   if (kernel.widen != nullptr) {
-    absl::StatusOr<Tensor> wide = Widen(kernel, left);
-    if (!wide.ok()) return wide;
-    left = *std::move(wide);
+    MUSTER_ASSIGN_OR_RETURN(left, Widen(kernel, left));
   }
-  absl::StatusOr<Tensor> sum = Widen(kernel, right);
-  if (!sum.ok()) return sum;
-  if (subtracts) Negate(*sum);
-  kernel.combine(left.data(), sum->data(), sum->mutable_data(), nullptr,
-                 sum->num_elements());
-  return Narrow(kernel, *sum, 1);
+  MUSTER_ASSIGN_OR_RETURN(Tensor sum, Widen(kernel, right));
+  if (subtracts) Negate(sum);
+  kernel.combine(left.data(), sum.data(), sum.mutable_data(), nullptr,
+                 sum.num_elements());
+  return Narrow(kernel, sum, 1);
 }
 
 }  // namespace
@@ -113,10 +110,9 @@ absl::StatusOr<Tensor> Zeros(Shape shape, DType dtype) {
 
 absl::StatusOr<Tensor> Convert(const TensorView& input, const Shape& shape,
                                DType dtype) {
-  absl::StatusOr<Tensor> result = Zeros(shape, dtype);
-  if (!result.ok()) return result;
+  MUSTER_ASSIGN_OR_RETURN(Tensor result, Zeros(shape, dtype));
   if (input.contiguous() && !input.gpu() &&
-      ((input.shape() == shape && Cast(input, *result)) ||
+      ((input.shape() == shape && Cast(input, result)) ||
        std::all_of(input.data(), input.data() + input.num_bytes(),
                    [](std::byte byte) { return byte == std::byte(); })))
     return result;

@@ -2,8 +2,7 @@
 // follows the kernels' rules of rounding and wrapping. Results are contiguous,
 // and share no memory with the arguments. Thread-safe.
 
-#ifndef MUSTER_CLIENT_OPS_ARITHMETIC_H_
-#define MUSTER_CLIENT_OPS_ARITHMETIC_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -39,5 +38,3 @@ absl::StatusOr<std::vector<Tensor>> MapTensors(
     absl::FunctionRef<absl::StatusOr<Tensor>(const TensorView&)> make);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OPS_ARITHMETIC_H_

@@ -34,9 +34,8 @@ absl::StatusOr<Tensor> SumAlong(const Kernel& kernel, const TensorView& input,
   }
   TensorView axis_first = input;
   for (int i = axis; i > 0; --i) axis_first = axis_first.Transpose(i, i - 1);
-  absl::StatusOr<Tensor> terms = Widen(kernel, axis_first);
-  if (!terms.ok()) return terms;
-  std::byte* const first = terms->mutable_data();
+  MUSTER_ASSIGN_OR_RETURN(Tensor terms, Widen(kernel, axis_first));
+  std::byte* const first = terms.mutable_data();
   while (length > 1) {
     const int64_t half = length / 2;
     length -= half;
@@ -75,10 +74,9 @@ class AxisSum final : public Adapter {
     const Term term = {collectives::FindKernel(input.dtype(), op_), axis,
                        input.gpu()};
     if (!outputs_.empty()) {
-      absl::Status status =
-          CheckOutput(outputs_[terms_.size()], term.kernel->output,
-                      term.WithoutAxis(input.shape()));
-      if (!status.ok()) return status;
+      MUSTER_RETURN_IF_ERROR(CheckOutput(outputs_[terms_.size()],
+                                         term.kernel->output,
+                                         term.WithoutAxis(input.shape())));
     }
     absl::StrAppend(&structure, "(", NameOf(op_));
     if (input.dtype() != term.kernel->accumulator)

@@ -2,8 +2,7 @@
 // its own tensors along the axis, and the call then adds up those sums and the
 // lengths that they cover.
 
-#ifndef MUSTER_CLIENT_OPS_AXIS_SUM_H_
-#define MUSTER_CLIENT_OPS_AXIS_SUM_H_
+#pragma once
 
 #include <memory>
 
@@ -23,5 +22,3 @@ absl::StatusOr<std::unique_ptr<Adapter>> AdaptAxis(
     ReduceOp op, int axis, v1::Descriptor& descriptor);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OPS_AXIS_SUM_H_

@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/ops/accumulators.h"
 #include "client/ops/arithmetic.h"
@@ -202,10 +201,9 @@ class SparseSum final : public Adapter {
     dense_.assign(outputs.begin(), outputs.begin() + num_dense_);
     const Tensor* pair = &outputs[num_dense_];
     for (Part& part : parts_) {
-      absl::Status status =
+      MUSTER_RETURN_IF_ERROR(
           part.densified ? part.TakeDense(pair[0], pair[1], replicas_)
-                         : part.TakeRows(pair[0], pair[1], op_, replicas_);
-      if (!status.ok()) return status;
+                         : part.TakeRows(pair[0], pair[1], op_, replicas_));
       sparse_.push_back(std::move(part.slices));
       pair += 2;
     }

@@ -2,8 +2,7 @@
 // moving them: each rank's rows to all others, or a dense sum and a mask of its
 // rows.
 
-#ifndef MUSTER_CLIENT_OPS_SPARSE_SUM_H_
-#define MUSTER_CLIENT_OPS_SPARSE_SUM_H_
+#pragma once
 
 #include <memory>
 
@@ -20,5 +19,3 @@ absl::StatusOr<std::unique_ptr<Adapter>> AdaptSparse(
     const internal::Leaves& leaves, ReduceOp op, int replicas);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OPS_SPARSE_SUM_H_

@@ -5,8 +5,7 @@
 // parent's threads and may have inherited their locks, so it must never touch a
 // session either, not even to destroy it.
 
-#ifndef MUSTER_CLIENT_OS_FORK_GUARD_H_
-#define MUSTER_CLIENT_OS_FORK_GUARD_H_
+#pragma once
 
 #include <cstdint>
 
@@ -38,5 +37,3 @@ class PrivateSocket {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OS_FORK_GUARD_H_

@@ -4,8 +4,7 @@
 // While one exists, its thread's waits ask it now and then, holding no lock. An
 // interrupted call is cancelled, and any other wait returns Interrupted().
 
-#ifndef MUSTER_CLIENT_OS_INTERRUPTION_H_
-#define MUSTER_CLIENT_OS_INTERRUPTION_H_
+#pragma once
 
 #include <functional>
 #include <utility>
@@ -55,5 +54,3 @@ inline absl::Status Interrupted() {
 }
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OS_INTERRUPTION_H_

@@ -5,8 +5,7 @@
 // but the chosen ones. It leads a process group of its own, so a terminal's
 // Ctrl-C does not reach it, and a signal from here reaches its children too.
 
-#ifndef MUSTER_CLIENT_OS_PROCESS_H_
-#define MUSTER_CLIENT_OS_PROCESS_H_
+#pragma once
 
 #include <sys/types.h>
 #include <unistd.h>
@@ -77,5 +76,3 @@ struct Pipe {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OS_PROCESS_H_

@@ -6,8 +6,7 @@
 //
 // Tensors own it. Thread-safe.
 
-#ifndef MUSTER_CLIENT_OS_SHARED_MEMORY_H_
-#define MUSTER_CLIENT_OS_SHARED_MEMORY_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -47,5 +46,3 @@ class SharedMemory {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OS_SHARED_MEMORY_H_

@@ -1,7 +1,6 @@
 // Timeouts, as flags and the environment spell them.
 
-#ifndef MUSTER_CLIENT_OS_TIMEOUT_H_
-#define MUSTER_CLIENT_OS_TIMEOUT_H_
+#pragma once
 
 #include <optional>
 
@@ -23,5 +22,3 @@ absl::StatusOr<absl::Duration> TimeoutOrDefault(
     std::optional<absl::Duration> given);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_OS_TIMEOUT_H_

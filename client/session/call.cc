@@ -1,7 +1,6 @@
 #include "client/session/call.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "client/memory/overlaps.h"
@@ -317,9 +316,8 @@ absl::Status Call::WriteWholeOutput(const std::string& data) const {
 }
 
 absl::Status Call::Complete() {
-  absl::Status copied = route_->Complete(tensors_);
-  if (copied.ok() && stand_ins_ != nullptr) copied = stand_ins_->Check();
-  if (!copied.ok()) return copied;
+  MUSTER_RETURN_IF_ERROR(route_->Complete(tensors_));
+  if (stand_ins_ != nullptr) MUSTER_RETURN_IF_ERROR(stand_ins_->Check());
   if (adapter_ != nullptr) {
     MUSTER_RETURN_IF_ERROR(adapter_->Finish(tensors_.outputs.views()));
     tensors_.outputs = {};

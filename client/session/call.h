@@ -2,8 +2,7 @@
 // Its connection's lock guards it until it is done, and after that it is
 // constant.
 
-#ifndef MUSTER_CLIENT_SESSION_CALL_H_
-#define MUSTER_CLIENT_SESSION_CALL_H_
+#pragma once
 
 #include <atomic>
 #include <cstddef>
@@ -160,5 +159,3 @@ class Call {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_CALL_H_

@@ -2,8 +2,7 @@
 //
 // A Session owns it. Every method needs the connection's lock.
 
-#ifndef MUSTER_CLIENT_SESSION_CALL_TABLE_H_
-#define MUSTER_CLIENT_SESSION_CALL_TABLE_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -92,5 +91,3 @@ class CallTable {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_CALL_TABLE_H_

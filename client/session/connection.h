@@ -8,8 +8,7 @@
 //
 // A Session owns it. Its lock guards all parts of that session.
 
-#ifndef MUSTER_CLIENT_SESSION_CONNECTION_H_
-#define MUSTER_CLIENT_SESSION_CONNECTION_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -155,5 +154,3 @@ absl::Status Decode(const v1::Error& error);
 absl::Status Closed();
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_CONNECTION_H_

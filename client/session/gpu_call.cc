@@ -88,10 +88,8 @@ GpuCall::Piece GpuCall::Place(const TensorView& view, bool must_stage) {
 }
 
 absl::Status GpuCall::TakeResources() {
-  absl::StatusOr<GpuMemoryClient::Buffer> staging =
-      client_.TakeStaging(staging_bytes_);
-  if (!staging.ok()) return staging.status();
-  resources_.staging = *std::move(staging);
+  MUSTER_ASSIGN_OR_RETURN(resources_.staging,
+                          client_.TakeStaging(staging_bytes_));
   while (resources_.events.size() < streams_.size()) {
     MUSTER_ASSIGN_OR_RETURN(const GpuIpcCache::Event event, cache_.TakeEvent());
     resources_.events.push_back(event);

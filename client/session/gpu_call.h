@@ -6,8 +6,7 @@
 // outputs are copied out when the call is done. An event on each stream tells
 // the daemon when it may begin.
 
-#ifndef MUSTER_CLIENT_SESSION_GPU_CALL_H_
-#define MUSTER_CLIENT_SESSION_GPU_CALL_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -17,7 +16,6 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "client/session/gpu_memory_client.h"
-#include "client/session/result_places.h"
 #include "client/session/tensor_route.h"
 
 namespace muster::client {
@@ -73,5 +71,3 @@ class GpuCall final : public TensorRoute {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_GPU_CALL_H_

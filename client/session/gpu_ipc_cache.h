@@ -5,8 +5,7 @@
 // The connection's lock guards it. No method waits for the GPU or for the
 // daemon.
 
-#ifndef MUSTER_CLIENT_SESSION_GPU_IPC_CACHE_H_
-#define MUSTER_CLIENT_SESSION_GPU_IPC_CACHE_H_
+#pragma once
 
 #include <atomic>
 #include <chrono>
@@ -125,5 +124,3 @@ class GpuIpcCache {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_GPU_IPC_CACHE_H_

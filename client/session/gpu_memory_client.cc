@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "cluster/host/stderr_writer.h"
 #include "collectives/base/status_macros.h"
-#include "collectives/tensor/tensor_copy.h"
 
 namespace muster::client {
 namespace {

@@ -3,8 +3,7 @@
 //
 // A Session owns it, if the replica's device is a GPU that its process can see.
 
-#ifndef MUSTER_CLIENT_SESSION_GPU_MEMORY_CLIENT_H_
-#define MUSTER_CLIENT_SESSION_GPU_MEMORY_CLIENT_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -59,5 +58,3 @@ class GpuMemoryClient {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_GPU_MEMORY_CLIENT_H_

@@ -7,8 +7,7 @@
 //
 // Its Session owns it. Thread-safe.
 
-#ifndef MUSTER_CLIENT_SESSION_HELD_CALLS_H_
-#define MUSTER_CLIENT_SESSION_HELD_CALLS_H_
+#pragma once
 
 #include <atomic>
 #include <deque>
@@ -79,5 +78,3 @@ class HeldCalls {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_HELD_CALLS_H_

@@ -3,8 +3,7 @@
 //
 // A Session owns it.
 
-#ifndef MUSTER_CLIENT_SESSION_HOST_MEMORY_CLIENT_H_
-#define MUSTER_CLIENT_SESSION_HOST_MEMORY_CLIENT_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -82,5 +81,3 @@ class HostCall : public TensorRoute {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_HOST_MEMORY_CLIENT_H_

@@ -32,10 +32,9 @@ absl::Status HostStagedCall::Complete(CallTensors& tensors) {
     const Tensor& output = on_host.views()[i];
     if (outputs_.empty()) {
       const std::optional<Gpu> place = places_.Of(i, count);
-      absl::StatusOr<Tensor> result =
-          place ? collectives::CloneNow(output, place) : output;
-      if (!result.ok()) return result.status();
-      results_.push_back(*std::move(result));
+      MUSTER_ASSIGN_OR_RETURN(
+          Tensor result, place ? collectives::CloneNow(output, place) : output);
+      results_.push_back(std::move(result));
     } else if (!tensors.keeps_input && results_[i].gpu()) {
       MUSTER_RETURN_IF_ERROR(collectives::CopyNow(output, results_[i]));
     }

@@ -5,8 +5,7 @@
 //
 // Its Call owns it.
 
-#ifndef MUSTER_CLIENT_SESSION_HOST_STAGED_CALL_H_
-#define MUSTER_CLIENT_SESSION_HOST_STAGED_CALL_H_
+#pragma once
 
 #include <memory>
 #include <vector>
@@ -14,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "client/session/host_memory_client.h"
-#include "client/session/result_places.h"
+#include "client/session/tensor_route.h"
 
 namespace muster::client {
 
@@ -49,5 +48,3 @@ class HostStagedCall final : public HostCall {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_HOST_STAGED_CALL_H_

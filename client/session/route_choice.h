@@ -1,7 +1,6 @@
 // Picks the route of a call from where its tensors are.
 
-#ifndef MUSTER_CLIENT_SESSION_ROUTE_CHOICE_H_
-#define MUSTER_CLIENT_SESSION_ROUTE_CHOICE_H_
+#pragma once
 
 #include <memory>
 
@@ -21,5 +20,3 @@ absl::StatusOr<std::unique_ptr<TensorRoute>> ChooseRoute(HostMemoryClient& host,
                                                          CallTensors& tensors);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_ROUTE_CHOICE_H_

@@ -2,8 +2,7 @@
 // and waits for them. A Group, its subgroups and its futures share it.
 // Thread-safe.
 
-#ifndef MUSTER_CLIENT_SESSION_SESSION_H_
-#define MUSTER_CLIENT_SESSION_SESSION_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -105,5 +104,3 @@ class Session final : private Connection::Handler {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_SESSION_SESSION_H_

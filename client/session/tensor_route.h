@@ -5,15 +5,17 @@
 // Its Call owns it, and calls the methods in the order given here. All but
 // Stage run under the connection's lock.
 
-#ifndef MUSTER_CLIENT_SESSION_TENSOR_ROUTE_H_
-#define MUSTER_CLIENT_SESSION_TENSOR_ROUTE_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "client/memory/tensor_space.h"
+#include "muster/tensor.h"
 #include "muster/v1/worker.pb.h"
 
 namespace muster::client {
@@ -47,6 +49,21 @@ class TensorRoute {
   virtual void Release() = 0;
 };
 
-}  // namespace muster::client
+// Where a call's results go when the caller brings no outputs: each where its
+// input is, or where the first is if they do not pair up. Immutable.
+class ResultPlaces {
+ public:
+  explicit ResultPlaces(absl::Span<const TensorView> inputs) {
+    for (const TensorView& input : inputs) places_.push_back(input.gpu());
+  }
 
-#endif  // MUSTER_CLIENT_SESSION_TENSOR_ROUTE_H_
+  std::optional<Gpu> Of(size_t result, size_t results) const {
+    if (places_.empty()) return std::nullopt;
+    return places_[results == places_.size() ? result : 0];
+  }
+
+ private:
+  std::vector<std::optional<Gpu>> places_;
+};
+
+}  // namespace muster::client

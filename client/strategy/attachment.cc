@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdint>
 #include <future>
 #include <numeric>
-#include <optional>
 #include <set>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/channel/find_worker.h"
@@ -161,10 +158,8 @@ class Attacher {
         multi_worker() && options_.devices.empty() && !device.empty()) {
       options_.devices = {device};
     }
-    const absl::StatusOr<absl::Duration> timeout =
-        TimeoutOrDefault(options_.timeout);
-    if (!timeout.ok()) return timeout.status();
-    options_.timeout = *timeout;
+    MUSTER_ASSIGN_OR_RETURN(options_.timeout,
+                            TimeoutOrDefault(options_.timeout));
     return CheckOptions(options_);
   }
 

@@ -1,8 +1,7 @@
 // Turns a strategy's options into connected groups, one for each of its
 // devices.
 
-#ifndef MUSTER_CLIENT_STRATEGY_ATTACHMENT_H_
-#define MUSTER_CLIENT_STRATEGY_ATTACHMENT_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -46,5 +45,3 @@ absl::StatusOr<Attachment> Attach(const StrategyOptions& options);
 absl::StatusOr<Group> MakeWorkGroup(Group& control);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_STRATEGY_ATTACHMENT_H_

@@ -1,6 +1,5 @@
 #include "client/strategy/failure_exchange.h"
 
-#include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"

@@ -1,7 +1,6 @@
 // The meeting of all replicas after a strategy's step has failed.
 
-#ifndef MUSTER_CLIENT_STRATEGY_FAILURE_EXCHANGE_H_
-#define MUSTER_CLIENT_STRATEGY_FAILURE_EXCHANGE_H_
+#pragma once
 
 #include <cstdint>
 
@@ -36,5 +35,3 @@ FailureExchange ExchangeFailures(Group& control, const Failure& failure,
                                  const Progress& progress);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_STRATEGY_FAILURE_EXCHANGE_H_

@@ -99,14 +99,13 @@ Iterator Iterator::PerPipeline(Strategy& strategy, Dataset replica_batches) {
 
 absl::StatusOr<std::optional<PerReplica<Batch>>> Iterator::Next() {
   bool ended = exhausted_;
-  absl::StatusOr<std::vector<Batch>> batches =
-      sharded_ ? NextShards(ended) : NextOfPipeline(ended);
-  if (!batches.ok()) return batches.status();
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Batch> batches,
+                          sharded_ ? NextShards(ended) : NextOfPipeline(ended));
   exhausted_ = ended;
-  if (batches->empty()) return std::nullopt;
+  if (batches.empty()) return std::nullopt;
   ++step_;
   return PerReplica<Batch>(threads_->local_size(), [&](int local) {
-    return std::move((*batches)[local]);
+    return std::move(batches[local]);
   });
 }
 

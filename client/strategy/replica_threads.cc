@@ -8,7 +8,6 @@
 #include "client/os/fork_guard.h"
 #include "client/os/interruption.h"
 #include "client/session/session.h"
-#include "client/strategy/failure_exchange.h"
 #include "cluster/spec/device.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/status_macros.h"

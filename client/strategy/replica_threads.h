@@ -9,8 +9,7 @@
 // A Strategy owns it, and its Variables and Iterators keep it alive. It is
 // thread-safe, and refuses a second thread that would lead at the same time.
 
-#ifndef MUSTER_CLIENT_STRATEGY_REPLICA_THREADS_H_
-#define MUSTER_CLIENT_STRATEGY_REPLICA_THREADS_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -22,7 +21,6 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "client/strategy/attachment.h"
@@ -127,5 +125,3 @@ class ReplicaThreads {
 };
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_STRATEGY_REPLICA_THREADS_H_

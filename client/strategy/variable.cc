@@ -43,11 +43,10 @@ absl::StatusOr<Tensor> ShareOf(const Tensor& total, Group& group,
           ? client::Divide(total, group.size())
           : client::Zeros(total.shape(), total.dtype());
   if (!share.ok()) return group.Refuse(share.status(), {.name = name});
-  absl::StatusOr<Tensor> sum = group.AllReduce(*share, {.name = name});
-  if (!sum.ok()) return sum;
+  MUSTER_ASSIGN_OR_RETURN(Tensor sum, group.AllReduce(*share, {.name = name}));
   const int64_t width = SizeOf(total.dtype());
   for (int64_t at = 0; at < total.num_bytes(); at += width) {
-    if (std::memcmp(sum->data() + at, total.data() + at, width) == 0) continue;
+    if (std::memcmp(sum.data() + at, total.data() + at, width) == 0) continue;
     if (group.rank() == 0) {
       std::memcpy(share->mutable_data() + at, total.data() + at, width);
     } else {

@@ -21,10 +21,10 @@ bool HasTfConfig(const Environment& environment) {
 }
 
 absl::StatusOr<Discovery> ReadTfConfig(const Environment& environment) {
-  absl::StatusOr<ClusterSpec> spec =
-      ParseClusterFile(environment.Get(kTfConfig), kTfConfig);
-  if (!spec.ok()) return spec.status();
-  return Discovery{.spec = *std::move(spec)};
+  MUSTER_ASSIGN_OR_RETURN(
+      ClusterSpec spec,
+      ParseClusterFile(environment.Get(kTfConfig), kTfConfig));
+  return Discovery{.spec = std::move(spec)};
 }
 
 struct Source {
@@ -135,13 +135,12 @@ absl::StatusOr<Discovery> Discover(const Environment& environment) {
   }
   const Source* first = present.empty() ? nullptr : present.front();
   const std::string path = environment.Get("MUSTER_CLUSTER");
-  absl::StatusOr<Discovery> found =
-      !path.empty()      ? ReadWithFile(path, first, environment)
-      : first != nullptr ? ReadSource(*first, environment)
-                         : ReadDefault(environment);
-  if (!found.ok()) return found;
+  MUSTER_ASSIGN_OR_RETURN(Discovery found,
+                          !path.empty() ? ReadWithFile(path, first, environment)
+                          : first != nullptr ? ReadSource(*first, environment)
+                                             : ReadDefault(environment));
   for (const Source* source : present) {
-    if (found->source != source->name) found->overruled.push_back(source->name);
+    if (found.source != source->name) found.overruled.push_back(source->name);
   }
   if (environment.Has("MUSTER_DEVICES")) {
     absl::StatusOr<Devices> devices =
@@ -149,7 +148,7 @@ absl::StatusOr<Discovery> Discover(const Environment& environment) {
     if (!devices.ok()) {
       return Location{"MUSTER_DEVICES"}.Prefix(devices.status());
     }
-    found->spec.devices = *std::move(devices);
+    found.spec.devices = *std::move(devices);
   }
   return found;
 }

@@ -1,8 +1,7 @@
 // Finds the cluster that a process belongs to. docs/discovery.md gives the
 // sources and their order. It reads local files at most, and looks up no name.
 
-#ifndef MUSTER_CLUSTER_DISCOVERY_DISCOVERY_H_
-#define MUSTER_CLUSTER_DISCOVERY_DISCOVERY_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -68,5 +67,3 @@ struct ClusterFlags {
 absl::StatusOr<Discovery> Discover(const Environment& environment);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_DISCOVERY_DISCOVERY_H_

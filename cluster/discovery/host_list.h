@@ -1,8 +1,7 @@
 // Slurm's compressed lists. Pure functions, whose errors name no origin.
 // Neither expands a list of more than kMaxWorkers items.
 
-#ifndef MUSTER_CLUSTER_DISCOVERY_HOST_LIST_H_
-#define MUSTER_CLUSTER_DISCOVERY_HOST_LIST_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -19,5 +18,3 @@ absl::StatusOr<std::vector<std::string>> ExpandHostList(absl::string_view list);
 absl::StatusOr<std::vector<int>> ExpandTaskCounts(absl::string_view list);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_DISCOVERY_HOST_LIST_H_

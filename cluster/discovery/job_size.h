@@ -3,8 +3,7 @@
 // process of such a job from quietly working in a group of its own. Pure
 // functions.
 
-#ifndef MUSTER_CLUSTER_DISCOVERY_JOB_SIZE_H_
-#define MUSTER_CLUSTER_DISCOVERY_JOB_SIZE_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -35,5 +34,3 @@ absl::Status CheckNoUnknownJob(const Environment& environment,
                                const Discovery& found);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_DISCOVERY_JOB_SIZE_H_

@@ -2,8 +2,7 @@
 // or a LeaderWorkerSet. It goes by the pod's name, its variables and its hosts
 // file, and does not call the API server. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_DISCOVERY_KUBERNETES_H_
-#define MUSTER_CLUSTER_DISCOVERY_KUBERNETES_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -20,5 +19,3 @@ absl::StatusOr<Discovery> ReadPod(const Environment& environment,
                                   absl::string_view hosts);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_DISCOVERY_KUBERNETES_H_

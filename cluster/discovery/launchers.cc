@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <initializer_list>
 #include <numeric>
-#include <optional>
 #include <set>
 #include <string>
 #include <utility>

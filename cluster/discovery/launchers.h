@@ -1,8 +1,7 @@
 // The clusters that launchers and schedulers describe in the environment. Each
 // reader fills in the name, the workers, this task and the launch. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_DISCOVERY_LAUNCHERS_H_
-#define MUSTER_CLUSTER_DISCOVERY_LAUNCHERS_H_
+#pragma once
 
 #include <optional>
 
@@ -33,5 +32,3 @@ absl::StatusOr<Discovery> ReadSlurm(const Environment& environment);
 std::optional<Launch> FindLaunch(const Environment& environment);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_DISCOVERY_LAUNCHERS_H_

@@ -1,8 +1,7 @@
 // Reads a launcher's variables one after another and keeps the first error,
 // after which it returns values that are harmless. Thread-compatible.
 
-#ifndef MUSTER_CLUSTER_DISCOVERY_VARIABLE_READER_H_
-#define MUSTER_CLUSTER_DISCOVERY_VARIABLE_READER_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -79,5 +78,3 @@ inline std::string ClusterNameFor(absl::string_view launcher,
 }
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_DISCOVERY_VARIABLE_READER_H_

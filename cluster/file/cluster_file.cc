@@ -243,9 +243,8 @@ absl::StatusOr<ClusterSpec> ParseSettings(absl::string_view bytes,
                                           absl::string_view origin,
                                           ClusterSpec spec) {
   const absl::StatusOr<Node> root = ParseDocument(bytes, origin);
-  const absl::Status status =
-      root.ok() ? root->CheckKeys("key", kKeys) : root.status();
-  if (!status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(root.ok() ? root->CheckKeys("key", kKeys)
+                                   : root.status());
   return ReadSettings(*root, std::move(spec));
 }
 

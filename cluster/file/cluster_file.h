@@ -1,8 +1,7 @@
 // Cluster files: YAML or JSON, of which any TF_CONFIG document is one.
 // docs/cluster-file.md describes the format.
 
-#ifndef MUSTER_CLUSTER_FILE_CLUSTER_FILE_H_
-#define MUSTER_CLUSTER_FILE_CLUSTER_FILE_H_
+#pragma once
 
 #include <string>
 
@@ -32,5 +31,3 @@ void AnchorPaths(const std::string& path, Security& security);
 std::string FormatClusterFile(const ClusterSpec& spec);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_FILE_CLUSTER_FILE_H_

@@ -1,14 +1,12 @@
 // The third step in reading a cluster file: a tree of values that know their
 // lines, with no meaning given to any key yet. A plain value.
 
-#ifndef MUSTER_CLUSTER_FILE_DOCUMENT_H_
-#define MUSTER_CLUSTER_FILE_DOCUMENT_H_
+#pragma once
 
 #include <cstddef>
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
@@ -49,5 +47,3 @@ absl::StatusOr<Node> ParseDocument(absl::string_view bytes,
                                    absl::string_view origin);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_FILE_DOCUMENT_H_

@@ -143,8 +143,7 @@ absl::StatusOr<std::vector<Entry>> ReadEntries(const Node& root) {
         " would both be the chief; list one of them under worker");
   }
   if (const Node* resolver = root.Find(kResolver)) {
-    status = AddEntry({kResolver}, *resolver, entries);
-    if (!status.ok()) return status;
+    MUSTER_RETURN_IF_ERROR(AddEntry({kResolver}, *resolver, entries));
   }
   return entries;
 }
@@ -262,13 +261,12 @@ absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root) {
   if (node->kind != Kind::kScalar) {
     MUSTER_RETURN_IF_ERROR(node->CheckKeys("key", kTaskKeys));
   }
-  const absl::StatusOr<Task> task = ReadTask(*node, spec);
-  if (!task.ok()) return task.status();
-  if (const absl::Status status = CheckTask(*task, spec, entries);
+  MUSTER_ASSIGN_OR_RETURN(const Task task, ReadTask(*node, spec));
+  if (const absl::Status status = CheckTask(task, spec, entries);
       !status.ok()) {
     return node->where.Prefix(status);
   }
-  spec.task = *task;
+  spec.task = task;
   return spec;
 }
 

@@ -1,8 +1,7 @@
 // The keys of a cluster file that say who is where: `cluster`, `resolver` and
 // `task`. A pure function.
 
-#ifndef MUSTER_CLUSTER_FILE_JOB_TABLE_H_
-#define MUSTER_CLUSTER_FILE_JOB_TABLE_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "cluster/file/document.h"
@@ -18,5 +17,3 @@ absl::StatusOr<ClusterSpec> ReadJobTable(const Node& root);
 bool HasJobTable(const Node& root);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_FILE_JOB_TABLE_H_

@@ -1,8 +1,7 @@
 // The first step in reading a cluster file: from bytes, as some editor or shell
 // saved them, to plain text. A pure function.
 
-#ifndef MUSTER_CLUSTER_FILE_TEXT_ENCODING_H_
-#define MUSTER_CLUSTER_FILE_TEXT_ENCODING_H_
+#pragma once
 
 #include <string>
 
@@ -18,5 +17,3 @@ absl::StatusOr<std::string> DecodeText(absl::string_view bytes,
                                        absl::string_view origin);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_FILE_TEXT_ENCODING_H_

@@ -1,8 +1,7 @@
 // The second step in reading a cluster file: from the dialects that people
 // write to YAML that yaml-cpp reads as they meant it. A pure function.
 
-#ifndef MUSTER_CLUSTER_FILE_YAML_DIALECT_H_
-#define MUSTER_CLUSTER_FILE_YAML_DIALECT_H_
+#pragma once
 
 #include <string>
 
@@ -22,5 +21,3 @@ absl::StatusOr<std::string> ToPlainYaml(std::string text,
                                         absl::string_view origin);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_FILE_YAML_DIALECT_H_

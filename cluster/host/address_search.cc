@@ -8,9 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <chrono>
 #include <memory>
-#include <string>
 #include <system_error>
 #include <thread>
 #include <utility>

@@ -5,8 +5,7 @@
 // several IP addresses, the first to accept a connection is chosen, so one that
 // leads nowhere costs a fraction of a second. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_HOST_ADDRESS_SEARCH_H_
-#define MUSTER_CLUSTER_HOST_ADDRESS_SEARCH_H_
+#pragma once
 
 #include <future>
 #include <optional>
@@ -36,5 +35,3 @@ class AddressSearch {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_HOST_ADDRESS_SEARCH_H_

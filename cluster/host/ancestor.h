@@ -1,8 +1,7 @@
 // Finds the launcher that started this process, for launchers whose variables
 // do not tell one job from another. It reads /proc. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_HOST_ANCESTOR_H_
-#define MUSTER_CLUSTER_HOST_ANCESTOR_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -26,5 +25,3 @@ struct Ancestor {
 Ancestor FindAncestor(absl::string_view program);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_HOST_ANCESTOR_H_

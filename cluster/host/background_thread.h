@@ -1,7 +1,6 @@
 // Threads that muster starts inside someone else's program.
 
-#ifndef MUSTER_CLUSTER_HOST_BACKGROUND_THREAD_H_
-#define MUSTER_CLUSTER_HOST_BACKGROUND_THREAD_H_
+#pragma once
 
 #include <pthread.h>
 
@@ -27,5 +26,3 @@ std::thread StartBackgroundThread(Function function) {
 }
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_HOST_BACKGROUND_THREAD_H_

@@ -1,7 +1,6 @@
 // The addresses of this host's network interfaces. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_HOST_INTERFACE_H_
-#define MUSTER_CLUSTER_HOST_INTERFACE_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -20,5 +19,3 @@ absl::StatusOr<std::string> AddressOfInterface(absl::string_view names);
 std::vector<std::string> AddressesOfThisHost();
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_HOST_INTERFACE_H_

@@ -1,7 +1,6 @@
 // What /proc says of processes. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_HOST_PROCESS_STATE_H_
-#define MUSTER_CLUSTER_HOST_PROCESS_STATE_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -21,5 +20,3 @@ ProcessState StateOfProcess(pid_t pid);
 std::vector<pid_t> AllProcesses();
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_HOST_PROCESS_STATE_H_

@@ -1,7 +1,6 @@
 // Reads a file that configures muster, whatever its path turns out to name.
 
-#ifndef MUSTER_CLUSTER_HOST_SMALL_FILE_H_
-#define MUSTER_CLUSTER_HOST_SMALL_FILE_H_
+#pragma once
 
 #include <cstddef>
 #include <string>
@@ -18,5 +17,3 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path,
                                           absl::string_view noun);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_HOST_SMALL_FILE_H_

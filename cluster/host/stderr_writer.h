@@ -1,8 +1,7 @@
 // Writes to standard error for threads that must not block. That may be a pipe
 // that nobody reads, or a terminal that is paused. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_HOST_STDERR_WRITER_H_
-#define MUSTER_CLUSTER_HOST_STDERR_WRITER_H_
+#pragma once
 
 #include <string>
 
@@ -13,5 +12,3 @@ namespace muster::cluster {
 void WriteToStderr(std::string text);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_HOST_STDERR_WRITER_H_

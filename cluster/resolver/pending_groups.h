@@ -1,11 +1,10 @@
 // How the resolver finds the members of subgroups that are given only by a key
 // and a size. It lasts for one epoch. Thread-compatible.
 //
-// Replicas repeat a claim until they are answered or give up, so an unsettled
+// Replicas repeat a request until they are answered or give up, so an unsettled
 // key needs no memory. A settled one is remembered for those who come late.
 
-#ifndef MUSTER_CLUSTER_RESOLVER_PENDING_GROUPS_H_
-#define MUSTER_CLUSTER_RESOLVER_PENDING_GROUPS_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -23,8 +22,8 @@ class PendingGroups {
     JoinRequest join_request;
   };
 
-  // Takes all claims that stand, in order of rank, and returns what has become
-  // of their keys.
+  // Takes all requests that stand, in order of rank, and returns what has
+  // become of their keys.
   std::vector<PendingGroup> Update(const std::vector<Requester>& requesters);
 
  private:
@@ -33,5 +32,3 @@ class PendingGroups {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_RESOLVER_PENDING_GROUPS_H_

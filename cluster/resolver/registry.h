@@ -3,8 +3,7 @@
 //
 // A state machine without I/O. One thread calls it.
 
-#ifndef MUSTER_CLUSTER_RESOLVER_REGISTRY_H_
-#define MUSTER_CLUSTER_RESOLVER_REGISTRY_H_
+#pragma once
 
 #include <map>
 #include <string>
@@ -63,5 +62,3 @@ class Registry {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_RESOLVER_REGISTRY_H_

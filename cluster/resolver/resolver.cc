@@ -1,7 +1,6 @@
 #include "cluster/resolver/resolver.h"
 
 #include <algorithm>
-#include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"

@@ -9,8 +9,7 @@
 // replica, or a member of the newest one who has asked to leave it, and no call
 // of an epoch completes without all its members.
 
-#ifndef MUSTER_CLUSTER_RESOLVER_RESOLVER_H_
-#define MUSTER_CLUSTER_RESOLVER_RESOLVER_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -89,5 +88,3 @@ class Resolver {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_RESOLVER_RESOLVER_H_

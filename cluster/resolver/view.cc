@@ -1,7 +1,6 @@
 #include "cluster/resolver/view.h"
 
 #include <algorithm>
-#include <functional>
 #include <limits>
 #include <utility>
 

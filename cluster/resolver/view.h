@@ -1,8 +1,7 @@
 // What workers and the resolver tell each other. Plain values;
 // proto/muster/v1/resolver.proto is the same on the wire.
 
-#ifndef MUSTER_CLUSTER_RESOLVER_VIEW_H_
-#define MUSTER_CLUSTER_RESOLVER_VIEW_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -75,7 +74,7 @@ struct JoinRequest {
 // How many one replica may wait on at once.
 inline constexpr int kMaxJoinRequests = 256;
 
-// The replicas that have claimed a key, in order of rank, and the size that
+// The replicas that have asked for a key, in order of rank, and the size that
 // each gave.
 struct PendingGroup {
   bool operator==(const PendingGroup&) const = default;
@@ -116,7 +115,7 @@ struct JoinStatus {
   int joiners = 0;
   std::string missing;  // Each line starts with a newline and an indent.
   std::vector<int> missing_ranks;
-  // One for each key that a member of the view with this key still claims.
+  // One for each key that a member of the view with this key still asks for.
   std::vector<PendingGroup> pending_groups;
   uint64_t group_key = 0;
 };
@@ -132,5 +131,3 @@ inline absl::Duration HeartbeatInterval(const ClusterSpec& spec) {
 }
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_RESOLVER_VIEW_H_

@@ -1,8 +1,7 @@
 // Makes a certificate authority, and certificates that it signs: P-256 keys,
 // and all text PEM. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_SECURITY_AUTHORITY_H_
-#define MUSTER_CLUSTER_SECURITY_AUTHORITY_H_
+#pragma once
 
 #include <string>
 
@@ -25,5 +24,3 @@ absl::StatusOr<KeyPair> IssueCertificate(const KeyPair& authority,
                                          absl::Time expiry);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SECURITY_AUTHORITY_H_

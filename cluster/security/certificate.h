@@ -4,12 +4,10 @@
 // "muster". Host names play no part: a scheduler chooses the hosts after the
 // certificates were made, and members may all do the same things.
 
-#ifndef MUSTER_CLUSTER_SECURITY_CERTIFICATE_H_
-#define MUSTER_CLUSTER_SECURITY_CERTIFICATE_H_
+#pragma once
 
 #include <cstdint>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
@@ -33,5 +31,3 @@ absl::Status VerifyKey(absl::string_view key, absl::string_view chain);
 absl::StatusOr<absl::Time> ExpiryOf(absl::string_view chain);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SECURITY_CERTIFICATE_H_

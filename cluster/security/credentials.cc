@@ -159,14 +159,11 @@ absl::StatusOr<Credentials> ReadCredentials(const Environment& environment,
                                             const Security& file) {
   MUSTER_ASSIGN_OR_RETURN(const Security security,
                           ChooseSecurity(environment, file));
-  absl::StatusOr<std::string> token =
-      ReadToken(environment, security.token_file);
-  if (!token.ok()) return token.status();
-  Credentials credentials{.token = *std::move(token)};
+  MUSTER_ASSIGN_OR_RETURN(std::string token,
+                          ReadToken(environment, security.token_file));
+  Credentials credentials{.token = std::move(token)};
   if (security.tls_dir.empty()) return credentials;
-  absl::StatusOr<Tls> tls = ReadTls(security.tls_dir);
-  if (!tls.ok()) return tls.status();
-  credentials.tls = *std::move(tls);
+  MUSTER_ASSIGN_OR_RETURN(credentials.tls, ReadTls(security.tls_dir));
   return credentials;
 }
 
@@ -174,9 +171,7 @@ absl::StatusOr<Credentials> ReadOrMakeCredentials(
     const Environment& environment, const Security& file) {
   absl::StatusOr<Credentials> credentials = ReadCredentials(environment, file);
   if (!credentials.ok() || !credentials->token.empty()) return credentials;
-  absl::StatusOr<std::string> token = MakeToken();
-  if (!token.ok()) return token.status();
-  credentials->token = *std::move(token);
+  MUSTER_ASSIGN_OR_RETURN(credentials->token, MakeToken());
   return credentials;
 }
 

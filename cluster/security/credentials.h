@@ -1,8 +1,7 @@
 // The secrets with which a process proves that it belongs to a cluster.
 // docs/security.md describes them. Plain values; no message shows one.
 
-#ifndef MUSTER_CLUSTER_SECURITY_CREDENTIALS_H_
-#define MUSTER_CLUSTER_SECURITY_CREDENTIALS_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -76,5 +75,3 @@ absl::StatusOr<std::string> MakeToken();
 bool IsSameToken(absl::string_view one, absl::string_view other);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SECURITY_CREDENTIALS_H_

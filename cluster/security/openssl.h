@@ -1,8 +1,7 @@
 // OpenSSL's objects as owned values, and their PEM text. For the few files that
 // call OpenSSL; no header includes this one.
 
-#ifndef MUSTER_CLUSTER_SECURITY_OPENSSL_H_
-#define MUSTER_CLUSTER_SECURITY_OPENSSL_H_
+#pragma once
 
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
@@ -43,5 +42,3 @@ std::string ToPem(EVP_PKEY& key);
 std::string Drain(BIO& memory);
 
 }  // namespace muster::cluster::openssl
-
-#endif  // MUSTER_CLUSTER_SECURITY_OPENSSL_H_

@@ -1,8 +1,7 @@
 // The users of this host whom a process trusts without credentials: its own,
 // root, and those listed. A plain value.
 
-#ifndef MUSTER_CLUSTER_SECURITY_SOCKET_ACL_H_
-#define MUSTER_CLUSTER_SECURITY_SOCKET_ACL_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -10,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
 namespace muster::cluster {
@@ -43,5 +41,3 @@ class SocketAcl {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SECURITY_SOCKET_ACL_H_

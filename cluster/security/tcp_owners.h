@@ -1,8 +1,7 @@
 // Asks the kernel which user owns a TCP socket of this network namespace.
 // Thread-compatible.
 
-#ifndef MUSTER_CLUSTER_SECURITY_TCP_OWNERS_H_
-#define MUSTER_CLUSTER_SECURITY_TCP_OWNERS_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -35,5 +34,3 @@ class TcpOwners {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SECURITY_TCP_OWNERS_H_

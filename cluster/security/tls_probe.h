@@ -1,8 +1,7 @@
 // Finds out why a connection to a daemon came to nothing. gRPC says only that a
 // handshake failed, or that the socket closed. Thread-safe.
 
-#ifndef MUSTER_CLUSTER_SECURITY_TLS_PROBE_H_
-#define MUSTER_CLUSTER_SECURITY_TLS_PROBE_H_
+#pragma once
 
 #include <optional>
 
@@ -22,5 +21,3 @@ bool MayBeTlsFault(const absl::Status& error);
 absl::Status ProbeTls(const Address& address, const std::optional<Tls>& own);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SECURITY_TLS_PROBE_H_

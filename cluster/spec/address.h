@@ -1,7 +1,6 @@
 // TCP addresses, as cluster files and flags spell them.
 
-#ifndef MUSTER_CLUSTER_SPEC_ADDRESS_H_
-#define MUSTER_CLUSTER_SPEC_ADDRESS_H_
+#pragma once
 
 #include <string>
 
@@ -42,5 +41,3 @@ struct Address {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SPEC_ADDRESS_H_

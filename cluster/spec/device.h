@@ -1,7 +1,6 @@
 // Device names, as TensorFlow spells them.
 
-#ifndef MUSTER_CLUSTER_SPEC_DEVICE_H_
-#define MUSTER_CLUSTER_SPEC_DEVICE_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -47,5 +46,3 @@ std::string ShortDeviceName(const Task& task, int slot,
                             std::optional<int> gpu = std::nullopt);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SPEC_DEVICE_H_

@@ -1,7 +1,6 @@
 #include "cluster/spec/devices.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -51,10 +50,10 @@ absl::StatusOr<Devices> ParseNames(absl::string_view text) {
 
 absl::StatusOr<Devices> Devices::Parse(absl::string_view text) {
   int count = 0;
-  absl::StatusOr<Devices> devices =
-      absl::SimpleAtoi(text, &count) ? Devices(count) : ParseNames(text);
-  if (!devices.ok()) return devices;
-  MUSTER_RETURN_IF_ERROR(devices->Validate());
+  MUSTER_ASSIGN_OR_RETURN(Devices devices, absl::SimpleAtoi(text, &count)
+                                               ? Devices(count)
+                                               : ParseNames(text));
+  MUSTER_RETURN_IF_ERROR(devices.Validate());
   return devices;
 }
 

@@ -1,8 +1,7 @@
 // A worker's devices. Each has a slot: the CPUs come first, and then the GPUs
 // in rising order. A plain value.
 
-#ifndef MUSTER_CLUSTER_SPEC_DEVICES_H_
-#define MUSTER_CLUSTER_SPEC_DEVICES_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -47,5 +46,3 @@ struct Devices {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SPEC_DEVICES_H_

@@ -1,8 +1,7 @@
 // The parts of an error about something that a person wrote. Plain values and
 // pure functions.
 
-#ifndef MUSTER_CLUSTER_SPEC_DIAGNOSTIC_H_
-#define MUSTER_CLUSTER_SPEC_DIAGNOSTIC_H_
+#pragma once
 
 #include <string>
 
@@ -37,5 +36,3 @@ std::string UnknownWord(absl::string_view noun, absl::string_view word,
                         absl::Span<const absl::string_view> choices);
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SPEC_DIAGNOSTIC_H_

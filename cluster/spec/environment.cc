@@ -11,7 +11,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "cluster/spec/diagnostic.h"
-#include "cluster/spec/given_job.h"
 
 namespace muster::cluster {
 namespace {

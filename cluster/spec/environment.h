@@ -4,8 +4,7 @@
 // stands for a variable and takes effect by replacing it here. So there is one
 // order of precedence, and a child process is configured by `changes`.
 
-#ifndef MUSTER_CLUSTER_SPEC_ENVIRONMENT_H_
-#define MUSTER_CLUSTER_SPEC_ENVIRONMENT_H_
+#pragma once
 
 #include <map>
 #include <string>
@@ -53,6 +52,12 @@ inline std::string GetVariable(const std::string& name) {
   return Environment::OfThisProcess().Get(name);
 }
 
-}  // namespace muster::cluster
+// A job that the caller describes itself, as the PyTorch backend does from its
+// store. What launchers have left in the environment must then be ignored, in
+// this process and in the daemon that it starts.
+//
+// It lists the names of the caller's variables, with commas between them. While
+// it is set, an Environment shows only those and muster's own settings.
+inline constexpr char kGivenVariables[] = "MUSTER_GIVEN_VARIABLES";
 
-#endif  // MUSTER_CLUSTER_SPEC_ENVIRONMENT_H_
+}  // namespace muster::cluster

@@ -1,8 +1,7 @@
 // The cluster spec: which workers there are, in rank order, and the settings
 // that they share. A plain value.
 
-#ifndef MUSTER_CLUSTER_SPEC_SPEC_H_
-#define MUSTER_CLUSTER_SPEC_SPEC_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -49,8 +48,8 @@ struct Tuning {
 
   // The most that one frame carries of a tensor: 16 B to kMaxBytes.
   int64_t segment_bytes = int64_t{512} << 10;
-  // Tensors ride in the roll call while their bytes times the number of workers
-  // stay within this: 0 to kMaxBytes.
+  // Tensors go inline, in the roll call, while their bytes times the number of
+  // workers stay within this: 0 to kMaxBytes.
   int64_t inline_bytes = int64_t{256} << 10;
 
   bool operator==(const Tuning&) const = default;
@@ -101,5 +100,3 @@ struct ClusterSpec {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SPEC_SPEC_H_

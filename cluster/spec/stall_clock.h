@@ -2,8 +2,7 @@
 // or starved of the processor, has heard nothing meanwhile through no fault of
 // its peers, and must not give them up on waking. Thread-compatible.
 
-#ifndef MUSTER_CLUSTER_SPEC_STALL_CLOCK_H_
-#define MUSTER_CLUSTER_SPEC_STALL_CLOCK_H_
+#pragma once
 
 #include <algorithm>
 #include <chrono>
@@ -42,5 +41,3 @@ class StallClock {
 };
 
 }  // namespace muster::cluster
-
-#endif  // MUSTER_CLUSTER_SPEC_STALL_CLOCK_H_

@@ -1,7 +1,6 @@
 #include "collectives/agreement/agreement.h"
 
 #include <algorithm>
-#include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -143,7 +142,7 @@ absl::StatusOr<Agreement> AgreeAsGiven(const GroupView& view,
     }
   }
   const Path path = ChoosePath(view, table, is_inline);
-  // Whether small inputs did ride depends on what else was in flight, and a
+  // Whether small inputs went inline depends on what else was in flight, and a
   // result must not.
   const bool small = AreSmall(view, table);
   Agreement agreement{path, OutcomesOf(table, small ? Path::kInline : path)};
@@ -166,15 +165,14 @@ absl::StatusOr<Agreement> AgreeAdapted(const GroupView& view,
   MUSTER_RETURN_IF_ERROR(CheckArguments(view, instance, table));
   for (int rank = 0; rank < view.size(); ++rank)
     is_inline &= !MustConvert(*given[rank], *table[rank]);
-  absl::StatusOr<Agreement> agreement =
-      AgreeAsGiven(view, instance, table, is_inline);
-  if (!agreement.ok()) return agreement;
+  MUSTER_ASSIGN_OR_RETURN(Agreement agreement,
+                          AgreeAsGiven(view, instance, table, is_inline));
   for (int rank = 0; rank < view.size(); ++rank) {
     const bool converts = MustConvert(*given[rank], *table[rank]);
     if (!converts && !HasPlaceholder(*given[rank])) continue;
-    if (agreement->outcomes.size() < given.size())
-      agreement->outcomes.resize(given.size(), Outcome(agreement->For(0)));
-    Outcome& outcome = agreement->outcomes[rank];
+    if (agreement.outcomes.size() < given.size())
+      agreement.outcomes.resize(given.size(), Outcome(agreement.For(0)));
+    Outcome& outcome = agreement.outcomes[rank];
     if (converts) {
       outcome.inputs.assign(table[rank]->inputs.begin(),
                             table[rank]->inputs.end());
@@ -182,7 +180,7 @@ absl::StatusOr<Agreement> AgreeAdapted(const GroupView& view,
       outcome.note = NoteOf(given[given[rank]->root]);
     }
   }
-  agreement->adapted = std::move(table);
+  agreement.adapted = std::move(table);
   return agreement;
 }
 

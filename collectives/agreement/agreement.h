@@ -1,8 +1,7 @@
 // The pure function at the heart of the roll call. Every worker applies it to
 // the same table, so all reach the same answer without another word.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_AGREEMENT_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_AGREEMENT_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -56,7 +55,7 @@ struct Agreement {
   absl::InlinedVector<Outcome, 1> outcomes;
   // If any input is flexible, the table as it is once they have adapted.
   Table adapted;
-  // Whether the inputs are small enough to ride in the roll call, whether or
+  // Whether the inputs are small enough to go inline, whether or
   // not they did.
   bool small = false;
 };
@@ -73,5 +72,3 @@ absl::StatusOr<Outcome> AgreeSend(const GroupView& view, const Table& table,
                                   int from, int to);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_AGREEMENT_H_

@@ -1,8 +1,7 @@
 // What a replica says it is doing in one call. A plain value that comes from a
 // client or a peer: trust none of it before Validate.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_DESCRIPTOR_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_DESCRIPTOR_H_
+#pragma once
 
 #include <compare>
 #include <cstdint>
@@ -158,5 +157,3 @@ struct Instance {
 std::string Title(const Descriptor& descriptor, const Instance& instance);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_DESCRIPTOR_H_

@@ -2,8 +2,7 @@
 // worker knows, so all choose alike. The rest go to the CPU engine, by way of
 // pinned host memory.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_ENGINE_CHOICE_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_ENGINE_CHOICE_H_
+#pragma once
 
 #include <string>
 
@@ -23,5 +22,3 @@ std::string WhyNotNccl(const GroupView& view, const Table& table);
 bool TakesNccl(const GroupView& view, const Table& table);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_ENGINE_CHOICE_H_

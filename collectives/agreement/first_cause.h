@@ -5,8 +5,7 @@
 // A cause is the error that began such a chain, with its ranks counted in the
 // world so that it can pass from group to group.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_FIRST_CAUSE_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_FIRST_CAUSE_H_
+#pragma once
 
 #include <cstdint>
 #include <map>
@@ -47,7 +46,7 @@ class LastErrors {
   };
 
   // Keeps the first of the weightiest kind. A cause that blames nobody, or the
-  // replica itself, does not excuse what the replica does next.
+  // replica itself, does not explain what the replica does next.
   void Note(WorldRank rank, const absl::Status& cause, Kind kind,
             bool asynchronous, absl::Time now);
   // A replica that goes on to complete another call has dealt with the error.
@@ -78,5 +77,3 @@ class LastErrors {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_FIRST_CAUSE_H_

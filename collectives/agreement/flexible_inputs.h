@@ -1,8 +1,7 @@
 // The step of the roll call in which flexible inputs take their dtypes and
 // shapes from the other replicas. It is pure, so every worker finds the same.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_FLEXIBLE_INPUTS_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_FLEXIBLE_INPUTS_H_
+#pragma once
 
 #include <vector>
 
@@ -26,5 +25,3 @@ Adapted AdaptInputs(const Table& table);
 bool MustConvert(const Descriptor& given, const Descriptor& adapted);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_FLEXIBLE_INPUTS_H_

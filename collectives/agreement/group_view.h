@@ -1,8 +1,7 @@
 // What the collectives need of a view: who is in the group for one epoch, and
 // on which workers. Immutable once made.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_GROUP_VIEW_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_GROUP_VIEW_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -97,5 +96,3 @@ struct GroupView {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_GROUP_VIEW_H_

@@ -1,8 +1,7 @@
 // The ways in which two valid descriptors can disagree, and how an error tells
 // of them.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_MISMATCH_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_MISMATCH_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -42,5 +41,3 @@ std::string Title(const GroupView& view, const Descriptor& descriptor,
                   const Instance& instance);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_MISMATCH_H_

@@ -1,7 +1,6 @@
 // The shapes of a call's results, worked out from matching descriptors.
 
-#ifndef MUSTER_COLLECTIVES_AGREEMENT_OUTCOME_H_
-#define MUSTER_COLLECTIVES_AGREEMENT_OUTCOME_H_
+#pragma once
 
 #include "absl/container/inlined_vector.h"
 #include "collectives/agreement/agreement.h"
@@ -13,5 +12,3 @@ namespace muster::collectives {
 absl::InlinedVector<Outcome, 1> OutcomesOf(const Table& table, Path path);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_AGREEMENT_OUTCOME_H_

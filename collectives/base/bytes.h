@@ -3,8 +3,7 @@
 //
 // A copy shares the memory. The last copy may be dropped on any thread.
 
-#ifndef MUSTER_COLLECTIVES_BASE_BYTES_H_
-#define MUSTER_COLLECTIVES_BASE_BYTES_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -86,5 +85,3 @@ class ByteReader {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_BYTES_H_

@@ -5,8 +5,7 @@
 // it does use up a quota that they share, and the kernel then stops them all.
 // Thread-compatible.
 
-#ifndef MUSTER_COLLECTIVES_BASE_CPU_QUOTA_H_
-#define MUSTER_COLLECTIVES_BASE_CPU_QUOTA_H_
+#pragma once
 
 #include <cstdint>
 #include <limits>
@@ -50,5 +49,3 @@ class CpuQuota {
 int UsableCores();
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_CPU_QUOTA_H_

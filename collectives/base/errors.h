@@ -1,7 +1,6 @@
 // Errors that name ranks.
 
-#ifndef MUSTER_COLLECTIVES_BASE_ERRORS_H_
-#define MUSTER_COLLECTIVES_BASE_ERRORS_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -26,5 +25,3 @@ absl::Status Invalid(const Parts&... parts) {
 }
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_ERRORS_H_

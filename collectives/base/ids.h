@@ -3,8 +3,7 @@
 // Within one group, a plain `rank` counts that group's members, a `worker` its
 // workers, and a `local` those of its members that are on this worker.
 
-#ifndef MUSTER_COLLECTIVES_BASE_IDS_H_
-#define MUSTER_COLLECTIVES_BASE_IDS_H_
+#pragma once
 
 namespace muster::collectives {
 
@@ -17,5 +16,3 @@ constexpr int ToInt(WorkerId id) { return static_cast<int>(id); }
 constexpr int ToInt(WorldRank rank) { return static_cast<int>(rank); }
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_IDS_H_

@@ -1,7 +1,6 @@
 // The stated limits on calls. docs/failures.md lists them for users.
 
-#ifndef MUSTER_COLLECTIVES_BASE_LIMITS_H_
-#define MUSTER_COLLECTIVES_BASE_LIMITS_H_
+#pragma once
 
 #include <cstdint>
 
@@ -29,5 +28,3 @@ inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
 inline constexpr int kMaxReasonBytes = 4096;
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_LIMITS_H_

@@ -5,8 +5,7 @@
 // which is slow, takes a global lock that a fork may leave held, and is not a
 // library's to switch off.
 
-#ifndef MUSTER_COLLECTIVES_BASE_MUTEX_H_
-#define MUSTER_COLLECTIVES_BASE_MUTEX_H_
+#pragma once
 
 #include <algorithm>
 #include <atomic>
@@ -99,5 +98,3 @@ class CondVar {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_COLLECTIVES_BASE_MUTEX_H_

@@ -1,8 +1,7 @@
 // A hash that processes can agree on. Abseil's change from process to process;
 // this one, FNV-1a, is fixed for good.
 
-#ifndef MUSTER_COLLECTIVES_BASE_STABLE_HASH_H_
-#define MUSTER_COLLECTIVES_BASE_STABLE_HASH_H_
+#pragma once
 
 #include <cstdint>
 
@@ -19,5 +18,3 @@ inline uint64_t StableHash(absl::string_view bytes) {
 }
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_STABLE_HASH_H_

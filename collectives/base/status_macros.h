@@ -1,7 +1,6 @@
 // Passes an error on to the caller.
 
-#ifndef MUSTER_COLLECTIVES_BASE_STATUS_MACROS_H_
-#define MUSTER_COLLECTIVES_BASE_STATUS_MACROS_H_
+#pragma once
 
 #include <utility>
 
@@ -25,5 +24,3 @@
   target = *std::move(result)
 #define MUSTER_JOIN(a, b) MUSTER_JOIN_EXPANDED(a, b)
 #define MUSTER_JOIN_EXPANDED(a, b) a##b
-
-#endif  // MUSTER_COLLECTIVES_BASE_STATUS_MACROS_H_

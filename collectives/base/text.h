@@ -1,8 +1,7 @@
 // Text for messages: numbers as words, and what users wrote, made safe to
 // print. Thread-safe.
 
-#ifndef MUSTER_COLLECTIVES_BASE_TEXT_H_
-#define MUSTER_COLLECTIVES_BASE_TEXT_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -45,5 +44,3 @@ std::string Printable(absl::string_view text, size_t most);
 std::string PrintableLines(absl::string_view message);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_TEXT_H_

@@ -1,7 +1,6 @@
 // When a long wait is reported. Thread-compatible.
 
-#ifndef MUSTER_COLLECTIVES_BASE_WARNING_TIMER_H_
-#define MUSTER_COLLECTIVES_BASE_WARNING_TIMER_H_
+#pragma once
 
 #include "absl/time/time.h"
 
@@ -30,5 +29,3 @@ class WarningTimer {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_BASE_WARNING_TIMER_H_

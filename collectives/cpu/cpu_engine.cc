@@ -58,18 +58,21 @@ bool CpuEngine::Advance(absl::Time now) {
   bool progressed = false;
   for (auto& [id, pipeline] : pipelines_) {
     progressed |= pipeline.Advance(now);
-    while (Call* call = pipeline.TakeFinished()) finished_.push_back(call);
+
     error_.Update(pipeline.error());
   }
   return progressed;
 }
 
 Call* CpuEngine::TakeFinished() {
-  if (finished_.empty()) return nullptr;
-  Call* call = finished_.front();
-  finished_.pop_front();
-  --calls_;
-  return call;
+  for (auto next = pipelines_.begin(); !idle() && next != pipelines_.end();
+       ++next) {
+    Call* call = next->second.TakeFinished();
+    if (call == nullptr) continue;
+    --calls_;
+    return call;
+  }
+  return nullptr;
 }
 
 Pipeline& CpuEngine::PipelineAt(int id) {

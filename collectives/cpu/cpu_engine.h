@@ -7,8 +7,7 @@
 // all. The two kinds have a pipeline each, so that neither waits for the other.
 // Sends have one for each pair of workers, in the order of their acks.
 
-#ifndef MUSTER_COLLECTIVES_CPU_CPU_ENGINE_H_
-#define MUSTER_COLLECTIVES_CPU_CPU_ENGINE_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -70,11 +69,8 @@ class CpuEngine final : public Engine {
   // it has named early.
   absl::flat_hash_map<int64_t, std::deque<Planned>> unnamed_;
   std::deque<int64_t> named_;
-  std::deque<Call*> finished_;
   int64_t calls_ = 0;
   absl::Status error_;
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_CPU_CPU_ENGINE_H_

@@ -1,10 +1,9 @@
 // Runs a pass of a group on one worker whose tensors all lie in memory that the
-// daemon has mapped. Nothing has to be fetched or waited for, so each piece of
-// the inputs is read once and written to every output while it is in the cache,
-// and the cores on which the replicas wait share the pieces out.
+// daemon has mapped. Nothing has to be asked for or waited for, so each piece
+// of the inputs is read once and written to every output while it is in the
+// cache, and the cores on which the replicas wait share the pieces out.
 
-#ifndef MUSTER_COLLECTIVES_CPU_IN_PLACE_H_
-#define MUSTER_COLLECTIVES_CPU_IN_PLACE_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -17,7 +16,7 @@
 namespace muster::collectives {
 
 // How many units of each block to run at once, if the pass can run in place.
-// The call's ports have heard Begin.
+// The call's buffers have heard Begin.
 std::optional<int64_t> InPlaceLength(const GroupView& view, const Call& call,
                                      const Pass& pass);
 
@@ -26,5 +25,3 @@ void RunInPlace(const GroupView& view, const Call& call, const Pass& pass,
                 int64_t begin, int64_t end, ThreadPool& pool);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_CPU_IN_PLACE_H_

@@ -1,8 +1,7 @@
-// Runs a call whose inputs all rode in the roll call. Every worker works out
-// the whole result by itself, so there is no second hop.
+// Runs a call whose inputs all came inline, in the roll call. Every worker
+// works out the whole result by itself, so there is no second hop.
 
-#ifndef MUSTER_COLLECTIVES_CPU_INLINE_CALL_H_
-#define MUSTER_COLLECTIVES_CPU_INLINE_CALL_H_
+#pragma once
 
 #include <cstdint>
 
@@ -18,5 +17,3 @@ Bytes RunInline(const GroupView& view, const Call& call, const Plan& plan,
                 int rank, int64_t size);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_CPU_INLINE_CALL_H_

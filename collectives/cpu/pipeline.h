@@ -13,8 +13,7 @@
 //
 // A CpuEngine owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_CPU_PIPELINE_H_
-#define MUSTER_COLLECTIVES_CPU_PIPELINE_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -102,7 +101,7 @@ class Pipeline {
   ThreadPool& pool_;
 
   std::deque<PassState> passes_;
-  int64_t added_ = 0;    // Stripes in all legs so far.
+  int64_t added_ = 0;    // Stripes in all passes so far.
   int64_t retired_ = 0;  // The number of the first open stripe.
   std::deque<Stripe> open_;
   std::deque<StepId> reading_;  // Steps that wait for local replicas.
@@ -120,5 +119,3 @@ class Pipeline {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_CPU_PIPELINE_H_

@@ -1,10 +1,9 @@
-// One worker's work on one segment of one block: fetch it from local replicas,
-// fold it with what peers send, pass it on, and deliver the result.
+// One worker's work on one segment of one block: read it from local replicas,
+// fold it with what peers send, pass it on, and write the result.
 //
 // A Pipeline owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_CPU_STEP_H_
-#define MUSTER_COLLECTIVES_CPU_STEP_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -48,7 +47,8 @@ class Step {
   bool done() const { return !must_produce_ && !must_relay_; }
 
  private:
-  // The seats of `rank`, of all if it is kAll, or none if it is elsewhere.
+  // The participants of `rank`, of all if it is kAll, or none if it is
+  // elsewhere.
   absl::Span<const Call::LocalParticipant> ParticipantsOf(int rank) const;
   Layout OutputLayout() const;
   // These three change nothing unless the pass has a codec.
@@ -80,5 +80,3 @@ class Step {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_CPU_STEP_H_

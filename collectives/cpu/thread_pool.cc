@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <chrono>
 #include <system_error>
-#include <utility>
 
 #include "collectives/base/cpu_quota.h"
 

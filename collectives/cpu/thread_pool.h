@@ -1,8 +1,7 @@
 // Threads that share a loop with the thread that owns them, which alone may
 // call this. They start when they are first wanted.
 
-#ifndef MUSTER_COLLECTIVES_CPU_THREAD_POOL_H_
-#define MUSTER_COLLECTIVES_CPU_THREAD_POOL_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -44,5 +43,3 @@ class ThreadPool {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_CPU_THREAD_POOL_H_

@@ -8,8 +8,6 @@
 #include <cstring>
 #include <limits>
 #include <map>
-#include <memory>
-#include <utility>
 
 #include "collectives/base/mutex.h"
 #include "collectives/base/status_macros.h"

@@ -4,8 +4,7 @@
 //
 // Thread-safe. Every method leaves the thread's current device as it found it.
 
-#ifndef MUSTER_COLLECTIVES_CUDA_CUDA_LIBRARY_H_
-#define MUSTER_COLLECTIVES_CUDA_CUDA_LIBRARY_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -106,5 +105,3 @@ class Cuda {
 absl::StatusOr<const Cuda*> LoadCuda();
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_CUDA_CUDA_LIBRARY_H_

@@ -1,7 +1,6 @@
 // A library that is loaded at run time and never unloaded. Thread-compatible.
 
-#ifndef MUSTER_COLLECTIVES_CUDA_SHARED_LIBRARY_H_
-#define MUSTER_COLLECTIVES_CUDA_SHARED_LIBRARY_H_
+#pragma once
 
 #include <dlfcn.h>
 
@@ -48,5 +47,3 @@ class SharedLibrary {
 #define MUSTER_IMPORT(library, function) MUSTER_IMPORT_AS(library, function)
 #define MUSTER_IMPORT_AS(library, symbol) \
   decltype(&::symbol) symbol = (library).Find<decltype(::symbol)>(#symbol)
-
-#endif  // MUSTER_COLLECTIVES_CUDA_SHARED_LIBRARY_H_

@@ -1,8 +1,7 @@
 // A call as a worker holds it, from the roll call to its end. The group's
 // RollCall owns it, and lends it to an engine while its tensors move.
 
-#ifndef MUSTER_COLLECTIVES_ENGINE_CALL_H_
-#define MUSTER_COLLECTIVES_ENGINE_CALL_H_
+#pragma once
 
 #include <cstdint>
 #include <list>
@@ -89,5 +88,3 @@ struct Call {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_ENGINE_CALL_H_

@@ -1,12 +1,11 @@
 // The seam between a call and one local replica: where the replica's input
-// comes from and where its output goes. The daemon has ports onto shared
-// memory, onto gRPC streams and onto GPUs.
+// comes from and where its output goes. The daemon has them in host memory and
+// on GPUs.
 //
-// A port hears Answer, or Fail, or else Begin, its transfers, and then Finish
+// It hears Answer, or Fail, or else Begin, its transfers, and then Finish
 // or Fail. No method blocks or calls back into the collectives.
 
-#ifndef MUSTER_COLLECTIVES_ENGINE_CALL_BUFFERS_H_
-#define MUSTER_COLLECTIVES_ENGINE_CALL_BUFFERS_H_
+#pragma once
 
 #include <memory>
 #include <optional>
@@ -37,7 +36,7 @@ class CallBuffers {
   // Memory that, once written, costs least to WriteOutput to `output`.
   virtual Buffer Reserve(const Layout& output) = 0;
   // The memory of bytes that ReadInput gave, if a result of their size may be
-  // written over them, and Delivered from there with no copy. It is in the
+  // written over them, and passed to WriteOutput with no copy. It is in the
   // cache by then, which reserved memory is not.
   virtual std::optional<Buffer> Reclaim(const Bytes& /*input*/) {
     return std::nullopt;
@@ -62,7 +61,7 @@ class CallBuffers {
   // Whether the replica wants the call to time out now, as a later one that it
   // holds back until this one ends has run out of time.
   virtual bool Overdue() const { return false; }
-  // Frames on their way to peers may still borrow what this port handed out.
+  // Frames on their way to peers may still borrow what it has handed out.
   virtual void Finish() = 0;
 
   virtual void Fail(const absl::Status& error) = 0;
@@ -72,5 +71,3 @@ class CallBuffers {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_ENGINE_CALL_BUFFERS_H_

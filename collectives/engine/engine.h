@@ -5,8 +5,7 @@
 // its calls' buffers and the outbox. Only the group's thread may call it.
 // Destroying it aborts whatever it has not finished.
 
-#ifndef MUSTER_COLLECTIVES_ENGINE_ENGINE_H_
-#define MUSTER_COLLECTIVES_ENGINE_ENGINE_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -65,5 +64,3 @@ using EngineFactory =
     std::function<std::unique_ptr<Engine>(const GroupView&, Outbox&)>;
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_ENGINE_ENGINE_H_

@@ -1,8 +1,7 @@
 // What workers say to each other, and the seam through which they say it.
 // proto/muster/v1/peer.proto is the same on the wire.
 
-#ifndef MUSTER_COLLECTIVES_ENGINE_FRAME_H_
-#define MUSTER_COLLECTIVES_ENGINE_FRAME_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -203,5 +202,3 @@ class Outbox {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_ENGINE_FRAME_H_

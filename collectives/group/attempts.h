@@ -13,8 +13,7 @@
 //
 // GroupTable owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_ATTEMPTS_H_
-#define MUSTER_COLLECTIVES_GROUP_ATTEMPTS_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -86,5 +85,3 @@ class Attempts {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_ATTEMPTS_H_

@@ -4,8 +4,7 @@
 //
 // A GroupState owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_CALL_FINISHER_H_
-#define MUSTER_COLLECTIVES_GROUP_CALL_FINISHER_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
@@ -66,5 +65,3 @@ class CallFinisher {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_CALL_FINISHER_H_

@@ -6,8 +6,7 @@
 //
 // A GroupState owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_DEPARTURES_H_
-#define MUSTER_COLLECTIVES_GROUP_DEPARTURES_H_
+#pragma once
 
 #include <deque>
 #include <string>
@@ -80,5 +79,3 @@ class Departures {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_DEPARTURES_H_

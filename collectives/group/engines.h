@@ -1,12 +1,10 @@
 // One group's engines. A GroupState owns them, and only its thread may call
 // them.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_ENGINES_H_
-#define MUSTER_COLLECTIVES_GROUP_ENGINES_H_
+#pragma once
 
 #include <memory>
 #include <optional>
-#include <utility>
 
 #include "collectives/cpu/cpu_engine.h"
 #include "collectives/engine/engine.h"
@@ -53,5 +51,3 @@ class Engines {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_ENGINES_H_

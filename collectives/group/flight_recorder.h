@@ -1,8 +1,7 @@
 // What local replicas did lately, for errors, metrics, `muster status` and
 // `muster trace`. Thread-compatible.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_FLIGHT_RECORDER_H_
-#define MUSTER_COLLECTIVES_GROUP_FLIGHT_RECORDER_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -100,5 +99,3 @@ class FlightRecorder {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_FLIGHT_RECORDER_H_

@@ -11,8 +11,7 @@
 // fail. When the group breaks, every call fails at once. The first cause wins,
 // so a replica that leaves or aborts because of an error is not blamed for it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_GROUP_STATE_H_
-#define MUSTER_COLLECTIVES_GROUP_GROUP_STATE_H_
+#pragma once
 
 #include <cstdint>
 #include <list>
@@ -148,5 +147,3 @@ class GroupState {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_GROUP_STATE_H_

@@ -7,8 +7,7 @@
 // themselves (attempts.h). A replica that leaves a group leaves all subgroups
 // of it, made or yet to be made.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_GROUP_TABLE_H_
-#define MUSTER_COLLECTIVES_GROUP_GROUP_TABLE_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -136,5 +135,3 @@ class GroupTable {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_GROUP_TABLE_H_

@@ -3,8 +3,7 @@
 //
 // PointToPoint owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_MATCH_QUEUE_H_
-#define MUSTER_COLLECTIVES_GROUP_MATCH_QUEUE_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -48,5 +47,3 @@ class MatchQueue {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_MATCH_QUEUE_H_

@@ -4,8 +4,7 @@
 //
 // A GroupState owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_POINT_TO_POINT_H_
-#define MUSTER_COLLECTIVES_GROUP_POINT_TO_POINT_H_
+#pragma once
 
 #include <vector>
 
@@ -69,5 +68,3 @@ class PointToPoint {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_POINT_TO_POINT_H_

@@ -7,8 +7,7 @@
 //
 // A GroupState owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_ROLL_CALL_H_
-#define MUSTER_COLLECTIVES_GROUP_ROLL_CALL_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -113,5 +112,3 @@ class RollCall {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_ROLL_CALL_H_

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <limits>
 #include <set>
-#include <string>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/limits.h"

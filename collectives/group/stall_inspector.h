@@ -8,8 +8,7 @@
 //
 // A GroupState owns it, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_STALL_INSPECTOR_H_
-#define MUSTER_COLLECTIVES_GROUP_STALL_INSPECTOR_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -64,7 +63,7 @@ class StallInspector {
   };
 
   std::optional<StalledRank> StallOf(int local, absl::Time now) const;
-  // Within its own group, a roll call is no excuse for missing another call.
+  // Within its own group, a roll call does not explain missing another call.
   std::optional<StalledRank> WaitOf(int local, bool own_group) const;
   std::string DescribeWait(const Call& call, int rank, bool own_group) const;
 
@@ -93,5 +92,3 @@ class StallInspector {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_STALL_INSPECTOR_H_

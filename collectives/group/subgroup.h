@@ -1,8 +1,7 @@
 // What a replica asks for when it makes a subgroup, and what it gets. Plain
 // values and pure functions.
 
-#ifndef MUSTER_COLLECTIVES_GROUP_SUBGROUP_H_
-#define MUSTER_COLLECTIVES_GROUP_SUBGROUP_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -52,5 +51,3 @@ absl::Status ExplainRefusal(const GroupView& view, WorldRank rank,
                             const absl::Status& reason);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_GROUP_SUBGROUP_H_

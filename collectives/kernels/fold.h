@@ -1,8 +1,7 @@
 // Reduces operands where they lie, in the one order that the bits depend on:
 // each worker's devices from left to right, and then the workers likewise.
 
-#ifndef MUSTER_COLLECTIVES_KERNELS_FOLD_H_
-#define MUSTER_COLLECTIVES_KERNELS_FOLD_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -41,5 +40,3 @@ void FoldInto(const Kernel& kernel, absl::Span<const Operand> operands,
               absl::Span<std::byte* const> spaces);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_KERNELS_FOLD_H_

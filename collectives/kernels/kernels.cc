@@ -5,13 +5,10 @@
 
 #include <array>
 #include <complex>
-#include <cstddef>
-#include <cstdint>
 #include <type_traits>
 
 #include "collectives/base/errors.h"
 #include "collectives/kernels/scalar_kernels.h"
-#include "muster/dtype.h"
 
 // These targets would add compile time and no speed. The bits below HWY_AVX3
 // are its extensions, whose names depend on Highway's version.

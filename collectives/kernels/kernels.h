@@ -11,8 +11,7 @@
 //
 // Everything here is thread-safe.
 
-#ifndef MUSTER_COLLECTIVES_KERNELS_KERNELS_H_
-#define MUSTER_COLLECTIVES_KERNELS_KERNELS_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -55,5 +54,3 @@ const Kernel* FindKernel(DType dtype, ReduceOp op);
 absl::Status CheckReduction(DType dtype, ReduceOp op);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_KERNELS_KERNELS_H_

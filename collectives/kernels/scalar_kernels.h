@@ -4,8 +4,7 @@
 // fused multiply-add away from complex products, for which GCC's vectoriser
 // picks it even under -ffp-contract=off.
 
-#ifndef MUSTER_COLLECTIVES_KERNELS_SCALAR_KERNELS_H_
-#define MUSTER_COLLECTIVES_KERNELS_SCALAR_KERNELS_H_
+#pragma once
 
 #include <cmath>
 #include <cstddef>
@@ -69,5 +68,3 @@ void MultiplyComplex(const std::byte* left, const std::byte* right,
 }
 
 }  // namespace muster::collectives::scalar
-
-#endif  // MUSTER_COLLECTIVES_KERNELS_SCALAR_KERNELS_H_

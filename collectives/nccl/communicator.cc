@@ -24,9 +24,8 @@ absl::StatusOr<bool> Communicator::IsConnected() {
   if (connected_) return true;
   bool all = true;
   for (const Nccl::Endpoint& endpoint : endpoints_) {
-    absl::StatusOr<bool> ready = nccl_.IsReady(endpoint);
-    if (!ready.ok()) return ready;
-    all &= *ready;
+    MUSTER_ASSIGN_OR_RETURN(bool ready, nccl_.IsReady(endpoint));
+    all &= ready;
   }
   return connected_ = all;
 }
@@ -58,10 +57,8 @@ absl::StatusOr<std::vector<NcclOp>> Communicator::Prepare(
   NcclProgram program =
       MakeNcclProgram(plan, op, rank, size_, *work.tensors, 0);
   if (program.scratch_bytes > 0) {
-    absl::StatusOr<GpuMemory::Block> scratch =
-        gpus_.at(gpu.index).memory.Scratch(program.scratch_bytes, now);
-    if (!scratch.ok()) return scratch.status();
-    work.scratch = *std::move(scratch);
+    MUSTER_ASSIGN_OR_RETURN(work.scratch, gpus_.at(gpu.index).memory.Scratch(
+                                              program.scratch_bytes, now));
     program = MakeNcclProgram(plan, op, rank, size_, *work.tensors,
                               work.scratch->base);
   }
@@ -91,13 +88,11 @@ absl::StatusOr<bool> Communicator::HasFinished(PendingLaunch& launch) {
   bool idle = launch.enqueued;
   bool ready = true;
   for (const PendingLaunch::RankWork& work : launch.ranks) {
-    absl::StatusOr<bool> answer =
-        idle ? gpus_.cuda().IsIdle(work.endpoint->gpu) : false;
-    if (!answer.ok()) return answer;
-    idle = *answer;
-    answer = nccl_.IsReady(*work.endpoint);
-    if (!answer.ok()) return answer;
-    ready &= *answer;
+    if (idle) {
+      MUSTER_ASSIGN_OR_RETURN(idle, gpus_.cuda().IsIdle(work.endpoint->gpu));
+    }
+    MUSTER_ASSIGN_OR_RETURN(const bool answer, nccl_.IsReady(*work.endpoint));
+    ready &= answer;
   }
   if (!ready || launch.enqueued) return ready && idle;
   launch.enqueued = true;

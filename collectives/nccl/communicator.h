@@ -3,8 +3,7 @@
 //
 // Only the daemon's thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_COMMUNICATOR_H_
-#define MUSTER_COLLECTIVES_NCCL_COMMUNICATOR_H_
+#pragma once
 
 #include <future>
 #include <list>
@@ -83,5 +82,3 @@ class Communicator {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_COMMUNICATOR_H_

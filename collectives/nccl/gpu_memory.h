@@ -8,12 +8,10 @@
 // Only the daemon's thread may call it or drop a block. A pinned buffer may be
 // dropped on any.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_GPU_MEMORY_H_
-#define MUSTER_COLLECTIVES_NCCL_GPU_MEMORY_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -44,7 +42,7 @@ class GpuMemory {
     held_for_processes_.push_back({std::move(block), pid});
   }
 
-  // Lets go of what has been idle, or whose heir is gone.
+  // Lets go of what has been idle, or whose process is gone.
   void Tick(absl::Time now);
   // Only while no NCCL work is on any GPU.
   void Sweep();
@@ -72,5 +70,3 @@ class GpuMemory {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_GPU_MEMORY_H_

@@ -1,8 +1,7 @@
 // A call's input or output on a GPU: one run of bytes, as in layout.h, that may
 // lie in several pieces of memory. Thread-compatible.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_GPU_SPACE_H_
-#define MUSTER_COLLECTIVES_NCCL_GPU_SPACE_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -55,5 +54,3 @@ absl::Status EnqueueAll(const Cuda& cuda, absl::Span<const GpuCopy> copies,
                         Gpu on);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_GPU_SPACE_H_

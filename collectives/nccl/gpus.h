@@ -4,8 +4,7 @@
 // It must outlive every group and session. Only the daemon's thread may call
 // it.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_GPUS_H_
-#define MUSTER_COLLECTIVES_NCCL_GPUS_H_
+#pragma once
 
 #include <list>
 #include <map>
@@ -83,5 +82,3 @@ class Gpus {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_GPUS_H_

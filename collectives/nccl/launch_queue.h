@@ -10,8 +10,7 @@
 //
 // A daemon has one, and only its thread may call it.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_LAUNCH_QUEUE_H_
-#define MUSTER_COLLECTIVES_NCCL_LAUNCH_QUEUE_H_
+#pragma once
 
 #include <cstdint>
 #include <map>
@@ -64,5 +63,3 @@ class LaunchQueue {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_LAUNCH_QUEUE_H_

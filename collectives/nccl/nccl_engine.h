@@ -8,8 +8,7 @@
 // have: a rank that is aborted can let its peers' kernels end with garbage, and
 // no error.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_NCCL_ENGINE_H_
-#define MUSTER_COLLECTIVES_NCCL_NCCL_ENGINE_H_
+#pragma once
 
 #include <deque>
 #include <list>
@@ -99,5 +98,3 @@ class NcclEngine final : public Engine {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_NCCL_ENGINE_H_

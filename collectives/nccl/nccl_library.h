@@ -4,8 +4,7 @@
 // Communicators are non-blocking: after Connect and after Launch, ask IsReady
 // until it says so. No two threads may use one communicator at once.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_NCCL_LIBRARY_H_
-#define MUSTER_COLLECTIVES_NCCL_NCCL_LIBRARY_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -80,5 +79,3 @@ class Nccl {
 absl::StatusOr<const Nccl*> LoadNccl();
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_NCCL_LIBRARY_H_

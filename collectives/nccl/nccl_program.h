@@ -6,8 +6,7 @@
 // it is the same on every rank. Only the copies depend on where the rank's
 // tensors lie: those that NCCL can use in place need none.
 
-#ifndef MUSTER_COLLECTIVES_NCCL_NCCL_PROGRAM_H_
-#define MUSTER_COLLECTIVES_NCCL_NCCL_PROGRAM_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -31,5 +30,3 @@ NcclProgram MakeNcclProgram(const Plan& plan, ReduceOp op, int rank, int size,
                             const GpuTensors& tensors, Address scratch);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_NCCL_NCCL_PROGRAM_H_

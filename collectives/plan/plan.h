@@ -1,8 +1,7 @@
 // Plans: an agreed call restated as blocks of bytes to move or reduce. From
 // here on nothing knows of shapes, axes or which collective was called.
 
-#ifndef MUSTER_COLLECTIVES_PLAN_PLAN_H_
-#define MUSTER_COLLECTIVES_PLAN_PLAN_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -62,5 +61,3 @@ Plan MakeSendPlan(const GroupView& view, int from, int to, int64_t bytes);
 Schedule ScheduleOf(const GroupView& view, const Pass& pass);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_PLAN_PLAN_H_

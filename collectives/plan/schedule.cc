@@ -1,7 +1,5 @@
 #include "collectives/plan/schedule.h"
 
-#include <algorithm>
-
 namespace muster::collectives {
 namespace {
 

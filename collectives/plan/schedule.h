@@ -5,8 +5,7 @@
 // and the receiver folds all those of a round with its own, in worker order.
 // tests/unit/collectives/schedule_checker.h proves what these functions return.
 
-#ifndef MUSTER_COLLECTIVES_PLAN_SCHEDULE_H_
-#define MUSTER_COLLECTIVES_PLAN_SCHEDULE_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -58,5 +57,3 @@ struct Role {
 std::vector<Role> RolesOf(const Schedule& schedule, int blocks, int worker);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_PLAN_SCHEDULE_H_

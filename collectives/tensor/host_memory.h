@@ -1,7 +1,6 @@
 // The memory of tensors that muster allocates on the host. Thread-safe.
 
-#ifndef MUSTER_COLLECTIVES_TENSOR_HOST_MEMORY_H_
-#define MUSTER_COLLECTIVES_TENSOR_HOST_MEMORY_H_
+#pragma once
 
 #include <cstddef>
 #include <memory>
@@ -12,5 +11,3 @@ namespace muster::collectives {
 std::shared_ptr<void> AllocateOnHost(size_t bytes);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_TENSOR_HOST_MEMORY_H_

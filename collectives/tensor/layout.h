@@ -5,8 +5,7 @@
 // gather on an inner axis is a single region of many runs, so such a gather is
 // strided copies and never a transpose.
 
-#ifndef MUSTER_COLLECTIVES_TENSOR_LAYOUT_H_
-#define MUSTER_COLLECTIVES_TENSOR_LAYOUT_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -61,5 +60,3 @@ class Layout {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_TENSOR_LAYOUT_H_

@@ -1,15 +1,9 @@
 #include "collectives/tensor/shape.h"
 
-#include <cstdint>
-#include <string>
-
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "collectives/base/limits.h"
-#include "muster/dtype.h"
-#include "muster/tensor.h"
 
 namespace muster::collectives {
 

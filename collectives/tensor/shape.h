@@ -1,7 +1,6 @@
 // Arithmetic on shapes that cannot overflow, and how messages spell them.
 
-#ifndef MUSTER_COLLECTIVES_TENSOR_SHAPE_H_
-#define MUSTER_COLLECTIVES_TENSOR_SHAPE_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -33,5 +32,3 @@ std::string ToString(const TensorSpec& spec);
 std::string ToString(DType dtype, const Shape& shape);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_TENSOR_SHAPE_H_

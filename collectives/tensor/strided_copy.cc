@@ -7,16 +7,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
-#include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <utility>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/types/span.h"
 #include "muster/dtype.h"
-#include "muster/tensor.h"
 
 namespace muster::collectives {
 namespace {

@@ -4,8 +4,7 @@
 // A range of the packed form may start and end inside an element. The views
 // must be valid and the ranges must lie within them.
 
-#ifndef MUSTER_COLLECTIVES_TENSOR_STRIDED_COPY_H_
-#define MUSTER_COLLECTIVES_TENSOR_STRIDED_COPY_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -37,5 +36,3 @@ std::pair<uintptr_t, uintptr_t> AddressRange(const TensorView& view);
 bool MayOverlapItself(const TensorView& view);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_TENSOR_STRIDED_COPY_H_

@@ -132,20 +132,19 @@ absl::Status CopyNow(const TensorView& source, const Tensor& target) {
     return packed.ok() ? CopyNow(*packed, target) : packed.status();
   }
   MUSTER_ASSIGN_OR_RETURN(const Cuda* cuda, LoadCuda());
-  const absl::StatusOr<Gpu> stream =
-      cuda->CopyStream((target.gpu() ? target : source).gpu()->index);
-  if (!stream.ok()) return stream.status();
-  absl::Status status = EnqueueCopy(*cuda, source, target, *stream);
-  status.Update(cuda->Synchronize(*stream));
+  MUSTER_ASSIGN_OR_RETURN(
+      const Gpu stream,
+      cuda->CopyStream((target.gpu() ? target : source).gpu()->index));
+  absl::Status status = EnqueueCopy(*cuda, source, target, stream);
+  status.Update(cuda->Synchronize(stream));
   return status;
 }
 
 absl::StatusOr<Tensor> CloneNow(const TensorView& source,
                                 std::optional<Gpu> gpu) {
-  absl::StatusOr<Tensor> copy =
-      Tensor::Empty(source.shape(), source.dtype(), gpu);
-  if (!copy.ok()) return copy;
-  MUSTER_RETURN_IF_ERROR(CopyNow(source, *copy));
+  MUSTER_ASSIGN_OR_RETURN(Tensor copy,
+                          Tensor::Empty(source.shape(), source.dtype(), gpu));
+  MUSTER_RETURN_IF_ERROR(CopyNow(source, copy));
   return copy;
 }
 

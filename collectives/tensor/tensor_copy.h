@@ -2,8 +2,7 @@
 // on GPUs. muster has no kernels of its own, so a strided tensor takes a
 // two-dimensional copy for each index of its other dimensions. Thread-safe.
 
-#ifndef MUSTER_COLLECTIVES_TENSOR_TENSOR_COPY_H_
-#define MUSTER_COLLECTIVES_TENSOR_TENSOR_COPY_H_
+#pragma once
 
 #include <optional>
 
@@ -35,5 +34,3 @@ absl::StatusOr<Tensor> CloneNow(const TensorView& source,
                                 std::optional<Gpu> gpu = std::nullopt);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVES_TENSOR_TENSOR_COPY_H_

@@ -8,8 +8,7 @@
 // closes the connection, at once if other leases remain, and otherwise as it
 // exits.
 
-#ifndef MUSTER_PROTO_SHM_LEASE_H_
-#define MUSTER_PROTO_SHM_LEASE_H_
+#pragma once
 
 #include <cstddef>
 
@@ -25,5 +24,3 @@ enum class LeaseNews : char {
 inline constexpr size_t kMaxLeaseNewsBytes = 4096;
 
 }  // namespace muster::proto
-
-#endif  // MUSTER_PROTO_SHM_LEASE_H_

@@ -10,8 +10,7 @@
 //
 // The functions here fail by returning an invalid result with errno set.
 
-#ifndef MUSTER_PROTO_SHM_LOCAL_CHANNEL_H_
-#define MUSTER_PROTO_SHM_LOCAL_CHANNEL_H_
+#pragma once
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -136,5 +135,3 @@ void LowerAndWake(std::atomic<uint32_t>& asleep, int socket);
 bool SleepOn(int socket, std::chrono::nanoseconds most);
 
 }  // namespace muster::proto
-
-#endif  // MUSTER_PROTO_SHM_LOCAL_CHANNEL_H_

@@ -7,8 +7,7 @@
 // A record is two little-endian 32-bit sizes, a message, and that message's
 // data. It may be longer than the ring.
 
-#ifndef MUSTER_PROTO_SHM_RING_H_
-#define MUSTER_PROTO_SHM_RING_H_
+#pragma once
 
 #include <array>
 #include <atomic>
@@ -94,5 +93,3 @@ class RingReader {
 };
 
 }  // namespace muster::proto
-
-#endif  // MUSTER_PROTO_SHM_RING_H_

@@ -5,8 +5,7 @@
 // slice, whereas a thread that is woken goes first. So when yields keep taking
 // that long, the thread stops spinning, for longer each time that it retries.
 
-#ifndef MUSTER_PROTO_SHM_SPIN_GUARD_H_
-#define MUSTER_PROTO_SHM_SPIN_GUARD_H_
+#pragma once
 
 #include <algorithm>
 #include <utility>
@@ -45,5 +44,3 @@ class SpinGuard {
 };
 
 }  // namespace muster::proto
-
-#endif  // MUSTER_PROTO_SHM_SPIN_GUARD_H_

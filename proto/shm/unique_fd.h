@@ -1,7 +1,6 @@
 // Owns a file descriptor.
 
-#ifndef MUSTER_PROTO_SHM_UNIQUE_FD_H_
-#define MUSTER_PROTO_SHM_UNIQUE_FD_H_
+#pragma once
 
 #include <unistd.h>
 
@@ -31,5 +30,3 @@ class UniqueFd {
 };
 
 }  // namespace muster::proto
-
-#endif  // MUSTER_PROTO_SHM_UNIQUE_FD_H_

@@ -1,8 +1,7 @@
 // Descriptors and errors, to and from their muster.v1 messages. What is decoded
 // has not been validated.
 
-#ifndef MUSTER_SERVER_CODEC_CALL_CODEC_H_
-#define MUSTER_SERVER_CODEC_CALL_CODEC_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "collectives/agreement/descriptor.h"
@@ -21,5 +20,3 @@ void Encode(const absl::Status& error, v1::Error& message);
 absl::Status Decode(const v1::Error& message);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_CODEC_CALL_CODEC_H_

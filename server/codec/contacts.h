@@ -2,8 +2,7 @@
 // addresses that the cluster lists. Each tells the resolver, which tells all.
 // Plain values and state without I/O; one thread calls each object.
 
-#ifndef MUSTER_SERVER_CODEC_CONTACTS_H_
-#define MUSTER_SERVER_CODEC_CONTACTS_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -59,5 +58,3 @@ class ContactBook {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_CODEC_CONTACTS_H_

@@ -4,7 +4,7 @@
 #include <utility>
 #include <variant>
 
-#include "cluster/spec/spec.h"
+#include "cluster/spec/devices.h"
 #include "collectives/agreement/first_cause.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/text.h"

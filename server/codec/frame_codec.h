@@ -1,7 +1,6 @@
 // Frames, to and from the bytes of muster.v1.Frame. Tensors are not copied.
 
-#ifndef MUSTER_SERVER_CODEC_FRAME_CODEC_H_
-#define MUSTER_SERVER_CODEC_FRAME_CODEC_H_
+#pragma once
 
 #include <optional>
 
@@ -18,5 +17,3 @@ WireMessage EncodeFrame(const collectives::Frame& frame);
 std::optional<collectives::Frame> DecodeFrame(const collectives::Bytes& wire);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_CODEC_FRAME_CODEC_H_

@@ -1,7 +1,6 @@
 // The streams that the event loop serves, by their gRPC names.
 
-#ifndef MUSTER_SERVER_CODEC_METHODS_H_
-#define MUSTER_SERVER_CODEC_METHODS_H_
+#pragma once
 
 namespace muster::server {
 
@@ -11,5 +10,3 @@ inline constexpr char kRegisterMethod[] = "/muster.v1.Resolver/Register";
 inline constexpr char kEnrollMethod[] = "/muster.v1.Resolver/Enroll";
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_CODEC_METHODS_H_

@@ -1,8 +1,7 @@
 // What workers and the resolver tell each other, to and from the bytes of their
 // muster.v1 messages. Decoding validates, and returns nothing on any fault.
 
-#ifndef MUSTER_SERVER_CODEC_RESOLVER_CODEC_H_
-#define MUSTER_SERVER_CODEC_RESOLVER_CODEC_H_
+#pragma once
 
 #include <memory>
 #include <optional>
@@ -29,5 +28,3 @@ std::optional<Announcement> DecodeAnnouncement(
     const collectives::Bytes& wire, const cluster::ClusterSpec& spec);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_CODEC_RESOLVER_CODEC_H_

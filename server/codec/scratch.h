@@ -2,8 +2,7 @@
 // that starts on the stack, where a list of tensors would otherwise cost two
 // allocations for each. Moving from it copies. Thread-compatible.
 
-#ifndef MUSTER_SERVER_CODEC_SCRATCH_H_
-#define MUSTER_SERVER_CODEC_SCRATCH_H_
+#pragma once
 
 #include <google/protobuf/arena.h>
 
@@ -24,5 +23,3 @@ class Scratch {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_CODEC_SCRATCH_H_

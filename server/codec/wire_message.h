@@ -5,8 +5,7 @@
 // they can follow the rest of the message from wherever they lie, and be used
 // wherever they land. The other side sees an ordinary message.
 
-#ifndef MUSTER_SERVER_CODEC_WIRE_MESSAGE_H_
-#define MUSTER_SERVER_CODEC_WIRE_MESSAGE_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -41,5 +40,3 @@ std::optional<collectives::Bytes> Parse(const collectives::Bytes& wire,
                                         google::protobuf::MessageLite& message);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_CODEC_WIRE_MESSAGE_H_

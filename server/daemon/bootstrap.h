@@ -4,8 +4,7 @@
 //
 // Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_DAEMON_BOOTSTRAP_H_
-#define MUSTER_SERVER_DAEMON_BOOTSTRAP_H_
+#pragma once
 
 #include <functional>
 #include <optional>
@@ -54,5 +53,3 @@ class Bootstrap {
 absl::Status NotTheFirstDaemon();
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_DAEMON_BOOTSTRAP_H_

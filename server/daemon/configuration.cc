@@ -38,11 +38,10 @@ absl::StatusOr<cluster::Address> TakePlace(
         "The cluster has no \"resolver\" address, so the resolver runs in the "
         "first worker.");
   }
-  const absl::StatusOr<int> index = found.FindSelf(environment);
-  if (!index.ok()) return index.status();
-  config.index = *index;
-  config.name = spec.workers[*index].task.ToString();
-  return spec.workers[*index].address;
+  MUSTER_ASSIGN_OR_RETURN(const int index, found.FindSelf(environment));
+  config.index = index;
+  config.name = spec.workers[index].task.ToString();
+  return spec.workers[index].address;
 }
 
 // A daemon whose address is a host's name listens on every interface, since
@@ -57,14 +56,10 @@ absl::Status Protect(const cluster::Environment& environment,
   MUSTER_ASSIGN_OR_RETURN(
       const cluster::Security security,
       cluster::ChooseSecurity(environment, config.spec.security));
-  absl::StatusOr<cluster::SocketAcl> acl =
-      cluster::SocketAcl::Parse(security.socket_users);
-  if (!acl.ok()) return acl.status();
-  config.acl = *std::move(acl);
-  absl::StatusOr<cluster::Credentials> credentials =
-      cluster::ReadCredentials(environment, security);
-  if (!credentials.ok()) return credentials.status();
-  config.credentials = *std::move(credentials);
+  MUSTER_ASSIGN_OR_RETURN(config.acl,
+                          cluster::SocketAcl::Parse(security.socket_users));
+  MUSTER_ASSIGN_OR_RETURN(config.credentials,
+                          cluster::ReadCredentials(environment, security));
   if (!security.insecure) config.credentials.local_users = config.acl;
 
   if (const std::optional<cluster::Tls>& tls = config.credentials.tls) {
@@ -87,10 +82,8 @@ absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
   MUSTER_ASSIGN_OR_RETURN(cluster::Discovery found,
                           cluster::Discover(environment));
   if (!flags.devices.empty()) {
-    absl::StatusOr<cluster::Devices> devices =
-        cluster::Devices::Parse(flags.devices);
-    if (!devices.ok()) return devices.status();
-    found.spec.devices = *std::move(devices);
+    MUSTER_ASSIGN_OR_RETURN(found.spec.devices,
+                            cluster::Devices::Parse(flags.devices));
   }
 
   std::optional<cluster::Address> listen;
@@ -111,11 +104,9 @@ absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
   MUSTER_RETURN_IF_ERROR(Protect(environment, own, config));
   MUSTER_RETURN_IF_ERROR(
       ChooseOwnAddresses(environment, listen.has_value(), config));
-  const absl::StatusOr<std::optional<cluster::Address>> metrics =
-      ChooseMetricsAddress(flags.metrics, environment, config.spec,
-                           config.index);
-  if (!metrics.ok()) return metrics.status();
-  config.metrics = *metrics;
+  MUSTER_ASSIGN_OR_RETURN(config.metrics,
+                          ChooseMetricsAddress(flags.metrics, environment,
+                                               config.spec, config.index));
   return config;
 }
 

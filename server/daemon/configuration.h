@@ -1,8 +1,7 @@
 // What a daemon is to do, from its flags, the environment and the cluster's
 // source. Plain values.
 
-#ifndef MUSTER_SERVER_DAEMON_CONFIGURATION_H_
-#define MUSTER_SERVER_DAEMON_CONFIGURATION_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -53,5 +52,3 @@ struct DaemonConfig {
 absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_DAEMON_CONFIGURATION_H_

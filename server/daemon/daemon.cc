@@ -94,11 +94,11 @@ class Daemon {
 absl::Status Daemon::OpenGpus() {
   if (config_.index == kResolverIndex || config_.spec.devices.gpus.empty())
     return absl::OkStatus();
-  auto gpus = collectives::Gpus::Open(
-      config_.spec.devices.gpus,
-      config_.launch ? config_.launch->enrollment->first_rank : config_.index);
-  if (!gpus.ok()) return gpus.status();
-  gpus_ = *std::move(gpus);
+  MUSTER_ASSIGN_OR_RETURN(
+      gpus_, collectives::Gpus::Open(
+                 config_.spec.devices.gpus,
+                 config_.launch ? config_.launch->enrollment->first_rank
+                                : config_.index));
   if (!gpus_->nccl().ok()) {
     LogError(
         absl::StrCat("Without NCCL, tensors on GPUs go through host memory: ",

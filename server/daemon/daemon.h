@@ -1,8 +1,7 @@
 // musterd put together: the servers, the worker and its sessions, the resolver
 // if it runs here, and the loop that turns them all.
 
-#ifndef MUSTER_SERVER_DAEMON_DAEMON_H_
-#define MUSTER_SERVER_DAEMON_DAEMON_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "server/daemon/configuration.h"
@@ -10,10 +9,9 @@
 
 namespace muster::server {
 
-// Serves for as long as the ties hold, and returns an error only if it cannot
-// take its place in the cluster. The process must not have started a thread.
+// Serves for as long as its lifetime lasts, and returns an error only if it
+// cannot take its place in the cluster. The process must not have started a
+// thread.
 absl::Status RunDaemon(const DaemonConfig& config, Lifetime& lifetime);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_DAEMON_DAEMON_H_

@@ -2,8 +2,7 @@
 // needs no event loop, so it can also tell them why none started. One thread
 // calls it.
 
-#ifndef MUSTER_SERVER_DAEMON_LEASES_H_
-#define MUSTER_SERVER_DAEMON_LEASES_H_
+#pragma once
 
 #include <sys/types.h>
 #include <unistd.h>
@@ -46,5 +45,3 @@ class Leases {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_DAEMON_LEASES_H_

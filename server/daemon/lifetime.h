@@ -1,8 +1,7 @@
 // How those who start a daemon keep hold of it: when it is to stop, and what
 // they hear of its start. One thread calls it.
 
-#ifndef MUSTER_SERVER_DAEMON_LIFETIME_H_
-#define MUSTER_SERVER_DAEMON_LIFETIME_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -51,5 +50,3 @@ class Lifetime {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_DAEMON_LIFETIME_H_

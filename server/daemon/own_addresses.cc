@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/host/interface.h"
 #include "cluster/spec/diagnostic.h"
-#include "cluster/spec/given_job.h"
+#include "cluster/spec/environment.h"
 
 namespace muster::server {
 namespace {

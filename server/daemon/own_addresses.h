@@ -1,7 +1,6 @@
 // On which of its host's networks a daemon is to be reached.
 
-#ifndef MUSTER_SERVER_DAEMON_OWN_ADDRESSES_H_
-#define MUSTER_SERVER_DAEMON_OWN_ADDRESSES_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "cluster/spec/environment.h"
@@ -15,5 +14,3 @@ absl::Status ChooseOwnAddresses(const cluster::Environment& environment,
                                 bool was_given, DaemonConfig& config);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_DAEMON_OWN_ADDRESSES_H_

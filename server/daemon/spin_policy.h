@@ -1,8 +1,7 @@
 // What the event loop's thread does between one piece of work and the next:
 // whether it spins or sleeps, and on which core. Only that thread may call it.
 
-#ifndef MUSTER_SERVER_DAEMON_SPIN_POLICY_H_
-#define MUSTER_SERVER_DAEMON_SPIN_POLICY_H_
+#pragma once
 
 #include <memory>
 
@@ -38,5 +37,3 @@ class SpinPolicy {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_DAEMON_SPIN_POLICY_H_

@@ -3,8 +3,7 @@
 //
 // Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_LOOP_ACCEPT_LOOP_H_
-#define MUSTER_SERVER_LOOP_ACCEPT_LOOP_H_
+#pragma once
 
 #include <functional>
 
@@ -38,5 +37,3 @@ class AcceptLoop {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_LOOP_ACCEPT_LOOP_H_

@@ -6,10 +6,8 @@
 // That thread also polls gRPC's sockets, and a frame is handled where it was
 // read. Only Post may be called from elsewhere.
 
-#ifndef MUSTER_SERVER_LOOP_EVENT_LOOP_H_
-#define MUSTER_SERVER_LOOP_EVENT_LOOP_H_
+#pragma once
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -71,5 +69,3 @@ class EventLoop {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_LOOP_EVENT_LOOP_H_

@@ -2,8 +2,7 @@
 // Whatever a message quotes is made printable. Thread-safe, once ConfigureLog
 // has returned.
 
-#ifndef MUSTER_SERVER_LOOP_LOG_H_
-#define MUSTER_SERVER_LOOP_LOG_H_
+#pragma once
 
 #include <string>
 
@@ -18,5 +17,3 @@ void LogInfo(absl::string_view message);
 void LogError(absl::string_view message);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_LOOP_LOG_H_

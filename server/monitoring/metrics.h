@@ -4,8 +4,7 @@
 // Only the event loop's thread may call it. Scrapes read the registry on
 // threads of their own, and never wait for the loop.
 
-#ifndef MUSTER_SERVER_MONITORING_METRICS_H_
-#define MUSTER_SERVER_MONITORING_METRICS_H_
+#pragma once
 
 #include <memory>
 
@@ -29,5 +28,3 @@ class Metrics {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_MONITORING_METRICS_H_

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "cluster/spec/diagnostic.h"
+#include "collectives/base/status_macros.h"
 
 namespace muster::server {
 namespace {
@@ -45,12 +46,11 @@ absl::StatusOr<std::optional<cluster::Address>> ChooseMetricsAddress(
     return origin.Error("each worker of a local cluster takes the next port, ",
                         "and ", address->port, " is past the last.");
   }
-  const absl::StatusOr<bool> insecure =
-      flags.insecure || !environment.Has(kInsecureMetrics)
-          ? flags.insecure
-          : environment.GetSwitch(kInsecureMetrics);
-  if (!insecure.ok()) return insecure.status();
-  if (!address->IsLoopback() && !*insecure) {
+  MUSTER_ASSIGN_OR_RETURN(const bool insecure,
+                          flags.insecure || !environment.Has(kInsecureMetrics)
+                              ? flags.insecure
+                              : environment.GetSwitch(kInsecureMetrics));
+  if (!address->IsLoopback() && !insecure) {
     return origin.Error(
         address->ToString(),
         " is beyond loopback, and metrics are plain HTTP, without TLS or a "

@@ -1,7 +1,6 @@
 // Where a daemon serves its metrics, if it does.
 
-#ifndef MUSTER_SERVER_MONITORING_METRICS_ADDRESS_H_
-#define MUSTER_SERVER_MONITORING_METRICS_ADDRESS_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -26,5 +25,3 @@ absl::StatusOr<std::optional<cluster::Address>> ChooseMetricsAddress(
     const cluster::ClusterSpec& spec, int index);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_MONITORING_METRICS_ADDRESS_H_

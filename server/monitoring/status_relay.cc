@@ -1,10 +1,8 @@
 #include "server/monitoring/status_relay.h"
 
 #include <algorithm>
-#include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "cluster/spec/stall_clock.h"
@@ -67,7 +65,6 @@ class StatusRelay::Query final : private Stream::Handler {
       OnEndOfMessages();
     }
   }
-  void OnEndOfMessages() override { OnClosed(absl::OkStatus()); }
   void OnClosed(const absl::Status& status) override {
     stream_ = {};
     const absl::Status error =

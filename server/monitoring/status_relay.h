@@ -3,8 +3,7 @@
 //
 // Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_MONITORING_STATUS_RELAY_H_
-#define MUSTER_SERVER_MONITORING_STATUS_RELAY_H_
+#pragma once
 
 #include <functional>
 #include <list>
@@ -47,5 +46,3 @@ class StatusRelay {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_MONITORING_STATUS_RELAY_H_

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <optional>
 
 #include "cluster/spec/device.h"
 #include "cluster/spec/environment.h"

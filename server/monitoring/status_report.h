@@ -1,7 +1,6 @@
 // A daemon's answer to GetStatus.
 
-#ifndef MUSTER_SERVER_MONITORING_STATUS_REPORT_H_
-#define MUSTER_SERVER_MONITORING_STATUS_REPORT_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -26,5 +25,3 @@ void DescribeWorker(const Worker& worker, const Traffic& traffic,
                     const v1::StatusRequest& request);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_MONITORING_STATUS_REPORT_H_

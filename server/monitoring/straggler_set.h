@@ -2,8 +2,7 @@
 // for. They change seldom, since each change starts a series in Prometheus.
 // Thread-compatible.
 
-#ifndef MUSTER_SERVER_MONITORING_STRAGGLER_SET_H_
-#define MUSTER_SERVER_MONITORING_STRAGGLER_SET_H_
+#pragma once
 
 #include <cstddef>
 #include <vector>
@@ -32,5 +31,3 @@ class StragglerSet {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_MONITORING_STRAGGLER_SET_H_

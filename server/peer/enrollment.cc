@@ -119,7 +119,6 @@ class EnrollmentServer::PendingWorker final : private Stream::Handler {
     }
     first_rank_ = form->enrollment.first_rank;
   }
-  void OnEndOfMessages() override { Leave(); }
   void OnClosed(const absl::Status& /*status*/) override { Leave(); }
 
   void Leave() {

@@ -1,8 +1,7 @@
 // Both ends of the Resolver service's Enroll, by which workers find each other
 // when the launcher lists no hosts. Only the event loop's thread may call them.
 
-#ifndef MUSTER_SERVER_PEER_ENROLLMENT_H_
-#define MUSTER_SERVER_PEER_ENROLLMENT_H_
+#pragma once
 
 #include <functional>
 #include <list>
@@ -61,7 +60,6 @@ class EnrollmentClient final : private Stream::Handler {
 
  private:
   void OnMessage(const collectives::Bytes& message) override;
-  void OnEndOfMessages() override { OnClosed(absl::OkStatus()); }
   void OnClosed(const absl::Status& status) override;
 
   const cluster::Address first_;
@@ -73,5 +71,3 @@ class EnrollmentClient final : private Stream::Handler {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_PEER_ENROLLMENT_H_

@@ -9,6 +9,7 @@
 #include "collectives/base/text.h"
 #include "muster/v1/peer.pb.h"
 #include "server/loop/log.h"
+#include "server/worker/network.h"
 
 namespace muster::server {
 namespace {
@@ -184,7 +185,6 @@ class LinkAcceptor::PendingHandshake final : private Stream::Handler {
     }
     Leave();
   }
-  void OnEndOfMessages() override { Leave(); }
   void OnClosed(const absl::Status& /*status*/) override { Leave(); }
 
   void Leave() {

@@ -3,8 +3,7 @@
 //
 // Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_PEER_LINK_H_
-#define MUSTER_SERVER_PEER_LINK_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -22,7 +21,6 @@
 #include "server/transport/dialer.h"
 #include "server/transport/stream.h"
 #include "server/transport/tcp_activity.h"
-#include "server/worker/network.h"
 
 namespace muster::server {
 
@@ -73,7 +71,6 @@ class Link final : private Stream::Handler {
 
  private:
   void OnMessage(const collectives::Bytes& message) override;
-  void OnEndOfMessages() override { OnClosed(absl::OkStatus()); }
   void OnClosed(const absl::Status& status) override;
   void Open(Stream stream);
   void GoUp(uint64_t incarnation);
@@ -120,5 +117,3 @@ class LinkAcceptor {
 absl::Status RefuseOldIncarnation(const cluster::ClusterSpec& spec, int worker);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_PEER_LINK_H_

@@ -4,10 +4,8 @@
 // their own so that heartbeats and aborts never wait behind tensors. They stand
 // or fall together. Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_PEER_MESH_H_
-#define MUSTER_SERVER_PEER_MESH_H_
+#pragma once
 
-#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -82,5 +80,3 @@ class Mesh final : public Network {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_PEER_MESH_H_

@@ -1,8 +1,7 @@
 // The resolver, and its links to the workers. Only the event loop's thread may
 // call it.
 
-#ifndef MUSTER_SERVER_PEER_RESOLVER_HOST_H_
-#define MUSTER_SERVER_PEER_RESOLVER_HOST_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -51,5 +50,3 @@ class ResolverHost final : private cluster::Resolver::Outbox {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_PEER_RESOLVER_HOST_H_

@@ -3,8 +3,7 @@
 //
 // Its Session and its group share it. Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_SESSION_CLIENT_BUFFERS_H_
-#define MUSTER_SERVER_SESSION_CLIENT_BUFFERS_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -60,5 +59,3 @@ class ClientBuffers : public collectives::CallBuffers {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_CLIENT_BUFFERS_H_

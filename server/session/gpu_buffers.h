@@ -4,8 +4,7 @@
 // The replica's events are polled and never waited for on a stream: one that a
 // dead replica never reached would block that stream for good.
 
-#ifndef MUSTER_SERVER_SESSION_GPU_BUFFERS_H_
-#define MUSTER_SERVER_SESSION_GPU_BUFFERS_H_
+#pragma once
 
 #include <atomic>
 #include <functional>
@@ -68,5 +67,3 @@ class GpuBuffers final : public ClientBuffers {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_GPU_BUFFERS_H_

@@ -1,12 +1,9 @@
 #include "server/session/gpu_shares.h"
 
-#include <utility>
-
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/status_macros.h"
-#include "muster/v1/worker.pb.h"
 #include "server/codec/call_codec.h"
 
 namespace muster::server {
@@ -113,17 +110,16 @@ absl::StatusOr<std::string> GpuShares::Allocate(const v1::Allocate& allocate) {
                                 " bytes.");
   }
   gpu_.all.Sweep();
-  const absl::StatusOr<collectives::GpuMemory::Block> block =
-      gpu_.memory.Allocate(allocate.bytes());
-  if (!block.ok()) return block.status();
-  const collectives::Address base = (*block)->base;
+  MUSTER_ASSIGN_OR_RETURN(const collectives::GpuMemory::Block block,
+                          gpu_.memory.Allocate(allocate.bytes()));
+  const collectives::Address base = block->base;
   absl::Status status =
       gpu_.cuda.Zero(base, allocate.bytes(), gpu_.copy_stream);
   status.Update(gpu_.cuda.Synchronize(gpu_.copy_stream));
   if (!status.ok()) return status;
   absl::StatusOr<std::string> handle =
       gpu_.cuda.ExportMemory(gpu_.copy_stream.index, base);
-  if (handle.ok()) memory_[allocate.buffer()] = {.block = *block};
+  if (handle.ok()) memory_[allocate.buffer()] = {.block = block};
   return handle;
 }
 
@@ -153,9 +149,8 @@ absl::StatusOr<GpuBuffers::Arguments> GpuShares::Locate(
     const v1::Call& call, const collectives::Descriptor& descriptor) {
   GpuBuffers::Arguments arguments;
   collectives::GpuTensors& tensors = arguments.tensors;
-  absl::Status status = AddPieces(call.gpu_input(), tensors.input, tensors);
-  status.Update(AddPieces(call.gpu_output(), tensors.output, tensors));
-  if (!status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(AddPieces(call.gpu_input(), tensors.input, tensors));
+  MUSTER_RETURN_IF_ERROR(AddPieces(call.gpu_output(), tensors.output, tensors));
   if (tensors.input.size() != InputBytesOf(descriptor) ||
       tensors.output.size() != collectives::BytesOf(descriptor.outputs)) {
     return collectives::Invalid(

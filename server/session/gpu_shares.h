@@ -5,8 +5,7 @@
 //
 // A Session owns it, and only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_SESSION_GPU_SHARES_H_
-#define MUSTER_SERVER_SESSION_GPU_SHARES_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -19,15 +18,8 @@
 #include "absl/status/statusor.h"
 #include "collectives/agreement/descriptor.h"
 #include "collectives/nccl/gpus.h"
+#include "muster/v1/worker.pb.h"
 #include "server/session/gpu_buffers.h"
-
-namespace muster::v1 {
-class Allocate;
-class Call;
-class Destination;
-class Request;
-class ShareGpu;
-}  // namespace muster::v1
 
 namespace muster::server {
 
@@ -97,5 +89,3 @@ class GpuShares {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_GPU_SHARES_H_

@@ -1,8 +1,6 @@
 #include "server/session/host_buffers.h"
 
 #include <algorithm>
-#include <string>
-#include <utility>
 
 namespace muster::server {
 namespace {

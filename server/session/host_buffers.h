@@ -4,8 +4,7 @@
 //
 // Its Session and its group share it. Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_SESSION_HOST_BUFFERS_H_
-#define MUSTER_SERVER_SESSION_HOST_BUFFERS_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -15,7 +14,6 @@
 #include "absl/time/time.h"
 #include "collectives/base/bytes.h"
 #include "server/session/client_buffers.h"
-#include "server/session/segment_transfer.h"
 #include "server/session/shared_buffer.h"
 
 namespace muster::server {
@@ -78,5 +76,3 @@ class HostBuffers final : public ClientBuffers {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_HOST_BUFFERS_H_

@@ -1,8 +1,7 @@
 // A session whose requests and replies pass through memory shared with a client
 // on this host. proto/shm/local_channel.h is the contract.
 
-#ifndef MUSTER_SERVER_SESSION_LOCAL_SESSION_H_
-#define MUSTER_SERVER_SESSION_LOCAL_SESSION_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -55,5 +54,3 @@ class LocalSession final : public Session {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_LOCAL_SESSION_H_

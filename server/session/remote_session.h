@@ -1,7 +1,6 @@
 // A session whose requests and replies are the messages of a gRPC stream.
 
-#ifndef MUSTER_SERVER_SESSION_REMOTE_SESSION_H_
-#define MUSTER_SERVER_SESSION_REMOTE_SESSION_H_
+#pragma once
 
 #include <cstdint>
 
@@ -31,5 +30,3 @@ class RemoteSession final : public Session, private Stream::Handler {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_REMOTE_SESSION_H_

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "muster/v1/worker.pb.h"
 
 namespace muster::server {
 namespace {

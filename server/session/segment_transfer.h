@@ -6,8 +6,7 @@
 //
 // A Session owns it, and only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_SESSION_SEGMENT_TRANSFER_H_
-#define MUSTER_SERVER_SESSION_SEGMENT_TRANSFER_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -19,12 +18,9 @@
 #include "collectives/base/bytes.h"
 #include "collectives/engine/call_buffers.h"
 #include "collectives/tensor/layout.h"
+#include "muster/v1/worker.pb.h"
 #include "server/loop/event_loop.h"
 #include "server/session/staging.h"
-
-namespace muster::v1 {
-class Reply;
-}  // namespace muster::v1
 
 namespace muster::server {
 
@@ -90,5 +86,3 @@ class SegmentTransfer {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_SEGMENT_TRANSFER_H_

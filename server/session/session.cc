@@ -9,7 +9,6 @@
 #include "collectives/base/status_macros.h"
 #include "server/codec/call_codec.h"
 #include "server/loop/log.h"
-#include "server/session/gpu_shares.h"
 
 namespace muster::server {
 namespace {
@@ -44,8 +43,6 @@ Session::Session(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
       transfer_(loop, *this, std::move(staging)),
       abandoned_(abandoned),
       ticked_(loop.now()) {}
-
-Session::~Session() = default;
 
 void Session::Handle(const v1::Request& request, Bytes data) {
   if (ended()) return;

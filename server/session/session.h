@@ -4,8 +4,7 @@
 //
 // Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_SESSION_SESSION_H_
-#define MUSTER_SERVER_SESSION_SESSION_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -16,7 +15,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
@@ -24,27 +22,20 @@
 #include "muster/v1/worker.pb.h"
 #include "proto/shm/unique_fd.h"
 #include "server/loop/event_loop.h"
+#include "server/session/gpu_shares.h"
 #include "server/session/host_buffers.h"
 #include "server/session/segment_transfer.h"
 #include "server/session/shared_buffer.h"
 #include "server/worker/worker.h"
 
-namespace muster::collectives {
-class Gpus;
-}  // namespace muster::collectives
-
 namespace muster::server {
 
 inline constexpr int kMaxSharedBuffers = 16384;
-
-class GpuShares;
 
 class Session : protected ReplyWriter, private Listener {
  public:
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
-
-  ~Session() override;
 
   // Handles what has come in or become due. Returns whether there was anything.
   virtual bool Poll();
@@ -155,5 +146,3 @@ class Session : protected ReplyWriter, private Listener {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_SESSION_H_

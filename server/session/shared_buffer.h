@@ -6,8 +6,7 @@
 //
 // Only the event loop's thread may call it. A loan may end on any thread.
 
-#ifndef MUSTER_SERVER_SESSION_SHARED_BUFFER_H_
-#define MUSTER_SERVER_SESSION_SHARED_BUFFER_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -51,5 +50,3 @@ class SharedBuffer {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_SHARED_BUFFER_H_

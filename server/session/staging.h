@@ -4,8 +4,7 @@
 //
 // A slot is free again when its last Bytes goes, which may be on any thread.
 
-#ifndef MUSTER_SERVER_SESSION_STAGING_H_
-#define MUSTER_SERVER_SESSION_STAGING_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
@@ -45,5 +44,3 @@ class Staging : public std::enable_shared_from_this<Staging> {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_STAGING_H_

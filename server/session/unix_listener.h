@@ -5,8 +5,7 @@
 // gRPC cannot listen here itself: it passes no descriptors, and would take the
 // path from under a live daemon. Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_SESSION_UNIX_LISTENER_H_
-#define MUSTER_SERVER_SESSION_UNIX_LISTENER_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -78,5 +77,3 @@ class UnixListener {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_SESSION_UNIX_LISTENER_H_

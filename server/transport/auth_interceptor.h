@@ -1,8 +1,7 @@
 // Applies the authenticator and the receive limit to the calls that gRPC's own
 // threads serve: status, health and reflection.
 
-#ifndef MUSTER_SERVER_TRANSPORT_AUTH_INTERCEPTOR_H_
-#define MUSTER_SERVER_TRANSPORT_AUTH_INTERCEPTOR_H_
+#pragma once
 
 #include <functional>
 #include <memory>
@@ -31,5 +30,3 @@ void AddAuthInterceptor(
     std::function<WatchOrRefusal(grpc::ServerContextBase&)> admit);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_AUTH_INTERCEPTOR_H_

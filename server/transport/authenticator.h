@@ -5,8 +5,7 @@
 // fails tells neither side why. A stranger's connection is likewise taken, and
 // its calls refused.
 
-#ifndef MUSTER_SERVER_TRANSPORT_AUTHENTICATOR_H_
-#define MUSTER_SERVER_TRANSPORT_AUTHENTICATOR_H_
+#pragma once
 
 #include <memory>
 #include <set>
@@ -60,5 +59,3 @@ class Authenticator {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_AUTHENTICATOR_H_

@@ -3,8 +3,7 @@
 //
 // Only the event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_TRANSPORT_DIALER_H_
-#define MUSTER_SERVER_TRANSPORT_DIALER_H_
+#pragma once
 
 #include <functional>
 #include <future>
@@ -13,7 +12,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "cluster/host/address_search.h"
@@ -86,5 +84,3 @@ class Dialer {
 absl::Status NoAnswer();
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_DIALER_H_

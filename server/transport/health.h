@@ -5,8 +5,7 @@
 // they would read the event loop's frames and hand them over, at the cost of a
 // thread switch each. Reflection cannot describe that service either.
 
-#ifndef MUSTER_SERVER_TRANSPORT_HEALTH_H_
-#define MUSTER_SERVER_TRANSPORT_HEALTH_H_
+#pragma once
 
 #include "collectives/base/mutex.h"
 #include "grpc/health/v1/health.grpc.pb.h"
@@ -37,5 +36,3 @@ class HealthService final : public grpc::health::v1::Health::StreamedService {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_HEALTH_H_

@@ -6,8 +6,7 @@
 //
 // Any thread may have a Watch. Only the event loop's may call the rest.
 
-#ifndef MUSTER_SERVER_TRANSPORT_RECEIVE_LIMIT_H_
-#define MUSTER_SERVER_TRANSPORT_RECEIVE_LIMIT_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -87,5 +86,3 @@ class ReceiveLimit {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_RECEIVE_LIMIT_H_

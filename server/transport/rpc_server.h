@@ -1,8 +1,7 @@
 // The daemon's gRPC server, and the event loop that its streams run on. One
 // thread calls it, and polls that loop.
 
-#ifndef MUSTER_SERVER_TRANSPORT_RPC_SERVER_H_
-#define MUSTER_SERVER_TRANSPORT_RPC_SERVER_H_
+#pragma once
 
 #include <functional>
 #include <memory>
@@ -62,5 +61,3 @@ class RpcServer {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_RPC_SERVER_H_

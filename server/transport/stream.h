@@ -4,8 +4,7 @@
 // Whoever holds the Stream owns it, and dropping it cancels the call. Only the
 // event loop's thread may call it.
 
-#ifndef MUSTER_SERVER_TRANSPORT_STREAM_H_
-#define MUSTER_SERVER_TRANSPORT_STREAM_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -46,7 +45,7 @@ class Stream {
    public:
     virtual void OnMessage(const collectives::Bytes& message) = 0;
     // Of an accepted stream: the other side will send no more.
-    virtual void OnEndOfMessages() = 0;
+    virtual void OnEndOfMessages() { OnClosed(absl::OkStatus()); }
     // The call is over, and nothing more can be sent.
     virtual void OnClosed(const absl::Status& status) = 0;
 
@@ -101,5 +100,3 @@ class Stream {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_STREAM_H_

@@ -2,8 +2,7 @@
 // knows it. gRPC shows only whole messages, and on a slow network one of those
 // can take longer than the heartbeat timeout. A plain value.
 
-#ifndef MUSTER_SERVER_TRANSPORT_TCP_ACTIVITY_H_
-#define MUSTER_SERVER_TRANSPORT_TCP_ACTIVITY_H_
+#pragma once
 
 #include <map>
 #include <optional>
@@ -29,5 +28,3 @@ class TcpActivity {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_TCP_ACTIVITY_H_

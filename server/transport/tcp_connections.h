@@ -1,8 +1,7 @@
 // The TCP connections that the daemon has handed to gRPC, which tells of a
 // call's connection only the caller's address. Thread-safe.
 
-#ifndef MUSTER_SERVER_TRANSPORT_TCP_CONNECTIONS_H_
-#define MUSTER_SERVER_TRANSPORT_TCP_CONNECTIONS_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -49,5 +48,3 @@ class TcpConnections {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_TCP_CONNECTIONS_H_

@@ -3,8 +3,7 @@
 // gRPC does not listen there itself. It would not say why it cannot or who has
 // connected, and 1.51 never accepts again once it has run out of descriptors.
 
-#ifndef MUSTER_SERVER_TRANSPORT_TCP_SOCKETS_H_
-#define MUSTER_SERVER_TRANSPORT_TCP_SOCKETS_H_
+#pragma once
 
 #include <vector>
 
@@ -22,5 +21,3 @@ absl::StatusOr<std::vector<proto::UniqueFd>> ListenOnTcp(
     const cluster::Address& address, int timeout_ms);
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_TCP_SOCKETS_H_

@@ -1,8 +1,7 @@
 // The gRPC settings of both ends of a link. docs/architecture.md says what each
 // is for.
 
-#ifndef MUSTER_SERVER_TRANSPORT_TRANSPORT_SETTINGS_H_
-#define MUSTER_SERVER_TRANSPORT_TRANSPORT_SETTINGS_H_
+#pragma once
 
 #include <grpc/grpc.h>
 
@@ -27,5 +26,3 @@ inline constexpr std::array<std::pair<const char*, int>, 5> kTransportSettings =
     }};
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_TRANSPORT_TRANSPORT_SETTINGS_H_

@@ -2,8 +2,7 @@
 // stalled, from what is and is not heard on them. A state machine; a Worker
 // owns it.
 
-#ifndef MUSTER_SERVER_WORKER_FAILURE_DETECTOR_H_
-#define MUSTER_SERVER_WORKER_FAILURE_DETECTOR_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -107,5 +106,3 @@ class FailureDetector {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_WORKER_FAILURE_DETECTOR_H_

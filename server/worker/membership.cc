@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "cluster/spec/device.h"
 #include "collectives/base/errors.h"
-#include "collectives/base/limits.h"
+#include "collectives/base/status_macros.h"
 #include "collectives/base/text.h"
 
 namespace muster::server {
@@ -43,23 +43,22 @@ Membership::Membership(const Identity& self, const cluster::StallClock& clock,
 absl::StatusOr<int> Membership::Attach(const AttachRequest& request,
                                        Listener& listener, absl::Time now) {
   constexpr size_t kMostHostBytes = 255;
-  const absl::StatusOr<int> device = ChooseDevice(request.device);
-  if (!device.ok()) return device.status();
-  Replica& replica = replicas_[*device].emplace();
+  MUSTER_ASSIGN_OR_RETURN(const int device, ChooseDevice(request.device));
+  Replica& replica = replicas_[device].emplace();
   replica.state.member = {
       .worker = self_.index,
       .worker_incarnation = self_.incarnation,
-      .device = *device,
+      .device = device,
       .incarnation = ++incarnations_,
       .host = collectives::Printable(request.host, kMostHostBytes),
       .pid = request.pid,
-      .gpu = DescribeGpu(self_, *device)};
+      .gpu = DescribeGpu(self_, device)};
   replica.listener = &listener;
   replica.rank =
       absl::FailedPreconditionError("The replica has not joined yet.");
   // It joins an epoch of any size, but only members can start one without all.
   Ask(replica, 1, request.timeout, now);
-  return *device;
+  return device;
 }
 
 absl::StatusOr<int> Membership::ChooseDevice(const std::string& wanted) const {

@@ -2,8 +2,7 @@
 // each device, who waits for an epoch, and who is in the current one. A state
 // machine; a Worker owns it.
 
-#ifndef MUSTER_SERVER_WORKER_MEMBERSHIP_H_
-#define MUSTER_SERVER_WORKER_MEMBERSHIP_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -11,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
@@ -135,5 +133,3 @@ class Membership {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_WORKER_MEMBERSHIP_H_

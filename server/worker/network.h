@@ -1,8 +1,7 @@
 // A worker's way out to other daemons: gRPC in musterd, and queues in the
 // simulator. No method blocks, fails or calls back into the worker.
 
-#ifndef MUSTER_SERVER_WORKER_NETWORK_H_
-#define MUSTER_SERVER_WORKER_NETWORK_H_
+#pragma once
 
 #include <cstdint>
 #include <map>
@@ -50,5 +49,3 @@ class Network : public collectives::Outbox {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_WORKER_NETWORK_H_

@@ -7,7 +7,6 @@
 #include "collectives/agreement/mismatch.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/text.h"
-#include "collectives/group/stall_inspector.h"
 
 namespace muster::server {
 namespace {

@@ -4,17 +4,14 @@
 // collectives/group/attempts.h. A state machine; a Worker owns one for each
 // epoch.
 
-#ifndef MUSTER_SERVER_WORKER_SUBGROUP_RENDEZVOUS_H_
-#define MUSTER_SERVER_WORKER_SUBGROUP_RENDEZVOUS_H_
+#pragma once
 
-#include <cstdint>
 #include <functional>
 #include <list>
 #include <memory>
 #include <optional>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "cluster/resolver/view.h"
 #include "collectives/base/limits.h"
@@ -88,5 +85,3 @@ class SubgroupRendezvous {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_WORKER_SUBGROUP_RENDEZVOUS_H_

@@ -6,13 +6,11 @@
 // thread calls it. musterd drives it from gRPC and shared memory, and the
 // simulator in tests/sim drives the same code from queues and a fake clock.
 
-#ifndef MUSTER_SERVER_WORKER_WORKER_H_
-#define MUSTER_SERVER_WORKER_WORKER_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -175,5 +173,3 @@ class Worker {
 };
 
 }  // namespace muster::server
-
-#endif  // MUSTER_SERVER_WORKER_WORKER_H_

@@ -1,8 +1,7 @@
 // The GPUs that the tests run on: real ones, or the doubles. Whichever the
 // library path leads to is used, by this process and by its daemons.
 
-#ifndef MUSTER_TESTS_GPU_HARDWARE_H_
-#define MUSTER_TESTS_GPU_HARDWARE_H_
+#pragma once
 
 #include <cuda_runtime_api.h>
 #include <sys/types.h>
@@ -101,5 +100,3 @@ class ScopedVariable {
 };
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_GPU_HARDWARE_H_

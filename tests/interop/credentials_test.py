@@ -75,7 +75,7 @@ class GateTest(CommandTest):
             with self.subTest(method):
                 refusal = self.call(channel, method, token)
                 if method.startswith(("/muster.v1.Peer", "/muster.v1.Resolver")):
-                    # Past the gate, they find that this is no daemon.
+                    # Once admitted, they find that this is no daemon.
                     self.assertEqual(refusal[0], grpc.StatusCode.FAILED_PRECONDITION)
                 else:
                     self.assertIsNone(refusal)

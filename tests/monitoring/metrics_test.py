@@ -84,6 +84,7 @@ class CountingTest(WatchedTest):
             self.begin(rank, length=rank)
         for rank in range(3):
             self.assertRaises(CallError, self.end, rank)
+        self.until(lambda: self.total(0, "muster_oldest_call_age_seconds") == 0)
         self.begin(0)
         self.await_wait(0.001)
         self.daemons[2].process.kill()

@@ -8,6 +8,8 @@ os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = os.path.join(
 )
 os.environ["MUSTER_TIMEOUT"] = "60"
 os.environ["OMP_NUM_THREADS"] = "1"
+# For the scripts in pytorch/, which ranks run.
+os.environ["PYTHONPATH"] = os.path.dirname(__file__)
 
 from hypothesis import HealthCheck, settings
 

@@ -27,7 +27,7 @@ UFUNCS = {
 
 
 def shapes(min_dims):
-    """Some are too large to ride in the roll call."""
+    """Some are too large to go inline."""
     small = array_shapes(min_dims=min_dims, max_dims=4, min_side=0, max_side=4)
     return small | small.map(lambda shape: (*shape, 9001))
 

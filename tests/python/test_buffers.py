@@ -17,7 +17,7 @@ import pytest
 from muster import _native
 from replicas import PATIENCE, Replicas, assert_same, fails, output_of, script
 
-# The first rides in the roll call, and the second takes several segments.
+# The first goes inline, and the second takes several segments.
 SIZES = [6, 400_000]
 
 

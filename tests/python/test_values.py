@@ -16,7 +16,7 @@ from test_group import Producer
 
 Scores = collections.namedtuple("Scores", "loss acc")
 Swapped = collections.namedtuple("Scores", "acc loss")
-LARGE = 100_000  # Too many elements to ride in the roll call.
+LARGE = 100_000  # Too many elements to go inline.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -155,8 +155,8 @@ void Audit::OnSubmit(Receipt& receipt) {
 }
 
 void Audit::OnVote(const Receipt& receipt, bool vote) {
-  Ballot& ballot = epochs_.at(receipt.group_key).ballots[receipt.step];
-  ++(vote ? ballot.ayes : ballot.noes);
+  VoteTally& votes = epochs_.at(receipt.group_key).tallies[receipt.step];
+  ++(vote ? votes.ayes : votes.noes);
 }
 
 void Audit::OnResult(const Receipt& receipt, const Operation& operation,
@@ -172,16 +172,15 @@ void Audit::OnResult(const Receipt& receipt, const Operation& operation,
 void Audit::OnVerdict(const Receipt& receipt, bool verdict) {
   CheckEnd(receipt, verdict);
   GroupState& epoch = epochs_.at(receipt.group_key);
-  Ballot& ballot = epoch.ballots[receipt.step];
-  if (ballot.verdict.value_or(verdict) != verdict ||
-      (verdict &&
-       std::cmp_not_equal(ballot.ayes, epoch.view->members.size()))) {
+  VoteTally& votes = epoch.tallies[receipt.step];
+  if (votes.verdict.value_or(verdict) != verdict ||
+      (verdict && std::cmp_not_equal(votes.ayes, epoch.view->members.size()))) {
     Violate(absl::StrCat("Split verdict: for r", receipt.pid));
   }
-  if (!verdict && ballot.noes == 0 && !MayFail(receipt)) {
+  if (!verdict && votes.noes == 0 && !MayFail(receipt)) {
     Violate(absl::StrCat("Needless failure: of the commit of r", receipt.pid));
   }
-  ballot.verdict = verdict;
+  votes.verdict = verdict;
   if (verdict) ++replicas_[receipt.pid].committed;
 }
 

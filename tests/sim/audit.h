@@ -2,8 +2,7 @@
 // injected and what each replica was told, and nothing of the workers' state.
 // A run owns it. Replicas are known by the pid with which they attach.
 
-#ifndef MUSTER_TESTS_SIM_AUDIT_H_
-#define MUSTER_TESTS_SIM_AUDIT_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -117,7 +116,7 @@ class Audit {
     int64_t committed = 0;
   };
 
-  struct Ballot {
+  struct VoteTally {
     int ayes = 0;
     int noes = 0;
     std::optional<bool> verdict;
@@ -132,7 +131,7 @@ class Audit {
     int joined = 0;
     // The last step that any member began before a later epoch had one.
     int64_t last_step = -1;
-    std::map<int64_t, Ballot> ballots;  // By step.
+    std::map<int64_t, VoteTally> tallies;  // By step.
   };
 
   bool Has(Fault::Kind kind) const;
@@ -172,5 +171,3 @@ class Audit {
 };
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_AUDIT_H_

@@ -2,8 +2,7 @@
 // server/peer/mesh.cc, resolver_host.cc and daemon.cc drive them. Change it
 // when those change. A run owns it, and keeps it after its death.
 
-#ifndef MUSTER_TESTS_SIM_DAEMON_H_
-#define MUSTER_TESTS_SIM_DAEMON_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -85,5 +84,3 @@ class Daemon final : public Station,
 };
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_DAEMON_H_

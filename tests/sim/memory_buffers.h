@@ -4,8 +4,7 @@
 //
 // Only the worker's thread may call it.
 
-#ifndef MUSTER_TESTS_SIM_MEMORY_BUFFERS_H_
-#define MUSTER_TESTS_SIM_MEMORY_BUFFERS_H_
+#pragma once
 
 #include <cstdint>
 #include <cstdlib>
@@ -110,5 +109,3 @@ class MemoryBuffers final : public collectives::CallBuffers {
 };
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_MEMORY_BUFFERS_H_

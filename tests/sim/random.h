@@ -2,8 +2,7 @@
 // Draw at most one in the arguments of a call, whose order is unspecified.
 // Thread-compatible.
 
-#ifndef MUSTER_TESTS_SIM_RANDOM_H_
-#define MUSTER_TESTS_SIM_RANDOM_H_
+#pragma once
 
 #include <cstdint>
 #include <initializer_list>
@@ -41,5 +40,3 @@ class Random {
 };
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_RANDOM_H_

@@ -5,8 +5,7 @@
 //
 // A run owns it, and keeps it after its death.
 
-#ifndef MUSTER_TESTS_SIM_REPLICA_H_
-#define MUSTER_TESTS_SIM_REPLICA_H_
+#pragma once
 
 #include <cstdint>
 #include <list>
@@ -103,5 +102,3 @@ class Replica final : private server::Listener {
 };
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_REPLICA_H_

@@ -1,8 +1,7 @@
 // All that a simulated run depends on: the cluster, the job and the faults. A
 // plain value.
 
-#ifndef MUSTER_TESTS_SIM_SCENARIO_H_
-#define MUSTER_TESTS_SIM_SCENARIO_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -140,5 +139,3 @@ Fault MakeFault(const Scenario& scenario, Fault::Kind kind,
                 Fault::Length length, int64_t at_message, Random& random);
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_SCENARIO_H_

@@ -1,8 +1,7 @@
 // The calls that simulated replicas make, and the results that they must get.
 // Both are pure functions of a number, so every replica works them out alike.
 
-#ifndef MUSTER_TESTS_SIM_SCRIPT_H_
-#define MUSTER_TESTS_SIM_SCRIPT_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -79,5 +78,3 @@ void AddRing(uint64_t seed, int size, int most_length, bool alone,
              Script& script);
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_SCRIPT_H_

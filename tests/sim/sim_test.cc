@@ -369,7 +369,7 @@ TEST(Sim, CatchesPlantedBugs) {
               return !std::holds_alternative<c::Departure>(frame.body);
             }},
        "Hang"},
-      {"farewells are dropped",
+      {"goodbyes are dropped",
        {.frame =
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {
               return !std::holds_alternative<c::Goodbye>(frame.body);
@@ -409,7 +409,7 @@ TEST(Sim, CatchesPlantedBugs) {
             }},
        "Wrong blame",
        Ring},
-      {"a testimony does not say whom a replica waits for",
+      {"a stall report does not say whom a replica waits for",
        {.frame =
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {
               if (auto* stall_report =

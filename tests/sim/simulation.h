@@ -5,8 +5,7 @@
 // and the clients (replica.h). audit.h judges the run. The same scenario always
 // gives the same run.
 
-#ifndef MUSTER_TESTS_SIM_SIMULATION_H_
-#define MUSTER_TESTS_SIM_SIMULATION_H_
+#pragma once
 
 #include <cstdint>
 #include <ostream>
@@ -28,5 +27,3 @@ struct Findings {
 Findings Simulate(const Scenario& scenario, std::ostream* trace = nullptr);
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_SIMULATION_H_

@@ -1,8 +1,7 @@
 // The simulator's clock, its queue of events and its trace. A run owns one, and
 // all of a run happens on one thread.
 
-#ifndef MUSTER_TESTS_SIM_TIMELINE_H_
-#define MUSTER_TESTS_SIM_TIMELINE_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -109,5 +108,3 @@ class Timeline {
 };
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_TIMELINE_H_

@@ -1,8 +1,7 @@
 // Counts what workers send each other for one call, in the simulator. Each
 // worker has one device, and the tuning values are the defaults.
 
-#ifndef MUSTER_TESTS_SIM_TRAFFIC_H_
-#define MUSTER_TESTS_SIM_TRAFFIC_H_
+#pragma once
 
 #include <cstdint>
 
@@ -33,5 +32,3 @@ struct Traffic {
 absl::StatusOr<Traffic> MeasureTraffic(Workload workload, int workers);
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_TRAFFIC_H_

@@ -37,7 +37,7 @@ struct Describer {
     return absl::StrCat("view ", view->epoch);
   }
   std::string operator()(const cluster::JoinStatus& join_status) const {
-    return absl::StrCat("standing with ", join_status.joiners, " joiners");
+    return absl::StrCat("join status with ", join_status.joiners, " joiners");
   }
   std::string operator()(const c::Frame& frame) const {
     return absl::StrCat("epoch ", frame.epoch, " ",
@@ -55,30 +55,30 @@ struct Describer {
                         segment.block);
   }
   std::string operator()(const c::Credit& grant) const {
-    return absl::StrCat("grant to ", grant.limit);
+    return absl::StrCat("credit to ", grant.limit);
   }
   std::string operator()(const c::NextKeyed& /*launch*/) const {
-    return "launch";
+    return "next keyed";
   }
   std::string operator()(const c::SendRequest& /*send_request*/) const {
-    return "offer";
+    return "send request";
   }
   std::string operator()(const c::SendAck& /*receipt*/) const {
-    return "receipt";
+    return "send ack";
   }
   std::string operator()(const c::Departure& /*gone*/) const {
     return "departure";
   }
-  std::string operator()(const c::Goodbye& /*bye*/) const { return "farewell"; }
+  std::string operator()(const c::Goodbye& /*bye*/) const { return "goodbye"; }
   std::string operator()(const c::Break& /*broke*/) const { return "break"; }
   std::string operator()(const c::Refusal& /*refused*/) const {
     return "refusal";
   }
   std::string operator()(const c::StallQuery& /*asked*/) const {
-    return "inquiry";
+    return "stall query";
   }
   std::string operator()(const c::StallReport& /*said*/) const {
-    return "testimony";
+    return "stall report";
   }
   template <typename Body>
   std::string operator()(const Body& /*body*/) const {

@@ -4,8 +4,7 @@
 // at the sender, and are lost if it closes its end or crashes. A message that
 // meets a cut or a frozen receiver waits, as under TCP. A run owns the wire.
 
-#ifndef MUSTER_TESTS_SIM_WIRE_H_
-#define MUSTER_TESTS_SIM_WIRE_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -150,5 +149,3 @@ class Link {
 };
 
 }  // namespace muster::sim
-
-#endif  // MUSTER_TESTS_SIM_WIRE_H_

@@ -68,7 +68,7 @@ class Watch {
   std::vector<Watched> watched_;
 };
 
-// One in a thousand is too large to ride in the roll call, and half of those
+// One in a thousand is too large to go inline, and half of those
 // are in shared buffers that are made for them.
 void MakeCalls(Groups& groups, int64_t first_key, int64_t end_key) {
   constexpr size_t kInFlight = 32;

@@ -1,7 +1,6 @@
 // Where the reference's arrays meet muster's tensors. Thread-compatible.
 
-#ifndef MUSTER_TESTS_SUPPORT_CANVAS_H_
-#define MUSTER_TESTS_SUPPORT_CANVAS_H_
+#pragma once
 
 #include <cstdint>
 #include <random>
@@ -57,5 +56,3 @@ class Canvas {
 };
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_CANVAS_H_

@@ -1,8 +1,7 @@
 // The calls recorded from TensorFlow, whose form
 // tests/cases/tensorflow/README.md describes. Thread-safe.
 
-#ifndef MUSTER_TESTS_SUPPORT_CASES_H_
-#define MUSTER_TESTS_SUPPORT_CASES_H_
+#pragma once
 
 #include <map>
 #include <string>
@@ -34,5 +33,3 @@ testing::AssertionResult FailedAs(const absl::Status& status,
                                   const Json& error);
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_CASES_H_

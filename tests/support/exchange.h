@@ -1,8 +1,7 @@
 // A random call of a list that has a root or cuts its tensors, and what it must
 // return on each rank.
 
-#ifndef MUSTER_TESTS_SUPPORT_EXCHANGE_H_
-#define MUSTER_TESTS_SUPPORT_EXCHANGE_H_
+#pragma once
 
 #include <algorithm>
 #include <numeric>
@@ -230,5 +229,3 @@ inline void RunExchanges(Groups& groups, const std::vector<int>& devices,
 }
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_EXCHANGE_H_

@@ -1,8 +1,7 @@
 // A child process that a test owns, and what /proc tells of any process.
 // Thread-compatible.
 
-#ifndef MUSTER_TESTS_SUPPORT_PROCESS_H_
-#define MUSTER_TESTS_SUPPORT_PROCESS_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -71,5 +70,3 @@ int64_t MemoryOf(pid_t pid, absl::string_view field);
 int CountDescriptors(pid_t pid);
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_PROCESS_H_

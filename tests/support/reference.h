@@ -1,8 +1,7 @@
 // What the collectives must return, worked out an element at a time. It takes
 // only the names of dtypes and reductions from muster. Thread-safe.
 
-#ifndef MUSTER_TESTS_SUPPORT_REFERENCE_H_
-#define MUSTER_TESTS_SUPPORT_REFERENCE_H_
+#pragma once
 
 #include <cstdint>
 #include <random>
@@ -64,5 +63,3 @@ Array Slice(const Array& array, int axis, int64_t begin, int64_t length);
 Array Densify(const Array& values, const Array& indices, int64_t rows);
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_REFERENCE_H_

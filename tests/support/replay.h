@@ -1,7 +1,6 @@
 // Replays a call that was recorded from TensorFlow, and expects its results.
 
-#ifndef MUSTER_TESTS_SUPPORT_REPLAY_H_
-#define MUSTER_TESTS_SUPPORT_REPLAY_H_
+#pragma once
 
 #include "muster/strategy.h"
 #include "tests/support/cases.h"
@@ -13,5 +12,3 @@ namespace muster::test {
 void Replay(Strategy& strategy, const Json& call);
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_REPLAY_H_

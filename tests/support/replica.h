@@ -1,8 +1,7 @@
 // A replica in a process of its own, which a test can kill or freeze. It does
 // what it is told; replica_main.cc lists the commands. Thread-compatible.
 
-#ifndef MUSTER_TESTS_SUPPORT_REPLICA_H_
-#define MUSTER_TESTS_SUPPORT_REPLICA_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -32,5 +31,3 @@ class Replica : public Process {
 };
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_REPLICA_H_

@@ -2,8 +2,7 @@
 // matter less than what happens meanwhile. They differ by rank, element, size,
 // epoch and key, so that a stale or misplaced one shows. Thread-compatible.
 
-#ifndef MUSTER_TESTS_SUPPORT_SUM_H_
-#define MUSTER_TESTS_SUPPORT_SUM_H_
+#pragma once
 
 #include <cstdint>
 
@@ -12,8 +11,8 @@
 
 namespace muster::test {
 
-// Numbers of elements. With the default tuning, the first rides in the roll
-// call, the second does not, and the third takes long enough to interrupt.
+// Numbers of elements. With the default tuning, the first goes inline, the
+// second does not, and the third takes long enough to interrupt.
 inline constexpr int64_t kSmall = 7;
 inline constexpr int64_t kMedium = 300'001;
 inline constexpr int64_t kLarge = int64_t{16} << 20;
@@ -56,5 +55,3 @@ class Sum {
 };
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_SUM_H_

@@ -4,8 +4,7 @@
 // That covers sanitizer reports, which all end their process. Only the test's
 // own thread may use a Testbed's non-const methods.
 
-#ifndef MUSTER_TESTS_SUPPORT_TESTBED_H_
-#define MUSTER_TESTS_SUPPORT_TESTBED_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -137,5 +136,3 @@ testing::AssertionResult Failed(const absl::Status& status, Code code,
                                 const std::vector<std::string>& texts = {});
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_TESTBED_H_

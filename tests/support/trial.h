@@ -1,7 +1,6 @@
 // A random all_gather or all_reduce, and what it must return.
 
-#ifndef MUSTER_TESTS_SUPPORT_TRIAL_H_
-#define MUSTER_TESTS_SUPPORT_TRIAL_H_
+#pragma once
 
 #include <algorithm>
 #include <numeric>
@@ -158,5 +157,3 @@ inline void RunTrials(Groups& groups, const std::vector<int>& devices,
 }
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_TRIAL_H_

@@ -3,8 +3,7 @@
 // A step that a test cannot go on without throws, as absl::StatusOr::value
 // does. GoogleTest reports that, and the destructors end the test's processes.
 
-#ifndef MUSTER_TESTS_SUPPORT_WAITING_H_
-#define MUSTER_TESTS_SUPPORT_WAITING_H_
+#pragma once
 
 #include <stdexcept>
 #include <string>
@@ -47,5 +46,3 @@ class Stopwatch {
 };
 
 }  // namespace muster::test
-
-#endif  // MUSTER_TESTS_SUPPORT_WAITING_H_

@@ -1,8 +1,7 @@
 // The subcommands of `muster`. Each takes its flags as they were typed, prints
 // its own errors, and returns the process's exit status.
 
-#ifndef MUSTER_CLIENT_CLI_BASE_COMMANDS_H_
-#define MUSTER_CLIENT_CLI_BASE_COMMANDS_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -111,5 +110,3 @@ struct CertsFlags {
 int MakeCertificates(const CertsFlags& flags);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_BASE_COMMANDS_H_

@@ -1,7 +1,6 @@
 // How the commands reach the shell that started them.
 
-#ifndef MUSTER_CLIENT_CLI_BASE_CONSOLE_H_
-#define MUSTER_CLIENT_CLI_BASE_CONSOLE_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
@@ -25,5 +24,3 @@ int Fail(const absl::Status& error, int exit_status = kFailure);
 absl::Status BadFlag(absl::string_view flag, const absl::Status& error);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_BASE_CONSOLE_H_

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -110,21 +109,21 @@ class Benchmark {
     MUSTER_ASSIGN_OR_RETURN(const Tensor input,
                             Allocate(length, settings_.dtype));
     const DType result_dtype = expected_.front().dtype();
-    const absl::StatusOr<Tensor> output =
+    MUSTER_ASSIGN_OR_RETURN(
+        const Tensor output,
         !settings_.gather && result_dtype == settings_.dtype
             ? input
-            : Allocate(length * std::ssize(expected_), result_dtype);
-    if (!output.ok()) return output.status();
+            : Allocate(length * std::ssize(expected_), result_dtype));
 
     // The count depends on no clock, so every rank makes the same calls.
     const int iterations = settings_.iterations.value_or(std::clamp<int64_t>(
-        (int64_t{512} << 20) / output->num_bytes(), 10, 1000));
+        (int64_t{512} << 20) / output.num_bytes(), 10, 1000));
     const int warm_up = std::max(2, iterations / 10);
     std::vector<double> seconds;
     for (int round = 0; round < warm_up + iterations; ++round) {
       MUSTER_RETURN_IF_ERROR(Fill(input, round));
-      MUSTER_ASSIGN_OR_RETURN(const double time, TimeCall(input, *output));
-      MUSTER_RETURN_IF_ERROR(Check(*output, round));
+      MUSTER_ASSIGN_OR_RETURN(const double time, TimeCall(input, output));
+      MUSTER_RETURN_IF_ERROR(Check(output, round));
       if (round >= warm_up) seconds.push_back(time);
     }
     MUSTER_ASSIGN_OR_RETURN(const Tensor slowest,
@@ -142,12 +141,11 @@ class Benchmark {
   }
 
   absl::Status Fill(const Tensor& input, int round) {
-    const absl::StatusOr<Tensor> values =
-        input.gpu() ? Tensor::Empty(input.shape(), input.dtype()) : input;
-    if (!values.ok()) return values.status();
-    mine_.Fill(*values, round);
-    return input.gpu() ? collectives::CopyNow(*values, input)
-                       : absl::OkStatus();
+    MUSTER_ASSIGN_OR_RETURN(
+        const Tensor values,
+        input.gpu() ? Tensor::Empty(input.shape(), input.dtype()) : input);
+    mine_.Fill(values, round);
+    return input.gpu() ? collectives::CopyNow(values, input) : absl::OkStatus();
   }
 
   // The barriers keep every rank's filling and checking out of every rank's

@@ -1,7 +1,6 @@
 // The results of `muster bench`, as a table or JSON. Pure functions.
 
-#ifndef MUSTER_CLIENT_CLI_BENCH_BENCH_REPORT_H_
-#define MUSTER_CLIENT_CLI_BENCH_BENCH_REPORT_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -34,5 +33,3 @@ std::string FormatBenchJson(const BenchFlags& flags, int ranks, bool on_gpu,
                             const std::vector<BenchRow>& rows);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_BENCH_BENCH_REPORT_H_

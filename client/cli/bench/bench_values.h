@@ -5,13 +5,11 @@
 // and comparisons. They are small whole numbers, whose reduction is exact in
 // any order.
 
-#ifndef MUSTER_CLIENT_CLI_BENCH_BENCH_VALUES_H_
-#define MUSTER_CLIENT_CLI_BENCH_BENCH_VALUES_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "muster/dtype.h"
@@ -45,5 +43,3 @@ class BenchValues {
 };
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_BENCH_BENCH_VALUES_H_

@@ -1,8 +1,7 @@
 // The checks of `muster doctor` on the links between running daemons, from what
 // the daemons say of them.
 
-#ifndef MUSTER_CLIENT_CLI_DOCTOR_DOCTOR_LINKS_H_
-#define MUSTER_CLIENT_CLI_DOCTOR_DOCTOR_LINKS_H_
+#pragma once
 
 #include "client/cli/doctor/findings.h"
 #include "client/cli/status/cluster_state.h"
@@ -18,5 +17,3 @@ void CheckLinks(const ClusterState& cluster, Findings& findings);
 void CheckRunningJobs(const cluster::ClusterFlags& flags, Findings& findings);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_DOCTOR_DOCTOR_LINKS_H_

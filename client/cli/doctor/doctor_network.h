@@ -1,8 +1,7 @@
 // The checks of `muster doctor` that concern other hosts: names, ports, and
 // what the daemons say.
 
-#ifndef MUSTER_CLIENT_CLI_DOCTOR_DOCTOR_NETWORK_H_
-#define MUSTER_CLIENT_CLI_DOCTOR_DOCTOR_NETWORK_H_
+#pragma once
 
 #include <optional>
 
@@ -19,5 +18,3 @@ void CheckNetwork(const cluster::Discovery& found, std::optional<int> self,
                   Findings& findings);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_DOCTOR_DOCTOR_NETWORK_H_

@@ -1,7 +1,5 @@
 #include "client/cli/doctor/findings.h"
 
-#include <string>
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/base/commands.h"

@@ -1,7 +1,6 @@
 // What `muster doctor` finds, printed as it is found. Thread-compatible.
 
-#ifndef MUSTER_CLIENT_CLI_DOCTOR_FINDINGS_H_
-#define MUSTER_CLIENT_CLI_DOCTOR_FINDINGS_H_
+#pragma once
 
 #include <set>
 #include <string>
@@ -34,5 +33,3 @@ class Findings {
 };
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_DOCTOR_FINDINGS_H_

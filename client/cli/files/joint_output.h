@@ -2,8 +2,7 @@
 // An output may be a replica's input, and a second try with some inputs
 // replaced would give a wrong result. Only one thread may use the group.
 
-#ifndef MUSTER_CLIENT_CLI_FILES_JOINT_OUTPUT_H_
-#define MUSTER_CLIENT_CLI_FILES_JOINT_OUTPUT_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -20,5 +19,3 @@ absl::Status WriteNpyJointly(Group& group, const std::vector<int>& writers,
                              const std::string& path, const TensorView& tensor);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_FILES_JOINT_OUTPUT_H_

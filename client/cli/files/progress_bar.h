@@ -1,7 +1,6 @@
 // Shows a long call's progress on stderr, if a person is there to see it.
 
-#ifndef MUSTER_CLIENT_CLI_FILES_PROGRESS_BAR_H_
-#define MUSTER_CLIENT_CLI_FILES_PROGRESS_BAR_H_
+#pragma once
 
 #include "absl/strings/string_view.h"
 #include "muster/future.h"
@@ -13,5 +12,3 @@ namespace muster::cli {
 void AwaitWithProgress(const AnyFuture& call, absl::string_view title);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_FILES_PROGRESS_BAR_H_

@@ -6,26 +6,18 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <string>
 #include <system_error>
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/types/span.h"
 #include "client/cli/npy/npy_header.h"
-#include "client/cli/npy/output_file.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/tensor/shape.h"
 #include "collectives/tensor/strided_copy.h"
 #include "muster/dtype.h"
-#include "muster/tensor.h"
 
 namespace muster::client {
 namespace {
@@ -107,11 +99,9 @@ absl::Status ReadMore(int file, size_t size, std::string& text) {
 
 absl::StatusOr<NpyHeader> ReadHeader(int file) {
   std::string text;
-  absl::Status status = ReadMore(file, kNpyPrefixBytes, text);
-  if (!status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(ReadMore(file, kNpyPrefixBytes, text));
   MUSTER_ASSIGN_OR_RETURN(const size_t size, NpyHeaderBytes(text));
-  status = ReadMore(file, size, text);
-  if (!status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(ReadMore(file, size, text));
   return ParseNpyHeader(text);
 }
 
@@ -128,9 +118,8 @@ absl::StatusOr<TensorView> ReadArray(const std::string& path) {
 
   // A pipe has no size to check, but pages that it never fills cost nothing.
   if (S_ISREG(info.st_mode)) {
-    const absl::Status status =
-        CheckDataBytes(header, info.st_size - header.header_bytes);
-    if (!status.ok()) return status;
+    MUSTER_RETURN_IF_ERROR(
+        CheckDataBytes(header, info.st_size - header.header_bytes));
   }
   MUSTER_ASSIGN_OR_RETURN(const Tensor storage,
                           Tensor::Empty(header.shape, header.dtype));
@@ -138,11 +127,10 @@ absl::StatusOr<TensorView> ReadArray(const std::string& path) {
       const int64_t count,
       ReadUpTo(file, storage.mutable_data(), header.data_bytes));
   std::byte next = {};
-  const absl::StatusOr<int64_t> extra =
-      ReadUpTo(file, &next, count == header.data_bytes ? 1 : 0);
-  if (!extra.ok()) return extra.status();
-  const absl::Status status = CheckDataBytes(header, count + *extra);
-  if (!status.ok()) return status;
+  MUSTER_ASSIGN_OR_RETURN(
+      const int64_t extra,
+      ReadUpTo(file, &next, count == header.data_bytes ? 1 : 0));
+  MUSTER_RETURN_IF_ERROR(CheckDataBytes(header, count + extra));
   return Adopt(header, storage);
 }
 

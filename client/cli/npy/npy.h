@@ -2,14 +2,12 @@
 //
 // Everything here is thread-safe.
 
-#ifndef MUSTER_CLIENT_CLI_NPY_NPY_H_
-#define MUSTER_CLIENT_CLI_NPY_NPY_H_
+#pragma once
 
 #include <cstddef>
 #include <memory>
 #include <string>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "client/cli/npy/output_file.h"  // IWYU pragma: export
@@ -38,5 +36,3 @@ absl::Status WriteNpy(const std::string& path, const TensorView& tensor);
 absl::Status WriteNpy(OutputFile& file, const TensorView& tensor);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_CLI_NPY_NPY_H_

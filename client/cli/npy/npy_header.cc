@@ -2,26 +2,19 @@
 
 #include <array>
 #include <bit>
-#include <cstddef>
-#include <cstdint>
 #include <optional>
-#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/tensor/shape.h"
-#include "muster/dtype.h"
-#include "muster/tensor.h"
 
 namespace muster::client {
 namespace {
@@ -258,11 +251,11 @@ absl::StatusOr<NpyHeader> ParseNpyHeader(absl::string_view start) {
   NpyHeader header;
   DictionaryParser parser(start.substr(0, size).substr(TextOffset(start)));
   MUSTER_RETURN_IF_ERROR(parser.Parse(header));
-  const absl::StatusOr<int64_t> data_bytes =
-      collectives::CheckedBytes(header.dtype, header.shape);
-  if (!data_bytes.ok()) return data_bytes.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      const int64_t data_bytes,
+      collectives::CheckedBytes(header.dtype, header.shape));
   header.header_bytes = static_cast<int64_t>(size);
-  header.data_bytes = *data_bytes;
+  header.data_bytes = data_bytes;
   return header;
 }
 

@@ -6,8 +6,7 @@
 // These are pure functions. Their errors give a cause that reads on from
 // "Cannot read x.npy: ".
 
-#ifndef MUSTER_CLIENT_CLI_NPY_NPY_HEADER_H_
-#define MUSTER_CLIENT_CLI_NPY_NPY_HEADER_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -46,5 +45,3 @@ absl::StatusOr<NpyHeader> ParseNpyHeader(absl::string_view start);
 absl::StatusOr<std::string> FormatNpyHeader(DType dtype, const Shape& shape);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_CLI_NPY_NPY_HEADER_H_

@@ -3,8 +3,7 @@
 // The functions are thread-safe, and an OutputFile is thread-compatible. Errors
 // name the path and the cause.
 
-#ifndef MUSTER_CLIENT_CLI_NPY_OUTPUT_FILE_H_
-#define MUSTER_CLIENT_CLI_NPY_OUTPUT_FILE_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -81,5 +80,3 @@ absl::Status WriteWholeFile(const std::string& path, NextPiece next_piece);
 absl::Status CheckWritable(const std::string& path);
 
 }  // namespace muster::client
-
-#endif  // MUSTER_CLIENT_CLI_NPY_OUTPUT_FILE_H_

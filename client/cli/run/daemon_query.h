@@ -1,8 +1,7 @@
 // What the launcher asks of daemons. It keeps protobuf's headers out of the
 // rest.
 
-#ifndef MUSTER_CLIENT_CLI_RUN_DAEMON_QUERY_H_
-#define MUSTER_CLIENT_CLI_RUN_DAEMON_QUERY_H_
+#pragma once
 
 #include <vector>
 
@@ -24,5 +23,3 @@ bool AllKnowDeviceCounts(const client::Daemons& daemons);
 std::vector<int> StrandedRanks(const client::Daemons& daemons);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_RUN_DAEMON_QUERY_H_

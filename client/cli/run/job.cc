@@ -186,9 +186,9 @@ std::map<std::string, std::string> Job::EnvironmentOf(
 absl::Status Job::Spawn(Replica& replica) {
   const std::string rank = absl::StrCat(replica.rank);
   const std::string prefix = absl::StrCat("[", rank, "] ");
-  const absl::StatusOr<proto::UniqueFd> out =
-      forwarder_.Open(STDOUT_FILENO, flags_.prefix ? prefix : "");
-  if (!out.ok()) return out.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      const proto::UniqueFd out,
+      forwarder_.Open(STDOUT_FILENO, flags_.prefix ? prefix : ""));
   MUSTER_ASSIGN_OR_RETURN(const proto::UniqueFd err,
                           forwarder_.Open(STDERR_FILENO, prefix));
 
@@ -196,12 +196,12 @@ absl::Status Job::Spawn(Replica& replica) {
   for (std::string& word : command) {
     absl::StrReplaceAll({{"{rank}", rank}}, &word);
   }
-  absl::StatusOr<client::Process> process = client::Process::Start(
-      {.command = std::move(command),
-       .environment = EnvironmentOf(replica),
-       .descriptors = {client::kDevNull, out->get(), err.get()}});
-  if (!process.ok()) return process.status();
-  replica.process = *std::move(process);
+  MUSTER_ASSIGN_OR_RETURN(
+      replica.process,
+      client::Process::Start(
+          {.command = std::move(command),
+           .environment = EnvironmentOf(replica),
+           .descriptors = {client::kDevNull, out.get(), err.get()}}));
   return absl::OkStatus();
 }
 
@@ -298,7 +298,7 @@ void Job::CheckStranded() {
   // Most often the others are about to end too.
   if (first_look) return;
 
-  // Workers answer at different moments, so one survey is not proof.
+  // Workers answer at different moments, so one query is not proof.
   const std::vector<int> waiting = StrandedRanks(daemons_);
   if (!std::exchange(seemed_stranded_, !waiting.empty()) || waiting.empty()) {
     return;

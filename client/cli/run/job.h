@@ -1,8 +1,7 @@
 // Runs one copy of a command on each device of some daemons, and sees them to
 // their end: it reports, restarts and stops them.
 
-#ifndef MUSTER_CLIENT_CLI_RUN_JOB_H_
-#define MUSTER_CLIENT_CLI_RUN_JOB_H_
+#pragma once
 
 #include <string>
 
@@ -23,5 +22,3 @@ int RunReplicas(const RunFlags& flags, const Placement& placement,
                 client::Daemons& daemons);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_RUN_JOB_H_

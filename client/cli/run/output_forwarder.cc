@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/base/console.h"
 #include "client/os/process.h"
+#include "collectives/base/status_macros.h"
 
 namespace muster::cli {
 namespace {
@@ -44,14 +45,13 @@ OutputForwarder::~OutputForwarder() {
 
 absl::StatusOr<proto::UniqueFd> OutputForwarder::Open(int target,
                                                       std::string prefix) {
-  absl::StatusOr<client::Pipe> pipe = client::Pipe::Create();
-  if (!pipe.ok()) return pipe.status();
-  fcntl(pipe->reader.get(), F_SETFL, O_NONBLOCK);
-  sources_.push_back({.pipe = std::move(pipe->reader),
+  MUSTER_ASSIGN_OR_RETURN(client::Pipe pipe, client::Pipe::Create());
+  fcntl(pipe.reader.get(), F_SETFL, O_NONBLOCK);
+  sources_.push_back({.pipe = std::move(pipe.reader),
                       .target = target,
                       .terminal = isatty(target) == 1,
                       .prefix = std::move(prefix)});
-  return std::move(pipe->writer);
+  return std::move(pipe.writer);
 }
 
 void OutputForwarder::Pump(absl::Duration timeout, int wake_fd) {

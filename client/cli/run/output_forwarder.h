@@ -5,8 +5,7 @@
 // comes between them. On a terminal, a line that redraws itself after a
 // carriage return, as a progress bar does, is shown while it is unfinished.
 
-#ifndef MUSTER_CLIENT_CLI_RUN_OUTPUT_FORWARDER_H_
-#define MUSTER_CLIENT_CLI_RUN_OUTPUT_FORWARDER_H_
+#pragma once
 
 #include <list>
 #include <string>
@@ -75,5 +74,3 @@ class OutputForwarder {
 };
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_RUN_OUTPUT_FORWARDER_H_

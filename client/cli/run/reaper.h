@@ -6,8 +6,7 @@
 // whichever outlives the other kills them all. On Ctrl-Z the first suspends
 // them all with itself.
 
-#ifndef MUSTER_CLIENT_CLI_RUN_REAPER_H_
-#define MUSTER_CLIENT_CLI_RUN_REAPER_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -32,5 +31,3 @@ std::optional<absl::Time> StopDeadline();
 void ReapChildrenExcept(const std::set<pid_t>& owned);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_RUN_REAPER_H_

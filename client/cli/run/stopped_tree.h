@@ -1,8 +1,7 @@
 // Holds a process and all its descendants stopped, as Ctrl-Z does a process
 // group, whichever groups and sessions they are in. Thread-compatible.
 
-#ifndef MUSTER_CLIENT_CLI_RUN_STOPPED_TREE_H_
-#define MUSTER_CLIENT_CLI_RUN_STOPPED_TREE_H_
+#pragma once
 
 #include <sys/types.h>
 
@@ -24,5 +23,3 @@ class StoppedTree {
 };
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_RUN_STOPPED_TREE_H_

@@ -1,8 +1,7 @@
 // What `muster status` shows: the daemons' answers, merged. Plain values and a
 // pure function.
 
-#ifndef MUSTER_CLIENT_CLI_STATUS_CLUSTER_STATE_H_
-#define MUSTER_CLIENT_CLI_STATUS_CLUSTER_STATE_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -75,5 +74,3 @@ inline constexpr char kResolverTask[] = "resolver";
 std::vector<ClusterState> MergeAnswers(absl::Span<const Answer> answers);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_STATUS_CLUSTER_STATE_H_

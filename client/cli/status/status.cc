@@ -1,7 +1,5 @@
 // `muster status`: prints what the daemons say, once or every second.
 
-#include "absl/status/status.h"
-
 #include <unistd.h>
 
 #include <vector>

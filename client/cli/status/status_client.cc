@@ -5,7 +5,6 @@
 #include <fstream>
 #include <future>
 #include <set>
-#include <string>
 #include <utility>
 
 #include "absl/strings/match.h"

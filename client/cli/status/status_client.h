@@ -1,8 +1,7 @@
 // Finds the daemons that a command's flags or the environment name, and asks
 // them what they know. Thread-compatible.
 
-#ifndef MUSTER_CLIENT_CLI_STATUS_STATUS_CLIENT_H_
-#define MUSTER_CLIENT_CLI_STATUS_STATUS_CLIENT_H_
+#pragma once
 
 #include <map>
 #include <string>
@@ -59,5 +58,3 @@ class StatusClient {
 };
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_STATUS_STATUS_CLIENT_H_

@@ -1,7 +1,6 @@
 // The output of `muster status`, for people and as JSON. Pure functions.
 
-#ifndef MUSTER_CLIENT_CLI_STATUS_STATUS_REPORT_H_
-#define MUSTER_CLIENT_CLI_STATUS_STATUS_REPORT_H_
+#pragma once
 
 #include <string>
 
@@ -16,5 +15,3 @@ std::string FormatStatusText(absl::Span<const ClusterState> clusters);
 std::string FormatStatusJson(absl::Span<const ClusterState> clusters);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_STATUS_STATUS_REPORT_H_

@@ -1,8 +1,7 @@
 // The output of `muster trace`: JSON in the Trace Event Format, which Perfetto
 // opens. A pure function.
 
-#ifndef MUSTER_CLIENT_CLI_STATUS_TRACE_EVENTS_H_
-#define MUSTER_CLIENT_CLI_STATUS_TRACE_EVENTS_H_
+#pragma once
 
 #include <string>
 
@@ -15,5 +14,3 @@ namespace muster::cli {
 std::string FormatTraceEvents(absl::Span<const ClusterState> clusters);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_STATUS_TRACE_EVENTS_H_

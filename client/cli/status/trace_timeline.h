@@ -5,8 +5,7 @@
 // what is left unknown, the moment of its answer, follows from the roll calls:
 // each ends on all workers within one hop of the network.
 
-#ifndef MUSTER_CLIENT_CLI_STATUS_TRACE_TIMELINE_H_
-#define MUSTER_CLIENT_CLI_STATUS_TRACE_TIMELINE_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -38,5 +37,3 @@ struct TracedCall {
 std::vector<TracedCall> MakeTimeline(const ClusterState& cluster);
 
 }  // namespace muster::cli
-
-#endif  // MUSTER_CLIENT_CLI_STATUS_TRACE_TIMELINE_H_

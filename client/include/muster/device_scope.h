@@ -7,8 +7,7 @@
 // lacks from those around it. Strategy::Run opens one for each replica's
 // device. A name that makes no sense is an error where the device is used.
 
-#ifndef MUSTER_DEVICE_SCOPE_H_
-#define MUSTER_DEVICE_SCOPE_H_
+#pragma once
 
 #include <string>
 
@@ -38,5 +37,3 @@ class [[nodiscard]] DeviceScope {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_DEVICE_SCOPE_H_

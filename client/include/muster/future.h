@@ -6,10 +6,8 @@
 // thread-compatible, but Cancel, done and progress may be called while another
 // thread waits.
 
-#ifndef MUSTER_FUTURE_H_
-#define MUSTER_FUTURE_H_
+#pragma once
 
-#include <cstdint>
 #include <exception>
 #include <memory>
 #include <utility>
@@ -94,5 +92,3 @@ class [[nodiscard]] Future : public AnyFuture {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_FUTURE_H_

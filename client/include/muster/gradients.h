@@ -5,17 +5,14 @@
 // with the same errors as any, and takes a tensor or a nest. Pass it the axis,
 // reduction or root of the forward call.
 
-#ifndef MUSTER_GRADIENTS_H_
-#define MUSTER_GRADIENTS_H_
+#pragma once
 
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/types/span.h"
 #include "muster/group.h"  // IWYU pragma: export
 
 namespace muster {
@@ -106,5 +103,3 @@ absl::StatusOr<ResultOf<T>> AllToAllGradient(Group& group, const T& upstream,
 }
 
 }  // namespace muster
-
-#endif  // MUSTER_GRADIENTS_H_

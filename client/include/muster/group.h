@@ -14,8 +14,7 @@
 // A Group is thread-safe. It belongs to the process that connected: in a forked
 // child its calls return FAILED_PRECONDITION.
 
-#ifndef MUSTER_GROUP_H_
-#define MUSTER_GROUP_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -302,5 +301,3 @@ class Group {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_GROUP_H_

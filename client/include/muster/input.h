@@ -11,8 +11,7 @@
 //
 // An Iterator is thread-compatible.
 
-#ifndef MUSTER_INPUT_H_
-#define MUSTER_INPUT_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -79,5 +78,3 @@ class Iterator {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_INPUT_H_

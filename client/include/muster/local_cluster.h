@@ -4,8 +4,7 @@
 // when this process does, however that happens. They leave no file behind. A
 // token, which OptionsFor gives, keeps other users off the ports.
 
-#ifndef MUSTER_LOCAL_CLUSTER_H_
-#define MUSTER_LOCAL_CLUSTER_H_
+#pragma once
 
 #include <functional>
 #include <memory>
@@ -61,5 +60,3 @@ class LocalCluster {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_LOCAL_CLUSTER_H_

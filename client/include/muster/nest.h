@@ -9,8 +9,7 @@
 // However many tensors a nest holds, and of whatever shapes and dtypes, it goes
 // as one call. All replicas must pass the same structure. Maps match by key.
 
-#ifndef MUSTER_NEST_H_
-#define MUSTER_NEST_H_
+#pragma once
 
 #include <map>
 #include <memory>
@@ -196,5 +195,3 @@ using ResultOf = typename internal::Nest<T>::Result;
 using TensorList = std::vector<TensorView>;
 
 }  // namespace muster
-
-#endif  // MUSTER_NEST_H_

@@ -4,8 +4,7 @@
 //
 // Later releases may add fields, and will keep the order of these.
 
-#ifndef MUSTER_OPTIONS_H_
-#define MUSTER_OPTIONS_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -172,5 +171,3 @@ struct ReformOptions {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_OPTIONS_H_

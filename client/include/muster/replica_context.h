@@ -1,15 +1,13 @@
 // What a function that Strategy::Run calls knows of its replica, and values
 // that differ from replica to replica.
 
-#ifndef MUSTER_REPLICA_CONTEXT_H_
-#define MUSTER_REPLICA_CONTEXT_H_
+#pragma once
 
 #include <optional>
 #include <string>
 #include <type_traits>
 #include <typeinfo>
 #include <utility>
-#include <variant>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
@@ -156,5 +154,3 @@ class PerReplica {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_REPLICA_CONTEXT_H_

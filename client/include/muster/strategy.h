@@ -13,8 +13,7 @@
 //
 // One thread at a time may call a Strategy. Its const methods are thread-safe.
 
-#ifndef MUSTER_STRATEGY_H_
-#define MUSTER_STRATEGY_H_
+#pragma once
 
 #include <cstdint>
 #include <map>
@@ -225,5 +224,3 @@ class Strategy {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_STRATEGY_H_

@@ -4,8 +4,7 @@
 // A Variable is a handle: its copies refer to the same state. Replicas may call
 // it at the same time. An update that is refused changes nothing.
 
-#ifndef MUSTER_VARIABLE_H_
-#define MUSTER_VARIABLE_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -81,5 +80,3 @@ class Variable {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_VARIABLE_H_

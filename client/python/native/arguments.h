@@ -2,8 +2,7 @@
 // is wrong makes the input an invalid view, so that the call still takes its
 // turn and every replica hears why.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_ARGUMENTS_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_ARGUMENTS_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -52,5 +51,3 @@ struct Arguments {
 absl::StatusOr<std::optional<absl::Duration>> TimeoutFrom(nb::handle value);
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_ARGUMENTS_H_

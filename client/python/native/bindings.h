@@ -1,8 +1,7 @@
 // The parts of muster._native beside tensors and calls. _native.pyi has their
 // Python signatures.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_BINDINGS_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_BINDINGS_H_
+#pragma once
 
 #include <memory>
 
@@ -24,5 +23,3 @@ void BindStrategies(nb::module_& module);
 void BindOverlaps(nb::module_& module);
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_BINDINGS_H_

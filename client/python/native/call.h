@@ -1,8 +1,7 @@
 // muster._native.Call: one collective call, under way or ended. Unlike a
 // Future, it may be dropped at any time without a wait. It needs the GIL.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_CALL_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_CALL_H_
+#pragma once
 
 #include <memory>
 #include <optional>
@@ -48,5 +47,3 @@ class Call {
 };
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_CALL_H_

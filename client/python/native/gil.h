@@ -5,8 +5,7 @@
 // interpreter exits sleeps for good: Python would unwind it through code that
 // cannot be unwound.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_GIL_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_GIL_H_
+#pragma once
 
 #include <nanobind/nanobind.h>
 
@@ -42,5 +41,3 @@ std::shared_ptr<const void> Keep(nb::handle object);
 void DropReleased();
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_GIL_H_

@@ -1,8 +1,7 @@
 // NumPy's arrays as tensors and back, by its C interface, since a list may hold
 // thousands. All of it needs the GIL.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_NDARRAYS_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_NDARRAYS_H_
+#pragma once
 
 #include "client/python/native/gil.h"
 #include "client/python/native/tensors.h"
@@ -19,5 +18,3 @@ Array FromNdarray(nb::handle ndarray, DType dtype);
 nb::object ToNdarray(const TensorView& view, bool writable);
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_NDARRAYS_H_

@@ -1,7 +1,6 @@
 // Statuses as the exceptions of muster._errors, and back. It needs the GIL.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_STATUS_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_STATUS_H_
+#pragma once
 
 #include <utility>
 
@@ -22,5 +21,3 @@ T ValueOf(absl::StatusOr<T> result) {
 absl::Status StatusFrom(nb::handle description);
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_STATUS_H_

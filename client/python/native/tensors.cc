@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <string>
-#include <vector>
 
 #include "client/python/native/ndarrays.h"
 #include "client/python/native/status.h"

@@ -1,8 +1,7 @@
 // muster._native.Tensor: a view of an array's memory, or a result that is yet
 // to become an array. It needs the GIL.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_
+#pragma once
 
 #include <nanobind/ndarray.h>
 
@@ -38,5 +37,3 @@ bool IsOnHost(int device_type);
 void BindTensors(nb::module_& module);
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_TENSORS_H_

@@ -2,8 +2,7 @@
 // functions, since a list may hold thousands. It links nothing of PyTorch's.
 // Whatever it passes over, _tensors.py reads, or explains.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_TORCH_TENSORS_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_TORCH_TENSORS_H_
+#pragma once
 
 #include "client/python/native/gil.h"
 
@@ -12,5 +11,3 @@ namespace muster::python {
 void BindTorchTensors(nb::module_& module);
 
 }  // namespace muster::python
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_TORCH_TENSORS_H_

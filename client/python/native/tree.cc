@@ -12,6 +12,7 @@
 #include "client/python/native/ndarrays.h"
 #include "client/python/native/tensors.h"
 #include "client/session/call.h"
+#include "collectives/base/status_macros.h"
 
 namespace muster {
 
@@ -117,9 +118,9 @@ bool HasDetails(nb::handle object) {
 // After an error, the size of `outputs` is the position of the one at fault.
 absl::Status AddOutputs(nb::handle object, std::vector<Tensor>& outputs) {
   if (nb::isinstance<Array>(object)) {
-    absl::StatusOr<Tensor> output = nb::cast<const Array&>(object).AsOutput();
-    if (!output.ok()) return output.status();
-    outputs.push_back(*std::move(output));
+    MUSTER_ASSIGN_OR_RETURN(Tensor output,
+                            nb::cast<const Array&>(object).AsOutput());
+    outputs.push_back(std::move(output));
     return absl::OkStatus();
   }
   if (nb::isinstance<nb::tuple>(object))

@@ -5,8 +5,7 @@
 // sparse tensor, a tuple of its values, indices and dense shape. A whole tree
 // may also come as a pair of itself and its Details.
 
-#ifndef MUSTER_CLIENT_PYTHON_NATIVE_TREE_H_
-#define MUSTER_CLIENT_PYTHON_NATIVE_TREE_H_
+#pragma once
 
 #include <map>
 #include <memory>
@@ -63,5 +62,3 @@ struct muster::internal::Nest<muster::python::Tree> {
   static Result Flatten(const python::Tree& tree, Leaves& leaves);
   static void Fill(Results& results, Result& result);
 };
-
-#endif  // MUSTER_CLIENT_PYTHON_NATIVE_TREE_H_

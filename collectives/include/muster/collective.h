@@ -1,7 +1,6 @@
 // The kinds of call. Programs have no need of it, but Group's templates do.
 
-#ifndef MUSTER_COLLECTIVE_H_
-#define MUSTER_COLLECTIVE_H_
+#pragma once
 
 #include <cstdint>
 
@@ -27,5 +26,3 @@ enum class Collective : uint8_t {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_COLLECTIVE_H_

@@ -1,7 +1,6 @@
 // Element types, and the reductions that apply to them.
 
-#ifndef MUSTER_DTYPE_H_
-#define MUSTER_DTYPE_H_
+#pragma once
 
 #include <array>
 #include <complex>
@@ -105,5 +104,3 @@ constexpr DType DTypeOf() {
 }
 
 }  // namespace muster
-
-#endif  // MUSTER_DTYPE_H_

@@ -10,8 +10,7 @@
 // The last column is the group's state. A broken group fails every call until
 // its replicas call Group::Reform. docs/failures.md has the details.
 
-#ifndef MUSTER_ERROR_H_
-#define MUSTER_ERROR_H_
+#pragma once
 
 #include <vector>
 
@@ -25,5 +24,3 @@ namespace muster {
 std::vector<int> RanksAtFault(const absl::Status& status);
 
 }  // namespace muster
-
-#endif  // MUSTER_ERROR_H_

@@ -1,7 +1,6 @@
 // How a call would like its tensors to travel.
 
-#ifndef MUSTER_HINT_H_
-#define MUSTER_HINT_H_
+#pragma once
 
 #include <cstdint>
 
@@ -25,5 +24,3 @@ absl::string_view NameOf(Hint hint);
 absl::StatusOr<Hint> ParseHint(absl::string_view name);
 
 }  // namespace muster
-
-#endif  // MUSTER_HINT_H_

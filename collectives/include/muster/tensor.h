@@ -10,8 +10,7 @@
 // collective passes on to every replica as this replica's bad argument. It is
 // otherwise an empty float32 vector, and views derived from it keep the error.
 
-#ifndef MUSTER_TENSOR_H_
-#define MUSTER_TENSOR_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -182,5 +181,3 @@ class Tensor : public TensorView {
 };
 
 }  // namespace muster
-
-#endif  // MUSTER_TENSOR_H_

@@ -4,8 +4,7 @@
 // They do what the real ones are documented to, and end the process on what
 // those leave undefined.
 
-#ifndef MUSTER_TESTS_GPU_DOUBLES_MACHINE_H_
-#define MUSTER_TESTS_GPU_DOUBLES_MACHINE_H_
+#pragma once
 
 #include <cuda_runtime_api.h>
 
@@ -74,5 +73,3 @@ void SynchronizeGpu(const char* caller, int gpu);
 std::shared_ptr<void> PendKernel(cudaStream_t stream);
 
 }  // namespace muster::doubles
-
-#endif  // MUSTER_TESTS_GPU_DOUBLES_MACHINE_H_

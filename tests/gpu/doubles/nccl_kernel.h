@@ -2,8 +2,7 @@
 // each has a pipe to each other. Every message says what call it belongs to, so
 // ranks that disagree on a call, or on the order of two, end their processes.
 
-#ifndef MUSTER_TESTS_GPU_DOUBLES_NCCL_KERNEL_H_
-#define MUSTER_TESTS_GPU_DOUBLES_NCCL_KERNEL_H_
+#pragma once
 
 #include <nccl.h>
 
@@ -69,5 +68,3 @@ void RunKernel(Meeting& meeting, int rank,
                const std::vector<Operation>& operations);
 
 }  // namespace muster::doubles
-
-#endif  // MUSTER_TESTS_GPU_DOUBLES_NCCL_KERNEL_H_

@@ -15,7 +15,7 @@
 namespace muster::test {
 namespace {
 
-// Differs for each pair and number. Every third is too large to ride in a
+// Differs for each pair and number. Every third is too large to go inline in a
 // frame.
 Array Letter(int from, int to, int number) {
   std::mt19937_64 random(from * 10'000 + to * 100 + number);

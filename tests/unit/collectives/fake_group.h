@@ -1,7 +1,6 @@
 // What the parts of a group need around them, for tests of one part alone.
 
-#ifndef MUSTER_TESTS_UNIT_COLLECTIVES_FAKE_GROUP_H_
-#define MUSTER_TESTS_UNIT_COLLECTIVES_FAKE_GROUP_H_
+#pragma once
 
 #include <deque>
 #include <string>
@@ -36,5 +35,3 @@ struct KeptOutbox final : Outbox {
 };
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_TESTS_UNIT_COLLECTIVES_FAKE_GROUP_H_

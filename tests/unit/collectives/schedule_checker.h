@@ -1,8 +1,7 @@
 // Proves a schedule by running it on symbols: in place of numbers, each worker
 // holds the set of workers whose parts are in its value. Pure functions.
 
-#ifndef MUSTER_TESTS_UNIT_COLLECTIVES_SCHEDULE_CHECKER_H_
-#define MUSTER_TESTS_UNIT_COLLECTIVES_SCHEDULE_CHECKER_H_
+#pragma once
 
 #include <string>
 
@@ -24,5 +23,3 @@ std::string CheckSchedule(int workers, absl::Span<const Route> routes,
 std::string CheckRoles(int workers, int blocks, const Schedule& schedule);
 
 }  // namespace muster::collectives
-
-#endif  // MUSTER_TESTS_UNIT_COLLECTIVES_SCHEDULE_CHECKER_H_
