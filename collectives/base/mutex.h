@@ -65,7 +65,10 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
 // Gives up a held lock for a scope.
 class ABSL_SCOPED_LOCKABLE MutexUnlock {
  public:
-  explicit MutexUnlock(Mutex& mutex) ABSL_UNLOCK_FUNCTION(mutex)
+  explicit MutexUnlock(Mutex& mutex)
+#ifdef __clang__  // With ABSL_UNLOCK_FUNCTION, the destructor would not relock.
+      __attribute__((release_capability(mutex)))
+#endif
       : mutex_(mutex) {
     mutex.Unlock();
   }

@@ -153,8 +153,8 @@ void GroupTable::DropEarlyFrames(uint64_t key) {
 Opening GroupTable::Enter(WorldRank rank, Group& parent, GroupView view,
                           absl::Time now) {
   const uint64_t key = view.key;
-  const Opening opening = {key, view.FromWorld(rank), view.WorldRanks(),
-                           view.InlineLimit(view.self)};
+  Opening opening = {key, view.FromWorld(rank), view.WorldRanks(),
+                     view.InlineLimit(view.self)};
   Group& group =
       groups_.contains(key) ? groups_.at(key) : Add(key, std::move(view));
   group.present.insert(rank);

@@ -234,9 +234,9 @@ absl::Status Daemon::StartWorker() {
                  std::bind_front(&Mesh::CandidatesOf, &*mesh_),
                  config_.credentials);
   if (!config_.metrics) return absl::OkStatus();
-  auto metrics = Metrics::Serve(*config_.metrics, *worker_, mesh_->traffic());
-  if (metrics.ok()) metrics_ = *std::move(metrics);
-  return metrics.status();
+  MUSTER_ASSIGN_OR_RETURN(
+      metrics_, Metrics::Serve(*config_.metrics, *worker_, mesh_->traffic()));
+  return absl::OkStatus();
 }
 
 Identity Daemon::Identify() const {

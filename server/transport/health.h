@@ -12,7 +12,7 @@
 
 namespace muster::server {
 
-// Both methods are served as streams, as server/interceptor.h asks.
+// Both methods are served as streams, as auth_interceptor.h asks.
 class HealthService final : public grpc::health::v1::Health::StreamedService {
  public:
   using Request = grpc::health::v1::HealthCheckRequest;

@@ -243,7 +243,7 @@ void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
     return network_.ResetLinks(worker);
   }
   if (frame.epoch <= epoch) {
-    WriteOutput(worker, incarnation, std::move(frame), now);
+    Deliver(worker, incarnation, std::move(frame), now);
   } else {
     JudgeClosedLinks(now);
     if (groups_) groups_->Fail(MovedOn(frame.epoch), now);
@@ -284,8 +284,8 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
   OnLinksDown(early.worker, now);
 }
 
-void Worker::WriteOutput(int worker, uint64_t incarnation, Frame frame,
-                         absl::Time now) {
+void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
+                     absl::Time now) {
   if (const auto* answer = std::get_if<collectives::StallReport>(&frame.body);
       answer != nullptr && answer->id == kWakingQuery) {
     std::erase(unanswered_, worker);
@@ -335,7 +335,7 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
     if (early.frame.epoch > epoch) {
       Hold(std::move(early), now);
     } else {
-      WriteOutput(early.worker, early.incarnation, std::move(early.frame), now);
+      Deliver(early.worker, early.incarnation, std::move(early.frame), now);
     }
   }
 }

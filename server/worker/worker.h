@@ -125,8 +125,8 @@ class Worker {
   const collectives::GroupState& world() const { return groups_->world(); }
   void Leave(int device, absl::string_view how, absl::Time now);
   void Hold(EarlyFrame early, absl::Time now);
-  void WriteOutput(int worker, uint64_t incarnation, collectives::Frame frame,
-                   absl::Time now);
+  void Deliver(int worker, uint64_t incarnation, collectives::Frame frame,
+               absl::Time now);
   void Lose(int worker, absl::string_view why, absl::Time now);
   void ReviewRepeats(absl::Time now);
   void WakeUp(absl::Duration gap, absl::Time now);

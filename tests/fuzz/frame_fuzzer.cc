@@ -231,7 +231,8 @@ std::string SeedOf(uint8_t script) {
   const absl::Status error = absl::UnavailableError("gone");
   const c::Frame::Body others[] = {
       c::Departure{0, "died", false, error}, c::Goodbye{}, c::Break{error},
-      c::StallQuery{1, {.key = 1}}, c::StallReport{1, {{0, true, "late"}}}};
+      c::StallQuery{1, {.key = 1}},
+      c::StallReport{1, {{c::WorldRank{0}, true, "late"}}}};
   Append(0, Flatten(EncodeFrame({1, 1, others[script % std::size(others)]})),
          input);
   return input;
