@@ -2,6 +2,9 @@
 
 #include <numeric>
 
+#include "client/session/call.h"
+#include "client/session/session.h"
+
 namespace muster {
 
 AnyFuture& AnyFuture::operator=(AnyFuture&& other) noexcept {
@@ -30,8 +33,7 @@ void AnyFuture::Cancel() const { session_->Cancel(*call_); }
 std::vector<int> AnyFuture::voters() const {
   if (!Wait().ok()) return {};
   if (!call_->facts().verdict) return call_->facts().voters;
-  std::vector<int> all(call_->subgroup ? call_->subgroup->ranks.size()
-                                       : session_->position().size);
+  std::vector<int> all(call_->group_size);
   std::iota(all.begin(), all.end(), 0);
   return all;
 }

@@ -141,7 +141,7 @@ class LocalChannel final : public Channel {
   std::optional<proto::RingWriter> requests_;
   std::optional<proto::RingReader> replies_;
 
-  // The driving thread's.
+  // The reading thread's.
   proto::SpinGuard spin_guard_;
   collectives::CpuQuota quota_;
   absl::Time next_liveness_check_ = absl::InfinitePast();

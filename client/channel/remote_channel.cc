@@ -107,7 +107,7 @@ class RemoteChannel final : public Channel {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::Request, v1::Reply>>
       stream_;
-  std::optional<Event> event_;  // The driving thread's.
+  std::optional<Event> event_;  // The reading thread's.
   std::deque<v1::Request> outgoing_;
   v1::Reply incoming_;
   grpc::Status status_;

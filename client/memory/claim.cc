@@ -19,7 +19,7 @@
 namespace muster::client {
 
 // The claims that are in effect. The first few are in a plain list, which costs
-// a call nothing for each of its tensors. The others are on shelves, each for
+// a call nothing for each of its tensors. The others are in indices, each for
 // one kind of claim and for tensors of about one length, and sorted by address.
 // So a search looks only at the tensors that lie near its own.
 //

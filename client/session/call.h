@@ -134,6 +134,7 @@ class Call {
   // Null for the group that connected. A call that makes a subgroup gets it
   // from the daemon.
   std::shared_ptr<const Subgroup> subgroup;
+  int group_size = 0;  // When it was sent.
   Claim::Order order = nullptr;
   Claim claim;
   absl::Status status;

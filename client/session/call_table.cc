@@ -40,6 +40,9 @@ void CallTable::Send(const std::shared_ptr<Call>& call, v1::Request& request) {
     End(*call, is_false ? absl::OkStatus() : error);
     return connection_.Notify();
   }
+  call->group_size = call->subgroup
+                         ? static_cast<int>(call->subgroup->ranks.size())
+                         : position_.size;
   request.mutable_call()->set_id(Add(call));
   call->Send(call->subgroup ? call->subgroup->inline_bytes : inline_bytes_,
              request);

@@ -1,9 +1,10 @@
 // A replica's unfinished calls, and what the daemon's replies do to them.
 //
-// A Session owns it. Every method needs the connection's lock.
+// A Session owns it. All methods but `losses` need the connection's lock.
 
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -87,7 +88,7 @@ class CallTable {
   absl::flat_hash_set<const Call*> outdated_;
   // The errors with which calls ahead of those found their groups broken.
   absl::flat_hash_map<Claim::Order, absl::Status> breakages_;
-  int64_t losses_ = 0;
+  std::atomic<int64_t> losses_ = 0;
 };
 
 }  // namespace muster::client

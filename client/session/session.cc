@@ -127,11 +127,6 @@ Position Session::position() {
   return calls_.position();
 }
 
-int64_t Session::losses() {
-  const MutexLock lock(connection_.mutex);
-  return calls_.losses();
-}
-
 std::optional<Gpu> Session::gpu() const {
   return gpu_ ? std::optional(Gpu{gpu_->gpu()}) : std::nullopt;
 }

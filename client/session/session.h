@@ -58,7 +58,7 @@ class Session final : private Connection::Handler {
       std::optional<absl::Duration> timeout);
   void Close(const Subgroup& subgroup, bool failed = false);
   // How many calls have failed for the loss of a peer or of the daemon.
-  int64_t losses();
+  int64_t losses() const { return ABSL_TS_UNCHECKED_READ(calls_).losses(); }
 
   // An error in a forked child, where no other method touches anything.
   absl::Status CheckProcess() const;

@@ -15,6 +15,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/host/background_thread.h"
+#include "cluster/spec/stall_clock.h"
 #include "collectives/base/mutex.h"
 
 namespace muster::cluster {
@@ -61,9 +62,11 @@ class StderrWriter {
     const int64_t mine = Push(std::move(text));
     if (!Start() || written_ < given_up_on_) return;
     // The process may be about to exit.
-    for (int look = 0; look < kMostLooks && written_ < mine;) {
-      if (changed_.Wait(mutex_, kLookPeriod)) continue;
-      look = StderrHasRoom(0) ? look + 1 : kMostLooks;
+    const absl::Time start = MonotonicNow();
+    while (written_ < mine) {
+      changed_.Wait(mutex_, kLookPeriod);
+      const absl::Duration waited = MonotonicNow() - start;
+      if (waited >= (StderrHasRoom(0) ? kLongestWait : kLookPeriod)) break;
     }
     if (written_ < mine) given_up_on_ = mine;
   }
@@ -73,7 +76,7 @@ class StderrWriter {
   // A file has room even while its disk does not answer, so the wait is
   // bounded.
   static constexpr absl::Duration kLookPeriod = absl::Milliseconds(10);
-  static constexpr int kMostLooks = 50;
+  static constexpr absl::Duration kLongestWait = absl::Milliseconds(500);
 
   int64_t Push(std::string text) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     bytes_ += text.size();

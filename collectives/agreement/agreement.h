@@ -55,8 +55,7 @@ struct Agreement {
   absl::InlinedVector<Outcome, 1> outcomes;
   // If any input is flexible, the table as it is once they have adapted.
   Table adapted;
-  // Whether the inputs are small enough to go inline, whether or
-  // not they did.
+  // Whether the inputs are small enough to go inline, whether or not they did.
   bool small = false;
 };
 

@@ -24,7 +24,7 @@ namespace muster::collectives {
 // Stands for every rank, or every worker. As a Recv's root, it is any rank.
 inline constexpr int kAll = -1;
 
-// What moves a call's tensors. The values are those of muster.v1.EngineKind.
+// What moves a call's tensors. The values are those of muster.v1.Engine.
 enum class EngineKind : uint8_t { kNone, kCpu, kNccl };
 
 // What a collective makes of a descriptor. It ignores the other fields.

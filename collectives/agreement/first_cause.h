@@ -34,8 +34,7 @@ absl::Status CarriedBy(const absl::Status& error);
 absl::Status Carrying(absl::Status error, const absl::Status& cause);
 
 // The errors that a worker's replicas have been told, in any group, and may be
-// reacting to. GroupTable owns it, and only its thread
-// may call it.
+// reacting to. GroupTable owns it, and only its thread may call it.
 class LastErrors {
  public:
   // In rising order of weight.

@@ -58,7 +58,6 @@ bool CpuEngine::Advance(absl::Time now) {
   bool progressed = false;
   for (auto& [id, pipeline] : pipelines_) {
     progressed |= pipeline.Advance(now);
-
     error_.Update(pipeline.error());
   }
   return progressed;

@@ -1,5 +1,5 @@
-// Runs plans one after another, in pipelined
-// segments, sending and receiving at once.
+// Runs plans one after another, in pipelined segments, sending and receiving at
+// once.
 //
 // A pass is cut into stripes. Stripe n holds the n-th segment of every block
 // and runs the whole schedule by itself, with a few stripes open at a time.

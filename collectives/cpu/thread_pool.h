@@ -37,8 +37,8 @@ class ThreadPool {
   Mutex mutex_;
   CondVar wanted_;
   Loop* loop_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  std::atomic<int> vacancies_ =
-      0;  // How many more may join it. Written under the lock.
+  // How many more may join it. Written under the lock.
+  std::atomic<int> vacancies_ = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

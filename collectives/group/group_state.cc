@@ -179,18 +179,14 @@ bool GroupState::Advance(absl::Time now) {
       });
       progressed = true;
     }
-    if (!engine.error().ok()) failure.Update(ErrorOf(engine));
+    // A worker that leaves takes its end of a communicator with it, which harms
+    // only the calls that are on that.
+    if (!engine.idle() || departures_.error().ok())
+      failure.Update(engine.error());
   });
   progressed |= point_to_point_.Advance(now);
   BreakIf(failure, now);
   return progressed || !failure.ok();
-}
-
-// A worker that leaves takes its end of a communicator with it, which harms
-// only the calls that are on that.
-absl::Status GroupState::ErrorOf(const Engine& engine) const {
-  return engine.idle() && !departures_.error().ok() ? absl::OkStatus()
-                                                    : engine.error();
 }
 
 void GroupState::ExtendTimeouts(int rank, absl::Duration by) {
@@ -367,8 +363,9 @@ absl::Status GroupState::PassToEngine(EngineKind kind, int worker,
                                "a frame for NCCL, which the group cannot use");
   }
   Engine& engine = engines_.Get(kind);
+  const bool was_sound = engine.error().ok();
   engine.Receive(worker, std::move(body));
-  return ErrorOf(engine);
+  return was_sound ? engine.error() : absl::OkStatus();
 }
 
 absl::Status GroupState::On(int worker, Row row, absl::Time now) {

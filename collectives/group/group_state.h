@@ -123,7 +123,6 @@ class GroupState {
   absl::Status On(int worker, const Departure& departure, absl::Time now);
   absl::Status Route(int worker, Frame::Body body, absl::Time now);
   absl::Status PassToEngine(EngineKind kind, int worker, Frame::Body body);
-  absl::Status ErrorOf(const Engine& engine) const;
 
   const GroupView view_;
   Outbox& outbox_;

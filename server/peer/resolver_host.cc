@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "server/codec/resolver_codec.h"
+#include "server/worker/network.h"
 
 namespace muster::server {
 

@@ -1,7 +1,7 @@
 // Serves a replica's requests that concern its GPU. It keeps the memory and the
-// events that the two share, by the ids that the replica gave them.
-// Handles are opened once, and stay open until
-// the replica unshares them and its calls are done with them.
+// events that the two share, by the ids that the replica gave them. Handles are
+// opened once, and stay open until the replica unshares them and its calls are
+// done with them.
 //
 // A Session owns it, and only the event loop's thread may call it.
 

@@ -99,7 +99,8 @@ void Worker::Open(int device, SubgroupRequest request, absl::Time now) {
 
 void Worker::Close(int device, uint64_t group, absl::string_view how,
                    absl::Time now) {
-  if (ErrorOf(device).ok()) groups_->Leave(RankOf(device), group, how, now);
+  if (group != 0 && ErrorOf(device).ok())
+    groups_->Leave(RankOf(device), group, how, now);
 }
 
 void Worker::Reform(int device, int min_size, absl::Duration timeout,

@@ -128,6 +128,7 @@ class OverGrpc(BadClientTest):
             bad.send(open_group=fields)
             self.assertEqual(next_reply(bad, "done").error.code, code.value[0], fields)
         bad.send(close_group={"group": 77})
+        bad.send(close_group={"group": 0})
         self.assert_sum_works(sessions)
 
     def test_a_call_before_the_members_have_met_breaks_the_subgroup(self):
