@@ -1,6 +1,7 @@
 #include "server/worker/worker.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <variant>
 
@@ -21,6 +22,8 @@ constexpr absl::string_view kLinksClosed = "has died or closed its connection";
 // How long other workers have to say why links have closed. The replicas are
 // owed an error within a second.
 constexpr absl::Duration kDoubt = absl::Milliseconds(400);
+// For this long after it was stopped, links may close on this worker's account.
+constexpr absl::Duration kJustAwake = absl::Seconds(1);
 // Those of a StallInspector count from 1.
 constexpr int64_t kWakingQuery = 0;
 
@@ -66,7 +69,9 @@ Worker::Worker(Identity self, Network& network)
 absl::StatusOr<int> Worker::Attach(const AttachRequest& request,
                                    Listener& listener, absl::Time now) {
   if (leaving_) return absl::UnavailableError("The daemon is shutting down.");
-  RenewUnprovenLinks();
+  if (!groups_ || groups_->AreAllBroken() ||
+      world().departures().AllOn(world().view().self))
+    RenewUnprovenLinks();
   return membership_.Attach(request, listener, now);
 }
 
@@ -106,7 +111,7 @@ void Worker::Close(int device, uint64_t group, absl::string_view how,
 void Worker::Reform(int device, int min_size, absl::Duration timeout,
                     absl::Time now) {
   Leave(device, collectives::kCalledReform, now);
-  RenewUnprovenLinks();
+  if (!groups_ || groups_->AreAllBroken()) RenewUnprovenLinks();
   membership_.Reform(device, min_size, timeout, groups_ ? world().commits() : 0,
                      now);
 }
@@ -147,6 +152,7 @@ void Worker::Leave(int device, absl::string_view how, absl::Time now) {
 
 void Worker::OnLinksUp(int worker, uint64_t incarnation) {
   peers_.OnLinksUp(worker, incarnation);
+  std::erase(unproven_, worker);
   SendHeartbeat(worker);
 }
 
@@ -154,7 +160,7 @@ void Worker::OnLinksDown(int worker, absl::Time now) {
   LoseIfStalled(worker, now);
   peers_.OnLinksDown(worker);
   std::erase(unproven_, worker);
-  if (!groups_ || now - woke_ >= absl::Seconds(1) ||
+  if (!IsMember(worker) || now - woke_ >= kJustAwake ||
       std::count(unanswered_.begin(), unanswered_.end(), worker) == 0) {
     return Lose(worker, kLinksClosed, now);
   }
@@ -162,21 +168,25 @@ void Worker::OnLinksDown(int worker, absl::Time now) {
   in_doubt_.push_back(worker);
 }
 
-// A worker that has given this one up answers no stall query.
 void Worker::WakeUp(absl::Duration gap, absl::Time now) {
   woke_ = now;
   stopped_for_ = gap;
   silent_for_ = now - next_heartbeat_ + cluster::HeartbeatInterval(self_.spec);
-  unanswered_.clear();
-  if (!groups_) return;
+  // An epoch may have begun meanwhile, with any of them.
+  unanswered_.resize(self_.spec.workers.size());
+  std::iota(unanswered_.begin(), unanswered_.end(), 0);
+  std::erase(unanswered_, self_.index);
   unproven_.clear();
-  for (const collectives::GroupView::Worker& member : world().view().workers) {
-    const int worker = ToInt(member.id);
-    unanswered_.push_back(worker);
-    if (!peers_.connected(worker)) continue;
-    Send(worker, collectives::StallQuery{kWakingQuery});
-    if (silent_for_ >= self_.spec.heartbeat_timeout - kTick)
-      unproven_.push_back(worker);
+  if (silent_for_ >= self_.spec.heartbeat_timeout - kTick)
+    unproven_ = unanswered_;
+  if (!groups_) RenewUnprovenLinks();
+  AskUnanswered();
+}
+
+// A worker that has given this one up answers no stall query.
+void Worker::AskUnanswered() {
+  for (const int worker : unanswered_) {
+    if (IsMember(worker)) Send(worker, collectives::StallQuery{kWakingQuery});
   }
 }
 
@@ -184,7 +194,6 @@ void Worker::WakeUp(absl::Duration gap, absl::Time now) {
 // lost meanwhile, TCP may take seconds to say so, and an epoch that began on
 // those links would fail at once.
 void Worker::RenewUnprovenLinks() {
-  if (groups_ && !groups_->AreAllBroken()) return;
   for (const int worker : std::exchange(unproven_, {})) {
     network_.ResetLinks(worker);
     peers_.OnLinksDown(worker);
@@ -330,6 +339,7 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
     if (groups_)
       groups_->Leave(collectives::WorldRank{rank}, 0, collectives::kLeft, now);
   }
+  if (now - woke_ < kJustAwake) AskUnanswered();
 
   std::fill(early_bytes_.begin(), early_bytes_.end(), 0);
   for (EarlyFrame& early : std::exchange(early_, {})) {

@@ -123,6 +123,10 @@ class Worker {
     return collectives::WorldRank{*membership_.replicas()[device]->rank};
   }
   const collectives::GroupState& world() const { return groups_->world(); }
+  bool IsMember(int worker) const {
+    return groups_ &&
+           world().view().FindWorker(collectives::WorkerId{worker}) >= 0;
+  }
   void Leave(int device, absl::string_view how, absl::Time now);
   void Hold(EarlyFrame early, absl::Time now);
   void Deliver(int worker, uint64_t incarnation, collectives::Frame frame,
@@ -130,6 +134,7 @@ class Worker {
   void Lose(int worker, absl::string_view why, absl::Time now);
   void ReviewRepeats(absl::Time now);
   void WakeUp(absl::Duration gap, absl::Time now);
+  void AskUnanswered();
   void RenewUnprovenLinks();
   void JudgeClosedLinks(absl::Time now);
   void LoseIfStalled(int worker, absl::Time now);

@@ -149,6 +149,12 @@ TEST(Sim, EveryFaultAtEveryMessage) {
       campaign.Run(job * kPerJob + fault * kPerFault + 1, messages);
     }
   }
+  // Few jobs have a daemon that wakes just as its first epoch begins.
+  constexpr int kLongFreeze =
+      static_cast<int>(Fault::Kind::kFreezeDaemon) +
+      static_cast<int>(Fault::Length::kLong) * Fault::kKinds;
+  for (uint64_t job = Scaled(2); job < Scaled(20); ++job)
+    campaign.Run(job * kPerJob + kLongFreeze * kPerFault + 1, 50);
   campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins,
                        &Tally::late_verdicts});
 }
