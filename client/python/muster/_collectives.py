@@ -29,6 +29,17 @@ def _required(value: object) -> object:
     return "None" if value is None else value
 
 
+def call_options(
+    name: str | None, key: int | None, timeout: Seconds, hint: str, **own: object
+) -> Options:
+    """A collective's own options come first, and the first bad one is reported."""
+    own["name"] = name
+    own["key"] = key
+    own["timeout"] = timeout
+    own["hint"] = hint
+    return own
+
+
 class Collectives:
     """Each takes a tensor or a nest of them, and returns the same kind.
 
@@ -99,15 +110,9 @@ class Collectives:
         With `axis`, a sum or a mean runs along that too. `compression` is
         "float16" or "bfloat16".
         """
-        options: Options = {
-            "op": op,
-            "axis": axis,
-            "compression": compression,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name, key, timeout, hint, op=op, axis=axis, compression=compression
+        )
         return self._call(
             "all_reduce", _uses.reduction(axis), x, out, options, async_op
         )
@@ -128,16 +133,16 @@ class Collectives:
         async_op: bool = False,
     ) -> Any:
         """As all_reduce, for `root` alone. The others get None."""
-        options: Options = {
-            "root": _required(root),
-            "op": op,
-            "axis": axis,
-            "compression": compression,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name,
+            key,
+            timeout,
+            hint,
+            root=_required(root),
+            op=op,
+            axis=axis,
+            compression=compression,
+        )
         return self._call(
             "reduce",
             _uses.reduction(axis),
@@ -168,15 +173,9 @@ class Collectives:
         `return_sizes` adds each rank's length, for one tensor after another.
         `strict` insists on equal shapes.
         """
-        options: Options = {
-            "axis": axis,
-            "padded": padded,
-            "strict": strict,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name, key, timeout, hint, axis=axis, padded=padded, strict=strict
+        )
         return self._call(
             "all_gather",
             _uses.JOIN,
@@ -204,16 +203,16 @@ class Collectives:
         async_op: bool = False,
     ) -> Any:
         """As all_gather, for `root` alone. The others get None."""
-        options: Options = {
-            "root": _required(root),
-            "axis": axis,
-            "padded": padded,
-            "strict": strict,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name,
+            key,
+            timeout,
+            hint,
+            root=_required(root),
+            axis=axis,
+            padded=padded,
+            strict=strict,
+        )
         return self._call(
             "gather",
             _uses.JOIN,
@@ -241,13 +240,7 @@ class Collectives:
 
         Where they have None or other Python values, they take what the root has.
         """
-        options: Options = {
-            "root": _required(root),
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(name, key, timeout, hint, root=_required(root))
         if self._is_rank(root):
             return self._call("broadcast", _uses.BROADCAST, x, out, options, async_op)
         like = out if x is None else x
@@ -274,15 +267,9 @@ class Collectives:
         `splits` are the parts' lengths, by default as even as can be. The others
         may pass None, or a nest of the kind that they expect.
         """
-        options: Options = {
-            "root": _required(root),
-            "axis": axis,
-            "splits": splits,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name, key, timeout, hint, root=_required(root), axis=axis, splits=splits
+        )
         if self._is_rank(root):
             return self._call("scatter", _uses.SCATTER, x, out, options, async_op)
         like = out if x is None else x
@@ -304,16 +291,16 @@ class Collectives:
         async_op: bool = False,
     ) -> Any:
         """Reduces, and gives each rank its part of the result."""
-        options: Options = {
-            "op": op,
-            "axis": axis,
-            "splits": splits,
-            "compression": compression,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name,
+            key,
+            timeout,
+            hint,
+            op=op,
+            axis=axis,
+            splits=splits,
+            compression=compression,
+        )
         return self._call("reduce_scatter", _uses.CUT, x, out, options, async_op)
 
     def all_to_all(
@@ -334,14 +321,7 @@ class Collectives:
 
         Each replica has `splits` of its own, and needs to know no other's.
         """
-        options: Options = {
-            "axis": axis,
-            "splits": splits,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(name, key, timeout, hint, axis=axis, splits=splits)
         return self._call(
             "all_to_all",
             _uses.JOIN,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 from muster import _native, _replica, _uses
-from muster._collectives import Options, Seconds
+from muster._collectives import Options, Seconds, call_options
 from muster._errors import Failure
 from muster._exit import at_exit
 from muster._group import Group
@@ -124,15 +124,9 @@ class Strategy:
         return_sizes: bool = False,
     ) -> Any:
         """Group.all_gather of all replicas' values. Each process gets one result."""
-        options: Options = {
-            "axis": axis,
-            "padded": padded,
-            "strict": strict,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name, key, timeout, hint, axis=axis, padded=padded, strict=strict
+        )
         result, sizes = self._combine(_uses.JOIN, values, out, options)
         return (result, sizes) if return_sizes else result
 
@@ -150,15 +144,9 @@ class Strategy:
         compression: str | None = None,
     ) -> Any:
         """The same for Group.all_reduce."""
-        options: Options = {
-            "op": op,
-            "axis": axis,
-            "compression": compression,
-            "name": name,
-            "key": key,
-            "timeout": timeout,
-            "hint": hint,
-        }
+        options = call_options(
+            name, key, timeout, hint, op=op, axis=axis, compression=compression
+        )
         return self._combine(_uses.reduction(axis), values, out, options)[0]
 
     def _combine(
