@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -42,24 +44,11 @@ absl::Status CheckDataBytes(const NpyHeader& header, int64_t actual) {
                    ". If it holds several arrays, save each to its own file."));
 }
 
-// The size of one real number: the unit of byte order and of alignment.
+// The size of one real number: the unit of byte order.
 int64_t PartBytes(DType dtype) {
   const bool complex =
       dtype == DType::kComplex64 || dtype == DType::kComplex128;
   return SizeOf(dtype) / (complex ? 2 : 1);
-}
-
-TensorView ViewOf(const NpyHeader& header, const std::byte* data,
-                  std::shared_ptr<const void> owner) {
-  Strides strides;
-  if (header.fortran_order) {
-    int64_t stride = SizeOf(header.dtype);
-    for (const int64_t size : header.shape) {
-      strides.push_back(stride);
-      stride *= size;
-    }
-  }
-  return {data, header.dtype, header.shape, strides, std::move(owner)};
 }
 
 // The array whose bytes, as the file has them, are in `storage`.
@@ -71,7 +60,16 @@ TensorView Adopt(const NpyHeader& header, const Tensor& storage) {
       std::reverse(data + at, data + at + part);
     }
   }
-  return ViewOf(header, storage.data(), std::make_shared<Tensor>(storage));
+  Strides strides;
+  if (header.fortran_order) {
+    int64_t stride = SizeOf(header.dtype);
+    for (const int64_t size : header.shape) {
+      strides.push_back(stride);
+      stride *= size;
+    }
+  }
+  return {storage.data(), header.dtype, header.shape, strides,
+          std::make_shared<Tensor>(storage)};
 }
 
 // Reads `size` bytes, or fewer at the end of the file, and says how many.
@@ -136,46 +134,12 @@ absl::StatusOr<TensorView> ReadArray(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<TensorView> ParseNpy(absl::Span<const std::byte> bytes,
-                                    std::shared_ptr<const void> owner) {
-  const auto failure = [](const absl::Status& cause) {
-    return absl::Status(cause.code(), absl::StrCat("Cannot parse the array: ",
-                                                   cause.message()));
-  };
-  const absl::StatusOr<NpyHeader> header = ParseNpyHeader(
-      {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
-  if (!header.ok()) return failure(header.status());
-  bytes.remove_prefix(static_cast<size_t>(header->header_bytes));
-  const absl::Status status =
-      CheckDataBytes(*header, static_cast<int64_t>(bytes.size()));
-  if (!status.ok()) return failure(status);
-
-  const bool aligned =
-      reinterpret_cast<uintptr_t>(bytes.data()) % PartBytes(header->dtype) == 0;
-  if (aligned && !header->swapped) {
-    return ViewOf(*header, bytes.data(), std::move(owner));
-  }
-  const absl::StatusOr<Tensor> storage =
-      Tensor::CopyOf({bytes.data(), header->dtype, header->shape});
-  if (!storage.ok()) return failure(storage.status());
-  return Adopt(*header, *storage);
-}
-
 absl::StatusOr<TensorView> ReadNpy(const std::string& path) {
   absl::StatusOr<TensorView> array = ReadArray(path);
   if (array.ok()) return array;
   return absl::Status(
       array.status().code(),
       absl::StrCat("Cannot read ", path, ": ", array.status().message()));
-}
-
-absl::Status WriteNpy(const std::string& path, const TensorView& tensor) {
-  OutputFile file(path);
-  absl::Status status = file.Prepare();
-  if (status.ok()) status = WriteNpy(file, tensor);
-  if (status.ok()) status = file.Close();
-  if (status.ok()) status = file.Commit();
-  return status;
 }
 
 absl::Status WriteNpy(OutputFile& file, const TensorView& tensor) {

@@ -13,11 +13,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/tensor/shape.h"
 
 namespace muster::client {
 namespace {
+
+using collectives::Invalid;
 
 constexpr absl::string_view kMagic = "\x93NUMPY";
 // The length follows the magic string and two bytes of version.
@@ -63,11 +66,6 @@ constexpr std::array<std::pair<absl::string_view, absl::string_view>, 11>
          "void elements, as NumPy saves bfloat16, float8 and other added "
          "types"},
     }};
-
-template <typename... Pieces>
-absl::Status Invalid(const Pieces&... pieces) {
-  return absl::InvalidArgumentError(absl::StrCat(pieces...));
-}
 
 // Text from a file, made fit for a message.
 std::string Quote(absl::string_view text) {

@@ -13,7 +13,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <memory>
 #include <numeric>
 #include <sstream>
 #include <string>
@@ -71,11 +70,13 @@ std::string Header(const std::string& descr, const std::string& shape) {
                           ", 'fortran_order': False, 'shape': ", shape, "}\n"));
 }
 
-absl::StatusOr<TensorView> Parse(const std::string& bytes) {
-  const auto owner = std::make_shared<std::string>(bytes);
-  return ParseNpy(
-      {reinterpret_cast<const std::byte*>(owner->data()), owner->size()},
-      owner);
+absl::Status Save(const std::string& path, const TensorView& tensor) {
+  OutputFile file(path);
+  absl::Status status = file.Prepare();
+  if (status.ok()) status = WriteNpy(file, tensor);
+  if (status.ok()) status = file.Close();
+  if (status.ok()) status = file.Commit();
+  return status;
 }
 
 absl::StatusOr<TensorView> ReadFromPipe(const std::string& bytes) {
@@ -124,17 +125,15 @@ class NpyTest : public testing::Test {
     return names;
   }
 
-  // From memory, from a file and from a pipe.
+  // From a file and from a pipe.
   void ExpectReads(const std::string& bytes, const TensorView& expected) const {
     SCOPED_TRACE(testing::PrintToString(bytes));
-    ExpectArray(Parse(bytes), expected);
     ExpectArray(ReadNpy(Create("in.npy", bytes)), expected);
     ExpectArray(ReadFromPipe(bytes), expected);
   }
 
   void ExpectRefuses(const std::string& bytes, const std::string& cause) const {
     SCOPED_TRACE(testing::PrintToString(bytes));
-    ExpectError(Parse(bytes).status(), "", cause);
     ExpectError(ReadNpy(Create("in.npy", bytes)).status(), "in.npy", cause);
     ExpectError(ReadFromPipe(bytes).status(), "/dev/fd/", cause);
   }
@@ -163,7 +162,8 @@ TEST_F(NpyTest, ReadsEverySpellingOfAHeader) {
       const std::string bytes =
           Npy(text + std::string(padding, ' '), Packed(Counting()));
       ExpectReads(bytes, Counting());
-      EXPECT_EQ(reinterpret_cast<uintptr_t>(Parse(bytes)->data()) % 4, 0);
+      EXPECT_EQ(reinterpret_cast<uintptr_t>(ReadFromPipe(bytes)->data()) % 4,
+                0);
     }
   }
 }
@@ -221,7 +221,7 @@ TEST_F(NpyTest, WritesTheBytesThatNumPyDoes) {
   const TensorView fortran = ReadNpy(Fixture("int32_fortran_v2.npy")).value();
   EXPECT_THAT(fortran.strides(), ElementsAre(4, 8));
   for (const TensorView& view : {Counting(), fortran}) {
-    ASSERT_EQ(WriteNpy(Path("out"), view), absl::OkStatus());
+    ASSERT_EQ(Save(Path("out"), view), absl::OkStatus());
     EXPECT_EQ(Contents(Path("out")), Contents(Fixture("int32.npy")));
   }
   EXPECT_THAT(Listing(), ElementsAre("out"));
@@ -241,7 +241,7 @@ TEST_F(NpyTest, EveryDTypeAndShapeComesBack) {
     }
   }
   for (const TensorView& view : views) {
-    ASSERT_EQ(WriteNpy(Path("out"), view), absl::OkStatus());
+    ASSERT_EQ(Save(Path("out"), view), absl::OkStatus());
     ExpectArray(ReadNpy(Path("out")), view);
   }
 }
@@ -266,23 +266,23 @@ TEST_F(NpyTest, SaysWhyItCannotWrite) {
   }
   for (const auto& [path, cause] : cases) {
     ExpectError(CheckWritable(path), path, cause);
-    ExpectError(WriteNpy(path, Counting()), path, cause);
+    ExpectError(Save(path, Counting()), path, cause);
   }
   const std::string out = Path("out");
   EXPECT_EQ(CheckWritable(out), absl::OkStatus());
-  ExpectError(WriteNpy(out, {kCounting.data(), DType::kBFloat16, {2}}), out,
+  ExpectError(Save(out, {kCounting.data(), DType::kBFloat16, {2}}), out,
               "bfloat16");
-  ExpectError(WriteNpy(out, {kCounting.data(), DType::kFloat8E5M2, {2}}), out,
+  ExpectError(Save(out, {kCounting.data(), DType::kFloat8E5M2, {2}}), out,
               "float8_e5m2");
-  ExpectError(WriteNpy(out, Counting().Slice(5, 0, 0)), out, "Axis 5");
+  ExpectError(Save(out, Counting().Slice(5, 0, 0)), out, "Axis 5");
   EXPECT_THAT(Listing(), UnorderedElementsAre("file", "loop", "locked"));
 }
 
 TEST_F(NpyTest, KeepsLinksAndPermissions) {
   fs::create_symlink("target", Path("link"));
-  ASSERT_EQ(WriteNpy(Path("link"), Counting()), absl::OkStatus());
+  ASSERT_EQ(Save(Path("link"), Counting()), absl::OkStatus());
   fs::permissions(Path("target"), fs::perms{0660});
-  ASSERT_EQ(WriteNpy(Path("link"), Counting().Transpose()), absl::OkStatus());
+  ASSERT_EQ(Save(Path("link"), Counting().Transpose()), absl::OkStatus());
   EXPECT_TRUE(fs::is_symlink(Path("link")));
   EXPECT_EQ(fs::status(Path("target")).permissions(), fs::perms{0660});
   ExpectArray(ReadNpy(Path("target")), Counting().Transpose());
@@ -295,14 +295,14 @@ TEST_F(NpyTest, WritesDirectlyToAFifoOrAnOpenFile) {
   ASSERT_EQ(mkfifo(Path("fifo").c_str(), 0600), 0);
   EXPECT_EQ(CheckWritable(Path("fifo")), absl::OkStatus());
   std::thread writer(
-      [&] { EXPECT_EQ(WriteNpy(Path("fifo"), values), absl::OkStatus()); });
+      [&] { EXPECT_EQ(Save(Path("fifo"), values), absl::OkStatus()); });
   ExpectArray(ReadNpy(Path("fifo")), values);
   writer.join();
   EXPECT_TRUE(fs::is_fifo(Path("fifo")));
 
   const int file = open(Create("open", "").c_str(), O_WRONLY);
   const std::string path = absl::StrCat("/dev/fd/", file);
-  EXPECT_EQ(WriteNpy(path, Counting()), absl::OkStatus());
+  EXPECT_EQ(Save(path, Counting()), absl::OkStatus());
   ExpectArray(ReadNpy(path), Counting());
   close(file);
 }
@@ -310,10 +310,9 @@ TEST_F(NpyTest, WritesDirectlyToAFifoOrAnOpenFile) {
 TEST_F(NpyTest, AnOpenFileKeepsWhatItHolds) {
   const std::string log = Create("log", "earlier");
   const int file = open(log.c_str(), O_WRONLY | O_APPEND);
-  EXPECT_EQ(WriteNpy(absl::StrCat("/dev/fd/", file), Counting()),
-            absl::OkStatus());
+  EXPECT_EQ(Save(absl::StrCat("/dev/fd/", file), Counting()), absl::OkStatus());
   close(file);
-  EXPECT_EQ(WriteNpy(Path("alone"), Counting()), absl::OkStatus());
+  EXPECT_EQ(Save(Path("alone"), Counting()), absl::OkStatus());
   EXPECT_EQ(Contents(log), "earlier" + Contents(Path("alone")));
 }
 
@@ -325,7 +324,7 @@ TEST_F(NpyDeathTest, AFailedOrKilledWriteLeavesTheOldFile) {
     std::signal(SIGXFSZ, SIG_IGN);
     const rlimit limit = {130, 130};
     setrlimit(RLIMIT_FSIZE, &limit);
-    _exit(WriteNpy(path, Counting()).ok() ? 0 : 7);
+    _exit(Save(path, Counting()).ok() ? 0 : 7);
   };
   EXPECT_EXIT(write_past_the_size_limit(), testing::ExitedWithCode(7), "");
   EXPECT_EQ(Contents(path), "old");
