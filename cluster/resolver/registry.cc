@@ -5,27 +5,19 @@
 #include <iterator>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "cluster/spec/diagnostic.h"
 #include "cluster/spec/spec.h"
 #include "collectives/base/status_macros.h"
+#include "collectives/base/text.h"
 
 namespace muster::cluster {
 namespace {
 
+constexpr size_t kMostListed = 8;
+
 template <typename... Parts>
 absl::Status Misfit(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
-}
-
-std::string JoinSome(std::vector<std::string> items) {
-  constexpr size_t kMostItems = 8;
-  if (items.size() > kMostItems) {
-    const size_t more = items.size() - kMostItems;
-    items.resize(kMostItems);
-    items.push_back(absl::StrCat("and ", more, " more"));
-  }
-  return absl::StrJoin(items, ", ");
 }
 
 }  // namespace
@@ -141,11 +133,12 @@ std::string Registry::DescribeMissing() const {
   const int missing = own_.size - enrolled_;
   if (consecutive_) {
     return absl::StrCat("no daemon has enrolled for ",
-                        missing == 1 ? "rank " : "ranks ", JoinSome(gaps));
+                        missing == 1 ? "rank " : "ranks ",
+                        collectives::JoinFirstFew(gaps, kMostListed));
   }
   return absl::StrCat("no daemon has enrolled for ", missing, " of the ",
                       own_.size, " processes; one has on the host of rank ",
-                      JoinSome(present));
+                      collectives::JoinFirstFew(present, kMostListed));
 }
 
 }  // namespace muster::cluster

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 
@@ -30,6 +31,15 @@ std::optional<std::string> Iconv(absl::string_view bytes, const char* from,
 }
 
 }  // namespace
+
+std::string JoinFirstFew(std::vector<std::string> items, size_t most,
+                         absl::string_view between) {
+  if (const size_t count = items.size(); count > most) {
+    items.resize(most);
+    items.push_back(absl::StrCat("and ", count - most, " more"));
+  }
+  return absl::StrJoin(items, between);
+}
 
 std::optional<std::string> ToUtf8(absl::string_view bytes,
                                   const char* encoding) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
@@ -22,6 +23,10 @@ std::string FormatOrdinal(int64_t number);
 
 // "0.25 s", "600 s".
 std::string FormatSeconds(absl::Duration duration);
+
+// "a, b, and 3 more", where `most` is 2.
+std::string JoinFirstFew(std::vector<std::string> items, size_t most,
+                         absl::string_view between = ", ");
 
 // Nothing unless the bytes are text in that encoding, as iconv names it.
 std::optional<std::string> ToUtf8(absl::string_view bytes,

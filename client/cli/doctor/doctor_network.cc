@@ -16,13 +16,13 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "client/channel/worker_status.h"
 #include "client/cli/doctor/doctor_links.h"
 #include "client/cli/status/cluster_state.h"
 #include "cluster/host/address_search.h"
 #include "cluster/spec/stall_clock.h"
+#include "collectives/base/text.h"
 #include "proto/shm/unique_fd.h"
 
 namespace muster::cli {
@@ -213,17 +213,9 @@ bool ListsSameWorkers(const v1::WorkerStatus& status,
                     });
 }
 
-std::string ListTitles(std::vector<std::string> titles) {
-  constexpr size_t kMostTitles = 4;
-  if (const size_t count = titles.size(); count > kMostTitles) {
-    titles.resize(kMostTitles);
-    titles.push_back(absl::StrCat("and ", count - kMostTitles, " more"));
-  }
-  return absl::StrJoin(titles, ", ");
-}
-
 // These faults are most often this host's, and then show with every daemon.
 void CheckSharedFaults(const std::vector<Target>& targets, Findings& findings) {
+  constexpr size_t kMostTitles = 4;
   std::map<std::string, std::vector<std::string>> refusing;  // By reason.
   std::vector<std::string> losing;
   for (const Target& target : targets) {
@@ -235,13 +227,15 @@ void CheckSharedFaults(const std::vector<Target>& targets, Findings& findings) {
   }
   for (const auto& [reason, titles] : refusing) {
     findings.Fail(
-        "security", absl::StrCat(ListTitles(titles), ": ", reason),
+        "security",
+        absl::StrCat(collectives::JoinFirstFew(titles, kMostTitles), ": ",
+                     reason),
         "Give every host the same token, and certificates of one authority.");
   }
   if (losing.empty()) return;
   findings.Fail("network",
                 absl::StrCat("large packets are lost between this host and ",
-                             ListTitles(losing),
+                             collectives::JoinFirstFew(losing, kMostTitles),
                              ", so links stall though small packets pass"),
                 "Give the hosts, and the switches and tunnels between them, "
                 "one MTU.");

@@ -11,11 +11,11 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "client/cli/npy/npy.h"
 #include "client/cli/npy/output_file.h"
 #include "collectives/base/status_macros.h"
+#include "collectives/base/text.h"
 #include "proto/shm/unique_fd.h"
 
 namespace muster::cli {
@@ -65,15 +65,7 @@ absl::StatusOr<StepReports> ExchangeReports(const Writers& writers,
 }
 
 // Every replica says its own part first, so that nothing goes unsaid.
-std::string JoinFirstFew(std::vector<std::string> items, const char* between) {
-  constexpr size_t kMostItems = 16;
-  if (items.size() > kMostItems) {
-    const size_t more = items.size() - kMostItems;
-    items.resize(kMostItems);
-    items.push_back(absl::StrCat("and ", more, " more"));
-  }
-  return absl::StrJoin(items, between);
-}
+constexpr size_t kMostItems = 16;
 
 absl::Status FirstProblems(const absl::StatusOr<StepReports>& reports) {
   if (!reports.ok()) return reports.status();
@@ -83,7 +75,7 @@ absl::Status FirstProblems(const absl::StatusOr<StepReports>& reports) {
     lines.push_back(absl::StrCat("Rank ", report.rank, ": ", report.problem));
   }
   if (lines.empty()) return absl::OkStatus();
-  return absl::AbortedError(JoinFirstFew(std::move(lines), "\n"));
+  return absl::AbortedError(collectives::JoinFirstFew(lines, kMostItems, "\n"));
 }
 
 std::string ListOutputs(const StepReports& reports, bool changed) {
@@ -92,7 +84,7 @@ std::string ListOutputs(const StepReports& reports, bool changed) {
     if (report.problem.empty() != changed) continue;
     paths.push_back(absl::StrCat(report.path, " (rank ", report.rank, ")"));
   }
-  return paths.empty() ? "none" : JoinFirstFew(std::move(paths), ", ");
+  return paths.empty() ? "none" : collectives::JoinFirstFew(paths, kMostItems);
 }
 
 absl::Status WithLine(const absl::Status& error, absl::string_view line) {

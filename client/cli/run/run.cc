@@ -11,7 +11,6 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "client/cli/base/commands.h"
@@ -104,18 +103,14 @@ std::string DescribeUnheard(const cluster::ClusterSpec& spec, int self,
     names.push_back(absl::StrCat(spec.workers[i].task.ToString(), " (",
                                  spec.workers[i].address.ToString(), ")"));
   }
-  if (names.size() > kMostNames) {
-    const size_t more = names.size() - kMostNames;
-    names.resize(kMostNames);
-    names.push_back(absl::StrCat("and ", more, " more"));
-  }
+  std::string text = collectives::JoinFirstFew(names, kMostNames);
   // All news of the others comes through the resolver.
   if (spec.resolver.has_value() &&
       std::count(counts.begin(), counts.end(), 0) + 1 >= std::ssize(counts)) {
-    names.push_back(
-        absl::StrCat("or the resolver (", spec.resolver->ToString(), ")"));
+    absl::StrAppend(&text, ", or the resolver (", spec.resolver->ToString(),
+                    ")");
   }
-  return absl::StrJoin(names, ", ");
+  return text;
 }
 
 // Ranks depend on every worker's devices, which only that worker knows.
