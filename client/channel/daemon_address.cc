@@ -16,14 +16,12 @@
 #include <array>
 #include <cerrno>
 #include <chrono>
-#include <filesystem>
 #include <set>
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "cluster/host/process_state.h"
 #include "cluster/security/certificate.h"
 #include "cluster/security/tls_probe.h"
 #include "collectives/base/status_macros.h"
@@ -97,15 +95,11 @@ std::vector<std::unique_ptr<PrivateSocket>> SocketsTo(
     peers.insert(Spell(next->ai_addr, next->ai_addrlen));
   }
   std::vector<std::unique_ptr<PrivateSocket>> sockets;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
-       entry != end; entry.increment(error)) {
-    int fd = -1;
+  for (const int fd : cluster::NumbersIn("/proc/self/fd")) {
     sockaddr_in6 storage = {};
     auto* peer = reinterpret_cast<sockaddr*>(&storage);
     socklen_t size = sizeof(storage);
-    if (absl::SimpleAtoi(entry->path().filename().string(), &fd) &&
-        getpeername(fd, peer, &size) == 0 && peer->sa_family != AF_UNIX &&
+    if (getpeername(fd, peer, &size) == 0 && peer->sa_family != AF_UNIX &&
         peers.contains(Spell(peer, size))) {
       sockets.push_back(std::make_unique<PrivateSocket>(
           [fd] { return proto::UniqueFd(fd); }));

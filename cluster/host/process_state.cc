@@ -23,17 +23,17 @@ ProcessState StateOfProcess(pid_t pid) {
   return {.parent = parent, .stopped = fields[0] == "T"};
 }
 
-std::vector<pid_t> AllProcesses() {
-  std::vector<pid_t> pids;
+std::vector<int> NumbersIn(const char* folder) {
+  std::vector<int> numbers;
   std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc", error), end;
+  for (std::filesystem::directory_iterator entry(folder, error), end;
        entry != end; entry.increment(error)) {
-    if (pid_t pid = 0;
-        absl::SimpleAtoi(entry->path().filename().string(), &pid)) {
-      pids.push_back(pid);
+    if (int number = 0;
+        absl::SimpleAtoi(entry->path().filename().string(), &number)) {
+      numbers.push_back(number);
     }
   }
-  return pids;
+  return numbers;
 }
 
 }  // namespace muster::cluster

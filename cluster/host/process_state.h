@@ -17,6 +17,7 @@ struct ProcessState {
 
 ProcessState StateOfProcess(pid_t pid);
 
-std::vector<pid_t> AllProcesses();
+// The processes, threads or descriptors that a folder of /proc lists.
+std::vector<int> NumbersIn(const char* folder);
 
 }  // namespace muster::cluster

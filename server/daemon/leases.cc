@@ -6,10 +6,8 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <system_error>
 
-#include "absl/strings/numbers.h"
+#include "cluster/host/process_state.h"
 #include "proto/shm/local_channel.h"
 
 namespace muster::server {
@@ -35,13 +33,8 @@ void ShareProcessorsOf(pid_t holder) {
   }
   CPU_OR(&ours, &ours, &theirs);
   // Each thread has a set of its own, and gRPC's have started by now.
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc/self/task", error), end;
-       entry != end; entry.increment(error)) {
-    if (pid_t thread = 0;
-        absl::SimpleAtoi(entry->path().filename().string(), &thread)) {
-      sched_setaffinity(thread, sizeof(ours), &ours);
-    }
+  for (const pid_t thread : cluster::NumbersIn("/proc/self/task")) {
+    sched_setaffinity(thread, sizeof(ours), &ours);
   }
 }
 

@@ -6,11 +6,9 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <filesystem>
-#include <system_error>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "cluster/host/process_state.h"
 
 namespace muster::server {
 namespace {
@@ -36,16 +34,10 @@ std::optional<cluster::Address> RemoteAddressOf(int fd) {
 
 TcpActivity TcpActivity::Sample() {
   TcpActivity activity;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
-       entry != end; entry.increment(error)) {
-    int fd = -1;
+  for (const int fd : cluster::NumbersIn("/proc/self/fd")) {
     tcp_info info = {};
     socklen_t size = sizeof(info);
-    if (!absl::SimpleAtoi(entry->path().filename().string(), &fd) ||
-        getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) {
-      continue;
-    }
+    if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) continue;
     // A sandbox's kernel may leave the times at zero, which would hide a stall.
     const std::optional<cluster::Address> remote = RemoteAddressOf(fd);
     if (remote && info.tcpi_advmss != 0) {

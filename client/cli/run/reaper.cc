@@ -65,7 +65,7 @@ sigset_t StopSignals() {
 
 std::set<pid_t> ChildrenExcept(const std::set<pid_t>& spared) {
   std::set<pid_t> children;
-  for (const pid_t pid : cluster::AllProcesses()) {
+  for (const pid_t pid : cluster::NumbersIn("/proc")) {
     siginfo_t info;
     // Only for a child does waitid succeed.
     if (!spared.contains(pid) &&

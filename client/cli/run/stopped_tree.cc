@@ -14,7 +14,7 @@ StoppedTree::StoppedTree(pid_t root) : stopped_{root} {
   std::set<pid_t> tree = {root};
   for (size_t known = 0; known < tree.size();) {
     known = tree.size();
-    for (const pid_t pid : cluster::AllProcesses()) {
+    for (const pid_t pid : cluster::NumbersIn("/proc")) {
       if (tree.contains(pid)) continue;
       const cluster::ProcessState state = cluster::StateOfProcess(pid);
       if (!tree.contains(state.parent)) continue;
