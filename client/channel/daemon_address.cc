@@ -13,15 +13,16 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <chrono>
-#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "cluster/host/process_state.h"
+#include "cluster/host/socket_address.h"
 #include "cluster/security/certificate.h"
 #include "cluster/security/tls_probe.h"
 #include "collectives/base/status_macros.h"
@@ -62,45 +63,21 @@ std::unique_ptr<PrivateSocket> ConnectTcp(const addrinfo& address) {
   return connection;
 }
 
-using AddressList = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-// Null if the name does not resolve.
-AddressList LookUpTcp(const cluster::Address& address) {
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV,
-                          .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  getaddrinfo(address.HostToLookUp().c_str(),
-              absl::StrCat(address.port).c_str(), &hints, &found);
-  return {found, freeaddrinfo};
-}
-
-// One spelling for an IPv4 address, on either kind of socket.
-std::string Spell(const sockaddr* address, socklen_t size) {
-  std::array<char, NI_MAXHOST> host = {};
-  std::array<char, NI_MAXSERV> port = {};
-  getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
-              NI_NUMERICHOST | NI_NUMERICSERV);
-  return absl::StrCat(absl::StripPrefix(host.data(), "::ffff:"), " ",
-                      port.data());
-}
-
 // gRPC speaks TLS only on sockets of its own making, and does not say which
 // those are.
 std::vector<std::unique_ptr<PrivateSocket>> SocketsTo(
     const cluster::Address& address) {
-  std::set<std::string> peers;
-  const AddressList found = LookUpTcp(address);
+  std::vector<std::optional<cluster::Address>> peers;
+  const cluster::SocketAddresses found =
+      cluster::LookUpTcp({address.HostToLookUp(), address.port});
   for (const addrinfo* next = found.get(); next != nullptr;
        next = next->ai_next) {
-    peers.insert(Spell(next->ai_addr, next->ai_addrlen));
+    peers.push_back(cluster::ToAddress(next->ai_addr, next->ai_addrlen));
   }
   std::vector<std::unique_ptr<PrivateSocket>> sockets;
   for (const int fd : cluster::NumbersIn("/proc/self/fd")) {
-    sockaddr_in6 storage = {};
-    auto* peer = reinterpret_cast<sockaddr*>(&storage);
-    socklen_t size = sizeof(storage);
-    if (getpeername(fd, peer, &size) == 0 && peer->sa_family != AF_UNIX &&
-        peers.contains(Spell(peer, size))) {
+    const std::optional<cluster::Address> peer = cluster::RemoteAddressOf(fd);
+    if (peer && std::count(peers.begin(), peers.end(), peer) > 0) {
       sockets.push_back(std::make_unique<PrivateSocket>(
           [fd] { return proto::UniqueFd(fd); }));
       sockets.back()->Release();
@@ -174,7 +151,8 @@ DaemonAddress::Connection DaemonAddress::Connect() const {
   }
   std::unique_ptr<PrivateSocket> own;
   if (tcp) {
-    const AddressList found = LookUpTcp(*tcp);
+    const cluster::SocketAddresses found =
+        cluster::LookUpTcp({tcp->HostToLookUp(), tcp->port});
     for (const addrinfo* next = found.get(); next != nullptr && !own;
          next = next->ai_next)
       own = ConnectTcp(*next);

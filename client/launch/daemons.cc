@@ -19,6 +19,7 @@
 #include "absl/time/time.h"
 #include "client/launch/built_daemon.h"
 #include "cluster/file/cluster_file.h"
+#include "cluster/host/socket_address.h"
 #include "collectives/base/status_macros.h"
 
 namespace muster::client {
@@ -111,6 +112,16 @@ absl::StatusOr<ReservedPort> ReservedPort::Create() {
     return absl::ErrnoToStatus(errno, "Cannot find a free loopback port");
   }
   return ReservedPort{{"127.0.0.1", ntohs(bound.sin_port)}, std::move(fd)};
+}
+
+int TryToBind(const cluster::Address& address, int flags) {
+  const cluster::SocketAddresses found = cluster::LookUpTcp(address, flags);
+  if (!found) return EADDRNOTAVAIL;
+  const proto::UniqueFd fd(
+      socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  return bind(fd.get(), found->ai_addr, found->ai_addrlen) == 0 ? 0 : errno;
 }
 
 absl::StatusOr<std::unique_ptr<Daemons>> Daemons::Start(DaemonOptions options) {

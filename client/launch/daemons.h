@@ -50,6 +50,10 @@ struct ReservedPort {
   proto::UniqueFd socket;
 };
 
+// Binds as a daemon would, and lets go at once. Returns 0 or an errno. `flags`
+// are getaddrinfo's.
+int TryToBind(const cluster::Address& address, int flags = 0);
+
 // The path of musterd, as LocalClusterOptions describes it.
 std::string FindDaemon();
 // As Process::Start, with advice if there is no such program.

@@ -1,12 +1,10 @@
 #include "client/launch/host_daemon.h"
 
 #include <netdb.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <memory>
 #include <utility>
 #include <vector>
 
@@ -59,24 +57,9 @@ absl::StatusOr<cluster::Devices> FirstDevices(cluster::Devices devices,
 
 // Whether something on this host listens where the daemon of `address` would.
 bool IsPortTaken(const cluster::Address& address) {
-  const char* host = !address.IsLoopback()         ? "0.0.0.0"
-                     : address.host == "localhost" ? "127.0.0.1"
-                                                   : address.host.c_str();
-  const addrinfo hints = {.ai_flags = AI_NUMERICHOST,
-                          .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(host, absl::StrCat(address.port).c_str(), &hints, &found) !=
-      0) {
-    return false;
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found,
-                                                             freeaddrinfo);
-  const proto::UniqueFd fd(
-      socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const int on = 1;
-  setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  return bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 &&
-         errno == EADDRINUSE;
+  const std::string host =
+      address.IsLoopback() ? address.HostToLookUp() : "0.0.0.0";
+  return TryToBind({host, address.port}, AI_NUMERICHOST) == EADDRINUSE;
 }
 
 // Which worker of which cluster a daemon is.

@@ -15,8 +15,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cluster/host/socket_address.h"
 #include "cluster/spec/stall_clock.h"
-#include "collectives/base/status_macros.h"
 
 namespace muster::cluster {
 namespace {
@@ -26,23 +26,15 @@ constexpr absl::Duration kHeadStart = absl::Milliseconds(150);
 // How long the last address has, which allows for one lost packet.
 constexpr absl::Duration kLastChance = absl::Milliseconds(1500);
 
-using SocketAddresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-absl::StatusOr<SocketAddresses> AskSystem(const Address& address, int flags) {
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV | flags,
-                          .ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  const int error = getaddrinfo(
-      address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &first);
-  if (error == 0) return SocketAddresses(first, freeaddrinfo);
-  const bool unknown = error == EAI_NONAME || error == EAI_NODATA;
-  return absl::Status(
-      unknown ? absl::StatusCode::kNotFound : absl::StatusCode::kUnavailable,
-      absl::StrCat(address.host, " does not resolve: ", gai_strerror(error)));
-}
-
 absl::Status AppendIps(const Address& address, std::vector<Address>& ips) {
-  MUSTER_ASSIGN_OR_RETURN(const SocketAddresses found, AskSystem(address, 0));
+  int error = 0;
+  const SocketAddresses found = LookUpTcp(address, /*flags=*/0, &error);
+  if (!found) {
+    const bool unknown = error == EAI_NONAME || error == EAI_NODATA;
+    return absl::Status(
+        unknown ? absl::StatusCode::kNotFound : absl::StatusCode::kUnavailable,
+        absl::StrCat(address.host, " does not resolve: ", gai_strerror(error)));
+  }
   for (const addrinfo* next = found.get(); next != nullptr;
        next = next->ai_next) {
     std::array<char, NI_MAXHOST> text = {};
@@ -91,13 +83,13 @@ class ConnectionRace {
  private:
   void Start(const Address& ip) {
     pollfd& entrant = entrants_.emplace_back(pollfd{-1, POLLOUT, 0});
-    const absl::StatusOr<SocketAddresses> to = AskSystem(ip, AI_NUMERICHOST);
-    if (!to.ok()) return;
+    const SocketAddresses to = LookUpTcp(ip, AI_NUMERICHOST);
+    if (!to) return;
     entrant.fd =
-        socket((*to)->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+        socket(to->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (entrant.fd < 0) return;
     ++running_;
-    if (connect(entrant.fd, (*to)->ai_addr, (*to)->ai_addrlen) != 0 &&
+    if (connect(entrant.fd, to->ai_addr, to->ai_addrlen) != 0 &&
         errno != EINPROGRESS) {
       Finish(entrants_.size() - 1, errno);
     }
@@ -154,8 +146,7 @@ AddressSearch::AddressSearch(std::vector<Address> candidates,
   for (Address& candidate : candidates) {
     candidate.host = candidate.HostToLookUp();
   }
-  if (candidates.size() == 1 &&
-      AskSystem(candidates.front(), AI_NUMERICHOST).ok()) {
+  if (candidates.size() == 1 && LookUpTcp(candidates.front(), AI_NUMERICHOST)) {
     promise->set_value(SearchNow(candidates, {}));
     return;
   }

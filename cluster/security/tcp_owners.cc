@@ -11,10 +11,9 @@
 
 #include <cerrno>
 #include <cstring>
-#include <memory>
-#include <string>
 
 #include "absl/status/status.h"
+#include "cluster/host/socket_address.h"
 #include "collectives/base/status_macros.h"
 
 namespace muster::cluster {
@@ -107,14 +106,11 @@ absl::StatusOr<uid_t> TcpOwners::OfCaller(int connection) const {
 absl::StatusOr<std::vector<uid_t>> TcpOwners::OfListeners(
     const Address& address) const {
   if (netlink_ < 0) return absl::ErrnoToStatus(error_, kCannotAsk);
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* list = nullptr;
-  getaddrinfo(address.HostToLookUp().c_str(),
-              std::to_string(address.port).c_str(), &hints, &list);
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> release(list,
-                                                               freeaddrinfo);
+  const SocketAddresses list =
+      LookUpTcp({address.HostToLookUp(), address.port});
   std::vector<uid_t> owners;
-  for (const addrinfo* next = list; next != nullptr; next = next->ai_next) {
+  for (const addrinfo* next = list.get(); next != nullptr;
+       next = next->ai_next) {
     Endpoint listener = {};
     std::memcpy(&listener, next->ai_addr, next->ai_addrlen);
     // No connection comes from port 0.

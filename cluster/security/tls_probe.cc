@@ -13,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cluster/host/socket_address.h"
 #include "cluster/security/certificate.h"
 #include "cluster/security/openssl.h"
 #include "cluster/spec/stall_clock.h"
@@ -81,16 +82,11 @@ std::optional<Response> Handshake(int fd, absl::Time deadline) {
 }
 
 std::optional<Response> Knock(const Address& address) {
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV,
-                          .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(address.HostToLookUp().c_str(),
-                  absl::StrCat(address.port).c_str(), &hints, &found) != 0) {
-    return std::nullopt;
-  }
-  const absl::Cleanup release = [found] { freeaddrinfo(found); };
+  const SocketAddresses found =
+      LookUpTcp({address.HostToLookUp(), address.port});
   const absl::Time deadline = MonotonicNow() + kProbeTimeout;
-  for (const addrinfo* next = found; next != nullptr; next = next->ai_next) {
+  for (const addrinfo* next = found.get(); next != nullptr;
+       next = next->ai_next) {
     const int fd =
         socket(next->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0) continue;

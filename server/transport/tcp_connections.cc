@@ -1,15 +1,12 @@
 #include "server/transport/tcp_connections.h"
 
-#include <netdb.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <array>
 #include <iterator>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "cluster/host/socket_address.h"
 #include "server/transport/stream.h"
 
 namespace muster::server {
@@ -20,29 +17,14 @@ ino_t InodeOf(int socket) {
   return fstat(socket, &file) == 0 ? file.st_ino : 0;
 }
 
-// Nothing if the caller has reset the connection.
-std::optional<std::string> CallerOf(int socket) {
-  sockaddr_storage storage = {};
-  auto* address = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof(storage);
-  std::array<char, NI_MAXHOST> host = {};
-  std::array<char, NI_MAXSERV> port = {};
-  if (getpeername(socket, address, &size) != 0 ||
-      getnameinfo(address, size, host.data(), host.size(), port.data(),
-                  port.size(), NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
-    return std::nullopt;
-  }
-  return absl::StrCat(absl::StripPrefix(host.data(), "::ffff:"), ":",
-                      port.data());
-}
-
 }  // namespace
 
 bool TcpConnections::Add(int socket, const absl::Status& verdict) {
-  const std::optional<std::string> caller = CallerOf(socket);
-  if (!caller) return false;
+  const std::optional<cluster::Address> caller =
+      cluster::RemoteAddressOf(socket);
+  if (!caller) return false;  // It has reset the connection.
   const MutexLock lock(mutex_);
-  Entry& entry = entries_[*caller];
+  Entry& entry = entries_[absl::StrCat(caller->host, ":", caller->port)];
   // gRPC may still hold calls of a stranger who had this port a moment ago.
   if (verdict.ok() && !entry.connection.verdict.ok()) return false;
   entry = {{socket, InodeOf(socket), verdict}};

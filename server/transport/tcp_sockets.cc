@@ -7,12 +7,12 @@
 
 #include <cerrno>
 #include <cstring>
-#include <memory>
 #include <set>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "cluster/host/socket_address.h"
 
 namespace muster::server {
 namespace {
@@ -49,18 +49,14 @@ absl::StatusOr<std::vector<proto::UniqueFd>> ListenOnTcp(
     const proto::UniqueFd ipv6(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
     host = ipv6.valid() ? "::" : "0.0.0.0";
   }
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(host, std::to_string(address.port).c_str(),
-                                    &hints, &found)) {
-    return absl::UnavailableError(because(gai_strerror(error)));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found,
-                                                             freeaddrinfo);
+  int error = 0;
+  const cluster::SocketAddresses found =
+      cluster::LookUpTcp({host, address.port}, /*flags=*/0, &error);
+  if (!found) return absl::UnavailableError(because(gai_strerror(error)));
   std::vector<proto::UniqueFd> sockets;
   std::set<std::string> seen;  // A hosts file may list an address twice.
-  int error = 0;
-  for (const addrinfo* next = found; next != nullptr; next = next->ai_next) {
+  for (const addrinfo* next = found.get(); next != nullptr;
+       next = next->ai_next) {
     const auto* bytes = reinterpret_cast<const char*>(next->ai_addr);
     if (!seen.emplace(bytes, next->ai_addrlen).second) continue;
     proto::UniqueFd fd = OpenListener(*next, timeout_ms);

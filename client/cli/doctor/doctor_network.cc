@@ -1,15 +1,10 @@
 #include "client/cli/doctor/doctor_network.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <future>
 #include <map>
-#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -20,10 +15,10 @@
 #include "client/channel/worker_status.h"
 #include "client/cli/doctor/doctor_links.h"
 #include "client/cli/status/cluster_state.h"
+#include "client/launch/daemons.h"
 #include "cluster/host/address_search.h"
 #include "cluster/spec/stall_clock.h"
 #include "collectives/base/text.h"
-#include "proto/shm/unique_fd.h"
 
 namespace muster::cli {
 namespace {
@@ -143,26 +138,12 @@ void CheckNames(const cluster::Discovery& found,
   if (sound) findings.Pass("names", "every host's name resolves");
 }
 
-// Returns 0 or an errno.
-int TryToListen(const cluster::Address& address) {
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(address.IsLoopback() ? address.host.c_str() : "0.0.0.0",
-                  absl::StrCat(address.port).c_str(), &hints, &found) != 0) {
-    return EADDRNOTAVAIL;
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found,
-                                                             freeaddrinfo);
-  const proto::UniqueFd fd(socket(found->ai_family, SOCK_STREAM, 0));
-  const int on = 1;
-  setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  return bind(fd.get(), found->ai_addr, found->ai_addrlen) == 0 ? 0 : errno;
-}
-
 // Of the daemon that belongs on this host, and does not answer.
 void CheckOwnPort(const Target& target, Findings& findings) {
   const std::string port = absl::StrCat("port ", target.address.port);
-  if (const int error = TryToListen(target.address); error == 0) {
+  cluster::Address listen = target.address;
+  if (!listen.IsLoopback()) listen.host = "0.0.0.0";
+  if (const int error = client::TryToBind(listen); error == 0) {
     findings.Pass("port", absl::StrCat(port, " is free for ", target.task,
                                        ", which is not running"));
   } else if (error == EADDRINUSE) {
