@@ -92,20 +92,15 @@ absl::Status Replace(std::vector<PemFile> files) {
 }
 
 absl::StatusOr<cluster::KeyPair> MakeAuthority(const Path& folder) {
-  absl::StatusOr<cluster::KeyPair> authority =
-      cluster::CreateAuthority(absl::Now() + kAuthorityDays * kDay);
-  absl::Status status = authority.status();
-  if (status.ok()) status = MakeFolder(folder);
-  if (status.ok()) {
-    status =
-        Replace({{folder / kAuthorityKeyFile, authority->key, kSecret},
-                 {folder / cluster::kAuthorityFile, authority->certificate}});
-  }
-  if (status.ok()) {
-    status = Print(absl::StrCat(
-        Shown(folder), ": a new authority. Keep it here; no host needs it.\n"));
-  }
-  if (!status.ok()) return status;
+  MUSTER_ASSIGN_OR_RETURN(
+      cluster::KeyPair authority,
+      cluster::CreateAuthority(absl::Now() + kAuthorityDays * kDay));
+  MUSTER_RETURN_IF_ERROR(MakeFolder(folder));
+  MUSTER_RETURN_IF_ERROR(
+      Replace({{folder / kAuthorityKeyFile, authority.key, kSecret},
+               {folder / cluster::kAuthorityFile, authority.certificate}}));
+  MUSTER_RETURN_IF_ERROR(Print(absl::StrCat(
+      Shown(folder), ": a new authority. Keep it here; no host needs it.\n")));
   return authority;
 }
 
@@ -138,21 +133,18 @@ absl::Status Issue(const cluster::KeyPair& authority, const Path& folder,
   MUSTER_ASSIGN_OR_RETURN(
       const cluster::KeyPair issued,
       cluster::IssueCertificate(authority, folder.filename(), expiry));
-  absl::Status status = cluster::VerifyCertificate(
+  const absl::Status status = cluster::VerifyCertificate(
       issued.certificate, authority.certificate, cluster::TlsRole::kServer);
   if (!status.ok()) {
     return absl::FailedPreconditionError(
         absl::StrCat("The new certificate would be refused, since it ",
                      status.message(), ". Start again in an empty folder."));
   }
-  status = MakeFolder(folder);
-  if (status.ok()) {
-    status =
-        Replace({{folder / cluster::kAuthorityFile, authority.certificate},
-                 {folder / cluster::kKeyFile, issued.key, kSecret},
-                 {folder / cluster::kCertificateFile, issued.certificate}});
-  }
-  if (!status.ok()) return status;
+  MUSTER_RETURN_IF_ERROR(MakeFolder(folder));
+  MUSTER_RETURN_IF_ERROR(
+      Replace({{folder / cluster::kAuthorityFile, authority.certificate},
+               {folder / cluster::kKeyFile, issued.key, kSecret},
+               {folder / cluster::kCertificateFile, issued.certificate}}));
   return Print(absl::StrCat(
       Shown(folder), ": valid until ",
       absl::FormatTime("%F", expiry, absl::UTCTimeZone()),

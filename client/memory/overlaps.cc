@@ -95,15 +95,13 @@ absl::StatusOr<Overlaps> FindOverlaps(absl::Span<const TensorView> inputs,
     if (!input.status().ok()) return input.status();
   }
   Overlaps overlaps;
-  absl::Status status;
   if (flow != Flow::kUnchanged) {
-    status = FindWrites(inputs, outputs, overlaps);
+    MUSTER_RETURN_IF_ERROR(FindWrites(inputs, outputs, overlaps));
   } else if (AreSameViews(inputs, outputs)) {
     overlaps.keeps_input = true;
   } else {
-    status = FindWritesBesideKept(inputs, outputs, overlaps);
+    MUSTER_RETURN_IF_ERROR(FindWritesBesideKept(inputs, outputs, overlaps));
   }
-  if (!status.ok()) return status;
   if (flow != Flow::kUnread)
     FindReads(inputs, outputs, flow == Flow::kElementwise, overlaps);
   return overlaps;

@@ -111,22 +111,19 @@ class AxisSum final : public Adapter {
       // A flexible input may have taken the others' dtype and shape.
       if (outputs[i].dtype() != terms_[i].kernel->accumulator)
         terms_[i].kernel = collectives::FindKernel(outputs[i].dtype(), op_);
-      absl::StatusOr<Tensor> result =
-          Narrow(*terms_[i].kernel, outputs[i], lengths[i]);
-      if (!result.ok()) return result.status();
-      const Tensor shaped(result->mutable_data(), result->dtype(),
-                          terms_[i].WithoutAxis(result->shape()), Strides(),
-                          std::make_shared<Tensor>(*result));
-      if (outputs_.empty()) {
-        result = terms_[i].gpu ? collectives::CloneNow(shaped, terms_[i].gpu)
-                               : shaped;
-        if (!result.ok()) return result.status();
-      } else if (absl::Status status =
-                     collectives::CopyNow(shaped, outputs_[i]);
-                 !status.ok()) {
-        return status;
+      MUSTER_ASSIGN_OR_RETURN(
+          const Tensor sum, Narrow(*terms_[i].kernel, outputs[i], lengths[i]));
+      Tensor result(sum.mutable_data(), sum.dtype(),
+                    terms_[i].WithoutAxis(sum.shape()), Strides(),
+                    std::make_shared<Tensor>(sum));
+      if (!outputs_.empty()) {
+        MUSTER_RETURN_IF_ERROR(collectives::CopyNow(result, outputs_[i]));
+        result = outputs_[i];
+      } else if (terms_[i].gpu) {
+        MUSTER_ASSIGN_OR_RETURN(result,
+                                collectives::CloneNow(result, terms_[i].gpu));
       }
-      results_.push_back(outputs_.empty() ? *result : outputs_[i]);
+      results_.push_back(result);
     }
     return absl::OkStatus();
   }

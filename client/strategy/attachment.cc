@@ -166,22 +166,19 @@ class Attacher {
   absl::Status StartDaemon() {
     if (!options_.address.empty()) return absl::OkStatus();
     if (multi_worker()) {
-      MUSTER_ASSIGN_OR_RETURN(
-          const std::optional<HostDaemon> host,
-          JoinHostDaemon(cluster::Environment::OfThisProcess(),
-                         *options_.timeout));
-      if (const std::optional<HostDaemon>& daemon = host) {
-        options_.address = daemon->address;
-        host_ = daemon;
+      const auto environment = cluster::Environment::OfThisProcess();
+      MUSTER_ASSIGN_OR_RETURN(host_,
+                              JoinHostDaemon(environment, *options_.timeout));
+      if (host_) {
+        options_.address = host_->address;
         chose_devices_ = !options_.devices.empty();
-        if (!chose_devices_ && !daemon->device.empty()) {
-          options_.devices = {daemon->device};
+        if (!chose_devices_ && !host_->device.empty()) {
+          options_.devices = {host_->device};
         }
         return absl::OkStatus();
       }
-      MUSTER_ASSIGN_OR_RETURN(
-          const std::string device,
-          LoneDevice(cluster::Environment::OfThisProcess()));
+      MUSTER_ASSIGN_OR_RETURN(const std::string device,
+                              LoneDevice(environment));
       if (options_.devices.empty()) options_.devices = {device};
     }
     if (options_.devices.empty()) options_.devices = {"cpu:0"};

@@ -77,18 +77,14 @@ absl::StatusOr<Discovery> ReadWithFile(const std::string& path,
                                        const Environment& environment) {
   MUSTER_ASSIGN_OR_RETURN(const std::string bytes,
                           ReadSmallFile(path, "cluster file"));
-  absl::StatusOr<Discovery> found = Discovery{.source = path};
-  absl::StatusOr<ClusterSpec> spec;
+  Discovery found = {.source = path};
   if (source != nullptr && HoldsOnlySettings(bytes)) {
-    found = ReadSource(*source, environment);
-    if (!found.ok()) return found;
-    spec = ParseSettings(bytes, path, found->spec);
+    MUSTER_ASSIGN_OR_RETURN(found, ReadSource(*source, environment));
+    MUSTER_ASSIGN_OR_RETURN(found.spec, ParseSettings(bytes, path, found.spec));
   } else {
-    spec = ParseClusterFile(bytes, path);
+    MUSTER_ASSIGN_OR_RETURN(found.spec, ParseClusterFile(bytes, path));
   }
-  if (!spec.ok()) return spec.status();
-  found->spec = *std::move(spec);
-  AnchorPaths(path, found->spec.security);
+  AnchorPaths(path, found.spec.security);
   return found;
 }
 
