@@ -323,29 +323,28 @@ absl::StatusOr<HostDaemon> JoinGivenJob(
     absl::StrAppend(&names, name, ",");
   }
   environment.Set(cluster::kGivenVariables, names);
-  absl::StatusOr<cluster::Discovery> found = cluster::Discover(environment);
-  if (!found.ok()) return found.status();
+  MUSTER_ASSIGN_OR_RETURN(cluster::Discovery found,
+                          cluster::Discover(environment));
   // The caller's token is for a job whose user has not chosen one.
   if (variables.contains("MUSTER_TOKEN") &&
-      !found->spec.security.token_file.empty()) {
+      !found.spec.security.token_file.empty()) {
     environment.Set("MUSTER_TOKEN", "");
   }
-  if (is_extra && !found->launch) {
+  if (is_extra && !found.launch) {
     MUSTER_ASSIGN_OR_RETURN(
         const cluster::Security security,
-        cluster::ChooseSecurity(environment, found->spec.security));
+        cluster::ChooseSecurity(environment, found.spec.security));
     environment.Override("MUSTER_TLS_DIR", security.tls_dir);
     environment.Override("MUSTER_TOKEN_FILE", security.token_file);
     environment.Set("MUSTER_CLUSTER", "");
-    found = cluster::Discover(environment);
-    if (!found.ok()) return found.status();
+    MUSTER_ASSIGN_OR_RETURN(found, cluster::Discover(environment));
   }
-  if (found->source == cluster::kDefaultSource) {
+  if (found.source == cluster::kDefaultSource) {
     return absl::InvalidArgumentError(
         "The variables describe no job. It takes RANK, WORLD_SIZE, LOCAL_RANK "
         "and LOCAL_WORLD_SIZE.");
   }
-  return Joiner(environment, *std::move(found)).Join(timeout);
+  return Joiner(environment, std::move(found)).Join(timeout);
 }
 
 void WarnIfAlone(const cluster::Environment& environment, int size) {

@@ -46,17 +46,15 @@ absl::Status CheckShapes(const IndexedSlices& slices) {
 
 // A copy as int64, so that the caller cannot change them once they are checked.
 absl::StatusOr<Tensor> CheckedIndices(const IndexedSlices& slices) {
-  absl::StatusOr<Tensor> indices = Tensor::CopyOf(slices.indices);
-  if (indices.ok() && indices->dtype() == DType::kInt32) {
-    const Tensor narrow = *indices;
-    indices = Tensor::Empty(narrow.shape(), DType::kInt64);
-    if (indices.ok()) {
-      std::copy_n(narrow.values<int32_t>().begin(), narrow.num_elements(),
-                  indices->mutable_values<int64_t>().begin());
-    }
+  MUSTER_ASSIGN_OR_RETURN(Tensor indices, Tensor::CopyOf(slices.indices));
+  if (indices.dtype() == DType::kInt32) {
+    const Tensor narrow = indices;
+    MUSTER_ASSIGN_OR_RETURN(indices,
+                            Tensor::Empty(narrow.shape(), DType::kInt64));
+    std::copy_n(narrow.values<int32_t>().begin(), narrow.num_elements(),
+                indices.mutable_values<int64_t>().begin());
   }
-  if (!indices.ok()) return indices;
-  for (const int64_t index : indices->values<int64_t>()) {
+  for (const int64_t index : indices.values<int64_t>()) {
     if (index < 0 || index >= slices.dense_shape[0]) {
       return Invalid("the index ", index,
                      " is out of range for the dense shape [",

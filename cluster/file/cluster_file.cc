@@ -242,10 +242,9 @@ bool HoldsOnlySettings(absl::string_view bytes) {
 absl::StatusOr<ClusterSpec> ParseSettings(absl::string_view bytes,
                                           absl::string_view origin,
                                           ClusterSpec spec) {
-  const absl::StatusOr<Node> root = ParseDocument(bytes, origin);
-  MUSTER_RETURN_IF_ERROR(root.ok() ? root->CheckKeys("key", kKeys)
-                                   : root.status());
-  return ReadSettings(*root, std::move(spec));
+  MUSTER_ASSIGN_OR_RETURN(const Node root, ParseDocument(bytes, origin));
+  MUSTER_RETURN_IF_ERROR(root.CheckKeys("key", kKeys));
+  return ReadSettings(root, std::move(spec));
 }
 
 void AnchorPaths(const std::string& path, Security& security) {
