@@ -149,27 +149,23 @@ absl::Status Daemon::Start() {
 }
 
 RpcServer::Handlers Daemon::MakeHandlers() {
-  return {
-      .session = [this](Stream stream) { AcceptSession(std::move(stream)); },
-      .link =
-          [this](Stream stream) {
-            if (mesh_) return mesh_->Accept(std::move(stream));
-            stream.Finish(NotHere("This daemon is no worker."));
-          },
-      .registration =
-          [this](Stream stream) {
-            if (resolver_) return resolver_->Accept(std::move(stream));
-            stream.Finish(NotHere("This daemon is no resolver."));
-          },
-      .enrollment =
-          [this](Stream stream) {
-            if (bootstrap_) return bootstrap_->Accept(std::move(stream));
-            stream.Finish(NotTheFirstDaemon());
-          },
-      .status =
-          [this](const v1::StatusRequest& request, StatusRelay::Reply reply) {
-            AnswerStatus(request, std::move(reply));
-          }};
+  return {.session = std::bind_front(&Daemon::AcceptSession, this),
+          .link =
+              [this](Stream stream) {
+                if (mesh_) return mesh_->Accept(std::move(stream));
+                stream.Finish(NotHere("This daemon is no worker."));
+              },
+          .registration =
+              [this](Stream stream) {
+                if (resolver_) return resolver_->Accept(std::move(stream));
+                stream.Finish(NotHere("This daemon is no resolver."));
+              },
+          .enrollment =
+              [this](Stream stream) {
+                if (bootstrap_) return bootstrap_->Accept(std::move(stream));
+                stream.Finish(NotTheFirstDaemon());
+              },
+          .status = std::bind_front(&Daemon::AnswerStatus, this)};
 }
 
 // The error for a call to a part that this daemon does not have, or not yet.

@@ -1,5 +1,6 @@
 #include "server/peer/mesh.h"
 
+#include <functional>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -38,10 +39,7 @@ Mesh::Mesh(EventLoop& loop, const Identity& self, Routes routes,
       resolver_(loop, self_.spec,
                 {self_.index, kResolverIndex, self_.incarnation},
                 ResolverEvents()),
-      acceptor_(self_.spec, self_.index,
-                [this](const Hello& hello, Stream& stream) {
-                  return Admit(hello, stream);
-                }) {}
+      acceptor_(self_.spec, self_.index, std::bind_front(&Mesh::Admit, this)) {}
 
 Mesh::~Mesh() = default;
 

@@ -1,5 +1,6 @@
 #include "server/peer/resolver_host.h"
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -15,9 +16,7 @@ ResolverHost::ResolverHost(EventLoop& loop, const cluster::ClusterSpec& spec,
       resolver_(spec, incarnation, *this),
       contacts_(static_cast<int>(spec.workers.size())),
       acceptor_(spec, kResolverIndex,
-                [this](const Hello& hello, Stream& stream) {
-                  return Admit(hello, stream);
-                }) {
+                std::bind_front(&ResolverHost::Admit, this)) {
   for (int worker = 0; std::cmp_less(worker, spec.workers.size()); ++worker) {
     links_.emplace_back(loop, spec, Hello{kResolverIndex, worker, incarnation},
                         EventsOf(worker));
