@@ -13,11 +13,13 @@
 #include "absl/strings/strip.h"
 #include "cluster/spec/diagnostic.h"
 #include "cluster/spec/spec.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/status_macros.h"
 
 namespace muster::cluster {
 namespace {
 
+using collectives::Invalid;
 using Names = std::vector<std::string>;
 
 constexpr size_t kMaxNameLength = 253;
@@ -25,8 +27,8 @@ constexpr size_t kMaxDigits = 18;
 constexpr char kSeparators[] = ", \t\r\n";
 
 absl::Status TooManyHosts() {
-  return absl::InvalidArgumentError(absl::StrCat(
-      "names more than ", kMaxWorkers, " hosts, the limit for a cluster"));
+  return Invalid("names more than ", kMaxWorkers,
+                 " hosts, the limit for a cluster");
 }
 
 std::optional<int64_t> ParseDigits(absl::string_view text) {
@@ -49,14 +51,12 @@ absl::StatusOr<Names> ExpandRanges(absl::string_view ranges) {
     const std::optional<int64_t> last =
         dash == range.npos ? first : ParseDigits(range.substr(dash + 1));
     if (!first || !last) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("has ", Quoted(range),
-                       " in brackets, where a number or a range such as 1-4 "
-                       "belongs"));
+      return Invalid("has ", Quoted(range),
+                     " in brackets, where a number or a range such as 1-4 "
+                     "belongs");
     }
     if (*last < *first) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "has the range ", Quoted(range), ", which runs backwards"));
+      return Invalid("has the range ", Quoted(range), ", which runs backwards");
     }
     if (*last - *first + std::ssize(numbers) >= kMaxWorkers) {
       return TooManyHosts();
@@ -81,7 +81,7 @@ absl::StatusOr<Names> TakePart(absl::string_view& rest) {
   const absl::string_view part = rest.substr(0, end);
   rest.remove_prefix(end);
   if (absl::ConsumePrefix(&rest, "]") != bracketed) {
-    return absl::InvalidArgumentError("has a bracket without its partner");
+    return Invalid("has a bracket without its partner");
   }
   if (bracketed) return ExpandRanges(part);
   return Names{std::string(part)};
@@ -103,8 +103,8 @@ absl::StatusOr<Names> TakeItem(absl::string_view& rest) {
                       ? names[i / endings.size()] + endings[i % endings.size()]
                       : names[i % names.size()] + endings[i / names.size()];
       if (longer[i].size() > kMaxNameLength) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "has a name of more than ", kMaxNameLength, " characters"));
+        return Invalid("has a name of more than ", kMaxNameLength,
+                       " characters");
       }
     }
     names = std::move(longer);
@@ -113,8 +113,7 @@ absl::StatusOr<Names> TakeItem(absl::string_view& rest) {
 }
 
 absl::Status About(absl::string_view list, const absl::Status& error) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(Quoted(list), " ", error.message()));
+  return Invalid(Quoted(list), " ", error.message());
 }
 
 }  // namespace
@@ -131,7 +130,7 @@ absl::StatusOr<Names> ExpandHostList(absl::string_view list) {
     if (hosts.size() > kMaxWorkers) return About(list, TooManyHosts());
   }
   if (hosts.empty()) {
-    return About(list, absl::InvalidArgumentError("names no host"));
+    return About(list, Invalid("names no host"));
   }
   return hosts;
 }
@@ -147,13 +146,11 @@ absl::StatusOr<std::vector<int>> ExpandTaskCounts(absl::string_view list) {
     }
     const std::optional<int64_t> tasks = ParseDigits(item);
     if (tasks.value_or(0) < 1 || hosts.value_or(0) < 1) {
-      return About(list, absl::InvalidArgumentError(
-                             "is not a list of counts, such as 4(x2),1"));
+      return About(list, Invalid("is not a list of counts, such as 4(x2),1"));
     }
     if (*tasks > kMaxDevicesPerWorker) {
-      return About(list, absl::InvalidArgumentError(absl::StrCat(
-                             "puts more than ", kMaxDevicesPerWorker,
-                             " tasks on a host, the limit for a worker")));
+      return About(list, Invalid("puts more than ", kMaxDevicesPerWorker,
+                                 " tasks on a host, the limit for a worker"));
     }
     if (*hosts + std::ssize(counts) > kMaxWorkers) {
       return About(list, TooManyHosts());
