@@ -96,6 +96,11 @@ void PrepareProcess() {
   // gRPC would log every failed handshake, of which the daemon gives the cause
   // once, and a current one every connection that a peer closes.
   setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
+  // These would overrule the daemon: a blocking communicator stops its event
+  // loop, and a fixed id would serve every group. The first also beats
+  // nccl.conf.
+  setenv("NCCL_COMM_BLOCKING", "0", /*replace=*/1);
+  unsetenv("NCCL_COMM_ID");
   // Distributions build it in, and it would slow each of gRPC's many locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // gRPC allocates its receive buffers afresh. By default glibc would hand them

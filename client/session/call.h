@@ -117,6 +117,8 @@ class Call {
   absl::Status WriteWholeOutput(const std::string& data) const;
   // Gives the caller all that a call that has succeeded owes it.
   absl::Status Complete();
+  // As TensorRoute::Abandon.
+  bool Abandon() { return route_->Abandon(); }
   // After any end: lets go of all but the results.
   void ReleaseMemory();
 

@@ -10,6 +10,21 @@
 #include "collectives/base/text.h"
 
 namespace muster::client {
+namespace {
+
+// The error of a call that its daemon may not have stopped working on.
+absl::Status Abandon(Call& call, const absl::Status& error) {
+  if (!call.Abandon()) return error;
+  return collectives::Fault(
+      error.code(),
+      absl::StrCat(error.message(),
+                   "\n  The daemon's work on the GPU has not stopped, and may "
+                   "still write to this call's outputs that are from Empty. "
+                   "Do not use them again."),
+      RanksAtFault(error));
+}
+
+}  // namespace
 
 void CallTable::OnJoined(const v1::Joined& joined) {
   position_ = {joined.rank(), joined.size(), joined.epoch(),
@@ -126,8 +141,10 @@ void CallTable::OnReply(const v1::Reply& reply) {
 void CallTable::OnLost() {
   connection_.mutex.AssertHeld();
   for (const auto& [id, call] : std::exchange(calls_, {})) {
-    Finish(*call, call->subgroup ? ErrorOf(call->subgroup.get())
-                                 : connection_.error());
+    const absl::Status error =
+        call->subgroup ? ErrorOf(call->subgroup.get()) : connection_.error();
+    Finish(*call,
+           connection_.daemon_may_wake() ? Abandon(*call, error) : error);
   }
 }
 
@@ -181,7 +198,9 @@ void CallTable::OnDone(const v1::Done& done, const std::string& data) {
     if (call.status.ok()) GiveUpIf(call.WriteWholeOutput(data), call);
   }
   if (!done.has_error() && call.status.ok()) GiveUpIf(call.Complete(), call);
-  Finish(call, done.has_error() ? Decode(done.error()) : call.status);
+  const absl::Status status =
+      done.has_error() ? Decode(done.error()) : call.status;
+  Finish(call, done.still_running() ? Abandon(call, status) : status);
 }
 
 Call* CallTable::FindLive(uint64_t id) const {

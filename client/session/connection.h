@@ -84,6 +84,10 @@ class Connection {
   // For the Shared that answers a request. Returns its handle.
   absl::StatusOr<std::string> AwaitShared(uint64_t id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // For one that has come by now, or never will.
+  void ForgetShared(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    shared_.erase(id);
+  }
   // For a condition that another thread makes true, and then calls Notify for.
   void AwaitWithoutReading(absl::FunctionRef<bool()> condition)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {

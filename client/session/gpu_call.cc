@@ -1,17 +1,16 @@
 #include "client/session/gpu_call.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "cluster/spec/stall_clock.h"
+#include "absl/memory/memory.h"
+#include "client/memory/footprint.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/tensor/shape.h"
 #include "collectives/tensor/tensor_copy.h"
 
 namespace muster::client {
 namespace {
-
-// Below this, a copy costs less than having the daemon open a handle.
-constexpr int64_t kLeastExportedBytes = int64_t{64} << 10;
 
 // As cudaMalloc aligns.
 int64_t AlignedForGpu(int64_t offset) { return (offset + 255) / 256 * 256; }
@@ -35,70 +34,66 @@ GpuCall::GpuCall(GpuMemoryClient& client, absl::Span<const TensorView> inputs,
   std::for_each(outputs.begin(), outputs.end(), note_stream);
 }
 
-absl::Status GpuCall::Stage(const CallTensors& tensors) {
-  Mutex& mutex = client_.connection().mutex;
-  const MutexLock lock(mutex);
-  PlaceAll(tensors);
-  absl::Status status = TakeResources();
-  if (status.ok()) {
-    const MutexUnlock unlock(mutex);  // It may wait for room on a stream.
-    status = EnqueueInputs();
-  }
-  if (!status.ok()) Release();
-  return status;
+absl::StatusOr<std::unique_ptr<GpuCall>> GpuCall::Begin(
+    GpuMemoryClient& client, absl::Span<const TensorView> inputs, bool reads,
+    absl::Span<const Tensor> outputs, absl::Span<const size_t> overwritten) {
+  auto call = absl::WrapUnique(new GpuCall(client, inputs, outputs));
+  const MutexLock lock(client.connection().mutex);
+  call->PlaceAll(reads ? inputs : inputs.first(0), outputs, overwritten);
+  if (call->staging_bytes_ == 0) return call;
+  MUSTER_ASSIGN_OR_RETURN(GpuMemoryClient::Buffer staging,
+                          client.TakeStaging(call->staging_bytes_));
+  call->staging_ = staging.get();
+  call->resources_.staging.push_back(std::move(staging));
+  return call;
 }
 
-void GpuCall::PlaceAll(const CallTensors& tensors) {
-  const absl::Span<const TensorView> inputs = tensors.inputs.views();
-  const std::vector<size_t>& overwritten = tensors.overwritten;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].num_bytes() == 0) continue;
-    inputs_.push_back(
-        Place(inputs[i],
-              std::binary_search(overwritten.begin(), overwritten.end(), i)));
-  }
+void GpuCall::PlaceAll(absl::Span<const TensorView> inputs,
+                       absl::Span<const Tensor> outputs,
+                       absl::Span<const size_t> overwritten) {
+  const auto is_overwritten = [overwritten](size_t input) {
+    return std::binary_search(overwritten.begin(), overwritten.end(), input);
+  };
+  for (size_t i = 0; i < inputs.size(); ++i)
+    inputs_.push_back(Place(inputs[i], is_overwritten(i)));
   staging_bytes_ = AlignedForGpu(staging_bytes_);
-  for (const Tensor& output : tensors.outputs.views()) {
-    if (output.num_bytes() > 0)
-      outputs_.push_back(Place(output, /*must_stage=*/false));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const bool in_place = i < inputs.size() && !is_overwritten(i) &&
+                          IsSameView(inputs[i], outputs[i]);
+    outputs_.push_back(in_place ? inputs_[i]
+                                : Place(outputs[i], /*must_stage=*/false));
+  }
+  for (std::vector<Piece>* pieces : {&inputs_, &outputs_}) {
+    std::erase_if(*pieces, [](const Piece& piece) {
+      return piece.view.num_bytes() == 0;
+    });
   }
 }
 
 GpuCall::Piece GpuCall::Place(const TensorView& view, bool must_stage) {
   const collectives::Address address = collectives::AddressOf(view.data());
   const int64_t bytes = view.num_bytes();
-  if (!must_stage && view.contiguous()) {
-    if (const std::optional<GpuIpcCache::DaemonBuffer> buffer =
-            cache_.FindDaemonBuffer(address, bytes)) {
-      return {.view = view,
-              .buffer = buffer->id,
-              .offset = static_cast<int64_t>(address - buffer->base)};
-    }
-    if (const auto exported = bytes < kLeastExportedBytes
-                                  ? std::nullopt
-                                  : cache_.TryExport(address, bytes)) {
-      return {
-          .view = view,
-          .exported = exported,
-          .offset = static_cast<int64_t>(address - exported->allocation.base)};
-    }
+  if (const std::optional<GpuIpcCache::DaemonBuffer> buffer =
+          cache_.FindDaemonBuffer(address, bytes);
+      buffer && !must_stage && view.contiguous()) {
+    return {view, buffer->id, static_cast<int64_t>(address - buffer->base)};
   }
-  return {.view = view,
-          .offset = std::exchange(staging_bytes_, staging_bytes_ + bytes)};
+  return {view, std::nullopt,
+          std::exchange(staging_bytes_, staging_bytes_ + bytes)};
 }
 
-absl::Status GpuCall::TakeResources() {
-  MUSTER_ASSIGN_OR_RETURN(resources_.staging,
-                          client_.TakeStaging(staging_bytes_));
+absl::Status GpuCall::Stage(const CallTensors& /*tensors*/) {
   while (resources_.events.size() < streams_.size()) {
+    const MutexLock lock(client_.connection().mutex);
     MUSTER_ASSIGN_OR_RETURN(const GpuIpcCache::Event event, cache_.TakeEvent());
     resources_.events.push_back(event);
   }
-  return absl::OkStatus();
+  return EnqueueInputs();  // Without the lock, as it may wait for room on a
+                           // stream.
 }
 
 Tensor GpuCall::StagedCopyOf(const Piece& piece) const {
-  return {collectives::PointerTo(resources_.staging->base + piece.offset),
+  return {collectives::PointerTo(staging_->base + piece.offset),
           piece.view.dtype(), piece.view.shape()};
 }
 
@@ -107,7 +102,7 @@ Tensor GpuCall::StagedCopyOf(const Piece& piece) const {
 absl::Status GpuCall::EnqueueInputs() {
   absl::Status status;
   for (const Piece& input : inputs_) {
-    if (!input.staged() || !status.ok()) continue;
+    if (input.buffer || !status.ok()) continue;
     status =
         EnqueueCopy(cuda_, input.view, StagedCopyOf(input), *input.view.gpu());
   }
@@ -128,13 +123,9 @@ void GpuCall::Send(const CallTensors& /*tensors*/, int64_t /*inline_bytes*/,
   client_.connection().Send(request);
 }
 
-void GpuCall::Describe(const Piece& piece, v1::GpuPiece& message) {
-  message.set_buffer(
-      piece.exported ? cache_.Share(*piece.exported, cluster::MonotonicNow())
-      : piece.buffer ? *piece.buffer
-                     : resources_.staging->id);
-  message.set_offset(piece.offset +
-                     (piece.staged() ? resources_.staging->offset : 0));
+void GpuCall::Describe(const Piece& piece, v1::GpuPiece& message) const {
+  message.set_buffer(piece.buffer ? *piece.buffer : staging_->id);
+  message.set_offset(piece.offset + (piece.buffer ? 0 : staging_->offset));
   message.set_size(piece.view.num_bytes());
 }
 
@@ -142,58 +133,67 @@ void GpuCall::Describe(const Piece& piece, v1::GpuPiece& message) {
 absl::Status GpuCall::AddOutputs(const v1::Outcome& outcome, uint64_t call,
                                  CallTensors& tensors) {
   std::vector<collectives::TensorSpec> specs;
+  std::vector<collectives::Region> regions;
   int64_t end = 0;
   for (const v1::TensorSpec& spec : outcome.outputs()) {
     specs.push_back({static_cast<DType>(spec.dtype()),
                      {spec.shape().begin(), spec.shape().end()}});
     MUSTER_ASSIGN_OR_RETURN(const int64_t bytes, CheckedBytes(specs.back()));
-    result_regions_.push_back({AlignedForGpu(end), bytes});
+    regions.push_back({AlignedForGpu(end), bytes});
     end = AlignedForGpu(end) + bytes;
   }
   MUSTER_ASSIGN_OR_RETURN(results_,
                           Tensor::Empty({end}, DType::kUInt8, Gpu{gpu_}));
   const auto owner = std::make_shared<const Tensor>(results_);
   for (size_t i = 0; i < specs.size(); ++i) {
-    const Tensor result(results_.mutable_data() + result_regions_[i].offset,
+    const Tensor result(results_.mutable_data() + regions[i].offset,
                         specs[i].dtype, specs[i].shape, {}, owner);
     tensors.outputs.Add(result.On(places_.Of(i, specs.size())));
   }
-  return AnnounceResults(call);
+  if (end > 0) AnnounceResults(call, regions);
+  return absl::OkStatus();
 }
 
-// It is unshared at once, so that the daemon unmaps it when the call ends.
-absl::Status GpuCall::AnnounceResults(uint64_t call) {
-  if (results_.num_bytes() == 0) return absl::OkStatus();
-  const std::optional<GpuIpcCache::Export> memory = cache_.TryExport(
-      collectives::AddressOf(results_.data()), results_.num_bytes());
-  if (!memory)
-    return absl::InternalError("CUDA gives no IPC handle for the result");
-  const uint64_t buffer = cache_.Share(*memory, cluster::MonotonicNow());
+// The thread that reads replies cannot wait for one, so new staging memory is
+// named before it is known to exist.
+void GpuCall::AnnounceResults(uint64_t call,
+                              absl::Span<const collectives::Region> regions) {
   v1::Request request;
-  request.mutable_destination()->set_call(call);
-  for (const collectives::Region& region : result_regions_) {
+  v1::Destination& destination = *request.mutable_destination();
+  destination.set_call(call);
+  GpuIpcCache::DaemonBuffer place;
+  if (GpuMemoryClient::Buffer idle = cache_.TakeStaging(results_.num_bytes())) {
+    place = *idle;
+    result_staging_ = resources_.staging.emplace_back(std::move(idle)).get();
+  } else {
+    unmapped_ = *destination.mutable_allocate() =
+        client_.RequestStaging(results_.num_bytes());
+    place.id = unmapped_->buffer();
+  }
+  for (const collectives::Region& region : regions) {
     if (region.run == 0) continue;
-    v1::GpuPiece& piece = *request.mutable_destination()->add_gpu_output();
-    piece.set_buffer(buffer);
-    piece.set_offset(region.offset);
+    v1::GpuPiece& piece = *destination.add_gpu_output();
+    piece.set_buffer(place.id);
+    piece.set_offset(place.offset + region.offset);
     piece.set_size(region.run);
   }
   client_.connection().mutex.AssertHeld();
   client_.connection().Send(request);
-  cache_.Unshare(*memory);
-  return absl::OkStatus();
 }
 
 // Not on the outputs' own streams, where the program may have put more work
 // since the call.
 absl::Status GpuCall::Complete(CallTensors& tensors) {
-  if (tensors.keeps_input || std::none_of(outputs_.begin(), outputs_.end(),
-                                          std::mem_fn(&Piece::staged)))
+  const auto is_staged = [](const Piece& piece) { return !piece.buffer; };
+  const bool has_results = result_staging_ != nullptr || unmapped_;
+  if (tensors.keeps_input ||
+      (!has_results &&
+       std::none_of(outputs_.begin(), outputs_.end(), is_staged)))
     return absl::OkStatus();
   MUSTER_ASSIGN_OR_RETURN(const Gpu stream, cuda_.CopyStream(gpu_));
-  absl::Status status;
+  absl::Status status = has_results ? EnqueueResults(stream) : absl::OkStatus();
   for (const Piece& output : outputs_) {
-    if (!output.staged()) continue;
+    if (!is_staged(output)) continue;
     const TensorView& view = output.view;
     const Tensor target(const_cast<std::byte*>(view.data()), view.dtype(),
                         view.shape(), view.strides());
@@ -201,6 +201,38 @@ absl::Status GpuCall::Complete(CallTensors& tensors) {
   }
   status.Update(cuda_.Synchronize(stream));
   return status;
+}
+
+absl::Status GpuCall::EnqueueResults(Gpu stream) {
+  collectives::GpuCopy copy = {.to = collectives::AddressOf(results_.data()),
+                               .run = results_.num_bytes()};
+  if (unmapped_) {
+    MUSTER_ASSIGN_OR_RETURN(const GpuMemoryClient::Buffer buffer,
+                            client_.Map(*std::exchange(unmapped_, {})));
+    // No other call can take it before Complete has returned.
+    cache_.AddStaging(buffer, copy.run);
+    copy.from = buffer->base;
+  } else {
+    copy.from = result_staging_->base;
+  }
+  return cuda_.Copy(copy, stream);
+}
+
+bool GpuCall::Abandon() {
+  for (auto& staging : std::exchange(resources_.staging, {}))
+    cache_.Retire(std::move(staging));
+  return std::any_of(outputs_.begin(), outputs_.end(), [](const Piece& output) {
+    return output.buffer.has_value();
+  });
+}
+
+void GpuCall::Release() {
+  cache_.Return(std::exchange(resources_, {}));
+  if (!unmapped_) return;
+  const uint64_t id = std::exchange(unmapped_, {})->buffer();
+  client_.connection().mutex.AssertHeld();
+  client_.connection().ForgetShared(id);
+  cache_.SendUnshare(id);
 }
 
 }  // namespace muster::client

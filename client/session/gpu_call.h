@@ -1,16 +1,21 @@
 // A call whose tensors the daemon takes on the replica's GPU.
 //
-// It uses a tensor where it lies if that is contiguous and its memory has an
-// IPC handle, or is the daemon's own. The others pass through staging memory
-// that the daemon lends: inputs are copied there on their own streams, and
-// outputs are copied out when the call is done. An event on each stream tells
-// the daemon when it may begin.
+// The daemon uses only memory of its own. A contiguous tensor from Empty is
+// used where it lies. The others pass through staging memory that the daemon
+// lends: inputs are copied there on their own streams, and outputs are copied
+// out when the call is done. An event on each stream tells the daemon when it
+// may begin.
+//
+// To have the daemon map the program's memory would save those copies. But CUDA
+// forbids freeing what another process has mapped, so each call would have to
+// open and close a handle. That is reported to take about 2 ms, in which a GPU
+// copies a gigabyte, and closing waits for every kernel of the daemon's.
 
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -22,9 +27,11 @@ namespace muster::client {
 
 class GpuCall final : public TensorRoute {
  public:
-  // It takes the tensors as the caller gave them, for their streams.
-  GpuCall(GpuMemoryClient& client, absl::Span<const TensorView> inputs,
-          absl::Span<const Tensor> outputs);
+  // Takes the tensors that the daemon is to hear of, and borrows staging memory
+  // for them. RESOURCE_EXHAUSTED means that the GPU has no room for that.
+  static absl::StatusOr<std::unique_ptr<GpuCall>> Begin(
+      GpuMemoryClient& client, absl::Span<const TensorView> inputs, bool reads,
+      absl::Span<const Tensor> outputs, absl::Span<const size_t> overwritten);
 
   absl::Status Stage(const CallTensors& tensors) override;
   void Send(const CallTensors& tensors, int64_t inline_bytes,
@@ -32,28 +39,33 @@ class GpuCall final : public TensorRoute {
   absl::Status AddOutputs(const v1::Outcome& outcome, uint64_t call,
                           CallTensors& tensors) override;
   absl::Status Complete(CallTensors& tensors) override;
-  void Release() override { cache_.Return(std::exchange(resources_, {})); }
+  bool Abandon() override;
+  void Release() override;
 
  private:
   // A tensor that has bytes. It is held until the call is destroyed, since
   // freeing it would wait for the GPU, and must not do so under the lock.
   struct Piece {
-    bool staged() const { return !buffer && !exported; }
-
     TensorView view;
+    // The daemon buffer that it lies in, or else none if it is staged.
     std::optional<uint64_t> buffer;
-    std::optional<GpuIpcCache::Export> exported;
-    int64_t offset = 0;  // In either, or in the staging memory.
+    int64_t offset = 0;  // In that, or in the staging memory.
   };
 
+  GpuCall(GpuMemoryClient& client, absl::Span<const TensorView> inputs,
+          absl::Span<const Tensor> outputs);
+
   // Finds each tensor's way, and adds up the staging memory that they take.
-  void PlaceAll(const CallTensors& tensors);
+  void PlaceAll(absl::Span<const TensorView> inputs,
+                absl::Span<const Tensor> outputs,
+                absl::Span<const size_t> overwritten);
   Piece Place(const TensorView& view, bool must_stage);
-  absl::Status TakeResources();
   absl::Status EnqueueInputs();
   Tensor StagedCopyOf(const Piece& piece) const;
-  void Describe(const Piece& piece, v1::GpuPiece& message);
-  absl::Status AnnounceResults(uint64_t call);
+  void Describe(const Piece& piece, v1::GpuPiece& message) const;
+  void AnnounceResults(uint64_t call,
+                       absl::Span<const collectives::Region> regions);
+  absl::Status EnqueueResults(Gpu stream);
 
   GpuMemoryClient& client_;
   GpuIpcCache& cache_;
@@ -65,9 +77,12 @@ class GpuCall final : public TensorRoute {
   std::vector<Piece> outputs_;
   int64_t staging_bytes_ = 0;
   GpuIpcCache::CallResources resources_;
-  // All results that muster allocates, and where in that each lies.
+  const GpuIpcCache::DaemonBuffer* staging_ = nullptr;  // Among those.
+  // All results that muster allocates, and the staging memory that they come
+  // through: one of the resources, or else a new buffer that is not mapped yet.
   Tensor results_;
-  std::vector<collectives::Region> result_regions_;
+  const GpuIpcCache::DaemonBuffer* result_staging_ = nullptr;
+  std::optional<v1::Allocate> unmapped_;
 };
 
 }  // namespace muster::client

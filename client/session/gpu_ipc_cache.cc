@@ -12,8 +12,8 @@ using collectives::Address;
 
 namespace {
 
-template <typename Buffers>
-std::future<void> DropElsewhere(Buffers buffers) {
+std::future<void> DropElsewhere(
+    std::vector<std::shared_ptr<const GpuIpcCache::DaemonBuffer>> buffers) {
   std::promise<void> dropped;
   std::future<void> future = dropped.get_future();
   if (buffers.empty()) {
@@ -32,10 +32,10 @@ std::future<void> DropElsewhere(Buffers buffers) {
 
 GpuIpcCache::~GpuIpcCache() {
   for (CallResources& resources : returned_) {
-    if (resources.staging != nullptr)
-      idle_staging_.emplace(0, std::move(resources.staging));
+    for (auto& staging : resources.staging) Retire(std::move(staging));
   }
-  DropElsewhere(std::move(idle_staging_)).wait_for(kUnmapPatience);
+  for (auto& [size, staging] : idle_staging_) Retire(std::move(staging));
+  DropElsewhere(std::move(retired_)).wait_for(kUnmapPatience);
   for (collectives::Cuda::Event event : all_events_)
     cuda_.DestroyEvent(gpu_, event);
 }
@@ -74,57 +74,6 @@ std::optional<GpuIpcCache::DaemonBuffer> GpuIpcCache::FindDaemonBuffer(
   return buffer;
 }
 
-std::optional<GpuIpcCache::Export> GpuIpcCache::TryExport(Address address,
-                                                          int64_t size) const {
-  const auto allocation = cuda_.AllocationOf(gpu_, address);
-  if (!allocation.ok() || address + size > allocation->base + allocation->size)
-    return std::nullopt;
-  absl::StatusOr<std::string> handle =
-      cuda_.ExportMemory(gpu_, allocation->base);
-  if (!handle.ok()) return std::nullopt;
-  return Export{*allocation, *std::move(handle)};
-}
-
-uint64_t GpuIpcCache::Share(const Export& memory, absl::Time now) {
-  const auto& [base, size] = memory.allocation;
-  if (const auto known = shared_.find(base);
-      known != shared_.end() && known->second.memory.handle == memory.handle) {
-    known->second.used = now;
-    return known->second.id;
-  }
-  Unshare(memory);
-  connection_.mutex.AssertHeld();
-  const uint64_t id = connection_.NewId();
-  v1::Request request;
-  request.mutable_share_gpu()->set_id(id);
-  request.mutable_share_gpu()->set_memory_handle(memory.handle);
-  connection_.Send(request);
-  shared_[base] = {id, memory, now};
-  return id;
-}
-
-// Whatever else overlaps it has been freed.
-void GpuIpcCache::Unshare(const Export& memory) {
-  const auto& [base, size] = memory.allocation;
-  for (auto next = shared_.lower_bound(base + size); next != shared_.begin();) {
-    const auto entry = std::prev(next);
-    if (entry->first + entry->second.memory.allocation.size <= base) break;
-    SendUnshare(entry->second.id);
-    shared_.erase(entry);
-  }
-}
-
-void GpuIpcCache::Tidy(absl::Time now) {
-  // The program may have freed it, and gets the memory back only after this.
-  constexpr absl::Duration kExportLife = absl::Seconds(5);
-  std::erase_if(shared_, [&](const auto& entry) {
-    if (now - entry.second.used < kExportLife) return false;
-    SendUnshare(entry.second.id);
-    return true;
-  });
-  ForgetClosedBuffers();
-}
-
 void GpuIpcCache::ForgetClosedBuffers() {
   std::erase_if(borrowed_, [this](const auto& entry) {
     if (!*entry.second.closed) return false;
@@ -144,8 +93,8 @@ void GpuIpcCache::Reclaim() {
       return false;
     idle_events_.insert(idle_events_.end(), resources.events.begin(),
                         resources.events.end());
-    if (resources.staging != nullptr)
-      idle_staging_.emplace(resources.staging->size, resources.staging);
+    for (const auto& staging : resources.staging)
+      idle_staging_.emplace(staging->size, staging);
     return true;
   });
 }
@@ -172,9 +121,13 @@ void GpuIpcCache::AddStaging(const std::shared_ptr<const DaemonBuffer>& buffer,
   }
 }
 
-std::future<void> GpuIpcCache::DropIdleStaging() {
+std::future<void> GpuIpcCache::DropIdleStaging(int64_t above) {
   Reclaim();
-  return DropElsewhere(std::exchange(idle_staging_, {}));
+  std::vector<std::shared_ptr<const DaemonBuffer>> dropped;
+  for (auto next = idle_staging_.upper_bound(above);
+       next != idle_staging_.end();)
+    dropped.push_back(std::move(idle_staging_.extract(next++).mapped()));
+  return DropElsewhere(std::move(dropped));
 }
 
 absl::StatusOr<GpuIpcCache::Event> GpuIpcCache::TakeEvent() {
@@ -192,9 +145,10 @@ absl::StatusOr<GpuIpcCache::Event> GpuIpcCache::TakeEvent() {
   connection_.mutex.AssertHeld();
   const uint64_t id = connection_.NewId();
   v1::Request request;
-  request.mutable_share_gpu()->set_id(id);
-  request.mutable_share_gpu()->set_event_handle(handle);
+  request.mutable_share_event()->set_id(id);
+  request.mutable_share_event()->set_handle(handle);
   connection_.Send(request);
+  MUSTER_RETURN_IF_ERROR(connection_.AwaitShared(id).status());
   return Event{id, event};
 }
 

@@ -1,9 +1,9 @@
-// What a replica shares with its daemon on their GPU: handles to its own
-// memory, memory that the daemon has lent it, and events. Opening a handle is
-// slow, so all three are kept for later calls.
+// What a replica shares with its daemon on their GPU: memory that the daemon
+// has lent it, and events. Opening a handle is slow, so both are kept for later
+// calls.
 //
-// The connection's lock guards it. No method waits for the GPU or for the
-// daemon.
+// The connection's lock guards it. No method waits for the GPU, and only
+// TakeEvent for the daemon.
 
 #pragma once
 
@@ -19,7 +19,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "client/session/connection.h"
 #include "collectives/cuda/cuda_library.h"
 
@@ -44,13 +43,8 @@ class GpuIpcCache {
   };
   // What one call borrows.
   struct CallResources {
-    std::shared_ptr<const DaemonBuffer> staging;
+    std::vector<std::shared_ptr<const DaemonBuffer>> staging;
     std::vector<Event> events;
-  };
-  // An allocation of this process.
-  struct Export {
-    collectives::Cuda::Allocation allocation;
-    std::string handle;
   };
 
   GpuIpcCache(const collectives::Cuda& cuda, int gpu, Connection& connection)
@@ -70,37 +64,29 @@ class GpuIpcCache {
   std::optional<DaemonBuffer> FindDaemonBuffer(collectives::Address address,
                                                int64_t size) const;
 
-  // Nothing for memory that has no handle, as from cudaMallocAsync.
-  std::optional<Export> TryExport(collectives::Address address,
-                                  int64_t size) const;
-  // The id under which the daemon has it. A request must use that before the
-  // lock is released.
-  uint64_t Share(const Export& memory, absl::Time now);
-  void Unshare(const Export& memory);
-  // Unshares daemon buffers that have been dropped and exports that have been
-  // idle.
-  void Tidy(absl::Time now);
+  // Unshares the daemon buffers that have been dropped.
+  void ForgetClosedBuffers();
+  void SendUnshare(uint64_t id);
 
   // Idle staging memory of at least `bytes`, or null.
   std::shared_ptr<const DaemonBuffer> TakeStaging(int64_t bytes);
   // Makes idle staging memory of a daemon buffer, in slots that fit `bytes`.
   void AddStaging(const std::shared_ptr<const DaemonBuffer>& buffer,
                   int64_t bytes);
-  // Drops all that is idle on another thread, which may wait for the GPU for
-  // good.
-  std::future<void> DropIdleStaging();
+  // Drops all that is idle and larger than `above` on another thread, which may
+  // wait for the GPU for good.
+  std::future<void> DropIdleStaging(int64_t above = 0);
   absl::StatusOr<Event> TakeEvent();
+  // For what a kernel may yet write. It is never used again.
+  void Retire(std::shared_ptr<const DaemonBuffer> staging) {
+    retired_.push_back(std::move(staging));
+  }
   // It is used again once its events have fired.
   void Return(CallResources resources) {
     returned_.push_back(std::move(resources));
   }
 
  private:
-  struct Shared {
-    uint64_t id = 0;
-    Export memory;
-    absl::Time used;
-  };
   struct Borrowed {
     DaemonBuffer buffer;
     // Set once it is no longer mapped.
@@ -108,16 +94,14 @@ class GpuIpcCache {
   };
 
   void Reclaim();
-  void ForgetClosedBuffers();
-  void SendUnshare(uint64_t id);
 
   const collectives::Cuda& cuda_;
   const int gpu_;
   Connection& connection_;
 
-  std::map<collectives::Address, Shared> shared_;
   std::map<collectives::Address, Borrowed> borrowed_;
   std::vector<CallResources> returned_;
+  std::vector<std::shared_ptr<const DaemonBuffer>> retired_;
   std::multimap<int64_t, std::shared_ptr<const DaemonBuffer>> idle_staging_;
   std::vector<Event> idle_events_;
   std::vector<collectives::Cuda::Event> all_events_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
+#include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
@@ -21,12 +23,13 @@ int64_t StagingSizeFor(int64_t bytes) {
   return (bytes + grain - 1) / grain * grain;
 }
 
-void WarnOfHostPath(const std::string& device, const absl::Status& reason) {
-  cluster::WriteToStderr(
-      absl::StrCat("muster: the tensors of ", device,
-                   " go through host memory, as this process cannot "
-                   "share that GPU with its daemon: ",
-                   reason.message(), "\n"));
+void Warn(const std::string& device, const absl::Status& reason) {
+  cluster::WriteToStderr(absl::StrCat(
+      "muster: the tensors of ", device, " go through host memory",
+      absl::IsResourceExhausted(reason)
+          ? " whenever that GPU has no room to stage them: "
+          : ", as this process cannot share that GPU with its daemon: ",
+      reason.message(), "\n"));
 }
 
 }  // namespace
@@ -40,34 +43,64 @@ std::unique_ptr<GpuMemoryClient> GpuMemoryClient::Open(
   if (gpu.ok())
     return absl::WrapUnique(
         new GpuMemoryClient(connection, joined.device(), **cuda, *gpu));
-  if (connection.is_local()) WarnOfHostPath(joined.device(), gpu.status());
+  if (connection.is_local()) Warn(joined.device(), gpu.status());
   return nullptr;
 }
 
-absl::StatusOr<GpuMemoryClient::Buffer> GpuMemoryClient::Borrow(int64_t bytes) {
-  ReleaseUnused();
-  const uint64_t id = connection_.NewId();
-  v1::Request request;
-  request.mutable_allocate()->set_buffer(id);
-  request.mutable_allocate()->set_bytes(bytes);
-  connection_.Send(request);
-  MUSTER_ASSIGN_OR_RETURN(const std::string handle,
-                          connection_.AwaitShared(id));
-  return cache_.Borrow(id, handle, bytes);
+void GpuMemoryClient::WarnOfHostPath(const absl::Status& reason) {
+  if (!warned_.exchange(true)) Warn(device_, reason);
 }
 
-// IPC may not work though both see the GPU, as from another container. The
-// first staging memory tells.
+v1::Allocate GpuMemoryClient::Request(int64_t bytes) {
+  ReleaseUnused();
+  v1::Allocate allocate;
+  allocate.set_buffer(connection_.NewId());
+  allocate.set_bytes(bytes);
+  return allocate;
+}
+
+// Large buffers that are idle are all too small, and would pile up as calls
+// grow.
+v1::Allocate GpuMemoryClient::RequestStaging(int64_t bytes) {
+  connection_.mutex.AssertHeld();
+  std::erase_if(drops_, [](const std::future<void>& drop) {
+    return drop.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  drops_.push_back(cache_.DropIdleStaging(/*above=*/kLeastStagingBytes));
+  return Request(StagingSizeFor(bytes));
+}
+
+absl::StatusOr<GpuMemoryClient::Buffer> GpuMemoryClient::Map(
+    const v1::Allocate& allocate) {
+  connection_.mutex.AssertHeld();
+  MUSTER_ASSIGN_OR_RETURN(const std::string handle,
+                          connection_.AwaitShared(allocate.buffer()));
+  return cache_.Borrow(allocate.buffer(), handle, allocate.bytes());
+}
+
+absl::StatusOr<GpuMemoryClient::Buffer> GpuMemoryClient::Borrow(
+    const v1::Allocate& allocate) {
+  v1::Request request;
+  *request.mutable_allocate() = allocate;
+  connection_.Send(request);
+  return Map(allocate);
+}
+
+// IPC may not work though both see the GPU, as from another container, and that
+// of events may fail where that of memory works. The first of each tells.
 bool GpuMemoryClient::CanShare() {
   const MutexLock lock(connection_.mutex);
   if (can_share_ || !connection_.is_local()) return can_share_.value_or(false);
-  const absl::StatusOr<Buffer> trial = Borrow(kLeastStagingBytes);
+  const absl::StatusOr<GpuIpcCache::Event> event = cache_.TakeEvent();
+  if (event.ok()) cache_.Return({.events = {*event}});
+  const absl::StatusOr<Buffer> trial =
+      event.ok() ? Borrow(Request(kLeastStagingBytes)) : event.status();
   if (trial.ok()) {
     cache_.AddStaging(*trial, kLeastStagingBytes / 16);
     can_share_ = true;
-  } else if (absl::IsInternal(trial.status()) && !can_share_) {
-    WarnOfHostPath(device_, trial.status());
-    can_share_ = false;
+  } else if (connection_.error().ok()) {
+    WarnOfHostPath(trial.status());
+    if (!absl::IsResourceExhausted(trial.status())) can_share_ = false;
   }
   return can_share_.value_or(false);
 }
@@ -76,7 +109,7 @@ absl::StatusOr<Tensor> GpuMemoryClient::Empty(const Shape& shape, DType dtype,
                                               int64_t bytes) {
   const bool shares = bytes > 0 && CanShare();
   if (const MutexLock lock(connection_.mutex); shares) {
-    MUSTER_ASSIGN_OR_RETURN(const Buffer buffer, Borrow(bytes));
+    MUSTER_ASSIGN_OR_RETURN(const Buffer buffer, Borrow(Request(bytes)));
     return Tensor(collectives::PointerTo(buffer->base), dtype, shape, {},
                   buffer)
         .On(Gpu{gpu()});
@@ -93,17 +126,14 @@ absl::StatusOr<Tensor> GpuMemoryClient::Empty(const Shape& shape, DType dtype,
   return own;
 }
 
-void GpuMemoryClient::ReleaseUnused() { cache_.Tidy(cluster::MonotonicNow()); }
-
 absl::StatusOr<GpuMemoryClient::Buffer> GpuMemoryClient::TakeStaging(
     int64_t bytes) {
   connection_.mutex.AssertHeld();
-  if (bytes == 0) return nullptr;
   if (Buffer idle = cache_.TakeStaging(bytes)) return idle;
-  absl::StatusOr<Buffer> buffer = Borrow(StagingSizeFor(bytes));
+  absl::StatusOr<Buffer> buffer = Borrow(RequestStaging(bytes));
   if (absl::IsResourceExhausted(buffer.status())) {
-    DropIdleStaging();  // All of it is too small.
-    buffer = Borrow(StagingSizeFor(bytes));
+    DropIdleStaging();
+    buffer = Borrow(RequestStaging(bytes));
   }
   if (!buffer.ok()) return buffer;
   cache_.AddStaging(*buffer, bytes);
@@ -112,10 +142,13 @@ absl::StatusOr<GpuMemoryClient::Buffer> GpuMemoryClient::TakeStaging(
 
 void GpuMemoryClient::DropIdleStaging() {
   connection_.mutex.AssertHeld();
-  const std::future<void> dropped = cache_.DropIdleStaging();
+  drops_.push_back(cache_.DropIdleStaging());
+  const std::vector<std::future<void>> drops = std::exchange(drops_, {});
+  const auto limit =
+      std::chrono::steady_clock::now() + GpuIpcCache::kUnmapPatience;
   {
     const MutexUnlock unlock(connection_.mutex);
-    dropped.wait_for(GpuIpcCache::kUnmapPatience);
+    for (const std::future<void>& drop : drops) drop.wait_until(limit);
   }
   ReleaseUnused();
 }

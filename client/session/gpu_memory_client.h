@@ -5,10 +5,13 @@
 
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/session/connection.h"
@@ -34,9 +37,16 @@ class GpuMemoryClient {
   absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype, int64_t bytes);
   bool CanShare();
 
-  // These need the lock, and the last two release it to wait.
+  // Tells the user why tensors go through the host, the first time.
+  void WarnOfHostPath(const absl::Status& reason);
+
+  // These need the lock, and the last three release it to wait.
   GpuIpcCache& cache() { return cache_; }
-  void ReleaseUnused();
+  void ReleaseUnused() { cache_.ForgetClosedBuffers(); }
+  // For a call that has found no idle staging memory of that size.
+  v1::Allocate RequestStaging(int64_t bytes);
+  // Maps what a request that has been sent is answered with.
+  absl::StatusOr<Buffer> Map(const v1::Allocate& allocate);
   absl::StatusOr<Buffer> TakeStaging(int64_t bytes);
   void DropIdleStaging();
 
@@ -47,12 +57,17 @@ class GpuMemoryClient {
         device_(std::move(device)),
         cache_(cuda, gpu, connection) {}
 
-  absl::StatusOr<Buffer> Borrow(int64_t bytes)
+  v1::Allocate Request(int64_t bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex);
+  absl::StatusOr<Buffer> Borrow(const v1::Allocate& allocate)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex);
 
   Connection& connection_;
   const std::string device_;
   GpuIpcCache cache_;
+  std::atomic<bool> warned_ = false;
+  // Of staging memory that other threads may still be unmapping.
+  std::vector<std::future<void>> drops_ ABSL_GUARDED_BY(connection_.mutex);
   // Whether CUDA IPC works, once that is known.
   std::optional<bool> can_share_ ABSL_GUARDED_BY(connection_.mutex);
 };

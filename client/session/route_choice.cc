@@ -1,6 +1,7 @@
 #include "client/session/route_choice.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "client/session/gpu_call.h"
 #include "client/session/host_staged_call.h"
@@ -35,6 +36,26 @@ bool AreAllOn(int gpu, const CallSpec& spec) {
 
 }  // namespace
 
+absl::Status CheckNoCapture(const CallSpec& spec) {
+  std::optional<Gpu> checked;
+  const auto is_captured = [&](const TensorView& view) {
+    if (!view.gpu() || std::exchange(checked, view.gpu()) == view.gpu())
+      return false;
+    const absl::StatusOr<const collectives::Cuda*> cuda =
+        collectives::LoadCuda();
+    return cuda.ok() && (*cuda)->IsCapturing(*view.gpu());
+  };
+  const auto has_captured = [&](const IndexedSlices& slices) {
+    return is_captured(slices.values);
+  };
+  if (!AnyTensor(spec, is_captured) &&
+      std::none_of(spec.sparse().begin(), spec.sparse().end(), has_captured))
+    return absl::OkStatus();
+  return absl::UnimplementedError(
+      "a tensor's stream is being captured into a CUDA graph, whose replays "
+      "would lack this call");
+}
+
 absl::StatusOr<std::unique_ptr<TensorRoute>> ChooseRoute(HostMemoryClient& host,
                                                          GpuMemoryClient* gpu,
                                                          CallSpec& spec,
@@ -56,8 +77,12 @@ absl::StatusOr<std::unique_ptr<TensorRoute>> ChooseRoute(HostMemoryClient& host,
     std::for_each(spec.outputs.begin(), spec.outputs.end(), check);
     if (!status.ok()) return status;
     if (!on_gpu) return std::make_unique<HostCall>(host);
-    if (AreAllOn(gpu->gpu(), spec) && gpu->CanShare())
-      return std::make_unique<GpuCall>(*gpu, spec.inputs, spec.outputs);
+    if (AreAllOn(gpu->gpu(), spec) && gpu->CanShare()) {
+      absl::StatusOr<std::unique_ptr<GpuCall>> call = GpuCall::Begin(
+          *gpu, spec.inputs, reads, spec.outputs, tensors.overwritten);
+      if (!absl::IsResourceExhausted(call.status())) return call;
+      gpu->WarnOfHostPath(call.status());
+    }
   }
   MUSTER_ASSIGN_OR_RETURN(
       std::unique_ptr<HostStagedCall> staged,

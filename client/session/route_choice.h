@@ -11,6 +11,9 @@
 
 namespace muster::client {
 
+// Ask it while the caller is making the call, and again if that has been held.
+absl::Status CheckNoCapture(const CallSpec& spec);
+
 // `gpu` is null unless the replica has one. It may replace the spec's tensors
 // with copies, which the route keeps. An error is the call's refusal. Call it
 // without the lock.

@@ -34,11 +34,15 @@ Session::Session(std::unique_ptr<Channel> channel, std::string address,
       connection_(std::move(channel), std::move(address), *this),
       host_(connection_),
       calls_(connection_, [this] { held_.Recheck(); }),
-      held_(std::bind_front(&Session::Submit, this),
-            [this](Claim::Order order) {
-              const MutexLock lock(connection_.mutex);
-              calls_.ReportOverdue(order);
-            }) {
+      held_(
+          [this](CallSpec spec, const std::shared_ptr<Call>& call) {
+            spec.refusal.Update(CheckNoCapture(spec));
+            Submit(std::move(spec), call);
+          },
+          [this](Claim::Order order) {
+            const MutexLock lock(connection_.mutex);
+            calls_.ReportOverdue(order);
+          }) {
   connection_.Start();
 }
 
@@ -144,6 +148,7 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
   }
   // The daemon numbers calls as they come, so none may pass another.
   const bool behind = held_.HoldsAny(call->order);
+  if (spec.refusal.ok()) spec.refusal = CheckNoCapture(spec);
   if (spec.refusal.ok()) spec.refusal = call->ClaimMemory(spec, behind);
   if (!behind && !call->claim.waiting()) {
     Submit(std::move(spec), call);
@@ -175,10 +180,11 @@ void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   if (refusal.ok()) refusal = (*route)->Stage(call->tensors());
   // A call with a bad argument still takes its turn, so that all hear of it.
   if (!refusal.ok()) call->Refuse(refusal, message);
-  call->SetRoute(refusal.ok() ? *std::move(route)
-                              : std::make_unique<HostCall>(host_));
 
   const MutexLock lock(connection_.mutex);
+  if (!refusal.ok() && route.ok()) (*route)->Release();
+  call->SetRoute(refusal.ok() ? *std::move(route)
+                              : std::make_unique<HostCall>(host_));
   calls_.Send(call, request);
   if (!awaited) connection_.ReadInBackground();
 }

@@ -45,6 +45,9 @@ class TensorRoute {
                                   CallTensors& tensors) = 0;
   // After success: puts the results where the caller wants them.
   virtual absl::Status Complete(CallTensors& tensors) = 0;
+  // After a failure that may have left the daemon at work on a GPU. Returns
+  // whether that can reach the caller's outputs.
+  virtual bool Abandon() { return false; }
   // After any end, even before Send.
   virtual void Release() = 0;
 };

@@ -16,17 +16,21 @@
 namespace muster::collectives {
 namespace {
 
-// What is used here is the same in versions 12 and 13. One that the program has
-// loaded itself is found again by its name.
-SharedLibrary OpenRuntime() {
-  constexpr int kMajor = CUDART_VERSION / 1000;
-  const SharedLibrary own(absl::StrCat("libcudart.so.", kMajor));
-  return own.loaded() ? own
-                      : SharedLibrary(kMajor == 12 ? "libcudart.so.13"
-                                                   : "libcudart.so.12");
-}
-
 struct CudaSymbols {
+  SharedLibrary driver{"libcuda.so.1"};
+  MUSTER_IMPORT(driver, cuCtxGetCurrent);
+  MUSTER_IMPORT(driver, cuCtxSetCurrent);
+  MUSTER_IMPORT(driver, cuDriverGetVersion);
+
+  // What is used here is the same in both versions.
+  SharedLibrary OpenRuntime() const {
+    int version = 13000;
+    if (cuDriverGetVersion != nullptr) cuDriverGetVersion(&version);
+    return version < 13000
+               ? OpenGpuLibrary({"libcudart.so.12"})
+               : OpenGpuLibrary({"libcudart.so.13", "libcudart.so.12"});
+  }
+
   SharedLibrary runtime = OpenRuntime();
   MUSTER_IMPORT(runtime, cudaDeviceGetByPCIBusId);
   MUSTER_IMPORT(runtime, cudaDeviceGetPCIBusId);
@@ -53,13 +57,9 @@ struct CudaSymbols {
   MUSTER_IMPORT(runtime, cudaPointerGetAttributes);
   MUSTER_IMPORT(runtime, cudaSetDevice);
   MUSTER_IMPORT(runtime, cudaStreamCreateWithFlags);
+  MUSTER_IMPORT(runtime, cudaStreamIsCapturing);
   MUSTER_IMPORT(runtime, cudaStreamQuery);
   MUSTER_IMPORT(runtime, cudaStreamSynchronize);
-
-  SharedLibrary driver{"libcuda.so.1"};
-  MUSTER_IMPORT(driver, cuCtxGetCurrent);
-  MUSTER_IMPORT(driver, cuCtxSetCurrent);
-  MUSTER_IMPORT(driver, cuMemGetAddressRange);
 };
 
 template <typename... Parts>
@@ -102,8 +102,9 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
     }
     if (!runtime.loaded()) {
       return CannotUseGpus(
-          "the CUDA runtime, libcudart.so.13 or libcudart.so.12, is not on the "
-          "library path");
+          "no CUDA runtime that the driver can run, libcudart.so.13 or "
+          "libcudart.so.12, is on the library path or in "
+          "MUSTER_GPU_LIBRARY_PATH");
     }
     const cudaError_t result = cudaGetDeviceCount(&count_);
     if (result == cudaErrorNoDevice) {
@@ -183,23 +184,9 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
     const absl::Status status =
         Run(gpu, "cudaPointerGetAttributes", cudaPointerGetAttributes, &found,
             PointerTo(address));
-
     return ValueIf(status, found.type == cudaMemoryTypeDevice    ? found.device
                            : found.type == cudaMemoryTypeManaged ? kAnywhere
                                                                  : kHost);
-  }
-
-  absl::StatusOr<Allocation> AllocationOf(int gpu,
-                                          Address address) const override {
-    CUdeviceptr base = 0;
-    size_t size = 0;
-    const absl::Status status = With(gpu, [&] {
-      return cuMemGetAddressRange(&base, &size, address) == CUDA_SUCCESS
-                 ? absl::OkStatus()
-                 : absl::InvalidArgumentError(
-                       "the address is in no CUDA allocation");
-    });
-    return ValueIf(status, Allocation{base, static_cast<int64_t>(size)});
   }
 
   absl::StatusOr<std::string> ExportMemory(int gpu,
@@ -266,6 +253,17 @@ class CudaRuntime final : public Cuda, private CudaSymbols {
   absl::Status Zero(Address address, int64_t bytes, Gpu on) const override {
     return Run(on.index, "cudaMemsetAsync", cudaMemsetAsync, PointerTo(address),
                0, bytes, on.stream);
+  }
+
+  bool IsCapturing(Gpu stream) const override {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cudaError_t result = cudaSuccess;
+    With(stream.index, [&] {
+      result = cudaStreamIsCapturing(stream.stream, &capture);
+      return Check("cudaStreamIsCapturing", result);
+    }).IgnoreError();  // Whatever uses the stream next will report it.
+    return capture != cudaStreamCaptureStatusNone ||
+           result == cudaErrorStreamCaptureImplicit;
   }
 
   absl::StatusOr<bool> IsIdle(Gpu stream) const override {

@@ -42,10 +42,6 @@ struct GpuCopy {
 class Cuda {
  public:
   using Event = CUevent_st*;
-  struct Allocation {
-    Address base = 0;
-    int64_t size = 0;
-  };
 
   static constexpr int kHost = -1;
   static constexpr int kAnywhere = -2;  // Managed memory.
@@ -66,8 +62,6 @@ class Cuda {
   // The index of the GPU that holds `address`, or kHost or kAnywhere. `gpu` is
   // any that this process uses.
   virtual absl::StatusOr<int> GpuOf(int gpu, Address address) const = 0;
-  virtual absl::StatusOr<Allocation> AllocationOf(int gpu,
-                                                  Address address) const = 0;
 
   // Handles are opaque bytes. Only memory from cudaMalloc has one.
   virtual absl::StatusOr<std::string> ExportMemory(int gpu,
@@ -84,6 +78,8 @@ class Cuda {
   // These two only put their work on the stream.
   virtual absl::Status Copy(const GpuCopy& copy, Gpu on) const = 0;
   virtual absl::Status Zero(Address address, int64_t bytes, Gpu on) const = 0;
+  // Whether work on it would go into a graph, or is forbidden during a capture.
+  virtual bool IsCapturing(Gpu stream) const = 0;
   virtual absl::StatusOr<bool> IsIdle(Gpu stream) const = 0;
   virtual absl::Status Synchronize(Gpu stream) const = 0;
 

@@ -9,15 +9,19 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 
 namespace muster::collectives {
 
 class SharedLibrary {
  public:
-  explicit SharedLibrary(std::string name)
+  explicit SharedLibrary(std::string name, int flags = 0)
       : name_(std::move(name)),
-        handle_(dlopen(name_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-    if (handle_ == nullptr) status_ = absl::FailedPreconditionError(dlerror());
+        handle_(dlopen(name_.c_str(), RTLD_NOW | RTLD_LOCAL | flags)) {
+    if (handle_ == nullptr)
+      status_ =
+          absl::FailedPreconditionError(absl::NullSafeStringView(dlerror()));
   }
 
   // Null if the library or the symbol is missing, which status() then says.
@@ -39,6 +43,11 @@ class SharedLibrary {
   void* const handle_;
   absl::Status status_;
 };
+
+// One of NVIDIA's, by any of its names. It takes one that the process has
+// loaded already, or else the first in LD_LIBRARY_PATH, in
+// MUSTER_GPU_LIBRARY_PATH, or among the system's.
+SharedLibrary OpenGpuLibrary(absl::Span<const std::string> names);
 
 }  // namespace muster::collectives
 

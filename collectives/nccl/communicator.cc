@@ -40,7 +40,6 @@ absl::Status Communicator::Launch(std::unique_ptr<LaunchQueue::Turn> turn,
   for (Part& part : parts) {
     const Nccl::Endpoint& endpoint =
         endpoints_[part.rank - endpoints_.front().rank];
-
     launch.ranks.push_back({&endpoint, std::move(part.tensors)});
     MUSTER_ASSIGN_OR_RETURN(std::vector<NcclOp> ops,
                             Prepare(plan, op, launch.ranks.back(), now));

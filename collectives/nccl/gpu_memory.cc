@@ -22,27 +22,12 @@ struct GpuMemory::PinnedPool {
 GpuMemory::GpuMemory(const Cuda& cuda, int gpu)
     : cuda_(cuda), gpu_(gpu), pinned_(std::make_shared<PinnedPool>()) {}
 
-GpuMemory::Block GpuMemory::Hold(Cuda::Allocation allocation, bool opened) {
-  return {new Cuda::Allocation(allocation),
-          [this, opened](const Cuda::Allocation* held) {
-            garbage_.push_back({held->base, opened});
-            delete held;
-          }};
-}
-
 absl::StatusOr<GpuMemory::Block> GpuMemory::Allocate(int64_t bytes) {
   MUSTER_ASSIGN_OR_RETURN(const Address base, cuda_.Allocate(gpu_, bytes));
-  return Hold({base, bytes}, /*opened=*/false);
-}
-
-absl::StatusOr<GpuMemory::Block> GpuMemory::Open(absl::string_view handle) {
-  MUSTER_ASSIGN_OR_RETURN(const Address base, cuda_.OpenMemory(gpu_, handle));
-  const absl::StatusOr<Cuda::Allocation> whole = cuda_.AllocationOf(gpu_, base);
-  const int64_t size =
-      whole.ok() ? static_cast<int64_t>(whole->base + whole->size - base) : 0;
-  Block block = Hold({base, size}, /*opened=*/true);
-  if (!whole.ok()) return whole.status();
-  return block;
+  return Block(new Allocation{base, bytes}, [this](const Allocation* held) {
+    garbage_.push_back(held->base);
+    delete held;
+  });
 }
 
 absl::StatusOr<GpuMemory::Block> GpuMemory::Scratch(int64_t bytes,
@@ -79,14 +64,12 @@ void GpuMemory::Tick(absl::Time now) {
   if (now - scratch_used_ > kScratchLife) scratch_.reset();
   std::erase_if(held_for_processes_, [](const HeldForProcess& held) {
     // The signal 0 only asks whether the process exists.
-    return held.pid <= 0 || (kill(held.pid, 0) != 0 && errno == ESRCH);
+    return kill(held.pid, 0) != 0 && errno == ESRCH;
   });
 }
 
 void GpuMemory::Sweep() {
-  for (const auto& [base, opened] : std::exchange(garbage_, {})) {
-    opened ? cuda_.CloseMemory(gpu_, base) : cuda_.Free(gpu_, base);
-  }
+  for (const Address base : std::exchange(garbage_, {})) cuda_.Free(gpu_, base);
 }
 
 }  // namespace muster::collectives

@@ -1,9 +1,9 @@
-// The memory that a daemon has on one GPU: its own, its replicas', and pinned
-// host memory to copy through.
+// The memory that a daemon has on one GPU, and pinned host memory to copy
+// through.
 //
-// Freeing and unmapping wait for every kernel on the GPU, and an NCCL kernel
-// whose peer is gone ends only when this very thread aborts it. So memory that
-// has lost its last holder waits for Sweep.
+// Freeing waits for every kernel on the GPU, and an NCCL kernel whose peer is
+// gone ends only when this very thread aborts it. So memory that has lost its
+// last holder waits for Sweep.
 //
 // Only the daemon's thread may call it or drop a block. A pinned buffer may be
 // dropped on any.
@@ -24,14 +24,17 @@ namespace muster::collectives {
 
 class GpuMemory {
  public:
-  using Block = std::shared_ptr<const Cuda::Allocation>;
+  struct Allocation {
+    Address base = 0;
+    int64_t size = 0;
+  };
+  using Block = std::shared_ptr<const Allocation>;
 
   GpuMemory(const Cuda& cuda, int gpu);
   GpuMemory(const GpuMemory&) = delete;
   GpuMemory& operator=(const GpuMemory&) = delete;
 
   absl::StatusOr<Block> Allocate(int64_t bytes);
-  absl::StatusOr<Block> Open(absl::string_view handle);
   // For one launch at a time. It is kept for the next.
   absl::StatusOr<Block> Scratch(int64_t bytes, absl::Time now);
   // Ordinary memory, if no more can be pinned.
@@ -48,22 +51,16 @@ class GpuMemory {
   void Sweep();
 
  private:
-  struct Garbage {
-    Address base = 0;
-    bool opened = false;
-  };
   struct HeldForProcess {
     Block block;
     int pid = 0;
   };
   struct PinnedPool;
 
-  Block Hold(Cuda::Allocation allocation, bool opened);
-
   const Cuda& cuda_;
   const int gpu_;
   const std::shared_ptr<PinnedPool> pinned_;
-  std::vector<Garbage> garbage_;  // It outlasts the blocks below.
+  std::vector<Address> garbage_;  // It outlasts the blocks below.
   Block scratch_;
   absl::Time scratch_used_;
   std::vector<HeldForProcess> held_for_processes_;

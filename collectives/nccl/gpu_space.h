@@ -45,7 +45,7 @@ class GpuSpace {
 struct GpuTensors {
   GpuSpace input;
   GpuSpace output;
-  // Keeps both mapped.
+  // Keeps both allocated.
   std::vector<std::shared_ptr<const void>> owners;
 };
 

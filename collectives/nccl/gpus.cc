@@ -6,6 +6,7 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <fstream>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -17,18 +18,25 @@
 namespace muster::collectives {
 namespace {
 
+// To NCCL, two machines of one name are two hosts.
+std::string HostAsNcclSeesIt() {
+  if (const char* const chosen = std::getenv("NCCL_HOSTID")) return chosen;
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  gethostname(name.data(), name.size() - 1);
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return absl::StrCat(name.data(), "/", boot);
+}
+
 // NCCL refuses two ranks with one host and bus id, unless from 2.30 on it is
 // told otherwise.
 std::string IdentityOf(const std::string& bus_id, int nccl_version) {
-  std::array<char, HOST_NAME_MAX + 1> host = {};
-  gethostname(host.data(), host.size() - 1);
-  const char* const host_id = std::getenv("NCCL_HOSTID");
+  constexpr size_t kMostHostBytes = 128;
   const char* const sharing = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
   const bool may_share = nccl_version >= 23000 && sharing != nullptr &&
                          absl::string_view(sharing) == "1";
-  return absl::StrCat(
-      Printable(host_id != nullptr ? host_id : host.data(), host.size()), "/",
-      bus_id, "/", may_share ? getpid() : 0);
+  return absl::StrCat(Printable(HostAsNcclSeesIt(), kMostHostBytes), "/",
+                      bus_id, "/", may_share ? getpid() : 0);
 }
 
 absl::Status NoSuchGpu(int index, int count) {

@@ -14,7 +14,7 @@ namespace {
 constexpr int kLeastNcclVersion = NCCL_VERSION(2, 27, 3);
 
 struct NcclSymbols {
-  SharedLibrary library{"libnccl.so.2"};
+  SharedLibrary library = OpenGpuLibrary({"libnccl.so.2"});
   MUSTER_IMPORT(library, ncclAllGather);
   MUSTER_IMPORT(library, ncclAllReduce);
   MUSTER_IMPORT(library, ncclBroadcast);

@@ -106,6 +106,13 @@ bool PeerIsTrusted(int socket) {
          (peer.uid == geteuid() || peer.uid == 0);
 }
 
+int PidOfPeer(int socket) {
+  ucred peer = {};
+  socklen_t size = sizeof(peer);
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer.pid;
+}
+
 UniqueFd CreateSharedMemory(const char* name, int64_t size) {
   // `ulimit -f` counts it as a file, and would end the process with SIGXFSZ.
   if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) == 0 &&

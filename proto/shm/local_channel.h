@@ -93,6 +93,8 @@ UniqueFd ConnectTo(const std::string& name);
 
 // Whether the other end belongs to this process's user, or to root.
 bool PeerIsTrusted(int socket);
+// The process at the other end, or 0 if this one's PID namespace lacks it.
+int PidOfPeer(int socket);
 
 // A memfd that nobody can shrink, so that no mapping of it can raise SIGBUS.
 // Unlike a file in /dev/shm, it is not held to that mount's size.

@@ -14,14 +14,6 @@ namespace muster::server {
 
 namespace {
 
-// 0 if it is not known.
-pid_t HolderOf(const proto::UniqueFd& lease) {
-  ucred holder = {};
-  socklen_t size = sizeof(holder);
-  getsockopt(lease.get(), SOL_SOCKET, SO_PEERCRED, &holder, &size);
-  return holder.pid;
-}
-
 // A launcher may bind each process to a core, and the daemon starts with its
 // parent's. It serves them all, so it may run wherever any of them does.
 void ShareProcessorsOf(pid_t holder) {
@@ -70,7 +62,7 @@ bool Leases::Renew() {
 // closed, while another's next program may wait for it, with a lease.
 void Leases::LeaveStarter() {
   const auto is_starters = [this](const proto::UniqueFd& lease) {
-    return HolderOf(lease) == starter_;
+    return proto::PidOfPeer(lease.get()) == starter_;
   };
   if (starter_ == 0 ||
       std::any_of(leases_.begin(), leases_.end(), is_starters)) {
@@ -86,7 +78,7 @@ void Leases::Accept() {
                                   SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!lease.valid()) return;
     if (!proto::PeerIsTrusted(lease.get())) continue;
-    ShareProcessorsOf(HolderOf(lease));
+    ShareProcessorsOf(proto::PidOfPeer(lease.get()));
     Tell(lease);
     leases_.push_back(std::move(lease));
   }

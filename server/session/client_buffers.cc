@@ -60,10 +60,11 @@ void ClientBuffers::SendDone(const collectives::Outcome* outcome,
   transfer().Send(*reply, output);
 }
 
-void ClientBuffers::SendError(const absl::Status& error) {
+void ClientBuffers::SendError(const absl::Status& error, bool still_running) {
   told_ = true;
   v1::Reply reply;
   reply.mutable_done()->set_call(id());
+  reply.mutable_done()->set_still_running(still_running);
   Encode(error, *reply.mutable_done()->mutable_error());
   transfer().Send(reply);
 }

@@ -49,7 +49,8 @@ class ClientBuffers : public collectives::CallBuffers {
   void SendPlanned(const collectives::Outcome& outcome);
   void SendDone(const collectives::Outcome* outcome,
                 const collectives::Bytes& output);
-  void SendError(const absl::Status& error);
+  // As in v1::Done.
+  void SendError(const absl::Status& error, bool still_running = false);
 
  private:
   const Origin origin_;

@@ -111,21 +111,15 @@ bool GpuBuffers::Settle(absl::Time now, bool /*hurry*/) {
   if (!patience_ends_) patience_ends_ = now + kAbortPatience;
   const bool in_use = tensors_.use_count() > 1;
   if (told() || (in_use && now < *patience_ends_)) return told();
-  if (in_use) {
-    LogError(
-        "NCCL has not stopped 10 s after it was aborted, and may still write "
-        "to a failed call's output.");
-  }
+  if (in_use) LogError("NCCL has not stopped 10 s after it was aborted.");
   Tell();
   return true;
 }
 
-// The replica may free its memory once it has heard, so that is unmapped first
-// if NCCL allows.
 void GpuBuffers::Tell() {
+  const bool in_use = tensors_.use_count() > 1;
   tensors_.reset();
-  gpu_.all.Sweep();
-  error_.ok() ? SendDone(nullptr, {}) : SendError(error_);
+  error_.ok() ? SendDone(nullptr, {}) : SendError(error_, in_use);
 }
 
 }  // namespace muster::server

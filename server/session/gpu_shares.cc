@@ -10,24 +10,27 @@ namespace muster::server {
 
 // Freeing memory that another process has mapped is undefined.
 GpuShares::~GpuShares() {
-  for (auto& [id, memory] : memory_) {
-    if (memory.handle.empty())
-      gpu_.memory.KeepUntilExit(std::move(memory.block), pid_);
-  }
+  for (auto& [id, block] : memory_)
+    gpu_.memory.KeepUntilExit(std::move(block), pid_);
 }
 
 void GpuShares::Handle(const v1::Request& request) {
-  if (request.has_share_gpu()) return Share(request.share_gpu());
-  if (request.has_destination()) {
-    // The call may have failed meanwhile.
-    const auto call = calls_.find(request.destination().call());
-    if (call != calls_.end())
-      call->second->SetOutput(Locate(request.destination()));
-    return;
+  if (request.has_share_event()) {
+    const absl::Status status = Share(request.share_event());
+    SendShared(request.share_event().id(),
+               status.ok() ? absl::StatusOr<std::string>("") : status);
+  } else if (request.has_allocate()) {
+    SendShared(request.allocate().buffer(), Allocate(request.allocate()));
+  } else if (const auto call = calls_.find(request.destination().call());
+             call != calls_.end()) {  // It may have failed meanwhile.
+    call->second->SetOutput(Locate(request.destination()));
   }
-  const absl::StatusOr<std::string> handle = Allocate(request.allocate());
+}
+
+void GpuShares::SendShared(uint64_t id,
+                           const absl::StatusOr<std::string>& handle) {
   v1::Reply reply;
-  reply.mutable_shared()->set_buffer(request.allocate().buffer());
+  reply.mutable_shared()->set_buffer(id);
   if (handle.ok()) {
     reply.mutable_shared()->set_memory_handle(*handle);
   } else {
@@ -54,56 +57,32 @@ absl::StatusOr<std::shared_ptr<ClientBuffers>> GpuShares::MakeBuffers(
   return buffers;
 }
 
-// A call that needs what there was no room for is refused.
-void GpuShares::Share(const v1::ShareGpu& share) {
-  constexpr size_t kMostHandleBytes = 256;
-  if (!has_room() || share.ByteSizeLong() > kMostHandleBytes) return;
-  if (share.memory_handle().empty()) {
-    events_[share.id()] = {share.event_handle()};
-  } else {
-    memory_[share.id()] = {share.memory_handle()};
+absl::Status GpuShares::CheckMayShare() const {
+  // The daemon could not tell when memory that it has lent is safe to free.
+  if (pid_ <= 0) {
+    return absl::FailedPreconditionError(
+        "the daemon cannot see it, from another PID namespace");
   }
+  if (memory_.size() + events_.size() < kMaxGpuShares) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("A replica may share at most ", kMaxGpuShares,
+                   " buffers and events of a GPU."));
 }
 
-absl::StatusOr<collectives::GpuMemory::Block> GpuShares::FindMemory(
-    uint64_t id) {
-  const auto found = memory_.find(id);
-  if (found == memory_.end())
-    return collectives::Invalid(
-        "a tensor is in no buffer that the replica has shared");
-  Memory& memory = found->second;
-  if (memory.block != nullptr) return memory.block;
-  // The replica may have freed an earlier allocation at the same address.
-  gpu_.all.Sweep();
-  const auto block = gpu_.memory.Open(memory.handle);
-  if (block.ok()) return memory.block = *block;
-  return collectives::Invalid("the daemon cannot map a tensor's memory: ",
-                              block.status().message());
-}
-
-absl::StatusOr<std::shared_ptr<CUevent_st>> GpuShares::FindEvent(uint64_t id) {
-  const auto found = events_.find(id);
-  if (found == events_.end())
-    return collectives::Invalid("the replica has not shared its event");
-  Event& event = found->second;
-  if (event.opened != nullptr) return event.opened;
+absl::Status GpuShares::Share(const v1::ShareEvent& share) {
+  MUSTER_RETURN_IF_ERROR(CheckMayShare());
   const int index = gpu_.copy_stream.index;
-  const auto opened = gpu_.cuda.OpenEvent(index, event.handle);
-  if (!opened.ok())
-    return collectives::Invalid("the daemon cannot open the replica's event: ",
-                                opened.status().message());
-  event.opened.reset(*opened, [&cuda = gpu_.cuda, index](CUevent_st* dropped) {
-    cuda.DestroyEvent(index, dropped);
-  });
-  return event.opened;
+  MUSTER_ASSIGN_OR_RETURN(CUevent_st* const opened,
+                          gpu_.cuda.OpenEvent(index, share.handle()));
+  events_[share.id()].reset(opened,
+                            [&cuda = gpu_.cuda, index](CUevent_st* dropped) {
+                              cuda.DestroyEvent(index, dropped);
+                            });
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> GpuShares::Allocate(const v1::Allocate& allocate) {
-  if (!has_room()) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("A replica may share at most ", kMaxGpuShares,
-                     " buffers and events of a GPU."));
-  }
+  MUSTER_RETURN_IF_ERROR(CheckMayShare());
   if (allocate.bytes() <= 0 ||
       allocate.bytes() > 2 * collectives::kMaxCallBytes) {
     return collectives::Invalid("Cannot allocate ", allocate.bytes(),
@@ -119,7 +98,7 @@ absl::StatusOr<std::string> GpuShares::Allocate(const v1::Allocate& allocate) {
   if (!status.ok()) return status;
   absl::StatusOr<std::string> handle =
       gpu_.cuda.ExportMemory(gpu_.copy_stream.index, base);
-  if (handle.ok()) memory_[allocate.buffer()] = {.block = block};
+  if (handle.ok()) memory_[allocate.buffer()] = block;
   return handle;
 }
 
@@ -133,7 +112,11 @@ absl::Status GpuShares::AddPieces(const Pieces& pieces,
                                   collectives::GpuSpace& space,
                                   collectives::GpuTensors& tensors) {
   for (const v1::GpuPiece& piece : pieces) {
-    MUSTER_ASSIGN_OR_RETURN(const auto block, FindMemory(piece.buffer()));
+    const auto found = memory_.find(piece.buffer());
+    if (found == memory_.end())
+      return collectives::Invalid(
+          "a tensor is in no buffer that the daemon has lent");
+    const collectives::GpuMemory::Block& block = found->second;
     if (!collectives::Region{piece.offset(), piece.size()}.FitsIn(
             block->size) ||
         space.size() > collectives::kMaxCallBytes) {
@@ -157,14 +140,21 @@ absl::StatusOr<GpuBuffers::Arguments> GpuShares::Locate(
         "the pieces of GPU memory do not add up to the tensors");
   }
   for (const uint64_t id : call.gpu_events()) {
-    MUSTER_ASSIGN_OR_RETURN(const auto event, FindEvent(id));
-    arguments.events.push_back(event);
+    const auto event = events_.find(id);
+    if (event == events_.end())
+      return collectives::Invalid("the replica has not shared its event");
+    arguments.events.push_back(event->second);
   }
   return arguments;
 }
 
 absl::StatusOr<collectives::GpuTensors> GpuShares::Locate(
     const v1::Destination& destination) {
+  if (destination.has_allocate()) {
+    MUSTER_ASSIGN_OR_RETURN(const std::string handle,
+                            Allocate(destination.allocate()));
+    SendShared(destination.allocate().buffer(), handle);
+  }
   collectives::GpuTensors tensors;
   MUSTER_RETURN_IF_ERROR(
       AddPieces(destination.gpu_output(), tensors.output, tensors));

@@ -1,7 +1,6 @@
-// Serves a replica's requests that concern its GPU. It keeps the memory and the
-// events that the two share, by the ids that the replica gave them. Handles are
-// opened once, and stay open until the replica unshares them and its calls are
-// done with them.
+// Serves a replica's requests that concern its GPU. It keeps the memory that it
+// has lent the replica, and the replica's events, by the ids that the replica
+// gave them, until that unshares them.
 //
 // A Session owns it, and only the event loop's thread may call it.
 
@@ -33,7 +32,8 @@ class GpuShares {
     absl::Status error;
   };
 
-  // `abandoned` is the flag in the replica's channel. All must outlive it.
+  // `pid` is the replica's as this process sees it, or 0. `abandoned` is the
+  // flag in the replica's channel. All must outlive it.
   GpuShares(collectives::HeldGpu& gpu, int pid, SegmentTransfer& transfer,
             const std::atomic<uint32_t>& abandoned)
       : gpu_(gpu), pid_(pid), transfer_(transfer), abandoned_(abandoned) {}
@@ -41,7 +41,7 @@ class GpuShares {
   GpuShares& operator=(const GpuShares&) = delete;
   ~GpuShares();
 
-  // For a ShareGpu, an Allocate or a Destination.
+  // For a ShareEvent, an Allocate or a Destination.
   void Handle(const v1::Request& request);
   void Unshare(uint64_t id);
   // For a call whose descriptor is valid and on_gpu. The error is its refusal.
@@ -52,28 +52,15 @@ class GpuShares {
   std::vector<Fault> TakeFaults() { return std::exchange(faults_, {}); }
 
  private:
-  // A handle is opened by the first call that can.
-  struct Memory {
-    std::string handle;  // None for the daemon's own.
-    collectives::GpuMemory::Block block;
-  };
-  struct Event {
-    std::string handle;
-    std::shared_ptr<CUevent_st> opened;
-  };
-
-  bool has_room() const {
-    return memory_.size() + events_.size() < kMaxGpuShares;
-  }
-  void Share(const v1::ShareGpu& share);
+  absl::Status CheckMayShare() const;
+  absl::Status Share(const v1::ShareEvent& share);
   // Returns the handle.
   absl::StatusOr<std::string> Allocate(const v1::Allocate& allocate);
+  void SendShared(uint64_t id, const absl::StatusOr<std::string>& handle);
   absl::StatusOr<GpuBuffers::Arguments> Locate(
       const v1::Call& call, const collectives::Descriptor& descriptor);
   absl::StatusOr<collectives::GpuTensors> Locate(
       const v1::Destination& destination);
-  absl::StatusOr<collectives::GpuMemory::Block> FindMemory(uint64_t id);
-  absl::StatusOr<std::shared_ptr<CUevent_st>> FindEvent(uint64_t id);
   template <typename Pieces>
   absl::Status AddPieces(const Pieces& pieces, collectives::GpuSpace& space,
                          collectives::GpuTensors& tensors);
@@ -84,8 +71,8 @@ class GpuShares {
   const std::atomic<uint32_t>& abandoned_;
   absl::flat_hash_map<uint64_t, GpuBuffers*> calls_;  // Until they end.
   std::vector<Fault> faults_;
-  absl::flat_hash_map<uint64_t, Memory> memory_;
-  absl::flat_hash_map<uint64_t, Event> events_;
+  absl::flat_hash_map<uint64_t, collectives::GpuMemory::Block> memory_;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<CUevent_st>> events_;
 };
 
 }  // namespace muster::server

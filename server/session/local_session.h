@@ -37,6 +37,7 @@ class LocalSession final : public Session {
     return static_cast<int64_t>(replies_.backlog());
   }
   void Hangup(const absl::Status& status) override;
+  int local_pid() const override { return proto::PidOfPeer(socket_.get()); }
 
   bool ReadRequests(size_t most);
   void ReadNotes();

@@ -113,7 +113,7 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
       buffers_.erase(request.unshare().buffer());
       if (gpu_ != nullptr) gpu_->Unshare(request.unshare().buffer());
       break;
-    case v1::Request::kShareGpu:
+    case v1::Request::kShareEvent:
     case v1::Request::kAllocate:
     case v1::Request::kDestination:
       if (gpu_ == nullptr) {
@@ -146,7 +146,7 @@ absl::Status Session::Attach(const v1::Attach& attach) {
     state_ = State::kAttaching;
     const std::optional<int> gpu = worker_.self().devices.GpuAt(*device);
     if (gpu && abandoned_ != nullptr)
-      gpu_ = std::make_unique<GpuShares>(gpus_->at(*gpu), attach.pid(),
+      gpu_ = std::make_unique<GpuShares>(gpus_->at(*gpu), local_pid(),
                                          transfer_, *abandoned_);
   } else {
     OnJoined(device.status());

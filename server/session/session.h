@@ -99,6 +99,10 @@ class Session : protected ReplyWriter, private Listener {
   // Tells the client why the session ends, and lets go of it.
   virtual void Hangup(const absl::Status& status) = 0;
 
+  // Of a client on this host, as the kernel numbers it for this process. It is
+  // 0 for one in a PID namespace that this one cannot see into.
+  virtual int local_pid() const { return 0; }
+
   void OnJoined(const absl::StatusOr<JoinResult>& result) override;
   void OnWaiting(absl::string_view message) override;
 

@@ -3,9 +3,11 @@
 #include <nccl.h>
 
 #include <filesystem>
+#include <fstream>
 #include <string>
 #include <vector>
 
+#include "collectives/nccl/gpus.h"
 #include "collectives/nccl/nccl_library.h"
 #include "gmock/gmock.h"
 #include "tests/gpu/hardware.h"
@@ -101,6 +103,22 @@ TEST(DoublesCommands, AMirroredStrategyStartsADaemonForItsGpus) {
     EXPECT_EQ(replica.group().gpu(), Gpu{1 + 2 * replica.rank()});
     EXPECT_OK(Sum(replica.group(), kMedium).Wait());
   }));
+}
+
+TEST(DoublesCommands, NcclsVariablesDoNotOverruleTheDaemon) {
+  const ScopedVariable blocking("NCCL_COMM_BLOCKING", "1");
+  const ScopedVariable id("NCCL_COMM_ID", "127.0.0.1:1");
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  ExpectWorking(groups);
+  EXPECT_TRUE(UsedNccl(testbed, 2));
+}
+
+TEST(DoublesCommands, AGpuIsKnownByItsHostsBootId) {
+  std::string boot;
+  ASSERT_TRUE(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot);
+  EXPECT_THAT(collectives::Gpus::Open({0}, 0).value()->at(0).identity,
+              HasSubstr(boot));
 }
 
 // Load fails if it lacks any symbol that muster uses.

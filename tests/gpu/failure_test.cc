@@ -223,6 +223,36 @@ TEST(DoublesFailures, ACallEndsOnlyOnceItsKernelsHaveStopped) {
   ExpectReformed(testbed, groups);
 }
 
+TEST(DoublesFailures, AnErrorSaysWhichOutputsAKernelMayStillWrite) {
+  const Testbed testbed(WithGpus({2}));
+  Groups groups = testbed.Connect();
+  const Switch hold("hold");
+  const Switch slow("slow-abort");
+  const Sum plain(groups[0], kMedium);
+  const Sum shared(groups[1], kMedium, {}, Memory::kShared);
+  AwaitSwitch("holding", testbed.pid(0));
+  plain.future().Cancel();
+  EXPECT_TRUE(
+      Failed(shared.Wait(), Code::kCancelled, {0}, {"may still write"}));
+  EXPECT_TRUE(Failed(plain.Wait(), Code::kCancelled, {0}));
+  EXPECT_THAT(plain.Wait().message(),
+              testing::Not(testing::HasSubstr("still write")));
+}
+
+TEST(DoublesFailures, AFrozenDaemonsKernelMayStillWriteToo) {
+  TestbedOptions options = WithGpus({1});
+  options.heartbeat_timeout = kHeartbeat;
+  const Testbed testbed(options);
+  Groups groups = testbed.Connect();
+  const Switch hold("hold");
+  const Sum sum(groups[0], kMedium, {}, Memory::kShared);
+  AwaitSwitch("holding", testbed.pid(0));
+  Freeze(testbed.pid(0));
+  EXPECT_TRUE(Failed(sum.Wait(), Code::kUnavailable, {0},
+                     {"frozen", "may still write"}));
+  Thaw(testbed.pid(0));
+}
+
 TEST(DoublesFailures, AnAbortBreaksOnlyItsOwnGroup) {
   const Testbed testbed(WithGpus({1, 1}));
   Groups groups = testbed.Connect();

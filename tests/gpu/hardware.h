@@ -44,8 +44,9 @@ struct ProgramCuda {
                                      std::to_string(CUDART_VERSION / 1000)};
   MUSTER_IMPORT(runtime, cudaGetDevice);
   MUSTER_IMPORT(runtime, cudaLaunchHostFunc);
-
   MUSTER_IMPORT(runtime, cudaSetDevice);
+  MUSTER_IMPORT(runtime, cudaStreamBeginCapture);
+  MUSTER_IMPORT(runtime, cudaStreamEndCapture);
   // nccl.h brings overloads of cudaMallocAsync.
   using Allocator = cudaError_t(void**, size_t, cudaStream_t);
   Allocator* allocate_pooled = runtime.Find<Allocator>("cudaMallocAsync");

@@ -1,4 +1,4 @@
-// How tensors on a GPU reach the daemon: streams, handles and staging.
+// How tensors on a GPU reach the daemon: streams, events and staging.
 
 #include <algorithm>
 #include <deque>
@@ -12,8 +12,8 @@
 namespace muster::test {
 namespace {
 
-// Enough elements for the daemon to map their memory.
-constexpr int64_t kMapped = 50'000;
+// Too many elements to share a slot of the first staging memory.
+constexpr int64_t kStaged = 50'000;
 
 Array Ramp(int64_t count, int first, int step = 1) {
   Array array = {DType::kInt32, {count}};
@@ -25,7 +25,18 @@ Tensor Upload(const Array& array, const Group& group) {
   return Tensor::CopyOf(ViewOf(array), group.gpu()).value();
 }
 
-// Memory without an IPC handle. The process's end frees it.
+// In the daemon's memory.
+Tensor Share(const Array& array, Group& group) {
+  const Tensor tensor =
+      group.Empty({array.shape.begin(), array.shape.end()}, array.dtype)
+          .value();
+  if (tensor.num_bytes() > 0) {
+    EXPECT_OK(collectives::CopyNow(ViewOf(array), tensor));
+  }
+  return tensor;
+}
+
+// From cudaMallocAsync. The process's end frees it.
 Tensor Pooled(int64_t count, Gpu gpu) {
   void* data = nullptr;
   ProgramCuda::Get().cudaSetDevice(gpu.index);
@@ -41,7 +52,7 @@ TEST(GpuBuffers, CallsTakeTurnsAndARepeatedOutputIsWrittenOnce) {
   const Testbed testbed(WithGpus({1, 1}));
   Groups groups = testbed.Connect();
   OnEach(groups, [&](Group& group) {
-    for (const int64_t count : {int64_t{5}, kMapped}) {
+    for (const int64_t count : {int64_t{5}, kStaged}) {
       const Tensor x = Upload(Ramp(count, group.rank()), group);
       const std::vector<Tensor> tied = {x, x};
       const auto first = group.AllReduceAsync(tied, {.out = tied});
@@ -74,10 +85,10 @@ TEST(GpuStreams, ACallWaitsForTheWorkBeforeItAndDoesNotBlockItsCaller) {
     for (const bool pooled : {false, true}) {
       OnEach(groups, [&](Group& group) {
         const auto make = [&] {
-          return pooled ? Pooled(kMapped, *group.gpu())
-                        : Upload(Ramp(kMapped, -1, 0), group);
+          return pooled ? Pooled(kStaged, *group.gpu())
+                        : Share(Ramp(kStaged, -1, 0), group);
         };
-        const Tensor values = Upload(Ramp(kMapped, group.rank()), group);
+        const Tensor values = Upload(Ramp(kStaged, group.rank()), group);
         const Tensor input = make();
         const Tensor output = make();
         // One stream has yet to write the input, and another the output.
@@ -93,7 +104,7 @@ TEST(GpuStreams, ACallWaitsForTheWorkBeforeItAndDoesNotBlockItsCaller) {
           EXPECT_FALSE(sum.WaitFor(absl::Milliseconds(20)));
           gate->Open();
         }
-        EXPECT_TRUE(Equals(sum.Get().value(), Ramp(kMapped, 1, 2)));
+        EXPECT_TRUE(Equals(sum.Get().value(), Ramp(kStaged, 1, 2)));
       });
     }
   }
@@ -160,13 +171,13 @@ TEST(GpuMemory, AnInputMayLieInItsOutput) {
       // Each rank's part starts where the other's will end up.
       const int other = 1 - group.rank();
       const Tensor whole =
-          Upload(Ramp(2 * kMapped, (group.rank() - other) * kMapped), group);
+          Share(Ramp(2 * kStaged, (group.rank() - other) * kStaged), group);
       EXPECT_OK(
           group
-              .AllGather(whole.Slice(0, other * kMapped, (other + 1) * kMapped),
+              .AllGather(whole.Slice(0, other * kStaged, (other + 1) * kStaged),
                          {.out = whole, .hint = hint})
               .status());
-      EXPECT_TRUE(Equals(whole, Ramp(2 * kMapped, 0)));
+      EXPECT_TRUE(Equals(whole, Ramp(2 * kStaged, 0)));
     });
   }
 }
@@ -178,10 +189,10 @@ TEST(GpuMemory, ARaggedListMaySpanAllocationsThatTouch) {
   constexpr int64_t kCount = 1 << 19;
   OnEach(groups, [](Group& group) {
     TensorList list(6);
-    for (size_t i = 0; i < list.size(); ++i)
-      list[i] = Upload(Ramp(kCount * group.rank(), i), group);
+    for (size_t i = 0; i < list.size(); ++i) {
+      list[i] = Share(Ramp(kCount * group.rank(), i), group);
+    }
     for (const Hint hint : {Hint::kAuto, Hint::kRing}) {
-      // The daemon maps them in the order in which they first come.
       const std::vector<Tensor> all =
           group.AllGather(list, {.hint = hint}).value();
       EXPECT_TRUE(Equals(all[2], Ramp(kCount, hint == Hint::kAuto ? 2 : 3)));
@@ -216,15 +227,15 @@ TEST(GpuMemory, ATensorThatIsNotWhereItSaysIsABadArgument) {
 TEST(GpuMemory, ResultsAndEmptyTensorsOutlastTheGroup) {
   const Testbed testbed(WithGpus({1}));
   Groups groups = testbed.Connect();
-  const Tensor zeros = groups[0].Empty({kMapped}, DType::kInt32).value();
+  const Tensor zeros = groups[0].Empty({kStaged}, DType::kInt32).value();
   const Tensor sum =
-      groups[0].AllReduce(Upload(Ramp(kMapped, 3), groups[0])).value();
+      groups[0].AllReduce(Upload(Ramp(kStaged, 3), groups[0])).value();
   EXPECT_EQ(zeros.gpu(), groups[0].gpu());
   groups.clear();
   groups = testbed.Connect();
   ExpectWorking(groups);
-  EXPECT_TRUE(Equals(zeros, Ramp(kMapped, 0, 0)));
-  EXPECT_TRUE(Equals(sum, Ramp(kMapped, 3)));
+  EXPECT_TRUE(Equals(zeros, Ramp(kStaged, 0, 0)));
+  EXPECT_TRUE(Equals(sum, Ramp(kStaged, 3)));
 }
 
 TEST(GpuMemory, CallsLeaveTheCurrentDeviceAlone) {
@@ -241,38 +252,84 @@ TEST(GpuMemory, CallsLeaveTheCurrentDeviceAlone) {
   });
 }
 
-// The doubles hold a descriptor for each allocation, mapping and event.
-TEST(DoublesMemory, HandlesAreKeptWhileInUseAndThenClosed) {
+// The doubles end a process that frees what another has open.
+TEST(GpuMemory, TensorsMayBeFreedAsSoonAsTheirCallHasEnded) {
+  const Testbed testbed(WithGpus({2}));
+  Groups groups = testbed.Connect();
+  OnEach(groups, [](Group& group) {
+    const Tensor busy = group.Empty({kStaged}, DType::kInt32).value();
+    for (int i = 0; i < 20; ++i) {
+      std::optional<Future<Tensor>> sum =
+          group.AllReduceAsync(Upload(Ramp(kStaged, i), group));
+      // It keeps NCCL at work while the first call's tensors are freed.
+      const Future<Tensor> next = group.AllReduceAsync(busy, {.out = busy});
+      EXPECT_TRUE(Equals(sum->Get().value(), Ramp(kStaged, 2 * i, 2)));
+      sum.reset();
+      EXPECT_OK(next.Wait());
+    }
+  });
+}
+
+TEST(GpuStreams, ACallDuringACaptureIsRefusedEverywhere) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  OnEach(groups, [](Group& group) {
+    const ProgramCuda& cuda = ProgramCuda::Get();
+    const Gpu stream = collectives::LoadCuda()
+                           .value()
+                           ->CreateStream(group.gpu()->index)
+                           .value();
+    const Tensor x = Upload(Ramp(4, 0), group).On(stream);
+    if (group.rank() == 1)
+      cuda.cudaStreamBeginCapture(stream.stream, cudaStreamCaptureModeRelaxed);
+    for (const std::optional<int> axis : {std::optional<int>(), {0}}) {
+      EXPECT_TRUE(Failed(group.AllReduce(x, {.axis = axis}).status(),
+                         Code::kUnimplemented, {1},
+                         {"captured into a CUDA graph"}));
+    }
+    cudaGraph_t graph = nullptr;
+    if (group.rank() == 1) cuda.cudaStreamEndCapture(stream.stream, &graph);
+    EXPECT_TRUE(Equals(group.AllReduce(x).value(), Ramp(4, 0, 2)));
+  });
+}
+
+TEST(GpuStreams, SoIsACallWhoseTurnComesDuringACapture) {
   const Testbed testbed(WithGpus({1}));
   Groups groups = testbed.Connect();
   Group& group = groups[0];
-  const Tensor kept = Upload(Ramp(2 * kMapped, 0), group);
-  const auto call_with_kept = [&](int64_t begin) {
-    const Tensor part = kept.Slice(0, begin, begin + kMapped);
-    EXPECT_TRUE(Equals(group.AllReduce(part, {.out = part}).value(),
-                       Ramp(kMapped, begin)));
-  };
-  call_with_kept(0);
+  const Gpu stream =
+      collectives::LoadCuda().value()->CreateStream(group.gpu()->index).value();
+  const Tensor x = Upload(Ramp(4, 0), group);
+  Gate gate(stream.index);
+  const Future<Tensor> first =
+      group.AllReduceAsync(x.On(gate.gpu()), {.out = x});
+  const Future<Tensor> held = group.AllReduceAsync(x.On(stream), {.out = x});
+  ProgramCuda::Get().cudaStreamBeginCapture(stream.stream,
+                                            cudaStreamCaptureModeRelaxed);
+  gate.Open();
+  EXPECT_TRUE(Failed(held.Wait(), Code::kUnimplemented, {0}, {"CUDA graph"}));
+  cudaGraph_t graph = nullptr;
+  ProgramCuda::Get().cudaStreamEndCapture(stream.stream, &graph);
+}
+
+// The doubles hold a descriptor for each allocation, mapping and event.
+TEST(DoublesMemory, TheDaemonMapsNothingAndStagingDoesNotPileUp) {
+  const Testbed testbed(WithGpus({1}));
+  Groups groups = testbed.Connect();
+  Group& group = groups[0];
+  ExpectWorking(groups);
   CountEngines(testbed);
   const int descriptors = CountDescriptors(testbed.pid(0));
-  {
-    std::optional<Switch> no_more_handles(std::in_place, "no-ipc",
-                                          testbed.pid(0));
-    call_with_kept(17);
-    const Tensor unseen = Upload(Ramp(kMapped, 0), group);
-    EXPECT_TRUE(Failed(group.AllReduce(unseen).status(), Code::kInvalidArgument,
-                       {0}, {"cannot map"}));
-    no_more_handles.reset();
-    EXPECT_OK(group.AllReduce(unseen).status());
+  const Switch no_handles("no-ipc", testbed.pid(0));
+  for (int64_t mebibytes = 3; mebibytes < 30; mebibytes += 2) {
+    const Tensor x =
+        Tensor::Empty({mebibytes << 20}, DType::kUInt8, group.gpu()).value();
+    EXPECT_OK(group.Broadcast(x, 0, {.out = x}).status());
+    EXPECT_OK(Sum(group, kStaged, {}, Memory::kShared).Wait());
   }
-  // These reuse each other's addresses.
-  for (int i = 0; i < 40; ++i) {
-    EXPECT_TRUE(Equals(group.AllReduce(Upload(Ramp(kMapped, i), group)).value(),
-                       Ramp(kMapped, i)));
-    EXPECT_OK(Sum(group, kMapped, {}, Memory::kShared).Wait());
-  }
+  EXPECT_TRUE(UsedNccl(testbed, 28));
   EXPECT_TRUE(Eventually(
-      [&] { return CountDescriptors(testbed.pid(0)) < descriptors; }));
+      [&] { return CountDescriptors(testbed.pid(0)) <= descriptors + 1; }));
 }
 
 TEST(DoublesMemory, SmallCallsShareStagingAndQueuedOnesLeaveNothingMapped) {
@@ -293,10 +350,10 @@ TEST(DoublesMemory, SmallCallsShareStagingAndQueuedOnesLeaveNothingMapped) {
   }
 }
 
-TEST(DoublesMemory, WithoutIpcTensorsGoThroughTheHost) {
+void ExpectHostPathWith(const std::string& fault) {
   const Testbed testbed(WithGpus({1, 1}));
   Groups groups = testbed.Connect();
-  const Switch no_ipc("no-ipc");
+  const Switch no_ipc(fault);
   testing::internal::CaptureStderr();
   ExpectWorking(groups);
   OnEach(groups, [](Group& group) {
@@ -308,19 +365,45 @@ TEST(DoublesMemory, WithoutIpcTensorsGoThroughTheHost) {
   EXPECT_EQ(CountEngines(testbed).nccl, 0);
 }
 
-TEST(DoublesMemory, StagingThatCannotBeHadFailsOnlyItsCall) {
+TEST(DoublesMemory, WithoutIpcTensorsGoThroughTheHost) {
+  ExpectHostPathWith("no-ipc");
+}
+
+TEST(DoublesMemory, WithoutIpcOfEventsTensorsGoThroughTheHost) {
+  ExpectHostPathWith("no-event-ipc");
+}
+
+TEST(DoublesMemory, ACallWithNoRoomForStagingGoesThroughTheHost) {
   const Testbed testbed(WithGpus({1, 1}));
   Groups groups = testbed.Connect();
   ExpectWorking(groups);
+  const EngineCounts before = CountEngines(testbed);
+  testing::internal::CaptureStderr();
   {
     const Switch full("out-of-memory", testbed.pid(1));
     OnEach(groups, [](Group& group) {
-      EXPECT_TRUE(
-          Failed(group.AllReduce(Pooled(1 << 20, *group.gpu())).status(),
-                 Code::kResourceExhausted, {1}, {"Out of memory", "on GPU 1"}));
+      for (int i = 0; i < 2; ++i) EXPECT_OK(Sum(group, 1 << 20).Wait());
     });
   }
-  ExpectWorking(groups);
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_THAT(log, testing::HasSubstr("GPU:1 go through host memory whenever"));
+  EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), 1) << log;
+  EXPECT_EQ(CountEngines(testbed).cpu, before.cpu + 2);
+  OnEach(groups, [](Group& group) { EXPECT_OK(Sum(group, 1 << 20).Wait()); });
+  EXPECT_TRUE(UsedNccl(testbed, before.nccl + 1));
+}
+
+TEST(DoublesMemory, AResultWithNoRoomForStagingBreaksTheGroup) {
+  const Testbed testbed(WithGpus({1, 1}));
+  Groups groups = testbed.Connect();
+  const std::vector<Tensor> parts = {
+      groups[0].Empty({1 << 20}, DType::kInt32).value(),
+      groups[1].Empty({1 << 20}, DType::kInt32).value()};
+  const Switch full("out-of-memory", testbed.pid(1));
+  OnEach(groups, [&](Group& group) {
+    EXPECT_TRUE(Failed(group.AllGather(parts[group.rank()]).status(),
+                       Code::kCancelled, {1}, {"Out of memory", "on GPU 1"}));
+  });
 }
 
 }  // namespace

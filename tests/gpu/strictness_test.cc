@@ -1,5 +1,9 @@
 // The doubles must catch what the other tests rely on them to catch.
 
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <vector>
 
@@ -36,10 +40,14 @@ class DoublesDeathTest : public testing::Test {
     Eventually([&] { return nccl_.IsReady(end).value(); });
   }
 
-  void Launch(int rank, NcclOp::Kind kind, int64_t count) {
-    EXPECT_OK(nccl_.Launch(
-        cuda_,
-        {{&ends_[rank], {{kind, buffers_[rank], buffers_[rank], count}}}}));
+  // One group of calls, from the start of the rank's buffer to offsets in it.
+  void Launch(int rank, NcclOp::Kind kind, int64_t count,
+              const std::vector<int64_t>& offsets = {512}) {
+    std::vector<NcclOp> ops;
+    ops.reserve(offsets.size());
+    for (const int64_t offset : offsets)
+      ops.push_back({kind, buffers_[rank], buffers_[rank] + offset, count});
+    EXPECT_OK(nccl_.Launch(cuda_, {{&ends_[rank], ops}}));
     AwaitReady(ends_[rank]);
   }
 
@@ -94,14 +102,36 @@ TEST_F(DoublesDeathTest, FreeBeforeAbort) {
                "would wait for an NCCL kernel");
 }
 
+TEST_F(DoublesDeathTest, OverlapsThatNcclDoesNotDefine) {
+  EXPECT_DEATH((Connect(), Launch(0, kNcclSum, 8, {4})), "is not in place");
+  EXPECT_DEATH((Connect(), Launch(1, kNcclGather, 8, {0})), "is not in place");
+  EXPECT_DEATH((Connect(), Launch(0, kNcclSum, 8, {512, 516})),
+               "a buffer of another call");
+}
+
+TEST_F(DoublesDeathTest, FreeWhileAnotherProcessHasItOpen) {
+  const auto free_early = [this] {
+    const collectives::Address base = cuda_.Allocate(0, 1024).value();
+    const std::string handle = cuda_.ExportMemory(0, base).value();
+    const pid_t child = fork();
+    if (child == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      cuda_.OpenMemory(0, handle).IgnoreError();
+      raise(SIGSTOP);
+    }
+    waitpid(child, nullptr, WUNTRACED);
+    cuda_.Free(0, base);
+  };
+  EXPECT_DEATH(free_early(), "freed while another process had it open");
+}
+
 // The input is written on a stream that the call does not name.
 TEST(DoublesStrictness, ADaemonDiesOfMemoryThatIsNotReady) {
   Testbed testbed(WithGpus({1}));
   Groups groups = testbed.Connect();
   const Tensor values =
       Tensor::Empty({kMedium}, DType::kInt32, groups[0].gpu()).value();
-  const Tensor input =
-      Tensor::Empty({kMedium}, DType::kInt32, groups[0].gpu()).value();
+  const Tensor input = groups[0].Empty({kMedium}, DType::kInt32).value();
   const Gate gate(0);
   gate.CopyBehind(values, input);
 

@@ -6,6 +6,7 @@
 `import muster.torch` adds the torch.distributed backend "muster".
 """
 
+import _muster_commands
 from muster import _native, gradients
 from muster._cluster import LocalCluster
 from muster._errors import Aborted, Error, Mismatch, PeerLost, Timeout
@@ -17,6 +18,8 @@ from muster._strategy import ClusterResolver, InputContext, Strategy
 from muster._variable import Variable
 
 __version__ = _native.VERSION
+
+_muster_commands.offer_gpu_libraries()
 
 __all__ = [
     "Aborted",

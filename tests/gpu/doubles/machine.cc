@@ -113,6 +113,12 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return cudaSuccess;
 }
 
+CUresult cuDriverGetVersion(int* version) {
+  const char* const chosen = std::getenv("MUSTER_DOUBLES_DRIVER_VERSION");
+  *version = chosen != nullptr ? std::atoi(chosen) : 13000;
+  return CUDA_SUCCESS;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = static_cast<int>(VisibleGpus().size());
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;

@@ -34,6 +34,8 @@ struct Header {
 
   int gpu;
   std::atomic<bool> freed;
+  // The other process that has it open, if one has.
+  std::atomic<int> guest;
   Writes of_owner;
   Writes of_guest;
 };
@@ -92,6 +94,8 @@ cudaError_t Allocate(Allocation::Kind kind, void** base, size_t size) {
   return cudaSuccess;
 }
 
+bool IsRunning(int pid) { return kill(pid, 0) == 0; }
+
 cudaError_t Unmap(const char* caller, void* base, bool opened) {
   const std::optional<Allocation> allocation = FindAllocation(base);
   if (!allocation || allocation->base != base ||
@@ -99,9 +103,13 @@ cudaError_t Unmap(const char* caller, void* base, bool opened) {
     Violation(std::string(caller) + " of memory that is not its to release");
   }
   SynchronizeGpu(caller, allocation->header().gpu);
-  if (!opened) allocation->header().freed = true;
+  Header& header = allocation->header();
+  if (!opened && header.guest != 0 && IsRunning(header.guest))
+    Violation("memory was freed while another process had it open");
+  if (!opened) header.freed = true;
   const std::lock_guard lock(TheHeap().mutex);
   if (--TheHeap().allocations.at(base).opens > 0) return cudaSuccess;
+  header.guest = 0;
   TheHeap().allocations.erase(base);
   munmap(base, allocation->size());
   return cudaSuccess;
@@ -124,7 +132,7 @@ char* Access(const void* address, size_t size, bool on_gpu) {
                                      ? header.of_owner
                                      : header.of_guest;
   if (theirs.count > 0 && offset < theirs.end && theirs.begin < offset + size &&
-      kill(theirs.pid, 0) == 0) {
+      IsRunning(theirs.pid)) {
     Violation("memory was used before another process's stream had written it");
   }
   return allocation->file->data() + kHeaderBytes + offset;
@@ -186,16 +194,6 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes,
   return cudaSuccess;
 }
 
-CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size,
-                              CUdeviceptr address) {
-  const std::optional<Allocation> allocation =
-      FindAllocation(reinterpret_cast<void*>(address));
-  if (!allocation) return CUDA_ERROR_NOT_FOUND;
-  *base = reinterpret_cast<CUdeviceptr>(allocation->base);
-  *size = allocation->size();
-  return CUDA_SUCCESS;
-}
-
 // A pointer into an allocation gets the handle of its start.
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
   const std::optional<Allocation> allocation = FindAllocation(address);
@@ -215,8 +213,10 @@ cudaError_t cudaIpcOpenMemHandle(void** base, cudaIpcMemHandle_t handle,
   std::shared_ptr<SharedFile> file =
       IsOn("no-ipc") ? nullptr : SharedFile::Open(source);
   if (file == nullptr) return cudaErrorInvalidResourceHandle;
-  if (reinterpret_cast<Header*>(file->data())->gpu != CurrentGpu())
+  auto& header = *reinterpret_cast<Header*>(file->data());
+  if (header.gpu != CurrentGpu())
     Violation("a handle was opened on another GPU");
+  header.guest = getpid();
   const std::lock_guard lock(TheHeap().mutex);
   for (auto& [address, allocation] : TheHeap().allocations) {
     if (allocation.file->handle().inode != source.inode) continue;

@@ -79,6 +79,7 @@ ncclResult_t Join(ncclComm& comm) {
 }
 
 void StartLaunch(ncclComm_t comm, OpenGroup::Launch launch) {
+  CheckOverlaps(launch.operations, comm->rank, comm->size);
   comm->state = ncclInProgress;
   comm->seen_ready = false;
   comm->busy += 2;
@@ -140,7 +141,12 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
                                     int rank, ncclConfig_t* config) {
-  if (config == nullptr || config->blocking != 0)
+  // As in the real one, the environment beats the arguments.
+  const char* const blocking = std::getenv("NCCL_COMM_BLOCKING");
+  if (std::getenv("NCCL_COMM_ID") != nullptr)
+    Violation("NCCL_COMM_ID gives all communicators one id");
+  if (config == nullptr ||
+      (blocking != nullptr ? std::atoi(blocking) : config->blocking) != 0)
     Violation("a blocking communicator cannot be aborted safely");
   if (size > kMostRanks || rank < 0 || rank >= size) return ncclInvalidArgument;
   SharedFile::Handle handle;

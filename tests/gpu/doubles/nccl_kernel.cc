@@ -84,6 +84,10 @@ struct Traffic {
   size_t taken = 0;
 };
 
+size_t BytesOf(const Signature& signature) {
+  return signature.count * test::WidthOf(DTypeFor(signature.type));
+}
+
 class Kernel {
  public:
   Kernel(Meeting& meeting, int rank)
@@ -107,10 +111,6 @@ class Kernel {
   }
 
  private:
-  static size_t BytesOf(const Signature& signature) {
-    return signature.count * test::WidthOf(DTypeFor(signature.type));
-  }
-
   // Every rank of a collective hears from every other, if only its signature.
   static size_t Payload(const Signature& signature, int from, int to) {
     const bool moves =
@@ -240,7 +240,68 @@ class Kernel {
   std::vector<Traffic> traffic_;
 };
 
+struct Range {
+  bool Meets(const Range& other) const {
+    return size > 0 && other.size > 0 && begin < other.begin + other.size &&
+           other.begin < begin + size;
+  }
+
+  uintptr_t begin = 0;
+  size_t size = 0;
+};
+
+// What one rank's operation reads and writes.
+struct Buffers {
+  Buffers(const Operation& operation, int rank, int size)
+      : read{reinterpret_cast<uintptr_t>(operation.from),
+             BytesOf(operation.signature)},
+        written{reinterpret_cast<uintptr_t>(operation.to), read.size},
+        in_place(read.begin == written.begin) {
+    const bool is_root = rank == operation.signature.root;
+    switch (operation.signature.kind) {
+      case Kind::kAllGather:
+        in_place = read.begin == written.begin + rank * read.size;
+        written.size *= size;
+        break;
+      case Kind::kReduceScatter:
+        in_place = written.begin == read.begin + rank * written.size;
+        read.size *= size;
+        break;
+      case Kind::kBroadcast:
+        if (!is_root) read = {};
+        break;
+      case Kind::kReduce:
+        if (!is_root) written = {};
+        break;
+      case Kind::kPair:
+        (operation.from == nullptr ? read : written) = {};
+        break;
+      case Kind::kAllReduce:
+        break;
+    }
+  }
+
+  Range read;
+  Range written;
+  bool in_place;
+};
+
 }  // namespace
+
+void CheckOverlaps(const std::vector<Operation>& operations, int rank,
+                   int size) {
+  for (const Operation& operation : operations) {
+    const Buffers own(operation, rank, size);
+    if (!own.in_place && own.read.Meets(own.written))
+      Violation("an input overlaps its output, and is not in place");
+    for (const Operation& other : operations) {
+      const Buffers others(other, rank, size);
+      if (&other != &operation &&
+          (own.written.Meets(others.read) || own.written.Meets(others.written)))
+        Violation("an output overlaps a buffer of another call in its group");
+    }
+  }
+}
 
 void RunKernel(Meeting& meeting, int rank,
                const std::vector<Operation>& operations) {

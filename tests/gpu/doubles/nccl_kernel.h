@@ -61,6 +61,12 @@ struct Operation {
   int peer = 0;  // Of a pair, which sends if it has `from`.
 };
 
+// Ends the process unless every output of one rank's group is apart from all
+// its other buffers, or in place in the way that NCCL defines for that
+// operation.
+void CheckOverlaps(const std::vector<Operation>& operations, int rank,
+                   int size);
+
 // Runs one rank's group of operations. It waits for ever for a peer that has
 // died. If that has stopped instead, it ends without its results and without an
 // error, as the real kernels may. The switch "hold" keeps it from starting.

@@ -48,6 +48,7 @@ struct CUstream_st {
 
   const int gpu;
   std::atomic<int> kernels = 0;
+  std::atomic<bool> capturing = false;
   std::mutex mutex;  // Guards all below.
   std::condition_variable changed;
   std::deque<std::function<void()>> queue;
@@ -105,6 +106,7 @@ std::vector<cudaStream_t> StreamsOf(std::optional<int> gpu) {
 
 void Enqueue(cudaStream_t stream, std::function<void()> work) {
   CUstream_st& resolved = Resolve(stream);
+  if (resolved.capturing) Violation("work went into a graph, and never ran");
   const std::lock_guard lock(resolved.mutex);
   resolved.queue.push_back(std::move(work));
   ++resolved.enqueued;
@@ -150,7 +152,28 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
                                                 : cudaErrorNotReady;
 }
 
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream,
+                                   cudaStreamCaptureMode /*mode*/) {
+  Resolve(stream).capturing = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  Resolve(stream).capturing = false;
+  *graph = nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream,
+                                  cudaStreamCaptureStatus* status) {
+  *status = Resolve(stream).capturing ? cudaStreamCaptureStatusActive
+                                      : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (Resolve(stream).capturing)
+    Violation("a stream was waited for during its capture");
   if (Resolve(stream).kernels > 0)
     Violation("cudaStreamSynchronize would wait for an NCCL kernel");
   Resolve(stream).Await();
@@ -239,7 +262,8 @@ cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event,
   SharedFile::Handle source;
   std::memcpy(static_cast<void*>(&source), handle.reserved, sizeof(source));
   std::shared_ptr<SharedFile> file =
-      source.pid == getpid() ? nullptr : SharedFile::Open(source);
+      source.pid == getpid() || IsOn("no-event-ipc") ? nullptr
+                                                     : SharedFile::Open(source);
   if (file == nullptr) return cudaErrorInvalidResourceHandle;
   *event = new CUevent_st{std::move(file), CurrentGpu()};
   return cudaSuccess;
