@@ -27,7 +27,7 @@ Tensor Upload(const Array& array, const Group& group) {
 
 // In the daemon's memory.
 Tensor Share(const Array& array, Group& group) {
-  const Tensor tensor =
+  Tensor tensor =
       group.Empty({array.shape.begin(), array.shape.end()}, array.dtype)
           .value();
   if (tensor.num_bytes() > 0) {

@@ -7,6 +7,7 @@
 """
 
 import _muster_commands
+
 from muster import _native, gradients
 from muster._cluster import LocalCluster
 from muster._errors import Aborted, Error, Mismatch, PeerLost, Timeout
