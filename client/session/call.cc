@@ -183,6 +183,7 @@ absl::Status Call::Describe(CallSpec spec, v1::Call& request) {
   v1::Descriptor& descriptor = *request.mutable_call();
   descriptor = std::move(spec.descriptor);
   is_commit_ = descriptor.collective() == v1::COMMIT;
+  is_check_ = descriptor.check_only();
   sizes_ = spec.sizes;
   source_ = spec.source;
   if (subgroup != nullptr) request.set_group(subgroup->key);
@@ -228,6 +229,7 @@ void Call::Refuse(const absl::Status& reason, v1::Call& request) {
   descriptor.clear_outputs();
   descriptor.clear_outputs_as_inputs();
   descriptor.clear_splits();
+  descriptor.clear_receive_splits();
   descriptor.clear_structure();
   descriptor.clear_dense_rows();
   descriptor.clear_paths();
@@ -263,7 +265,7 @@ absl::Status Call::Adopt(const v1::Outcome& outcome) {
   if (sizes_ != nullptr) {
     facts_.lengths.assign(outcome.lengths().begin(), outcome.lengths().end());
   }
-  if (!tensors_.outputs.views().empty()) return absl::OkStatus();
+  if (is_check_ || !tensors_.outputs.views().empty()) return absl::OkStatus();
   return route_->AddOutputs(outcome, id, tensors_);
 }
 

@@ -36,6 +36,11 @@ struct Subgroup {
   mutable std::atomic<bool> closed = false;
 };
 
+// As requests name it. Null stands for the group that connected.
+inline uint64_t KeyOf(const Subgroup* subgroup) {
+  return subgroup != nullptr ? subgroup->key : 0;
+}
+
 // Adds a tensor to a descriptor's inputs or outputs.
 void AddSpec(DType dtype, const Shape& shape,
              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
@@ -124,6 +129,7 @@ class Call {
 
   CallTensors& tensors() { return tensors_; }
   bool is_commit() const { return is_commit_; }
+  bool is_check() const { return is_check_; }
   const Facts& facts() const { return facts_; }
   double progress() const { return progress_; }
   internal::Results results() const {
@@ -139,12 +145,15 @@ class Call {
   int group_size = 0;  // When it was sent.
   Claim::Order order = nullptr;
   Claim claim;
+  // Of a check: whether the replica has launched it on its delegate.
+  bool launched = false;
   absl::Status status;
   std::atomic<bool> done = false;
   std::vector<std::function<void()>> on_done;
 
  private:
   bool is_commit_ = false;
+  bool is_check_ = false;
   CallTensors tensors_;
   std::unique_ptr<TensorRoute> route_;
   std::unique_ptr<Adapter> adapter_;

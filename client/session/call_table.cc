@@ -61,6 +61,7 @@ void CallTable::Send(const std::shared_ptr<Call>& call, v1::Request& request) {
   request.mutable_call()->set_id(Add(call));
   call->Send(call->subgroup ? call->subgroup->inline_bytes : inline_bytes_,
              request);
+  if (call->launched) Report(*call, CheckEvent::kLaunched);
 }
 
 uint64_t CallTable::Add(const std::shared_ptr<Call>& call) {
@@ -101,7 +102,24 @@ void CallTable::Abort(const Subgroup* subgroup, absl::string_view reason) {
   v1::Request request;
   request.mutable_abort()->set_reason(
       collectives::Printable(reason, collectives::kMaxReasonBytes));
-  if (subgroup != nullptr) request.mutable_abort()->set_group(subgroup->key);
+  request.mutable_abort()->set_group(KeyOf(subgroup));
+  connection_.Send(request);
+}
+
+void CallTable::Report(Call& check, CheckEvent event) {
+  connection_.mutex.AssertHeld();
+  check.launched = true;
+  if (check.id == 0) return;  // It is held, or was never sent.
+  v1::Request request;
+  if (event == CheckEvent::kOverdue) {
+    request.mutable_cancel()->set_call(check.id);
+    request.mutable_cancel()->set_overdue(true);
+  } else {
+    v1::Progress& progress = *request.mutable_progress();
+    progress.set_call(check.id);
+    progress.set_group(KeyOf(check.subgroup.get()));
+    progress.set_finished(event == CheckEvent::kFinished);
+  }
   connection_.Send(request);
 }
 
@@ -124,9 +142,7 @@ void CallTable::OnReply(const v1::Reply& reply) {
     case v1::Reply::kGroupOpened:
       return OnOpened(reply.group_opened());
     case v1::Reply::kPlanned:
-      if (Call* call = FindLive(reply.planned().call()))
-        GiveUpIf(call->Adopt(reply.planned().outcome()), *call);
-      return;
+      return OnPlanned(reply.planned());
     case v1::Reply::kPull:
       return OnPull(reply.pull());
     case v1::Reply::kOutput:
@@ -158,6 +174,15 @@ void CallTable::OnOpened(const v1::GroupOpened& opened) {
   subgroup->ranks.assign(opened.ranks().begin(), opened.ranks().end());
   subgroup->inline_bytes = opened.inline_bytes();
   call->subgroup = subgroup;
+}
+
+void CallTable::OnPlanned(const v1::Planned& planned) {
+  Call* call = FindLive(planned.call());
+  if (call == nullptr) return;
+  GiveUpIf(call->Adopt(planned.outcome()), *call);
+  if (!call->is_check()) return;
+  const auto entry = calls_.extract(planned.call());
+  Finish(*call, call->status);
 }
 
 void CallTable::OnPull(const v1::Pull& pull) {

@@ -25,6 +25,10 @@ struct Position {
   int64_t committed = 0;
 };
 
+// What a replica says of its delegate's call. Only the first may come before
+// the check has been agreed.
+enum class CheckEvent : uint8_t { kLaunched, kFinished, kOverdue };
+
 class CallTable {
  public:
   // `on_release` runs whenever a call has let go of its memory.
@@ -43,6 +47,9 @@ class CallTable {
   uint64_t Add(const std::shared_ptr<Call>& call);
   void Cancel(const Call& call);
   void Abort(const Subgroup* subgroup, absl::string_view reason);
+  // Of a check, which ends here at its agreement. The daemon keeps it until it
+  // is finished.
+  void Report(Call& check, CheckEvent event);
 
   // The call waits in HeldCalls, and Send comes later.
   void NoteHeld(const Call& call) { held_.insert(&call); }
@@ -68,6 +75,7 @@ class CallTable {
   // Stops counting the call as held, and returns why it cannot be sent, if so.
   absl::Status Admit(const Call& call);
   void OnOpened(const v1::GroupOpened& opened);
+  void OnPlanned(const v1::Planned& planned);
   void OnPull(const v1::Pull& pull)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex);
   void OnOutput(const v1::Output& output, const std::string& data)

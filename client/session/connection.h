@@ -110,6 +110,10 @@ class Connection {
   bool heard() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     return heard_.has_value();
   }
+  // The cluster's heartbeat timeout.
+  absl::Duration silence_limit() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    return silence_limit_;
+  }
   uint64_t last_id() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     return last_id_;
   }

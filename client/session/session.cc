@@ -6,10 +6,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "client/os/fork_guard.h"
 #include "client/os/interruption.h"
 #include "client/session/route_choice.h"
 #include "cluster/spec/environment.h"
+#include "cluster/spec/stall_clock.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/status_macros.h"
@@ -34,6 +36,7 @@ Session::Session(std::unique_ptr<Channel> channel, std::string address,
       connection_(std::move(channel), std::move(address), *this),
       host_(connection_),
       calls_(connection_, [this] { held_.Recheck(); }),
+      watches_(connection_),
       held_(
           [this](CallSpec spec, const std::shared_ptr<Call>& call) {
             spec.refusal.Update(CheckNoCapture(spec));
@@ -211,6 +214,42 @@ void Session::WhenDone(Call& call, std::function<void()> notify) {
   notify();
 }
 
+void Session::Report(Call& check, CheckEvent event) {
+  if (!CheckProcess().ok()) return;
+  const MutexLock lock(connection_.mutex);
+  calls_.Report(check, event);
+}
+
+void Session::StartWatch(const std::shared_ptr<Watch>& watch) {
+  if (!CheckProcess().ok()) return;
+  const MutexLock lock(connection_.mutex);
+  watches_.Add(watch, calls_.ErrorOf(watch->subgroup.get()));
+}
+
+void Session::SendHeard(const Watch& watch) {
+  if (!CheckProcess().ok()) return;
+  const MutexLock lock(connection_.mutex);
+  watches_.SendHeard(watch);
+}
+
+void Session::AwaitAllHeard(const Watch& watch) {
+  if (!CheckProcess().ok() || !watch.broken) return;
+  const auto left = [&] {
+    return watch.patience_ends - cluster::MonotonicNow();
+  };
+  {
+    const MutexLock lock(connection_.mutex);
+    if (connection_.Await([&] { return watch.all_heard.load(); }, left()))
+      return;
+  }
+  absl::SleepFor(left());  // The connection has ended.
+}
+
+absl::Duration Session::patience() {
+  const MutexLock lock(connection_.mutex);
+  return watches_.patience();
+}
+
 void Session::Cancel(const Call& call) {
   if (call.done || !CheckProcess().ok()) return;
   const MutexLock lock(connection_.mutex);
@@ -221,6 +260,15 @@ void Session::Abort(const Subgroup* subgroup, absl::string_view reason) {
   if (!CheckProcess().ok()) return;
   const MutexLock lock(connection_.mutex);
   if (calls_.ErrorOf(subgroup).ok()) calls_.Abort(subgroup, reason);
+}
+
+void Session::AnnounceLeaving(const Subgroup* subgroup) {
+  if (!CheckProcess().ok()) return;
+  v1::Request request;
+  request.mutable_abort()->set_group(KeyOf(subgroup));
+  request.mutable_abort()->set_leaves(true);
+  const MutexLock lock(connection_.mutex);
+  if (calls_.ErrorOf(subgroup).ok()) connection_.Send(request);
 }
 
 absl::StatusOr<std::shared_ptr<const Subgroup>> Session::Open(
@@ -298,6 +346,10 @@ void Session::OnReply(const v1::Reply& reply) {
     join_result_ =
         joined.has_error() ? Decode(joined.error()) : absl::OkStatus();
     if (join_result_.ok()) calls_.OnJoined(joined_ = joined);
+  } else if (reply.has_broken()) {
+    watches_.OnBroken(reply.broken());
+  } else if (reply.has_all_heard()) {
+    watches_.OnAllHeard(reply.all_heard());
   } else {
     calls_.OnReply(reply);
   }
@@ -318,6 +370,10 @@ absl::Status Session::ExplainLoss(absl::string_view event) const {
 void Session::OnLost() {
   connection_.mutex.AssertHeld();
   calls_.OnLost();
+  watches_.OnLost([this](const Subgroup* subgroup) {
+    connection_.mutex.AssertHeld();
+    return calls_.ErrorOf(subgroup);
+  });
 }
 
 bool Session::HasCalls() const {

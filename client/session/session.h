@@ -17,6 +17,7 @@
 #include "client/session/gpu_memory_client.h"
 #include "client/session/held_calls.h"
 #include "client/session/host_memory_client.h"
+#include "client/session/watches.h"
 
 namespace muster::client {
 
@@ -43,6 +44,15 @@ class Session final : private Connection::Handler {
   void Cancel(const Call& call);
   // `notify` runs once the call is done, perhaps under the lock.
   void WhenDone(Call& call, std::function<void()> notify);
+  void Report(Call& check, CheckEvent event);
+
+  // `watch` lacks only its id.
+  void StartWatch(const std::shared_ptr<Watch>& watch);
+  void SendHeard(const Watch& watch);
+  // Waits until all have heard of its break, or have had the time to.
+  void AwaitAllHeard(const Watch& watch);
+  // How long that is.
+  absl::Duration patience();
 
   // As the methods of Group.
   absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype);
@@ -52,6 +62,8 @@ class Session final : private Connection::Handler {
 
   // A null `subgroup` stands for the group that connected.
   void Abort(const Subgroup* subgroup, absl::string_view reason);
+  // Breaks the group as closing it with unfinished calls would.
+  void AnnounceLeaving(const Subgroup* subgroup);
   // `open` lacks only its id and its timeout.
   absl::StatusOr<std::shared_ptr<const Subgroup>> Open(
       const Subgroup* parent, v1::OpenGroup open,
@@ -87,6 +99,7 @@ class Session final : private Connection::Handler {
   std::unique_ptr<GpuMemoryClient> gpu_;
 
   CallTable calls_ ABSL_GUARDED_BY(connection_.mutex);
+  Watches watches_ ABSL_GUARDED_BY(connection_.mutex);
   v1::Joined joined_ ABSL_GUARDED_BY(connection_.mutex);
   absl::Status join_result_ ABSL_GUARDED_BY(connection_.mutex);
   bool joining_ ABSL_GUARDED_BY(connection_.mutex) = false;

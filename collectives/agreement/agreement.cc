@@ -88,6 +88,27 @@ absl::Status ReportOutputs(const GroupView& view, const Descriptor& descriptor,
                            view, findings);
 }
 
+absl::Status CheckReceiveSplits(const GroupView& view, const Instance& instance,
+                                const Table& table,
+                                const Agreement& agreement) {
+  std::vector<Finding> findings;
+  for (int rank = 0; rank < view.size(); ++rank) {
+    const std::vector<int64_t>& expected = table[rank]->receive_splits;
+    const auto [wanted, sent] = std::mismatch(
+        expected.begin(), expected.end(), agreement.For(rank).lengths.begin());
+    if (wanted == expected.end()) continue;
+    findings.push_back(
+        {rank, true,
+         absl::StrCat("expects a length of ", *wanted, " from rank ",
+                      wanted - expected.begin(), ", which sends ", *sent)});
+  }
+  if (findings.empty()) return absl::OkStatus();
+  return ErrorWithFindings(
+      absl::StatusCode::kInvalidArgument,
+      absl::StrCat("Split mismatch in ", Title(view, *table[0], instance), "."),
+      view, findings);
+}
+
 absl::Status CheckOutputs(const GroupView& view, const Instance& instance,
                           const Table& table, const Agreement& agreement) {
   if (!std::all_of(agreement.outcomes.begin(), agreement.outcomes.end(),
@@ -147,6 +168,7 @@ absl::StatusOr<Agreement> AgreeAsGiven(const GroupView& view,
   const bool small = AreSmall(view, table);
   Agreement agreement{path, OutcomesOf(table, small ? Path::kInline : path)};
   agreement.small = small;
+  MUSTER_RETURN_IF_ERROR(CheckReceiveSplits(view, instance, table, agreement));
   MUSTER_RETURN_IF_ERROR(CheckOutputs(view, instance, table, agreement));
   return agreement;
 }

@@ -68,8 +68,9 @@ absl::Status ValidateInput(const Descriptor& descriptor,
     return Invalid("axis ", descriptor.axis, " is out of range for ",
                    ToString(input));
   }
-  return traits.reduces ? CheckReduction(input.dtype, descriptor.op)
-                        : absl::OkStatus();
+  return traits.reduces && !descriptor.check_only
+             ? CheckReduction(input.dtype, descriptor.op)
+             : absl::OkStatus();
 }
 
 absl::Status ValidateSparse(const Descriptor& descriptor) {
@@ -133,6 +134,17 @@ absl::Status ValidateCompression(const Descriptor& descriptor) {
   return absl::OkStatus();
 }
 
+absl::Status ValidateCheck(const Descriptor& descriptor) {
+  if (descriptor.collective == Collective::kCommit || descriptor.on_gpu ||
+      descriptor.compression || !descriptor.dense_rows.empty() ||
+      !descriptor.flexible.empty()) {
+    return Invalid(
+        "check_only goes with no commit, on_gpu or compression, and with no "
+        "sparse or flexible input");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ValidateSplits(const Descriptor& descriptor, int size) {
   const size_t count = descriptor.splits.size();
   if (std::cmp_not_equal(count, size) &&
@@ -166,6 +178,12 @@ absl::Status AsRefusal(const absl::Status& reason) {
 
 }  // namespace
 
+absl::string_view NameOf(EngineKind engine) {
+  constexpr std::array kNames = {"none", "cpu", "nccl", "delegate"};
+  const auto index = static_cast<size_t>(engine);
+  return kNames[index < kNames.size() ? index : 0];
+}
+
 const Traits& TraitsOf(Collective collective) {
   const auto index = static_cast<size_t>(collective);
   return kTraits[index < kTraits.size() ? index : 0];
@@ -190,6 +208,7 @@ absl::Status Validate(const Descriptor& descriptor) {
   }
   absl::Status status = ValidateSizes(descriptor.inputs);
   status.Update(ValidateSizes(descriptor.outputs));
+  if (descriptor.check_only) status.Update(ValidateCheck(descriptor));
   if (status.ok() && !descriptor.dense_rows.empty()) {
     status = ValidateSparse(descriptor);
   }
@@ -214,6 +233,14 @@ absl::Status Validate(const Descriptor& descriptor, int rank, int size) {
                        (!traits.from_root || rank == descriptor.root);
   if (descriptor.shape_only && is_read) {
     return Invalid("the input has only a shape, where its bytes are needed");
+  }
+  if (!descriptor.receive_splits.empty() &&
+      (descriptor.collective != Collective::kAllToAll ||
+       descriptor.inputs.size() != 1 ||
+       std::cmp_not_equal(descriptor.receive_splits.size(), size))) {
+    return Invalid("there are ", descriptor.receive_splits.size(),
+                   " splits to receive, where an all_to_all of one tensor has ",
+                   size);
   }
   if (traits.cuts && is_read && !descriptor.splits.empty()) {
     return ValidateSplits(descriptor, size);
@@ -244,7 +271,9 @@ Descriptor Refusing(const Descriptor& descriptor, const absl::Status& reason) {
           .name = Printable(descriptor.name, kNameBytes),
           .refusal = AsRefusal(reason),
           .root = descriptor.root,
-          .tag = descriptor.tag};
+          .tag = descriptor.tag,
+          .check_only = descriptor.check_only,
+          .launched_early = descriptor.launched_early};
 }
 
 int64_t BytesOf(absl::Span<const TensorSpec> specs) {
@@ -259,7 +288,9 @@ int AxisOf(const Descriptor& descriptor, const TensorSpec& input) {
 }
 
 int64_t InputBytesOf(const Descriptor& descriptor) {
-  return descriptor.shape_only ? 0 : BytesOf(descriptor.inputs);
+  return descriptor.shape_only || descriptor.check_only
+             ? 0
+             : BytesOf(descriptor.inputs);
 }
 
 std::vector<int64_t> SplitsOf(const Descriptor& descriptor, size_t input,
@@ -302,7 +333,8 @@ int64_t FootprintOf(const Descriptor& descriptor) {
                  descriptor.refusal.message().size() +
                  descriptor.structure.size() + descriptor.note.size() +
                  descriptor.flexible.size() * sizeof(FlexibleInput) +
-                 (descriptor.splits.size() + descriptor.dense_rows.size()) *
+                 (descriptor.splits.size() + descriptor.receive_splits.size() +
+                  descriptor.dense_rows.size()) *
                      sizeof(int64_t);
   for (const auto* paths : {&descriptor.paths, &descriptor.constant_paths}) {
     for (const std::string& path : *paths)

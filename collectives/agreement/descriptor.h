@@ -24,8 +24,12 @@ namespace muster::collectives {
 // Stands for every rank, or every worker. As a Recv's root, it is any rank.
 inline constexpr int kAll = -1;
 
-// What moves a call's tensors. The values are those of muster.v1.Engine.
-enum class EngineKind : uint8_t { kNone, kCpu, kNccl };
+// What moves a call's tensors. The values are those of muster.v1.Engine. The
+// delegate is the replicas' own library, and the daemons only check its calls.
+enum class EngineKind : uint8_t { kNone, kCpu, kNccl, kDelegate };
+
+// As status, traces and metrics show it.
+absl::string_view NameOf(EngineKind engine);
 
 // What a collective makes of a descriptor. It ignores the other fields.
 struct Traits {
@@ -103,6 +107,12 @@ struct Descriptor {
   std::vector<std::string> constant_paths;
   // Without paths: whether the inputs are a list, even if there is only one.
   bool is_list = false;
+  // Whether the delegate moves the tensors, and if so, whether the replica
+  // launches the call without waiting for the roll call.
+  bool check_only = false;
+  bool launched_early = false;
+  // Of an all-to-all: the length that it expects from each rank, if it says.
+  std::vector<int64_t> receive_splits;
 
   size_t num_dense() const { return inputs.size() - 2 * dense_rows.size(); }
   const Traits& traits() const { return TraitsOf(collective); }

@@ -49,7 +49,7 @@ std::string ShowStructure(D d, size_t from) {
 }
 
 // In the order in which a difference makes the headline.
-constexpr std::array<Field, 12> kFields = {{
+constexpr std::array<Field, 13> kFields = {{
     {"Collective", "collectives",
      [](D a, D b) {
        return a.collective == b.collective ||
@@ -113,6 +113,11 @@ constexpr std::array<Field, 12> kFields = {{
      [](D d) {
        return absl::StrCat(d.padded ? "padded" : "not padded", " and ",
                            d.strict ? "strict" : "not strict");
+     }},
+    {"Path", "paths", [](D a, D b) { return a.check_only == b.check_only; },
+     [](D d) {
+       return std::string(d.check_only ? "through the delegate"
+                                       : "through muster");
      }},
 }};
 

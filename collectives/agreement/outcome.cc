@@ -12,7 +12,7 @@ namespace {
 Specs ReducedSpecs(const Descriptor& descriptor) {
   Specs specs(descriptor.inputs.begin(),
               descriptor.inputs.begin() + descriptor.num_dense());
-  if (!descriptor.traits().reduces) return specs;
+  if (!descriptor.traits().reduces || descriptor.check_only) return specs;
   for (TensorSpec& spec : specs) {
     spec.dtype = FindKernel(spec.dtype, descriptor.op)->output;
   }

@@ -3,10 +3,12 @@
 // on GPUs.
 //
 // It hears Answer, or Fail, or else Begin, its transfers, and then Finish
-// or Fail. No method blocks or calls back into the collectives.
+// or Fail. A check has no transfers. No method blocks or calls back into the
+// collectives.
 
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -20,6 +22,8 @@
 namespace muster::collectives {
 
 struct GpuTensors;
+
+enum class Progress : uint8_t { kNone, kLaunched, kFinished };
 
 class CallBuffers {
  public:
@@ -59,8 +63,10 @@ class CallBuffers {
   // Whether the replica has owed an answer for a while.
   virtual bool Stalled(absl::Time now) const = 0;
   // Whether the replica wants the call to time out now, as a later one that it
-  // holds back until this one ends has run out of time.
+  // holds back until this one ends has run out of time, or its delegate has.
   virtual bool Overdue() const { return false; }
+  // Of a check: how far the replica has said that its delegate is.
+  virtual Progress progress() const { return Progress::kNone; }
   // Frames on their way to peers may still borrow what it has handed out.
   virtual void Finish() = 0;
 

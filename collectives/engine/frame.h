@@ -127,6 +127,9 @@ struct Break {
   absl::Status error;
 };
 
+// Those of the sender's replicas that watch the group have heard of its break.
+struct Heard {};
+
 // A replica of the sender has been refused this attempt at a subgroup.
 struct Refusal {
   absl::Status error;
@@ -166,9 +169,10 @@ struct Heartbeat {
 };
 
 struct Frame {
-  using Body = std::variant<Heartbeat, Row, Segment, Credit, NextKeyed,
-                            SendRequest, SendAck, NcclId, NcclVote, Departure,
-                            Goodbye, Break, Refusal, StallQuery, StallReport>;
+  using Body =
+      std::variant<Heartbeat, Row, Segment, Credit, NextKeyed, SendRequest,
+                   SendAck, NcclId, NcclVote, Departure, Goodbye, Break, Heard,
+                   Refusal, StallQuery, StallReport>;
 
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.
@@ -177,6 +181,7 @@ struct Frame {
       return !beat->on_data_link;
     }
     return std::holds_alternative<Break>(body) ||
+           std::holds_alternative<Heard>(body) ||
            std::holds_alternative<StallQuery>(body) ||
            std::holds_alternative<StallReport>(body);
   }

@@ -1,49 +1,96 @@
 #include "collectives/group/call_finisher.h"
 
+#include <algorithm>
 #include <memory>
 
+#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 
 namespace muster::collectives {
 
 void CallFinisher::Succeed(Call& call, absl::Time now, Tell tell) {
   ++completed_[static_cast<int>(call.engine)];
-  End(call, absl::StatusCode::kOk, now, [&](int rank, CallBuffers& buffers) {
-    tell(rank, buffers);
-    last_errors_.NoteSuccess(view_.ToWorld(rank),
-                             call.participants[view_.LocalOf(rank)].arrived);
-  });
+  for (int local = 0; local < view_.local().ranks; ++local)
+    SucceedFor(call, local, now, tell);
   roll_call_.Drop(call);
 }
 
+void CallFinisher::SucceedIfFinished(Call& call, absl::Time now) {
+  bool goes_on = false;
+  for (int local = 0; local < view_.local().ranks; ++local) {
+    const auto& buffers = call.participants[local].buffers;
+    if (buffers != nullptr && buffers->progress() != Progress::kFinished) {
+      goes_on = true;
+    } else {
+      SucceedFor(call, local, now,
+                 [](int /*rank*/, CallBuffers& its) { its.Finish(); });
+    }
+  }
+  if (goes_on) return;
+  ++completed_[static_cast<int>(call.engine)];
+  roll_call_.Drop(call);
+}
+
+void CallFinisher::SucceedFor(Call& call, int local, absl::Time now,
+                              Tell tell) {
+  End(call, local, absl::StatusCode::kOk, now,
+      [&](int rank, CallBuffers& buffers) {
+        tell(rank, buffers);
+        last_errors_.NoteSuccess(view_.ToWorld(rank),
+                                 call.participants[local].arrived);
+      });
+}
+
 void CallFinisher::Fail(Call& call, const absl::Status& error, absl::Time now) {
-  End(call, error.code(), now, [&](int rank, CallBuffers& buffers) {
-    buffers.Fail(NoteError(rank, call.table[rank]->collective,
-                           call.participants[view_.LocalOf(rank)].asynchronous,
-                           error, now));
-  });
+  const bool launched = std::any_of(
+      call.table.begin(), call.table.end(),
+      [](const auto& each) { return each != nullptr && each->launched_early; });
+  const absl::Status told = launched ? NoteLaunchError(error) : error;
+  for (int local = 0; local < view_.local().ranks; ++local) {
+    End(call, local, error.code(), now, [&](int rank, CallBuffers& buffers) {
+      buffers.Fail(NoteError(rank, call.table[rank]->collective,
+                             call.participants[local].asynchronous, told, now));
+    });
+  }
 }
 
 void CallFinisher::TurnAway(int rank, const Submission& submission,
                             const absl::Status& error, absl::Time now) {
-  submission.TurnAway(NoteError(rank, submission.descriptor.collective,
-                                submission.asynchronous, error, now));
+  const Descriptor& descriptor = submission.descriptor;
+  submission.TurnAway(NoteError(
+      rank, descriptor.collective, submission.asynchronous,
+      descriptor.launched_early ? NoteLaunchError(error) : error, now));
 }
 
-void CallFinisher::End(Call& call, absl::StatusCode code, absl::Time now,
-                       Tell tell) {
-  for (int local = 0; local < view_.local().ranks; ++local) {
-    const std::shared_ptr<CallBuffers> buffers =
-        roll_call_.Release(call, local);
-    if (buffers == nullptr) continue;
-    const int rank = view_.RankOfLocal(local);
-    tell(rank, *buffers);
-    recorder_.Record({view_.name, view_.epoch, rank,
-                      CallSummary(*call.table[rank], call.instance),
-                      call.participants[local].arrived, now, code, call.engine,
-                      InputBytesOf(*call.table[rank]), view_.key, call.instance,
-                      call.agreed});
-  }
+absl::Status CallFinisher::NoteLaunchError(const absl::Status& error) {
+  if (broken_) return error;
+  // Only these would otherwise leave the group usable.
+  const bool is_refusal = absl::IsInvalidArgument(error) ||
+                          absl::IsUnimplemented(error) ||
+                          absl::IsResourceExhausted(error);
+  launch_error_.Update(
+      is_refusal ? Fault(error.code(),
+                         absl::StrCat(error.message(),
+                                      "\n  The call was launched without a "
+                                      "wait for its roll call, so the group "
+                                      "is broken."),
+                         RanksAtFault(error))
+                 : error);
+  return is_refusal ? launch_error_ : error;
+}
+
+void CallFinisher::End(Call& call, int local, absl::StatusCode code,
+                       absl::Time now, Tell tell) {
+  const std::shared_ptr<CallBuffers> buffers = roll_call_.Release(call, local);
+  if (buffers == nullptr) return;
+  const int rank = view_.RankOfLocal(local);
+  tell(rank, *buffers);
+  const Descriptor& descriptor = *call.table[rank];
+  recorder_.Record({view_.name, view_.epoch, rank,
+                    CallSummary(descriptor, call.instance),
+                    call.participants[local].arrived, now, code, call.engine,
+                    descriptor.shape_only ? 0 : BytesOf(descriptor.inputs),
+                    view_.key, call.instance, call.agreed});
 }
 
 absl::Status CallFinisher::NoteError(int rank, Collective collective,

@@ -35,6 +35,9 @@ class CallFinisher {
 
   // Has `tell` give each replica its result, and drops the call.
   void Succeed(Call& call, absl::Time now, Tell tell);
+  // For a check that has been agreed: ends it for each replica whose delegate
+  // has finished, and drops it after the last.
+  void SucceedIfFinished(Call& call, absl::Time now);
   // The call stays, as rows may yet come for it.
   void Fail(Call& call, const absl::Status& error, absl::Time now);
   // For a submission that has become no call.
@@ -44,13 +47,21 @@ class CallFinisher {
   // Errors from now on are those of a broken group.
   void OnBroken() { broken_ = true; }
 
+  // Why the group must break, if a check has failed that some replica did not
+  // wait for. That one's delegate is out of step with the others'.
+  const absl::Status& launch_error() const { return launch_error_; }
+
   // The calls that have succeeded here on that engine.
   int64_t completed(EngineKind engine) const {
     return completed_[static_cast<int>(engine)];
   }
 
  private:
-  void End(Call& call, absl::StatusCode code, absl::Time now, Tell tell);
+  void End(Call& call, int local, absl::StatusCode code, absl::Time now,
+           Tell tell);
+  void SucceedFor(Call& call, int local, absl::Time now, Tell tell);
+  // Returns the error as the replicas are to see it.
+  absl::Status NoteLaunchError(const absl::Status& error);
   // Notes that a replica gets the error, and returns it as that is to see it.
   absl::Status NoteError(int rank, Collective collective, bool asynchronous,
                          const absl::Status& error, absl::Time now);
@@ -61,7 +72,8 @@ class CallFinisher {
   LastErrors& last_errors_;
   FlightRecorder& recorder_;
   bool broken_ = false;
-  std::array<int64_t, 3> completed_ = {};
+  absl::Status launch_error_;
+  std::array<int64_t, 4> completed_ = {};
 };
 
 }  // namespace muster::collectives

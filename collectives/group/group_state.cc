@@ -28,6 +28,13 @@ GroupView WithNccl(GroupView view, const GroupContext& context) {
   return view;
 }
 
+void Begin(const GroupView& view, const Call& call,
+           const Agreement& agreement) {
+  int rank = view.local().first_rank;
+  for (const Call::LocalParticipant& participant : call.participants)
+    participant.buffers->Begin(agreement.For(rank++));
+}
+
 template <typename... Kinds>
 bool IsOneOf(const Frame::Body& body) {
   return (std::holds_alternative<Kinds>(body) || ...);
@@ -45,13 +52,19 @@ GroupState::GroupState(GroupView view, const GroupContext& context,
       roll_call_(view_),
       departures_(view_),
       finisher_(view_, roll_call_, departures_, last_errors, recorder_),
-      stall_inspector_(view_, roll_call_, departures_, std::move(elsewhere),
-                       outbox_),
+      watchers_(view_, departures_, outbox_),
+      stall_inspector_(view_, roll_call_, departures_, watchers_,
+                       std::move(elsewhere), outbox_),
       engines_(view_, outbox_, context.pool, context.make_nccl_engine),
       point_to_point_(view_, outbox_, roll_call_, departures_, engines_,
                       finisher_) {}
 
 void GroupState::Submit(int rank, Submission submission, absl::Time now) {
+  Enter(rank, std::move(submission), now);
+  BreakIf(finisher_.launch_error(), now);
+}
+
+void GroupState::Enter(int rank, Submission submission, absl::Time now) {
   const int local = view_.LocalOf(rank);
   if (roll_call_.unmatched(local) >= 2 * kMaxCallsInFlight) {
     Break(
@@ -126,17 +139,20 @@ void GroupState::Conclude(Call& call, absl::Time now) {
     finisher_.Fail(call, agreement.status(), now);
     return roll_call_.Drop(call);
   }
+  call.agreed = now;
+  if (call.table[0]->check_only) {
+    call.engine = EngineKind::kDelegate;
+    Begin(view_, call, *agreement);
+    return finisher_.SucceedIfFinished(call, now);
+  }
   Plan plan = MakePlan(view_, call.table, *agreement);
   const bool nccl = agreement->path == Path::kNccl && !plan.empty();
   call.engine = nccl ? EngineKind::kNccl : EngineKind::kCpu;
-  call.agreed = now;
   if (!nccl && !plan.empty()) WarnIfHintIsIgnored(call);
   if (agreement->path == Path::kInline || plan.empty())
     return AnswerInline(call, *agreement, plan, now);
 
-  int rank = view_.local().first_rank;
-  for (const Call::LocalParticipant& participant : call.participants)
-    participant.buffers->Begin(agreement->For(rank++));
+  Begin(view_, call, *agreement);
   engines_.Get(call.engine).Add(call, std::move(plan), std::nullopt);
 }
 
@@ -189,6 +205,36 @@ bool GroupState::Advance(absl::Time now) {
   return progressed || !failure.ok();
 }
 
+void GroupState::Tick(absl::Time now) {
+  BreakIf(stall_inspector_.Tick(now), now);
+  if (departures_.disorder().ok() || watchers_.broken()) return;
+  // A death between calls breaks nothing here, as the calls that the replica
+  // had finished go on. Watchers hear of it once their delegates have ended
+  // those.
+  const auto is_running = [](const Call& call) {
+    return call.engine == EngineKind::kDelegate && !call.partner;
+  };
+  if (std::none_of(calls().begin(), calls().end(), is_running))
+    watchers_.OnBroken(departures_.disorder());
+}
+
+void GroupState::OnFinished(int rank, const CallBuffers& buffers,
+                            absl::Time now) {
+  for (Call& call : roll_call_.calls()) {
+    if (call.participants[view_.LocalOf(rank)].buffers.get() != &buffers)
+      continue;
+    if (call.engine == EngineKind::kDelegate)
+      finisher_.SucceedIfFinished(call, now);
+    return;
+  }
+}
+
+void GroupState::Watch(int rank, std::shared_ptr<Watcher> watcher) {
+  if (departures_.Find(rank) != nullptr)
+    return watcher->OnBroken(error(), /*left=*/true);
+  watchers_.Add(rank, std::move(watcher));
+}
+
 void GroupState::ExtendTimeouts(int rank, absl::Duration by) {
   for (Call& call : roll_call_.calls())
     call.participants[view_.LocalOf(rank)].timeout += by;
@@ -214,19 +260,34 @@ void GroupState::BreakFor(int rank, absl::string_view action, absl::Time now) {
         now);
 }
 
+const Call* GroupState::FindUnfinished(int rank) const {
+  for (const Call& call : calls()) {
+    if (call.participants[view_.LocalOf(rank)].buffers != nullptr) return &call;
+  }
+  return nullptr;
+}
+
+void GroupState::AnnounceLeaving(int rank, absl::Time now) {
+  const Call* call = FindUnfinished(rank);
+  const std::string event =
+      call == nullptr ? std::string(kLeft)
+                      : absl::StrCat(kLeft, " during ",
+                                     Title(*call->table[rank], call->instance));
+  Break(departures_.WithCause(view_.BlameLoss({rank}, event),
+                              last_errors_.Of(view_.ToWorld(rank))),
+        now);
+}
+
 void GroupState::Leave(int rank, absl::string_view how, absl::Time now) {
   if (departures_.Find(rank) != nullptr) return;
-  const int local = view_.LocalOf(rank);
-  const Activity& activity = roll_call_.activity(local);
-  const auto unfinished =
-      std::find_if(calls().begin(), calls().end(), [local](const Call& call) {
-        return call.participants[local].buffers != nullptr;
-      });
+  watchers_.Remove(rank, how);
+  const Activity& activity = roll_call_.activity(view_.LocalOf(rank));
+  const Call* unfinished = FindUnfinished(rank);
   Departure departure{
       .rank = rank,
       .orderly = last_errors_.LeavesInOrder(view_.ToWorld(rank), how),
       .cause = last_errors_.ReasonToLeave(view_.ToWorld(rank), how)};
-  if (unfinished != calls().end()) {
+  if (unfinished != nullptr) {
     departure.event = absl::StrCat(
         how, " during ", Title(*unfinished->table[rank], unfinished->instance));
     Break(departures_.WithCause(view_.BlameLoss({rank}, departure.event),
@@ -240,6 +301,7 @@ void GroupState::Leave(int rank, absl::string_view how, absl::Time now) {
                      " call, ", activity.last.ToString());
   }
   Depart(departure, how, now);
+  BreakIf(finisher_.launch_error(), now);
   departure.error = broken() ? breakage_ : error();
   departure.broken = broken();
   Broadcast(departure);
@@ -261,6 +323,7 @@ void GroupState::Depart(const Departure& departure, absl::string_view how,
       finisher_.Fail(call, error(), now);
     }
   }
+  watchers_.Review();
 }
 
 void GroupState::LoseWorker(WorkerId id, absl::string_view why,
@@ -321,14 +384,16 @@ void GroupState::Fail(const absl::Status& error, absl::Time now) {
   finisher_.OnBroken();
   for (Call& call : roll_call_.calls()) finisher_.Fail(call, error_, now);
   roll_call_.Clear();
+  watchers_.OnBroken(error_);
 }
 
 void GroupState::Receive(WorkerId from, Frame::Body body, absl::Time now) {
   const int worker = view_.FindWorker(from);
   if (worker < 0 || worker == view_.self) return;
   // Subgroups may outlast a broken group, and need to know who has left.
-  if (!broken() || IsOneOf<Departure>(body))
-    BreakIf(Route(worker, std::move(body), now), now);
+  if (broken() && !IsOneOf<Departure, Heard>(body)) return;
+  BreakIf(Route(worker, std::move(body), now), now);
+  BreakIf(finisher_.launch_error(), now);
 }
 
 absl::Status GroupState::Route(int worker, Frame::Body body, absl::Time now) {
@@ -350,6 +415,8 @@ absl::Status GroupState::Route(int worker, Frame::Body body, absl::Time now) {
     outbox_.SendInGroup(view_, worker, stall_inspector_.Answer(*query, now));
   } else if (const auto* broke = std::get_if<collectives::Break>(&body)) {
     Fail(broke->error, now);
+  } else if (IsOneOf<Heard>(body)) {
+    watchers_.OnWorkerHeard(worker);
   } else if (IsOneOf<Goodbye>(body)) {
     departures_.OnGoodbye(worker);
   }

@@ -1,6 +1,7 @@
 // One worker's part in one group for one epoch. It takes each call from its
 // submission through the roll call, and then answers it or hands it to an
-// engine.
+// engine. A check has no engine here, and lasts until the replicas say that
+// their delegate has finished it.
 //
 // It is a state machine. Events and the time come in as arguments, and all that
 // it does goes out through the calls' buffers and the outbox. One thread calls
@@ -15,6 +16,7 @@
 
 #include <cstdint>
 #include <list>
+#include <memory>
 #include <set>
 #include <string>
 
@@ -27,6 +29,7 @@
 #include "collectives/group/point_to_point.h"
 #include "collectives/group/roll_call.h"
 #include "collectives/group/stall_inspector.h"
+#include "collectives/group/watchers.h"
 
 namespace muster::collectives {
 
@@ -55,6 +58,12 @@ class GroupState {
   void ExtendTimeouts(int rank, absl::Duration by);
   // `how` completes "rank 2 ...": kLeft, "died".
   void Leave(int rank, absl::string_view how, absl::Time now);
+  // Breaks the group as Leave would, for a replica that is about to.
+  void AnnounceLeaving(int rank, absl::Time now);
+  // The replica's delegate has finished the call of a check.
+  void OnFinished(int rank, const CallBuffers& buffers, absl::Time now);
+  void Watch(int rank, std::shared_ptr<Watcher> watcher);
+  void OnHeard(int rank) { watchers_.OnHeard(rank); }
 
   // From other workers. None minds one that is not in the group.
   void Receive(WorkerId from, Frame::Body body, absl::Time now);
@@ -64,6 +73,7 @@ class GroupState {
   // Another worker's replica has left this group, or one that holds it.
   void OnDeparture(const Departure& departure, absl::Time now) {
     Depart(departure, departure.event, now);
+    BreakIf(finisher_.launch_error(), now);
   }
 
   // Fails every call, here and on the other workers.
@@ -74,7 +84,7 @@ class GroupState {
   // Moves a bounded amount of data, and returns whether there was any to move.
   bool Advance(absl::Time now);
   // Watches timeouts. Call it about every 50 ms.
-  void Tick(absl::Time now) { BreakIf(stall_inspector_.Tick(now), now); }
+  void Tick(absl::Time now);
 
   const GroupView& view() const { return view_; }
   // Why new calls fail, if they do.
@@ -101,12 +111,15 @@ class GroupState {
   const StallInspector& stall_inspector() const { return stall_inspector_; }
 
  private:
+  void Enter(int rank, Submission submission, absl::Time now);
   absl::Status Admit(int rank, const Submission& submission) const;
   // For a call whose table is complete.
   void Conclude(Call& call, absl::Time now);
   void AnswerInline(Call& call, const Agreement& agreement, const Plan& plan,
                     absl::Time now);
   void WarnIfHintIsIgnored(const Call& call);
+  // The oldest that the replica is in, or null.
+  const Call* FindUnfinished(int rank) const;
   void Depart(const Departure& departure, absl::string_view how,
               absl::Time now);
   void BreakIf(const absl::Status& error, absl::Time now) {
@@ -131,6 +144,7 @@ class GroupState {
   RollCall roll_call_;
   Departures departures_;
   CallFinisher finisher_;
+  Watchers watchers_;
   StallInspector stall_inspector_;
   Engines engines_;
   PointToPoint point_to_point_;

@@ -221,26 +221,28 @@ void GroupTable::Depart(uint64_t key, WorldRank rank, Departure departure,
   groups_.erase(key);
 }
 
-void GroupTable::Submit(WorldRank rank, Submission submission, absl::Time now) {
-  GroupState* group = Find(submission.group);
+std::optional<GroupTable::Member> GroupTable::FindMember(WorldRank rank,
+                                                         uint64_t key) {
+  GroupState* group = Find(key);
   const int member = group != nullptr ? group->view().FromWorld(rank) : -1;
-  if (member < 0) return submission.TurnAway(Ended());
+  if (member < 0) return std::nullopt;
+  return Member{*group, member};
+}
+
+void GroupTable::Submit(WorldRank rank, Submission submission, absl::Time now) {
+  const std::optional<Member> member = FindMember(rank, submission.group);
+  if (!member) return submission.TurnAway(Ended());
+  GroupState& group = member->group;
   // A worker that has yet to make the subgroup would drop the call's frames.
   if (submission.group != 0 &&
       submission.descriptor.collective != Collective::kSubgroup &&
-      !group->calls().empty() &&
-      group->calls().front().AnyDescriptor(group->view()).collective ==
+      !group.calls().empty() &&
+      group.calls().front().AnyDescriptor(group.view()).collective ==
           Collective::kSubgroup) {
-    group->Abort(member, "it made a call before all members had come", now);
+    group.Abort(member->rank, "it made a call before all members had come",
+                now);
   }
-  group->Submit(member, std::move(submission), now);
-}
-
-void GroupTable::Abort(WorldRank rank, uint64_t key, absl::string_view reason,
-                       absl::Time now) {
-  GroupState* group = Find(key);
-  const int member = group != nullptr ? group->view().FromWorld(rank) : -1;
-  if (member >= 0) group->Abort(member, reason, now);
+  group.Submit(member->rank, std::move(submission), now);
 }
 
 void GroupTable::Cancel(WorldRank rank, const CallBuffers& buffers,

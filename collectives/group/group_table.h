@@ -35,6 +35,12 @@ class GroupTable {
     absl::Duration delay;  // Before the replica may be told.
   };
 
+  // A local replica in one of the groups. It holds until the next event.
+  struct Member {
+    GroupState& group;
+    int rank = 0;
+  };
+
   // `context` must outlive it.
   GroupTable(GroupView world, const GroupContext& context);
   GroupTable(const GroupTable&) = delete;
@@ -49,8 +55,9 @@ class GroupTable {
   void Leave(WorldRank rank, uint64_t key, absl::string_view how,
              absl::Time now);
   void Submit(WorldRank rank, Submission submission, absl::Time now);
-  void Abort(WorldRank rank, uint64_t key, absl::string_view reason,
-             absl::Time now);
+  // For what concerns one group alone. Nothing if that has ended here, or the
+  // replica is none of its members.
+  std::optional<Member> FindMember(WorldRank rank, uint64_t key);
 
   // As those of GroupState, for every group.
   void Cancel(WorldRank rank, const CallBuffers& buffers, absl::Time now);

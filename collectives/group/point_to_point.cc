@@ -19,14 +19,14 @@ void PointToPoint::Submit(int rank, Submission submission, absl::Time now) {
     status.Update(absl::InvalidArgumentError("it takes a tag, and no key"));
   }
   if (!status.ok()) {
-    return submission.buffers->Fail(ErrorWithFindings(
+    status = ErrorWithFindings(
         status.code(),
         absl::StrCat("Bad argument in ", Title(view_, descriptor, {}), "."),
-        view_, {{rank, true, std::string(status.message())}}));
+        view_, {{rank, true, std::string(status.message())}});
+  } else {
+    status = departures_.ErrorFor(rank, descriptor.root);
   }
-  if (status = departures_.ErrorFor(rank, descriptor.root); !status.ok()) {
-    return finisher_.TurnAway(rank, submission, status, now);
-  }
+  if (!status.ok()) return finisher_.TurnAway(rank, submission, status, now);
 
   Call& call = roll_call_.EnterAlone(rank, std::move(submission), now);
   if (call.table[rank]->collective == Collective::kRecv) {
@@ -74,7 +74,10 @@ void PointToPoint::OnMatch(const SendRequest& request, Call& recv,
       match.outcome.ok() && InputBytesOf(*request.descriptor) > 0 &&
       (!request.input || recv.table[to]->on_gpu ||
        recv.participants[view_.LocalOf(to)].buffers->Backlogged());
-  if (moves && departures_.error().ok() && TakesNccl(view_, recv.table)) {
+  if (match.outcome.ok() && request.descriptor->check_only) {
+    Accept(match, EngineKind::kDelegate, now);
+  } else if (moves && departures_.error().ok() &&
+             TakesNccl(view_, recv.table)) {
     engines_.Get(EngineKind::kNccl).Connect();
     awaiting_nccl_.push_back(std::move(match));
   } else {
@@ -104,7 +107,7 @@ void PointToPoint::Accept(const Match& match, EngineKind engine,
   if (!view_.IsLocal(matched.from)) {
     outbox_.SendInGroup(view_, view_.members[matched.from].worker, ack);
   } else if (Call& send = *queue_.TakeSend(request.id);
-             engine == EngineKind::kNone) {
+             engine == EngineKind::kNone || engine == EngineKind::kDelegate) {
     OnAck(send, ack, now);
   } else {
     // Both ends are here, and become one call.
@@ -124,7 +127,7 @@ void PointToPoint::Accept(const Match& match, EngineKind engine,
     });
   } else {
     recv.participants[view_.LocalOf(matched.to)].buffers->Begin(*match.outcome);
-    Move(recv, matched, engine);
+    Move(recv, matched, engine, now);
   }
 }
 
@@ -135,11 +138,14 @@ absl::Status PointToPoint::Receive(int worker, const SendAck& ack,
     return view_.BlameBadFrame(worker, "an ack for no send");
   }
   const int from = send->Caller(view_);
-  const bool sound = ack.engine == EngineKind::kNone
+  const bool sound = send->table[from]->check_only
+                         ? ack.engine == EngineKind::kDelegate
+                     : ack.engine == EngineKind::kNone
                          ? send->inputs[from].has_value()
                          : InputBytesOf(*send->table[from]) > 0 &&
                                (ack.engine == EngineKind::kCpu ||
-                                TakesNccl(view_, send->table));
+                                (ack.engine == EngineKind::kNccl &&
+                                 TakesNccl(view_, send->table)));
   if (ack.error.ok() && !sound)
     return view_.BlameBadFrame(worker, "an ack for the wrong engine");
   OnAck(*send, ack, now);
@@ -160,19 +166,23 @@ void PointToPoint::OnAck(Call& send, const SendAck& ack, absl::Time now) {
     const int from = send.Caller(view_);
     send.missing_rows = 0;
     send.participants[view_.LocalOf(from)].buffers->Begin({});
-    Move(send, {ack.id, from, *send.partner}, ack.engine);
-    // The receiver has arrived, as far as the stall inspector is concerned.
-    send.table[*send.partner] = send.table[from];
+    Move(send, {ack.id, from, *send.partner}, ack.engine, now);
   }
 }
 
-void PointToPoint::Move(Call& call, const MatchedSend& send,
-                        EngineKind engine) {
+void PointToPoint::Move(Call& call, const MatchedSend& send, EngineKind engine,
+                        absl::Time now) {
   call.engine = engine;
-  engines_.Get(engine).Add(call,
-                           MakeSendPlan(view_, send.from, send.to,
-                                        InputBytesOf(*call.table[send.from])),
-                           send);
+  if (engine != EngineKind::kDelegate) {
+    engines_.Get(engine).Add(call,
+                             MakeSendPlan(view_, send.from, send.to,
+                                          InputBytesOf(*call.table[send.from])),
+                             send);
+  }
+  // The receiver has arrived, as far as the stall inspector is concerned.
+  if (call.table[send.to] == nullptr)
+    call.table[send.to] = call.table[send.from];
+  if (engine == EngineKind::kDelegate) finisher_.SucceedIfFinished(call, now);
 }
 
 void PointToPoint::CheckPartner(Call& call, absl::Time now) {

@@ -55,7 +55,8 @@ class PointToPoint {
   // `engine` is kNone if there is nothing to move.
   void Accept(const Match& match, EngineKind engine, absl::Time now);
   void OnAck(Call& send, const SendAck& ack, absl::Time now);
-  void Move(Call& call, const MatchedSend& send, EngineKind engine);
+  void Move(Call& call, const MatchedSend& send, EngineKind engine,
+            absl::Time now);
 
   const GroupView& view_;
   Outbox& outbox_;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/text.h"
 #include "collectives/base/warning_timer.h"
@@ -15,11 +16,17 @@ namespace {
 // How long peers have to answer. A timeout is owed within a second.
 constexpr absl::Duration kTimeToAnswer = absl::Milliseconds(500);
 
-// A participant whose timeout has run out, or null.
+// Stands for a Send or a Recv in a query. Nobody has made a call of that
+// number, so all say what they did last.
+constexpr Instance kUnmade = {.number = std::numeric_limits<int64_t>::max()};
+
+// A participant whose timeout has run out, or null. A replica may be slow to
+// say that its delegate has finished, so there it keeps the time itself.
 const Call::LocalParticipant* FindOverdue(const Call& call, absl::Time now) {
+  const bool is_timed = call.engine != EngineKind::kDelegate;
   for (const Call::LocalParticipant& participant : call.participants) {
     if (participant.buffers != nullptr &&
-        (now - participant.arrived >= participant.timeout ||
+        ((is_timed && now - participant.arrived >= participant.timeout) ||
          participant.buffers->Overdue())) {
       return &participant;
     }
@@ -32,6 +39,32 @@ std::string DescribeAbsence(const Activity& activity, absl::Time now) {
   return absl::StrCat("has not made the call; its last was ",
                       activity.last.ToString(), ", ",
                       FormatSeconds(now - activity.last_time), " ago");
+}
+
+// Completes "Timeout in ... after 5 s".
+absl::string_view ExplainTimeout(const Call& call, bool names_anyone) {
+  if (names_anyone) return ".";
+  switch (call.engine) {
+    case EngineKind::kNccl:
+      return ": no replica holds it up, but NCCL has not finished it.";
+    case EngineKind::kDelegate:
+      return ": every rank has launched it, but the delegate has not "
+             "finished it.";
+    default:
+      return ": no replica holds it up any more, but it needed longer than "
+             "that.";
+  }
+}
+
+absl::Status WithNoteOnWaiting(const absl::Status& timeout) {
+  return Fault(
+      timeout.code(),
+      absl::StrCat(timeout.message(),
+                   "\n  A blocking call, or a wait, returns only once the "
+                   "other ranks have made the call. Under plain NCCL it "
+                   "returns sooner; a program that counts on that must make "
+                   "the call asynchronous, and wait later."),
+      RanksAtFault(timeout));
 }
 
 }  // namespace
@@ -80,6 +113,7 @@ StallReport StallInspector::Answer(const StallQuery& query,
   for (int local = 0; local < view_.local().ranks; ++local) {
     const WorldRank world_rank = view_.ToWorld(view_.RankOfLocal(local));
     std::optional<StalledRank> stalled = StallOf(local, now);
+    if (!stalled) stalled = LaunchOwedBy(local, query.instance);
     if (!stalled && roll_call_.IsAbsent(local, query.instance)) {
       stalled = WaitOf(local, /*own_group=*/true);
       if (!stalled) stalled = elsewhere_(world_rank, now);
@@ -108,13 +142,38 @@ std::optional<StallInspector::StalledRank> StallInspector::StallOf(
   const int rank = view_.RankOfLocal(local);
   for (const Call& call : roll_call_.calls()) {
     const auto& buffers = call.participants[local].buffers;
-    if (buffers == nullptr || !buffers->Stalled(now)) continue;
+    if (buffers == nullptr) continue;
+    if (call.engine == EngineKind::kDelegate && watchers_.IsFrozen(local)) {
+      return StalledRank{
+          view_.ToWorld(rank), false,
+          absl::StrCat("has made ", Title(*call.table[rank], call.instance),
+                       buffers->progress() == Progress::kNone
+                           ? ", but has not launched it, and is frozen"
+                           : ", but is frozen")};
+    }
+    if (!buffers->Stalled(now)) continue;
     return StalledRank{
         view_.ToWorld(rank), false,
         call.table[rank]->on_gpu
             ? "has made the call, but its CUDA stream has not got that far, "
               "or it is frozen"
             : "has stopped passing its tensors, and may be frozen"};
+  }
+  return std::nullopt;
+}
+
+// A host runs ahead of its GPU, so a later call that it has yet to launch may
+// be held up by this one.
+std::optional<StallInspector::StalledRank> StallInspector::LaunchOwedBy(
+    int local, const Instance& instance) const {
+  for (const Call& call : roll_call_.calls()) {
+    const auto& buffers = call.participants[local].buffers;
+    if (buffers != nullptr && call.engine == EngineKind::kDelegate &&
+        buffers->progress() == Progress::kNone &&
+        instance == (call.partner ? kUnmade : call.instance)) {
+      return StalledRank{view_.ToWorld(view_.RankOfLocal(local)), false,
+                         "has made the call, but has not launched it"};
+    }
   }
   return std::nullopt;
 }
@@ -171,8 +230,6 @@ const Call* StallInspector::FindCall(int64_t serial) const {
 }
 
 void StallInspector::Open(const Call& call, absl::Time now) {
-  // Nobody has made a call of that number, so all say what they did last.
-  const Instance kUnmade = {.number = std::numeric_limits<int64_t>::max()};
   const StallQuery query = {++queries_, call.partner ? kUnmade : call.instance};
   inspection_ = {.serial = call.serial, .closes = now + kTimeToAnswer};
   inspection_->reports.resize(view_.num_workers());
@@ -195,18 +252,16 @@ absl::Status StallInspector::Close(absl::Time now) {
   const std::string title =
       Title(view_, call->AnyDescriptor(view_), call->instance);
   if (const Call::LocalParticipant* participant = FindOverdue(*call, now)) {
-    return ErrorWithFindings(
+    const absl::Status timeout = ErrorWithFindings(
         absl::StatusCode::kDeadlineExceeded,
-        absl::StrCat(
-            "Timeout in ", title, " after ",
-            FormatSeconds(
-                std::min(participant->timeout, now - participant->arrived)),
-            !findings.empty() ? "."
-            : call->engine == EngineKind::kNccl
-                ? ": no replica holds it up, but NCCL has not finished it."
-                : ": no replica holds it up any more, but "
-                  "it needed longer than that."),
+        absl::StrCat("Timeout in ", title, " after ",
+                     FormatSeconds(std::min(participant->timeout,
+                                            now - participant->arrived)),
+                     ExplainTimeout(*call, !findings.empty())),
         view_, findings);
+    return call->missing_rows > 0 && call->AnyDescriptor(view_).check_only
+               ? WithNoteOnWaiting(timeout)
+               : timeout;
   }
   if (findings.empty()) return absl::OkStatus();  // Just a long transfer.
   const absl::Status warning =

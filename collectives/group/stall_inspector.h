@@ -24,6 +24,7 @@
 #include "collectives/engine/frame.h"
 #include "collectives/group/departures.h"
 #include "collectives/group/roll_call.h"
+#include "collectives/group/watchers.h"
 
 namespace muster::collectives {
 
@@ -36,11 +37,12 @@ class StallInspector {
 
   // All that it is given by reference must outlive it.
   StallInspector(const GroupView& view, const RollCall& roll_call,
-                 const Departures& departures, Elsewhere elsewhere,
-                 Outbox& outbox)
+                 const Departures& departures, const Watchers& watchers,
+                 Elsewhere elsewhere, Outbox& outbox)
       : view_(view),
         roll_call_(roll_call),
         departures_(departures),
+        watchers_(watchers),
         elsewhere_(std::move(elsewhere)),
         outbox_(outbox) {}
 
@@ -63,6 +65,9 @@ class StallInspector {
   };
 
   std::optional<StalledRank> StallOf(int local, absl::Time now) const;
+  // If the replica holds up the delegate's call of that instance.
+  std::optional<StalledRank> LaunchOwedBy(int local,
+                                          const Instance& instance) const;
   // Within its own group, a roll call does not explain missing another call.
   std::optional<StalledRank> WaitOf(int local, bool own_group) const;
   std::string DescribeWait(const Call& call, int rank, bool own_group) const;
@@ -82,6 +87,7 @@ class StallInspector {
   const GroupView& view_;
   const RollCall& roll_call_;
   const Departures& departures_;
+  const Watchers& watchers_;
   const Elsewhere elsewhere_;
   Outbox& outbox_;
 

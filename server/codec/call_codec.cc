@@ -71,7 +71,8 @@ static_assert(AreEqual<DType>({{DType::kBool, v1::BOOL},
                                {DType::kFloat8E8M0FNU, v1::FLOAT8_E8M0FNU}}));
 static_assert(AreEqual<E>({{E::kNone, v1::NO_ENGINE},
                            {E::kCpu, v1::CPU_ENGINE},
-                           {E::kNccl, v1::NCCL_ENGINE}}));
+                           {E::kNccl, v1::NCCL_ENGINE},
+                           {E::kDelegate, v1::DELEGATE}}));
 
 // An unknown value stays unknown, where a bare cast could wrap to a known one.
 template <typename Enum>
@@ -160,6 +161,10 @@ void Encode(const collectives::Descriptor& descriptor,
   for (const std::string& path : descriptor.constant_paths)
     message.add_constant_paths(path);
   message.set_is_list(descriptor.is_list);
+  message.set_check_only(descriptor.check_only);
+  message.set_launched_early(descriptor.launched_early);
+  message.mutable_receive_splits()->Add(descriptor.receive_splits.begin(),
+                                        descriptor.receive_splits.end());
 }
 
 collectives::Descriptor Decode(const v1::Descriptor& message) {
@@ -193,7 +198,11 @@ collectives::Descriptor Decode(const v1::Descriptor& message) {
       .note = message.note(),
       .constant_paths = {message.constant_paths().begin(),
                          message.constant_paths().end()},
-      .is_list = message.is_list()};
+      .is_list = message.is_list(),
+      .check_only = message.check_only(),
+      .launched_early = message.check_only() && message.launched_early(),
+      .receive_splits = {message.receive_splits().begin(),
+                         message.receive_splits().end()}};
 }
 
 void Encode(const absl::Status& error, v1::Error& message) {

@@ -122,6 +122,7 @@ struct BodyEncoder {
     Encode(broke.error, *message.mutable_broken());
     EncodeCause(c::CarriedBy(broke.error), message);
   }
+  void operator()(const c::Heard& /*heard*/) { message.mutable_heard(); }
   void operator()(const c::Refusal& refusal) {
     Encode(refusal.error, *message.mutable_refusal()->mutable_error());
     message.mutable_refusal()->set_parent_calls(refusal.parent_calls);
@@ -224,6 +225,8 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
     case v1::Frame::kBroken:
       return c::Break{
           c::Carrying(Decode(message.broken()), DecodeCause(message))};
+    case v1::Frame::kHeard:
+      return c::Heard{};
     case v1::Frame::kRefusal:
       return c::Refusal{Decode(message.refusal().error()),
                         message.refusal().parent_calls()};

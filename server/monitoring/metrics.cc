@@ -46,11 +46,6 @@ Family<Gauge>& Gauges(Registry& registry, const char* name, const char* help) {
   return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
 }
 
-const char* EngineLabel(collectives::EngineKind engine) {
-  using enum collectives::EngineKind;
-  return engine == kNccl ? "nccl" : engine == kCpu ? "cpu" : "none";
-}
-
 // For a total that something else keeps.
 void RaiseTo(Counter& counter, double total) {
   counter.Increment(std::max(0.0, total - counter.Value()));
@@ -115,7 +110,7 @@ class CallMetrics {
       const std::map<std::string, std::string> labels = {
           {"group", collectives::Printable(group->first, kMostLabelBytes)},
           {"collective", std::string(TraitsOf(collective).name)},
-          {"engine", EngineLabel(entry.engine)}};
+          {"engine", std::string(NameOf(entry.engine))}};
       series = {
           &calls_.Add(labels), &bytes_.Add(labels),
           &durations_.Add(labels, Histogram::BucketBoundaries{

@@ -45,6 +45,7 @@ void DescribeGroup(const collectives::GroupState& state, absl::Time now,
   for (const int rank : view.RanksOn(view.self)) group.add_local_ranks(rank);
   group.set_cpu_calls(state.completed(collectives::EngineKind::kCpu));
   group.set_nccl_calls(state.completed(collectives::EngineKind::kNccl));
+  group.set_delegate_calls(state.completed(collectives::EngineKind::kDelegate));
   if (!state.error().ok()) Encode(state.error(), *group.mutable_error());
 
   for (const collectives::Call& call : state.calls()) {

@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <utility>
@@ -33,6 +34,10 @@ class ClientBuffers : public collectives::CallBuffers {
 
   void SetOverdue() { overdue_ = true; }
   bool Overdue() const override { return overdue_; }
+  void Advance(collectives::Progress progress) {
+    progress_ = std::max(progress_, progress);
+  }
+  collectives::Progress progress() const override { return progress_; }
 
   // For a call that has ended: tells the client once nothing uses its memory,
   // and returns whether it has been told. In a `hurry`, the session has ended.
@@ -56,6 +61,7 @@ class ClientBuffers : public collectives::CallBuffers {
   const Origin origin_;
   bool lists_outputs_ = true;
   bool overdue_ = false;
+  collectives::Progress progress_ = collectives::Progress::kNone;
   bool told_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "server/session/session.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -17,6 +18,10 @@ using collectives::Bytes;
 
 constexpr int64_t kMostDataBytes = int64_t{16} << 20;
 constexpr int64_t kMostUnreadBytes = int64_t{1} << 30;
+// Only pulses show that a replica has frozen while its delegate has a call. A
+// watcher gets them often, so that a short timeout names it too.
+constexpr absl::Duration kWatcherInterval = absl::Milliseconds(200);
+constexpr absl::Duration kFrozenAfter = absl::Milliseconds(600);
 
 absl::StatusOr<absl::Duration> DecodeTimeout(double seconds) {
   if (std::isnan(seconds) || seconds < 0) {
@@ -91,12 +96,21 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
       }
       break;
     case v1::Request::kAbort:
-      worker_.Abort(*device_, request.abort().group(), request.abort().reason(),
-                    loop_.now());
+      Abort(request.abort());
+      break;
+    case v1::Request::kProgress:
+      OnProgress(request.progress());
+      break;
+    case v1::Request::kWatch:
+      Watch(request.watch());
+      break;
+    case v1::Request::kHeard:
+      OnHeard(request.heard());
       break;
     case v1::Request::kOpenGroup:
       return Open(request.open_group());
     case v1::Request::kCloseGroup:
+      watchers_.erase(request.close_group().group());
       worker_.Close(
           *device_, request.close_group().group(),
           request.close_group().failed() ? "failed" : collectives::kLeft,
@@ -200,6 +214,8 @@ absl::StatusOr<std::shared_ptr<ClientBuffers>> Session::MakeBuffers(
   HostBuffers::Place input;
   HostBuffers::Place output;
   absl::Status status;
+  if (descriptor.check_only)
+    return std::make_shared<HostBuffers>(OriginOf(call.id()));
   if (descriptor.on_gpu || call.has_input_place() || call.has_output_place())
     status = Validate(descriptor);
   if (status.ok() && call.has_input_place())
@@ -250,6 +266,47 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
   };
   worker_.Open(*device_, std::move(request), loop_.now());
   return absl::OkStatus();
+}
+
+void Session::Abort(const v1::Abort& abort) {
+  if (!abort.leaves())
+    return worker_.Abort(*device_, abort.group(), abort.reason(), loop_.now());
+  if (const auto member = worker_.FindMember(*device_, abort.group()))
+    member->group.AnnounceLeaving(member->rank, loop_.now());
+}
+
+void Session::OnProgress(const v1::Progress& progress) {
+  using enum collectives::Progress;
+  const auto call = calls_.find(progress.call());
+  if (call == calls_.end()) return;
+  call->second->Advance(progress.finished() ? kFinished : kLaunched);
+  if (!progress.finished()) return;
+  if (const auto member = worker_.FindMember(*device_, progress.group()))
+    member->group.OnFinished(member->rank, *call->second, loop_.now());
+}
+
+void Session::Watch(const v1::Watch& watch) {
+  const auto watcher = std::make_shared<ClientWatcher>(
+      watch.id(), transfer_,
+      [this] { return next_pulse_ && silence_ > kFrozenAfter; });
+  const auto member = worker_.FindMember(*device_, watch.group());
+  if (!member) {
+    return watcher->OnBroken(
+        absl::UnavailableError("The group has ended for this replica."),
+        /*left=*/true);
+  }
+  watchers_[watch.group()] = watcher;
+  member->group.Watch(member->rank, watcher);
+  if (next_pulse_) next_pulse_ = loop_.now();
+}
+
+void Session::OnHeard(const v1::Heard& heard) {
+  const auto found = watchers_.find(heard.group());
+  const auto watcher =
+      found == watchers_.end() ? nullptr : found->second.lock();
+  if (watcher == nullptr || watcher->id() != heard.watch()) return;
+  if (const auto member = worker_.FindMember(*device_, heard.group()))
+    member->group.OnHeard(member->rank);
 }
 
 absl::Status Session::Locate(const v1::Place& place,
@@ -392,7 +449,10 @@ bool Session::IsSilent() const {
 
 void Session::SendPulse() {
   const cluster::ClusterSpec& spec = worker_.self().spec;
-  next_pulse_ = loop_.now() + cluster::HeartbeatInterval(spec);
+  const absl::Duration interval = cluster::HeartbeatInterval(spec);
+  next_pulse_ =
+      loop_.now() +
+      (watchers_.empty() ? interval : std::min(interval, kWatcherInterval));
   v1::Reply reply;
   reply.mutable_pulse()->set_timeout_seconds(
       absl::ToDoubleSeconds(spec.heartbeat_timeout));

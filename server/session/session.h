@@ -22,6 +22,7 @@
 #include "muster/v1/worker.pb.h"
 #include "proto/shm/unique_fd.h"
 #include "server/loop/event_loop.h"
+#include "server/session/client_watcher.h"
 #include "server/session/gpu_shares.h"
 #include "server/session/host_buffers.h"
 #include "server/session/segment_transfer.h"
@@ -111,6 +112,10 @@ class Session : protected ReplyWriter, private Listener {
   absl::Status Submit(const v1::Call& call, collectives::Bytes data);
   absl::Status Reform(const v1::Reform& reform);
   absl::Status Open(const v1::OpenGroup& open);
+  void Abort(const v1::Abort& abort);
+  void OnProgress(const v1::Progress& progress);
+  void Watch(const v1::Watch& watch);
+  void OnHeard(const v1::Heard& heard);
   absl::Status CheckUnused(uint64_t id);
   absl::Status Locate(const v1::Place& place, const collectives::Specs& specs,
                       HostBuffers::Place& found) const;
@@ -140,6 +145,8 @@ class Session : protected ReplyWriter, private Listener {
   absl::flat_hash_map<uint64_t, std::shared_ptr<ClientBuffers>> calls_;
   std::vector<uint64_t> ended_calls_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<SharedBuffer>> buffers_;
+  // By group.
+  absl::flat_hash_map<uint64_t, std::weak_ptr<ClientWatcher>> watchers_;
   // Null unless the client is on this host and its device is a GPU.
   std::unique_ptr<GpuShares> gpu_;
 

@@ -92,7 +92,14 @@ void Worker::Cancel(int device, const collectives::CallBuffers& buffers,
 
 void Worker::Abort(int device, uint64_t group, absl::string_view reason,
                    absl::Time now) {
-  if (ErrorOf(device).ok()) groups_->Abort(RankOf(device), group, reason, now);
+  if (const auto member = FindMember(device, group))
+    member->group.Abort(member->rank, reason, now);
+}
+
+std::optional<collectives::GroupTable::Member> Worker::FindMember(
+    int device, uint64_t group) {
+  if (!ErrorOf(device).ok()) return std::nullopt;
+  return groups_->FindMember(RankOf(device), group);
 }
 
 void Worker::Open(int device, SubgroupRequest request, absl::Time now) {

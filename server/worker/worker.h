@@ -49,6 +49,9 @@ class Worker {
   // `group` is a subgroup's key, or 0 for the world.
   void Abort(int device, uint64_t group, absl::string_view reason,
              absl::Time now);
+  // As that of GroupTable, and nothing for a replica outside the epoch.
+  std::optional<collectives::GroupTable::Member> FindMember(int device,
+                                                            uint64_t group);
   void Open(int device, SubgroupRequest request, absl::Time now);
   void Close(int device, uint64_t group, absl::string_view how, absl::Time now);
   // It takes the place of an earlier Reform that has yet to be answered.

@@ -230,7 +230,10 @@ std::string SeedOf(uint8_t script) {
   namespace c = collectives;
   const absl::Status error = absl::UnavailableError("gone");
   const c::Frame::Body others[] = {
-      c::Departure{0, "died", false, error}, c::Goodbye{}, c::Break{error},
+      c::Departure{0, "died", false, error},
+      c::Goodbye{},
+      c::Break{error},
+      c::Heard{},
       c::StallQuery{1, {.key = 1}},
       c::StallReport{1, {{c::WorldRank{0}, true, "late"}}}};
   Append(0, Flatten(EncodeFrame({1, 1, others[script % std::size(others)]})),

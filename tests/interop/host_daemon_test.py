@@ -160,9 +160,10 @@ class HostDaemonTest(CommandTest):
         (daemon,) = daemons_under(os.getpid())
         threads = os.listdir(f"/proc/{daemon}/task")
         self.assertGreater(len(threads), 1)
-        for thread in threads:
+        # The event loop is pinned for a moment whenever it moves to another core.
+        for thread in map(int, threads):
             with contextlib.suppress(ProcessLookupError):
-                self.assertEqual(os.sched_getaffinity(int(thread)), set(cores))
+                self.until(lambda id=thread: os.sched_getaffinity(id) == set(cores))
 
     def test_a_replica_on_its_own_takes_the_first_of_its_devices(self):
         self.assert_gathered([self.launch({"MUSTER_DEVICES": 3}, value=5)], [5])

@@ -41,6 +41,32 @@ class StubClientTest(DaemonTest):
             "Unix socket": [f"unix:{path}" for path in self.sockets],
         }
 
+    def test_a_check_is_agreed_and_lasts_until_it_is_finished(self):
+        def run(session, rank):
+            session.attach()
+            session.send(watch={"id": 9})
+            x = np.zeros((rank + 1, 2), np.int16)
+            check = describe(calls.ALL_GATHER, x, check_only=True)
+            session.send(call={"id": 1, "call": check})
+            shape = list(session.receive().planned.outcome.outputs[0].shape)
+            session.send(progress={"call": 1, "finished": True})
+            done = session.receive().done
+            check = describe(
+                calls.ALL_REDUCE, x, check_only=True, launched_early=rank == 1
+            )
+            session.send(call={"id": 2, "call": check})
+            failed, broken = session.receive().done, session.receive().broken
+            session.send(heard={"watch": 9})
+            return shape, done, failed, broken, session.receive().all_heard
+
+        sessions = [self.session(address) for address in self.addresses]
+        for shape, done, failed, broken, all_heard in together(sessions, run):
+            self.assertEqual(shape, [3, 2])
+            self.assertEqual((done.call, done.HasField("error")), (1, False))
+            self.assertIn("Shape mismatch", failed.error.message)
+            self.assertEqual((broken.watch, broken.error), (9, failed.error))
+            self.assertEqual(all_heard.watch, 9)
+
     def test_outputs_may_be_described_as_the_inputs(self):
         def run(session, rank):
             session.attach()

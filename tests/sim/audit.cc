@@ -163,7 +163,7 @@ void Audit::OnResult(const Receipt& receipt, const Operation& operation,
                      const Values& output) {
   CheckEnd(receipt, /*succeeded=*/true);
   ++tally_.results;
-  if (!operation.Culprits().empty() ||
+  if (!operation.Culprits().empty() || receipt.doomed ||
       output != operation.ResultOf(receipt.rank)) {
     Violate(absl::StrCat("Wrong result: for r", receipt.pid));
   }
@@ -192,7 +192,17 @@ void Audit::OnError(const Receipt& receipt, const Operation& operation,
     Violate(
         absl::StrCat(kind, ": r", receipt.pid, " is told: ", error.message()));
   };
+  const auto& fatal = epochs_.at(receipt.group_key).culprits;
+  if (absl::StrContains(error.message(), "so the group is broken")) {
+    ++tally_.broken_by_mismatch;
+    if (fatal.empty()) complain("Needless failure");
+    if (absl::IsInvalidArgument(error) &&
+        std::count(fatal.begin(), fatal.end(), blamed) == 0)
+      complain("Wrong blame");
+    return;
+  }
   if (absl::IsInvalidArgument(error) && !operation.Culprits().empty()) {
+    if (operation.BreaksGroup()) complain("Not broken");
     ++tally_.mismatches;
     if (blamed != operation.Culprits()) complain("Wrong blame");
     return;
@@ -264,6 +274,22 @@ void Audit::OnRefusal(const Receipt& receipt, std::optional<int> dissenter,
                        " is told: ", error.message()));
 }
 
+void Audit::OnFatalMismatch(uint64_t group_key, std::vector<int> culprits) {
+  epochs_.at(group_key).culprits.push_back(std::move(culprits));
+}
+
+void Audit::OnAllHeard(int pid, uint64_t group_key) {
+  ++tally_.all_heard;
+  for (const int other : delegates_.trusting(group_key)) {
+    Violate(absl::StrCat("Early abort: r", pid, " may abort, and r", other,
+                         " has not heard"));
+  }
+}
+
+void Audit::OnNotAllHeard(int pid) {
+  if (faults_.empty()) Violate(absl::StrCat("Late abort: of r", pid));
+}
+
 bool Audit::Has(Kind kind) const {
   return std::any_of(faults_.begin(), faults_.end(),
                      [kind](const Fault& fault) { return fault.kind == kind; });
@@ -290,7 +316,9 @@ bool Audit::MayBlame(const Receipt& receipt, int rank) const {
 }
 
 bool Audit::MayFail(const Receipt& receipt) const {
-  const size_t size = epochs_.at(receipt.group_key).view->members.size();
+  const GroupState& epoch = epochs_.at(receipt.group_key);
+  if (!epoch.culprits.empty()) return true;
+  const size_t size = epoch.view->members.size();
   for (int rank = 0; std::cmp_less(rank, size); ++rank) {
     if (MayBlame(receipt, rank)) return true;
   }
@@ -337,7 +365,7 @@ void Audit::CheckEnd(const Receipt& receipt, bool succeeded) {
                                    : last_fault_});
   const absl::Time deadline =
       std::min(since + notice, receipt.submitted + kCallTimeout + kPromptly);
-  CheckTime(receipt.pid, deadline, "a call");
+  if (!receipt.held_up) CheckTime(receipt.pid, deadline, "a call");
   // One that wakes from a freeze may yet finish what the others had begun.
   if (succeeded && receipt.step > epochs_.at(receipt.group_key).last_step) {
     Violate(absl::StrCat("Two epochs: r", receipt.pid,

@@ -17,6 +17,7 @@
 #include "absl/time/time.h"
 #include "cluster/resolver/view.h"
 #include "server/worker/membership.h"
+#include "tests/sim/delegates.h"
 #include "tests/sim/scenario.h"
 #include "tests/sim/script.h"
 #include "tests/sim/timeline.h"
@@ -36,6 +37,10 @@ struct Receipt {
   std::vector<int> members;
   // Whether the call is of a subgroup, or makes one.
   bool in_subgroup = false;
+  // Whether it follows a call that breaks its group, in the group's order.
+  bool doomed = false;
+  // Whether its replica has been frozen when it was its turn to end the call.
+  bool held_up = false;
 };
 
 // What happened in a run, so that tests can tell that it reached far enough.
@@ -56,6 +61,10 @@ struct Tally {
   int quits_with_sends = 0;  // With a Send or a Recv in flight.
   // Errors that name the first cause behind another replica's reaction to it.
   int relayed_causes = 0;
+  int finished_checks = 0;
+  int overdue_checks = 0;
+  int broken_by_mismatch = 0;
+  int all_heard = 0;
 };
 
 class Audit {
@@ -93,6 +102,13 @@ class Audit {
     allowed_until_ = std::max(allowed_until_, timeline_.now() + wait);
   }
   void Count(int Tally::*count) { ++(tally_.*count); }
+
+  // Some replica of that epoch has made a call that must break the world.
+  void OnFatalMismatch(uint64_t group_key, std::vector<int> culprits);
+  // A replica is free to abort, or has waited for that in vain.
+  void OnAllHeard(int pid, uint64_t group_key);
+  void OnNotAllHeard(int pid);
+  Delegates& delegates() { return delegates_; }
 
   void OnEnd();
 
@@ -132,6 +148,8 @@ class Audit {
     // The last step that any member began before a later epoch had one.
     int64_t last_step = -1;
     std::map<int64_t, VoteTally> tallies;  // By step.
+    // Of each mismatch that breaks it.
+    std::vector<std::vector<int>> culprits;
   };
 
   bool Has(Fault::Kind kind) const;
@@ -167,6 +185,7 @@ class Audit {
   bool job_done_ = false;
 
   std::string violation_;
+  Delegates delegates_;
   Tally tally_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "collectives/engine/call_buffers.h"
 #include "collectives/group/attempts.h"
 #include "collectives/group/roll_call.h"
+#include "collectives/group/watchers.h"
 
 namespace muster::sim {
 namespace {
@@ -28,11 +30,15 @@ constexpr int kMostBacklog = 6;
 constexpr absl::Duration kStall = absl::Seconds(1);
 constexpr absl::Duration kMostReaction = absl::Milliseconds(10);
 constexpr absl::Duration kLateness = absl::Seconds(1);
+// For all to hear of a break. Without a fault, that is enough.
+constexpr absl::Duration kPatience = absl::Milliseconds(500);
 
 }  // namespace
 
 // The daemon calls it. What the replica does in return takes time.
-class Replica::CallBuffers final : public collectives::CallBuffers {
+class Replica::CallBuffers final
+    : public collectives::CallBuffers,
+      public std::enable_shared_from_this<Replica::CallBuffers> {
  public:
   CallBuffers(Replica& replica, Operation operation)
       : replica_(replica),
@@ -45,7 +51,10 @@ class Replica::CallBuffers final : public collectives::CallBuffers {
                  .members = replica.MembersOf(operation_.subgroup),
                  .in_subgroup = operation_.subgroup.has_value()},
         input_(ToBytes(operation_.InputOf(receipt_.rank))) {
-    if (operation_.collective != Collective::kSubgroup) return;
+    if (operation_.collective != Collective::kSubgroup) {
+      if (operation_.subgroup) group_ = replica.keys_.at(*operation_.subgroup);
+      return;
+    }
     const Subgroup& made = replica.script_.subgroups[*operation_.subgroup];
     receipt_.members = replica.MembersOf(made.parent);
     dissenter_ = made.dissenter;
@@ -66,6 +75,10 @@ class Replica::CallBuffers final : public collectives::CallBuffers {
 
   void Begin(const Outcome& outcome) override {
     Enter(State::kWaiting, State::kMoving);
+    if (operation_.check_only) {
+      replica_.audit_.OnResult(receipt_, operation_, {});
+      return InReplica([this] { Launch(); });
+    }
     output_.resize(collectives::BytesOf(outcome.outputs) / sizeof(uint32_t));
     if (overwrites_input()) output_ = ToValues(input_);
   }
@@ -120,8 +133,16 @@ class Replica::CallBuffers final : public collectives::CallBuffers {
     return replica_.owed_ > 0 && now - replica_.last_answer_ > kStall;
   }
 
+  bool Overdue() const override { return overdue_; }
+  collectives::Progress progress() const override { return progress_; }
+
   void Finish() override {
     Enter(State::kMoving, State::kEnded);
+    if (operation_.check_only) {
+      if (progress_ != collectives::Progress::kFinished) OutOfTurn();
+      replica_.audit_.Count(&Tally::finished_checks);
+      return Tell(true, "finished");
+    }
     if (is_in_place()) replica_.audit_.Count(&Tally::in_place);
     Succeed();
   }
@@ -141,6 +162,9 @@ class Replica::CallBuffers final : public collectives::CallBuffers {
       return;
     }
     if (is_in_place()) replica_.audit_.Count(&Tally::in_place_failures);
+    receipt_.held_up = operation_.check_only &&
+                       (replica_.process_.freezes > 0 ||
+                        replica_.process_.thawed > receipt_.submitted);
     replica_.told_of_loss_ |= absl::IsUnavailable(error);
     replica_.audit_.OnError(receipt_, operation_, error);
     Tell(absl::IsInvalidArgument(error), error.message());
@@ -176,6 +200,51 @@ class Replica::CallBuffers final : public collectives::CallBuffers {
     replica_.audit_.Violate("Broken protocol: a port was called out of turn");
   }
 
+  // Runs it in the replica, unless the call has ended by then.
+  void InReplica(Action action, absl::Duration delay = {}) {
+    replica_.timeline_.After(
+        delay + replica_.timeline_.random().UpTo(replica_.scenario_.latency),
+        &replica_.process_, [self = shared_from_this(), action] {
+          if (self->state_ == State::kMoving) action();
+        });
+  }
+  void InDaemon(Action action) {
+    replica_.Request([self = shared_from_this(), action] { action(); });
+  }
+
+  Delegates::Call delegated() const {
+    return {receipt_.group_key, operation_.salt};
+  }
+  void Launch() {
+    replica_.audit_.delegates().Launch(delegated());
+    InDaemon([this] { progress_ = collectives::Progress::kLaunched; });
+    AwaitKernel(absl::Milliseconds(1));
+  }
+  // It ends once all its ranks have launched it.
+  void AwaitKernel(absl::Duration pause) {
+    const size_t ranks = receipt_.point_to_point ? 2
+                         : receipt_.members.empty()
+                             ? replica_.place_->view->members.size()
+                             : receipt_.members.size();
+    if (std::cmp_equal(replica_.audit_.delegates().launches(delegated()),
+                       ranks)) {
+      return InDaemon([this] {
+        progress_ = collectives::Progress::kFinished;
+        if (const auto member =
+                replica_.daemon_.worker().FindMember(replica_.device_, group_))
+          member->group.OnFinished(member->rank, *this,
+                                   replica_.timeline_.now());
+      });
+    }
+    if (replica_.timeline_.now() - receipt_.submitted >= kCallTimeout) {
+      replica_.audit_.Count(&Tally::overdue_checks);
+      return InDaemon([this] { overdue_ = true; });
+    }
+    InReplica(
+        [this, pause] { AwaitKernel(std::min(2 * pause, server::kTick)); },
+        pause);
+  }
+
   void Succeed() {
     replica_.audit_.OnResult(receipt_, operation_, output_);
     Tell(true, "ok");
@@ -199,6 +268,54 @@ class Replica::CallBuffers final : public collectives::CallBuffers {
   std::optional<int> dissenter_;  // Of the subgroup that it makes.
   mutable bool was_mapped_ = false;
   bool was_piped_ = false;
+  uint64_t group_ = 0;
+  collectives::Progress progress_ = collectives::Progress::kNone;
+  bool overdue_ = false;
+};
+
+// Of the world, in one epoch. The daemon calls it.
+class Replica::Watcher final : public collectives::Watcher {
+ public:
+  explicit Watcher(Replica& replica)
+      : replica_(replica), group_key_(replica.place_->view->group_key) {}
+
+  // Whether the replica would still wait with its abort.
+  bool waits() const { return told_ && !ended_; }
+
+  void OnWatching() {
+    if (!told_) trusting().insert(replica_.pid_);
+  }
+  void OnBroken(const absl::Status& /*error*/, bool left) override {
+    told_ = true;
+    ended_ |= left;
+    if (left) return static_cast<void>(trusting().erase(replica_.pid_));
+    replica_.timeline_.After(
+        replica_.timeline_.random().UpTo(kMostReaction), &replica_.process_,
+        [&replica = replica_, key = group_key_] {
+          replica.audit_.delegates().trusting(key).erase(replica.pid_);
+          replica.Request([&replica, key] {
+            const auto member =
+                replica.daemon_.worker().FindMember(replica.device_, 0);
+            if (member && member->group.view().key == key)
+              member->group.OnHeard(member->rank);
+          });
+        });
+  }
+  void OnAllHeard() override {
+    ended_ = true;
+    replica_.audit_.OnAllHeard(replica_.pid_, group_key_);
+  }
+  bool IsFrozen() const override { return replica_.process_.freezes > 0; }
+
+ private:
+  std::set<int>& trusting() {
+    return replica_.audit_.delegates().trusting(group_key_);
+  }
+
+  Replica& replica_;
+  const uint64_t group_key_;
+  bool told_ = false;
+  bool ended_ = false;
 };
 
 Replica::Replica(const Scenario& scenario, Timeline& timeline, Audit& audit,
@@ -261,7 +378,29 @@ void Replica::OnJoined(const absl::StatusOr<server::JoinResult>& result) {
     place_ = place;
     if (quitting_) return Detach(collectives::kLeft);
     committed_ = place.view->committed;
+    doomed_ = false;
+    if (scenario_.delegates) Watch();
     BeginStep();
+  });
+}
+
+void Replica::Watch() {
+  Request([this, watcher = watcher_ = std::make_shared<Watcher>(*this)] {
+    const auto member = daemon_.worker().FindMember(device_, 0);
+    if (!member) return;
+    member->group.Watch(member->rank, watcher);
+    watcher->OnWatching();
+  });
+}
+
+void Replica::ReformOnceAllHaveHeard(absl::Time patience_ends) {
+  if (watcher_ == nullptr || !watcher_->waits()) return Reform();
+  if (timeline_.now() >= patience_ends) {
+    audit_.OnNotAllHeard(pid_);
+    return Reform();
+  }
+  timeline_.After(kMostReaction, &process_, [this, patience_ends] {
+    ReformOnceAllHaveHeard(patience_ends);
   });
 }
 
@@ -296,6 +435,7 @@ void Replica::BeginStep() {
       scenario_.script ? *scenario_.script : RandomScript(seed, size, length);
   if (scenario_.subgroups) AddSubgroups(seed, size, length, script_);
   if (scenario_.rings) AddRing(seed, size, length, seed % 4 != 0, script_);
+  if (scenario_.delegates) Delegate(seed, script_);
   // A job that ends at once could take the resolver with it, before every
   // worker has heard of the epoch.
   if (scenario_.fragile && committed_ == 0)
@@ -391,6 +531,13 @@ void Replica::Proceed() {
 void Replica::Submit(const Operation& operation) {
   ++in_flight_;
   auto buffers = std::make_shared<CallBuffers>(*this, operation);
+  const bool is_ordered = !operation.key && !operation.subgroup &&
+                          operation.collective != Collective::kSend;
+  buffers->receipt().doomed = doomed_ && is_ordered;
+  if (operation.BreaksGroup()) {
+    audit_.OnFatalMismatch(place_->view->group_key, operation.Culprits());
+    doomed_ |= is_ordered;
+  }
   collectives::Submission submission;
   submission.descriptor = operation.DescriptorOf(buffers->receipt().rank);
   if (operation.subgroup) submission.group = keys_.at(*operation.subgroup);
@@ -434,7 +581,7 @@ void Replica::OnCallEnded(const Operation& operation, bool ok) {
     // Two workers that are cut off from each other alone fail epoch after
     // epoch.
     if (!step_ok_ && !audit_.AwaitsRepair()) ++setbacks_;
-    Reform();
+    ReformOnceAllHaveHeard(timeline_.now() + kPatience);
   }
 }
 

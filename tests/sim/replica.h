@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <list>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -45,6 +46,7 @@ class Replica final : private server::Listener {
 
  private:
   class CallBuffers;
+  class Watcher;
 
   // These two run in the daemon.
   void OnJoined(const absl::StatusOr<server::JoinResult>& result) override;
@@ -52,6 +54,8 @@ class Replica final : private server::Listener {
 
   // Has the daemon do something, after all that it was asked before.
   void Request(Action action);
+  void Watch();
+  void ReformOnceAllHaveHeard(absl::Time patience_ends);
   void Reform();
   void BeginStep();
   void Proceed();
@@ -86,6 +90,7 @@ class Replica final : private server::Listener {
 
   absl::Time asked_;
   std::optional<server::JoinResult> place_;
+  std::shared_ptr<Watcher> watcher_;
   int64_t committed_ = 0;
   int setbacks_ = 0;
   int welcomes_ = 0;
@@ -96,6 +101,7 @@ class Replica final : private server::Listener {
   std::map<int, uint64_t> keys_;
   int in_flight_ = 0;
   int sends_in_flight_ = 0;
+  bool doomed_ = false;  // As in Receipt, for its next call in the world.
   bool quitting_ = false;
   bool told_of_loss_ = false;
   bool step_ok_ = true;

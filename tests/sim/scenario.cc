@@ -49,7 +49,7 @@ std::string Scenario::ToString() const {
       resolver_host(), "; segments of ", tuning.segment_bytes, " B; inline to ",
       tuning.inline_bytes, " B; ", steps, " steps; min_size ", min_size,
       subgroups ? "; subgroups" : "", rings ? "; rings" : "",
-      fragile ? "; fragile" : "");
+      delegates ? "; delegates" : "", fragile ? "; fragile" : "");
   for (const Fault& fault : faults) {
     absl::StrAppend(&text, "\n  ", sim::ToString(fault));
   }

@@ -116,6 +116,8 @@ struct Scenario {
   // Whether steps also have subgroups, and rings of sends.
   bool subgroups = false;
   bool rings = false;
+  // Whether replicas watch the world, and give some calls to a delegate.
+  bool delegates = false;
   // Whether some reforms are interrupted, and repeated at once.
   bool interruptions = false;
   // Replicas do not commit or recover. Each quits at its first error, in a way

@@ -124,6 +124,9 @@ collectives::Descriptor Operation::DescriptorOf(int rank) const {
   if (traits.point_to_point && rank == root) descriptor.root = receiver;
   if (traits.point_to_point && rank != root)
     descriptor.collective = Collective::kRecv;
+  descriptor.check_only = check_only;
+  descriptor.launched_early =
+      launched_early && (rank == 0 || Mix(salt, ~rank) % 2 == 0);
   if (lengths.empty()) return descriptor;
   descriptor.axis = axis;
   descriptor.hint = hint;
@@ -131,13 +134,15 @@ collectives::Descriptor Operation::DescriptorOf(int rank) const {
   descriptor.inputs = {
       {rank == dissenter ? DType::kInt32 : DType::kUInt32,
        axis == 0 ? Shape{lengths[rank], width} : Shape{width, lengths[rank]}}};
-  if (!dissenter && Mix(salt, rank) % 3 == 0) LeaveToOthers(descriptor);
+  if (!dissenter && !check_only && Mix(salt, rank) % 3 == 0)
+    LeaveToOthers(descriptor);
   return descriptor;
 }
 
 Values Operation::InputOf(int rank) const {
   Values values;
-  if (lengths.empty() || DescriptorOf(rank).shape_only) return values;
+  if (lengths.empty() || check_only || DescriptorOf(rank).shape_only)
+    return values;
   Append(salt, RankFactor(salt, rank), 0, width * lengths[rank], values);
   return values;
 }
@@ -145,7 +150,7 @@ Values Operation::InputOf(int rank) const {
 Values Operation::ResultOf(int rank) const {
   const collectives::Traits& traits = TraitsOf(collective);
   const auto size = static_cast<int>(lengths.size());
-  if (size == 0 || (traits.to_root && rank != root) ||
+  if (size == 0 || check_only || (traits.to_root && rank != root) ||
       (traits.point_to_point && rank == root)) {
     return {};
   }
@@ -175,6 +180,10 @@ std::vector<int> Operation::Culprits() const {
   if (!dissenter || collective == Collective::kCommit) return {};
   // Two ranks tie, and the lower one wins.
   return {lengths.size() == 2 ? 1 : *dissenter};
+}
+
+bool Operation::BreaksGroup() const {
+  return launched_early && !Culprits().empty();
 }
 
 Script RandomScript(uint64_t seed, int size, int most_length) {
@@ -234,6 +243,16 @@ void AddRing(uint64_t seed, int size, int most_length, bool alone,
                    .subgroup = subgroup};
     send.lengths.assign(size, random.Below(most_length + 1));
     script.operations.push_back(std::move(send));
+  }
+}
+
+void Delegate(uint64_t seed, Script& script) {
+  Random random(Mix(seed, 3));
+  for (Operation& operation : script.operations) {
+    operation.check_only = random.OneIn(2);
+    // A broken subgroup would fail each step, and not only this one.
+    operation.launched_early = operation.check_only && random.OneIn(2) &&
+                               !(operation.subgroup && operation.dissenter);
   }
 }
 

@@ -25,6 +25,8 @@ struct Operation {
   Values ResultOf(int rank) const;
   // The ranks that the call's deliberate mismatch must blame, if it has one.
   std::vector<int> Culprits() const;
+  // Whether it has one that some rank does not wait for.
+  bool BreaksGroup() const;
 
   collectives::Collective collective = collectives::Collective::kBarrier;
   // The root, or the sender and the receiver.
@@ -43,6 +45,9 @@ struct Operation {
   uint64_t salt = 0;
   // Its place among the script's subgroups, in which its ranks then count.
   std::optional<int> subgroup;
+  // Whether it is only checked, and whether some ranks then launch it early.
+  bool check_only = false;
+  bool launched_early = false;
 };
 
 // Ranks are the world's.
@@ -76,5 +81,8 @@ void AddSubgroups(uint64_t seed, int size, int most_length, Script& script);
 // place of all other calls, so that no rank hears of a failure from afar.
 void AddRing(uint64_t seed, int size, int most_length, bool alone,
              Script& script);
+
+// Turns about half of the operations into checks.
+void Delegate(uint64_t seed, Script& script);
 
 }  // namespace muster::sim

@@ -201,6 +201,20 @@ TEST(Sim, SubgroupsAcrossEpochs) {
       {&Tally::subgroup_failures, &Tally::refused_subgroups, &Tally::rejoins});
 }
 
+Scenario WithDelegates(uint64_t seed) {
+  Scenario scenario = Small(seed);
+  scenario.delegates = true;
+  scenario.subgroups = seed % 5 == 0;
+  return WithFaults(scenario, static_cast<int>(seed / 6 % 3));
+}
+
+TEST(Sim, ChecksAndWatchers) {
+  Campaign campaign(WithDelegates);
+  campaign.Run(0, Scaled(900));
+  campaign.ExpectSome({&Tally::finished_checks, &Tally::overdue_checks,
+                       &Tally::broken_by_mismatch, &Tally::all_heard});
+}
+
 TEST(Sim, InterruptedReforms) {
   Campaign campaign([](uint64_t seed) {
     Scenario scenario = Small(seed);
@@ -375,6 +389,16 @@ TEST(Sim, CatchesPlantedBugs) {
               return !std::holds_alternative<c::Departure>(frame.body);
             }},
        "Hang"},
+      {"a heartbeat is taken to say that replicas have heard of a break",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              if (std::holds_alternative<c::Heartbeat>(frame.body) &&
+                  frame.urgent())
+                frame.body = c::Heard{};
+              return true;
+            }},
+       "Early abort",
+       WithDelegates},
       {"goodbyes are dropped",
        {.frame =
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {

@@ -70,6 +70,7 @@ struct Describer {
     return "departure";
   }
   std::string operator()(const c::Goodbye& /*bye*/) const { return "goodbye"; }
+  std::string operator()(const c::Heard& /*heard*/) const { return "heard"; }
   std::string operator()(const c::Break& /*broke*/) const { return "break"; }
   std::string operator()(const c::Refusal& /*refused*/) const {
     return "refusal";

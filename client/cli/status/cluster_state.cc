@@ -85,6 +85,8 @@ GroupSummary MergeGroup(const std::vector<Account>& accounts,
     group.pending_count = std::max(group.pending_count, part.pending_count());
     group.cpu_calls = std::max(group.cpu_calls, part.cpu_calls());
     group.nccl_calls = std::max(group.nccl_calls, part.nccl_calls());
+    group.delegate_calls =
+        std::max(group.delegate_calls, part.delegate_calls());
     for (const int rank : part.local_ranks()) account_of_rank[rank] = account;
     for (const v1::PendingCall& call : part.pending()) {
       // A send and its recv are each a call of one replica alone.

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "collectives/agreement/descriptor.h"
 #include "muster/v1/status.pb.h"
 
 namespace muster::cli {
@@ -55,6 +56,7 @@ struct GroupSummary {
   // Calls that each engine has completed, on the worker that has seen most.
   int64_t cpu_calls = 0;
   int64_t nccl_calls = 0;
+  int64_t delegate_calls = 0;
   std::string why_not_nccl;
 };
 
@@ -72,5 +74,9 @@ inline constexpr char kResolverTask[] = "resolver";
 
 // The clusters that the answers come from.
 std::vector<ClusterState> MergeAnswers(absl::Span<const Answer> answers);
+
+inline std::string EngineName(v1::Engine engine) {
+  return std::string(NameOf(static_cast<collectives::EngineKind>(engine)));
+}
 
 }  // namespace muster::cli

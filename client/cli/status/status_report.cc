@@ -45,8 +45,7 @@ std::string CodeName(int code) {
 }
 
 Json EngineJson(v1::Engine engine) {
-  if (engine == v1::NO_ENGINE) return nullptr;
-  return engine == v1::NCCL_ENGINE ? "nccl" : "cpu";
+  return engine == v1::NO_ENGINE ? Json() : Json(EngineName(engine));
 }
 
 // The daemons to which this one has no link.
@@ -104,6 +103,7 @@ void AppendCall(const CallState& call, const GroupSummary& group,
                 std::string& text) {
   absl::StrAppendFormat(&text, "    %s has %s for %.1f s\n", call.title,
                         call.engine == v1::NCCL_ENGINE ? "run on NCCL"
+                        : call.engine == v1::DELEGATE  ? "run on the delegate"
                         : call.moving                  ? "run"
                                                        : "waited",
                         call.waited_seconds);
@@ -141,6 +141,10 @@ void AppendGroup(const GroupSummary& group, std::string& text) {
     absl::StrAppend(&text, ", ", group.joiners, " waiting to join");
   }
   text += '\n';
+  if (group.delegate_calls > 0) {
+    absl::StrAppend(&text, "    calls checked for the delegate: ",
+                    group.delegate_calls, "\n");
+  }
   if (group.nccl_calls > 0 || !group.why_not_nccl.empty()) {
     absl::StrAppend(&text, "    calls by engine: nccl ", group.nccl_calls,
                     ", cpu ", group.cpu_calls,
@@ -242,7 +246,9 @@ Json GroupJson(const GroupSummary& group) {
           {"error", error},
           {"joiners", group.joiners},
           {"calls_by_engine",
-           {{"cpu", group.cpu_calls}, {"nccl", group.nccl_calls}}},
+           {{"cpu", group.cpu_calls},
+            {"nccl", group.nccl_calls},
+            {"delegate", group.delegate_calls}}},
           {"why_not_nccl",
            group.why_not_nccl.empty() ? Json() : Json(group.why_not_nccl)},
           {"pending_count", group.pending_count},

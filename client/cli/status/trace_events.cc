@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "client/cli/status/cluster_state.h"
 #include "client/cli/status/trace_timeline.h"
 #include "collectives/base/text.h"
 
@@ -94,9 +95,7 @@ class EventWriter {
     if (const v1::RecentCall* record = call.ended) {
       details["status"] = absl::StatusCodeToString(
           static_cast<absl::StatusCode>(record->code()));
-      details["engine"] = record->engine() == v1::NCCL_ENGINE  ? "nccl"
-                          : record->engine() == v1::CPU_ENGINE ? "cpu"
-                                                               : "none";
+      details["engine"] = EngineName(record->engine());
       details["input_bytes"] = record->bytes();
     }
     Event slice = {{"ph", "X"},

@@ -42,6 +42,9 @@ struct CallSpec;
 class ReplicaThreads;
 struct Subgroup;
 }  // namespace client
+namespace python {
+class Checker;
+}  // namespace python
 
 namespace internal {
 struct CallForm {
@@ -277,6 +280,7 @@ class Group {
  private:
   friend class client::ReplicaThreads;
   friend class python::Call;
+  friend class python::Checker;
 
   using Kind = collectives::Collective;
   using Form = internal::CallForm;

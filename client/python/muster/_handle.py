@@ -6,12 +6,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from muster import _native
 from muster._exit import at_exit
 
 T = TypeVar("T")
+_Notifier: TypeAlias = _native.Call | _native.Check
 
 
 class _Callbacks:
@@ -25,7 +26,7 @@ class _Callbacks:
         self._waiting: dict[int, Callable[[], object]] = {}
         self._idle_threads = 0
 
-    def add(self, call: _native.Call, callback: Callable[[], object]) -> None:
+    def add(self, call: _Notifier, callback: Callable[[], object]) -> None:
         with self._lock:
             token = next(self._tokens)
             self._waiting[token] = callback
@@ -79,6 +80,11 @@ os.register_at_fork(after_in_child=_forget_callbacks)
 at_exit(lambda: _callbacks.stop())
 
 
+def call_when_done(call: _Notifier, callback: Callable[[], object]) -> None:
+    """Calls it on a thread of muster's. It may block."""
+    _callbacks.add(call, callback)
+
+
 class Handle(Generic[T]):
     """A call that was made with async_op=True. It can be awaited.
 
@@ -117,7 +123,7 @@ class Handle(Generic[T]):
 
     def add_done_callback(self, callback: Callable[["Handle[T]"], object]) -> None:
         """Calls callback(handle) on a thread of muster's once the call has ended."""
-        _callbacks.add(self._call, lambda: callback(self))
+        call_when_done(self._call, lambda: callback(self))
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio

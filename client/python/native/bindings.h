@@ -19,6 +19,7 @@ struct GroupHandle {
 };
 
 void BindGroups(nb::module_& module);
+void BindChecks(nb::module_& module);
 void BindStrategies(nb::module_& module);
 void BindOverlaps(nb::module_& module);
 

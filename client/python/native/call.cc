@@ -2,51 +2,14 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
-#include <pthread.h>
 
-#include <deque>
 #include <utility>
 
+#include "client/python/native/completions.h"
 #include "client/python/native/status.h"
 #include "client/session/session.h"
-#include "collectives/base/mutex.h"
 
 namespace muster::python {
-namespace {
-
-// The tokens of calls that have ended, for threads that run their callbacks.
-class Completions {
- public:
-  // Never destroyed, as those threads wait in it for good.
-  static Completions& Get() {
-    static Completions* instance = [] {
-      pthread_atfork(nullptr, nullptr, [] { new (&Get()) Completions(); });
-      return new Completions();
-    }();
-    return *instance;
-  }
-
-  void Push(int64_t token) {
-    const MutexLock lock(mutex_);
-    tokens_.push_back(token);
-    pushed_.NotifyOne();
-  }
-
-  int64_t Pop() {
-    const MutexLock lock(mutex_);
-    while (tokens_.empty()) pushed_.Wait(mutex_);
-    const int64_t token = tokens_.front();
-    tokens_.pop_front();
-    return token;
-  }
-
- private:
-  Mutex mutex_;
-  CondVar pushed_;
-  std::deque<int64_t> tokens_ ABSL_GUARDED_BY(mutex_);
-};
-
-}  // namespace
 
 Call::Call(Group& group, const std::string& collective,
            const Arguments& arguments, bool waits) {
@@ -134,11 +97,7 @@ nb::object Call::Result() const {
 
 void Call::Notify(int64_t token) const {
   const Future<Tree>& future = *state_->future;
-  Completions& completions = Completions::Get();
-  Release([&] {
-    future.session_->WhenDone(
-        *future.call_, [&completions, token] { completions.Push(token); });
-  });
+  NotifyWhenDone(*future.session_, *future.call_, token);
 }
 
 void Call::Bind(nb::module_& module) {
@@ -159,10 +118,7 @@ void Call::Bind(nb::module_& module) {
       .def_prop_ro("sizes", [](const Call& call) { return call.state_->sizes; })
       .def_prop_ro("source",
                    [](const Call& call) { return call.state_->source; });
-  module.def("next_done", [] {
-    Completions& completions = Completions::Get();
-    return WithoutGil([&] { return completions.Pop(); });
-  });
+  module.def("next_done", NextDone);
 }
 
 }  // namespace muster::python

@@ -49,6 +49,10 @@ void Release(absl::FunctionRef<void()> work, nb::handle on_signal) {
 }
 
 void WithGil(absl::FunctionRef<void()> work) {
+  // Late in the interpreter's exit, asking for the GIL would crash. The thread
+  // that runs the exit keeps its state for as long as it runs any code.
+  while (!Py_IsInitialized() && PyGILState_GetThisThreadState() == nullptr)
+    pause();
   const PyGILState_STATE state = TakeGil(PyGILState_Ensure);
   // Python code gives the GIL up now and then, and so may be unwound too.
   try {

@@ -26,6 +26,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   muster::python::BindTrees(module);
   muster::python::Call::Bind(module);
   muster::python::BindGroups(module);
+  muster::python::BindChecks(module);
   muster::python::BindStrategies(module);
   muster::python::BindOverlaps(module);
 }

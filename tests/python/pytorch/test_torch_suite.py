@@ -22,7 +22,9 @@ def outcomes(backend, *names):
     return {name: rest for name, *rest in map(json.loads, lines)}
 
 
-def test_pytorchs_own_suite():
+@pytest.mark.parametrize("delegate", ["", "cpu:gloo"])
+def test_pytorchs_own_suite(delegate, monkeypatch):
+    monkeypatch.setenv("MUSTER_TORCH_DELEGATE", delegate)
     ours = outcomes("muster")
     others = {name: why for name, (outcome, why) in ours.items() if outcome != "passed"}
     assert len(ours) - len(others) >= 100, "the suite has changed, or has not run"

@@ -82,8 +82,11 @@ def _run_rank(module, name, job, environment, arguments):
         job._pipe.send((None, result))
 
 
-def run_ranks(function, size, environment=None, **arguments):
-    """What `function(job, **arguments)` returns on each rank. Every rank must pass."""
+def run_ranks(function, size, environment=None, may_exit=False, **arguments):
+    """What `function(job, **arguments)` returns on each rank. Every rank must pass.
+
+    If ranks `may_exit`, the result of one that does is "exit" and its exit code.
+    """
     pipes = [_server.Pipe(duplex=False) for _ in range(size)]
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
@@ -103,7 +106,7 @@ def run_ranks(function, size, environment=None, **arguments):
             for rank, (_, writer) in zip(ranks, pipes, strict=True):
                 rank.start()
                 writer.close()
-            results = _collect([reader for reader, _ in pipes], ranks)
+            results = _collect([reader for reader, _ in pipes], ranks, may_exit)
             for rank in ranks:
                 rank.join(PATIENCE)
             return results
@@ -114,7 +117,7 @@ def run_ranks(function, size, environment=None, **arguments):
                     rank.join()
 
 
-def _collect(readers, ranks):
+def _collect(readers, ranks, may_exit):
     results, deadline = {}, time.monotonic() + 3 * PATIENCE
     while waiting := [reader for reader in readers if reader not in results]:
         ready = wait(waiting, deadline - time.monotonic())
@@ -125,7 +128,8 @@ def _collect(readers, ranks):
             except EOFError:
                 rank = readers.index(reader)
                 ranks[rank].join()
-                failure = f"rank {rank} has exited with {ranks[rank].exitcode}"
+                results[reader] = code = f"exit {ranks[rank].exitcode}"
+                failure = not may_exit and f"rank {rank} has ended with {code}"
             if failure:
                 pytest.fail(failure, pytrace=False)
     return [results[reader] for reader in readers]

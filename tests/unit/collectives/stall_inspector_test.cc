@@ -59,10 +59,15 @@ class StallInspectorTest : public testing::Test {
   KeptOutbox outbox_;
   RollCall roll_call_{view_};
   Departures departures_{view_};
+  Watchers watchers_{view_, departures_, outbox_};
   std::optional<StalledRank> elsewhere_;
   StallInspector inspector_{
-      view_, roll_call_, departures_,
-      [this](WorldRank, absl::Time) { return elsewhere_; }, outbox_};
+      view_,
+      roll_call_,
+      departures_,
+      watchers_,
+      [this](WorldRank, absl::Time) { return elsewhere_; },
+      outbox_};
 };
 
 TEST_F(StallInspectorTest, ItWarnsAfterTenSecondsAndThenEveryMinute) {

@@ -69,7 +69,10 @@ c::Descriptor WithEveryField() {
           .flexible = {{1, c::FlexibleInput::Kind::kEmpty, -4, 6}},
           .note = "\0note"s,
           .constant_paths = {".x"},
-          .is_list = true};
+          .is_list = true,
+          .check_only = true,
+          .launched_early = true,
+          .receive_splits = {3, 0}};
 }
 
 TEST(CallCodecTest, ADescriptorKeepsEveryField) {
@@ -146,6 +149,7 @@ TEST(FrameCodecTest, ErrorsKeepTheirRanksAndTheirCause) {
   const absl::Status error = c::Carrying(
       c::Fault(absl::StatusCode::kCancelled, "gave up", {0, 2}), cause);
   EXPECT_EQ(RoundTrip(c::Break{error}).error, error);
+  RoundTrip(c::Heard{});
   const c::Departure left =
       RoundTrip(c::Departure{2, "left\x1b", true, error, true, cause});
   EXPECT_EQ(std::tuple(left.rank, left.event, left.orderly, left.error,

@@ -5,7 +5,7 @@
 From 2.14 on, PyTorch finds the backend by itself. On earlier releases, importing
 this registers it.
 
-The functions here are differentiable. They take a process group of that backend
+The collectives here are differentiable. They take a process group of that backend
 or a muster.Group, and by default the world.
 """
 
@@ -16,9 +16,18 @@ from torch._C import _distributed_c10d
 
 from muster._errors import Error
 from muster.torch._autograd import all_gather, all_reduce, all_to_all, reduce_scatter
-from muster.torch._membership import BACKEND, group_of
+from muster.torch._checked.watchdog import recoverable
+from muster.torch._delegation import BACKEND, accelerator
+from muster.torch._membership import group_of
 
-__all__ = ["all_gather", "all_reduce", "all_to_all", "group_of", "reduce_scatter"]
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "group_of",
+    "recoverable",
+    "reduce_scatter",
+]
 
 
 def _python_can_define_backends() -> bool:
@@ -34,9 +43,8 @@ def register() -> None:
         from muster.torch._backend import create
     else:
         from muster.torch._adapter import create
-    dist.Backend.register_backend(
-        BACKEND, create, extended_api=True, devices=["cpu", "cuda"]
-    )
+    devices = list(dict.fromkeys(["cpu", "cuda", accelerator() or "cpu"]))
+    dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=devices)
     # Programs and frameworks catch this to tell a failed job from their own bugs.
     Error.__bases__ = (dist.DistBackendError,)
 

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from muster._errors import Error
 from muster.torch._calls import Calls
-from muster.torch._membership import BACKEND, Membership
+from muster.torch._delegation import BACKEND
+from muster.torch._membership import Membership
 
 _UNSET = timedelta(milliseconds=-1)
 # PyTorch's names for the arguments before the options, in their order in any call.
@@ -67,12 +68,15 @@ def _method(call: Callable[..., Any], depths: tuple[int, ...], *short_form: str)
 
 
 class ProcessGroup(Calls, dist.ProcessGroup):
-    def __init__(self, store: Any, membership: Membership, timeout: timedelta) -> None:
+    def __init__(
+        self, store: Any, membership: Membership, timeout: timedelta, options: Any
+    ) -> None:
         dist.ProcessGroup.__init__(self, membership.rank, membership.size)
-        Calls.__init__(self, membership, timeout)
+        Calls.__init__(self, membership, timeout, options)
         self._store = store
         self._name = ""
         self._description = ""
+        self._batch_lacks = 0  # The sends and receives that have yet to come.
 
     allreduce = _method(Calls.allreduce, (1,), "op", "timeout")
     allreduce_coalesced = _method(Calls.allreduce_coalesced, (1,))
@@ -104,11 +108,23 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def send(self, tensors: Any, dstRank: int, tag: int) -> Any:  # noqa: N803
-        return Calls.send(self, tensors, dstRank, tag)
+        return self._counted(Calls.send(self, tensors, dstRank, tag))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def recv(self, tensors: Any, srcRank: int, tag: int) -> Any:  # noqa: N803
-        return Calls.recv(self, tensors, srcRank, tag)
+        return self._counted(Calls.recv(self, tensors, srcRank, tag))
+
+    def expect_batch(self, count: int) -> None:
+        """The next so many sends and receives are launched together."""
+        self._batch_lacks = count
+        self.start_coalescing()
+
+    def _counted(self, work: Any) -> Any:
+        if self._batch_lacks > 0:
+            self._batch_lacks -= 1
+            if self._batch_lacks == 0:
+                self.end_coalescing()
+        return work
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -148,7 +164,27 @@ class ProcessGroup(Calls, dist.ProcessGroup):
         self._description = description
 
 
-def create(options: Any, _backend_options: object = None) -> Any:
+def _announce_batches() -> None:
+    """batch_isend_irecv coalesces only in PyTorch's own class of process group.
+
+    Without that, two ranks that each send and then receive would deadlock in NCCL. It
+    begins by checking its list, which is the one place to learn of a batch.
+    """
+    check = dist.distributed_c10d._check_p2p_op_list
+
+    def check_and_announce(operations: list[Any]) -> None:
+        check(operations)
+        group = operations[0].group or dist.group.WORLD
+        if isinstance(group, ProcessGroup) and group.supports_coalescing:
+            group.expect_batch(len(operations))
+
+    dist.distributed_c10d._check_p2p_op_list = check_and_announce
+
+
+_announce_batches()
+
+
+def create(options: Any, backend_options: object = None) -> Any:
     # PyTorch does not pass on what was asked for, so only its frame can tell.
     asked = sys._getframe(1).f_locals.get("backend_config")
     if asked is not None and set(asked.get_device_backend_map().values()) != {BACKEND}:
@@ -159,5 +195,8 @@ def create(options: Any, _backend_options: object = None) -> Any:
             "UNIMPLEMENTED",
         )
     return ProcessGroup(
-        options.store, Membership.from_options(options), options.timeout
+        options.store,
+        Membership.from_options(options),
+        options.timeout,
+        backend_options,
     )

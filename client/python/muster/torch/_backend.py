@@ -13,7 +13,8 @@ from torch._C import _distributed_c10d as c10d
 from muster._errors import Error
 from muster.torch import _forwarding, _views
 from muster.torch._calls import Calls
-from muster.torch._membership import BACKEND, Membership, membership_of
+from muster.torch._delegation import BACKEND
+from muster.torch._membership import Membership, membership_of
 
 _PYTORCHS_NAME = c10d.ProcessGroup.name
 
@@ -35,13 +36,19 @@ class Backend(Calls, c10d.Backend):
     supports_reconfigure = supports_shrinking = supports_window = False
     supports_time_estimate = _supports_time_estimate = False
 
-    def __init__(self, membership: Membership, timeout: timedelta) -> None:
+    def __init__(
+        self, membership: Membership, timeout: timedelta, options: Any
+    ) -> None:
         c10d.Backend.__init__(self, membership.rank, membership.size)
-        Calls.__init__(self, membership, timeout)
+        Calls.__init__(self, membership, timeout, options)
+        self._options = options if isinstance(options, c10d.Backend.Options) else None
 
     @property
     def options(self) -> Any:
-        return c10d.Backend.Options(BACKEND, self._timeout)
+        if self._options is None:
+            return c10d.Backend.Options(BACKEND, self._timeout)
+        self._options._timeout = self._timeout
+        return self._options
 
     def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend | None":
         """Every rank calls it, with its own part or with one that it is not in."""
@@ -55,11 +62,13 @@ class Backend(Calls, c10d.Backend):
         members = [self.membership.global_ranks[rank] for rank in ranks]
         rank, timeout = ranks.index(self._rank), opts._timeout
         membership = Membership.form(store, opts.group_name, members, rank, timeout)
-        return Backend(membership, timeout)
+        return Backend(
+            membership, timeout, None if type(opts) is c10d.Backend.Options else opts
+        )
 
     def perform_nocolor_split(self, _device: object) -> None:
         """A rank that is not in a new group has no part in making it."""
 
 
-def create(options: Any, _backend_options: object = None) -> Any:
-    return Backend(Membership.from_options(options), options.timeout)
+def create(options: Any, backend_options: object = None) -> Any:
+    return Backend(Membership.from_options(options), options.timeout, backend_options)

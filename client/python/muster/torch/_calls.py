@@ -4,6 +4,7 @@ No call raises before its roll call: what is wrong with one rank's arguments tak
 that rank's turn, so that all hear of it.
 """
 
+import functools
 import os
 import sys
 import weakref
@@ -11,13 +12,24 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from muster._errors import text_of
+import torch
+
+from muster._errors import Error, text_of
 from muster._exit import at_exit
-from muster.torch import _profiler, _turns, _work
+from muster.torch import _delegation, _profiler, _turns, _work
+from muster.torch._arguments import Tensors, check_one
 from muster.torch._backlog import Backlog
+from muster.torch._checked import watchdog
+from muster.torch._checked.delegates import Call
+from muster.torch._checked.descriptions import COLLECTIVES
+from muster.torch._checked.launcher import SENDS, is_blocking
+from muster.torch._checked.layouts import tensors_in
+from muster.torch._checked.path import CheckedPath
+from muster.torch._checked.work import CheckedWork, Several
 from muster.torch._compiler import never_compiled
-from muster.torch._membership import BACKEND, Membership
-from muster.torch._plans import Plan, Planner, Tensors, through_copies
+from muster.torch._delegation import BACKEND
+from muster.torch._membership import Membership
+from muster.torch._plans import Plan, Planner, through_copies
 from muster.torch._turns import Access
 from muster.torch._work import Done, Work
 
@@ -30,8 +42,10 @@ _open: set["Calls"] = set()
 
 def _finish_all() -> None:
     """A program that has crashed does not wait, so that the others hear of it."""
-    for calls in list(_open):
-        calls._backlog.report_unheard(waits=not hasattr(sys, "last_value"))
+    waits = not hasattr(sys, "last_value")
+    # Subgroups first, as the world's end is theirs too.
+    for calls in sorted(_open, key=lambda each: each.membership.is_world):
+        calls._finish(waits)
 
 
 def _disown_all() -> None:
@@ -45,12 +59,7 @@ os.register_at_fork(after_in_child=_disown_all)
 
 
 def _for_one(tensors: Tensors, make: Callable[..., Plan]) -> Callable[..., Plan]:
-    """Gloo would take several for as many more ranks. NCCL refuses them too."""
-
-    def refuse(*_: object) -> Plan:
-        raise ValueError(f"it takes one tensor, and was given {len(tensors)}")
-
-    return make if len(tensors) == 1 else refuse
+    return make if len(tensors) == 1 else lambda *_: check_one(tensors)
 
 
 def _is_view(tensor: Any) -> bool:
@@ -62,13 +71,27 @@ def _flat(lists: list[Tensors]) -> Tensors:
     return [tensor for tensors in lists for tensor in tensors]
 
 
+def _delegable(host_path: Callable[..., Any]) -> Callable[..., Any]:
+    """Offers the call to the checked path first."""
+    name = host_path.__name__
+
+    @functools.wraps(host_path)
+    def method(self: "Calls", *args: Any) -> Any:
+        if self._checked and (work := self._delegate(self._checked, Call(name, args))):
+            return work
+        return host_path(self, *args)
+
+    return method
+
+
 @never_compiled
 class Calls:
     """A base of both the Backend and the adapter. Any thread may call it."""
 
-    supports_coalescing = False  # With it, batch_isend_irecv gives only one Work.
-
-    def __init__(self, membership: Membership, timeout: timedelta) -> None:
+    def __init__(
+        self, membership: Membership, timeout: timedelta, options: Any = None
+    ) -> None:
+        """`options` are the program's `pg_options`, which are for a delegate."""
         self.membership = membership
         self._rank = membership.rank
         self._planner = Planner(membership.group)
@@ -77,7 +100,47 @@ class Calls:
         self._collectives = 0
         # Weak, as an exception in the program may leave it open for good.
         self._coalesced: weakref.WeakKeyDictionary[Work, None] | None = None
+        self._delegated: list[CheckedWork] = []  # In a coalescing block.
+        self._checked: CheckedPath | None = None
         _open.add(self)
+        if names := _delegation.delegates():
+            self._checked = CheckedPath(membership, names, timeout, options)
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """With it, batch_isend_irecv gives only one Work."""
+        return self._checked is not None and self._checked.coalesces()
+
+    def _timeout_of(self, opts: Any) -> timedelta:
+        timeout = self._timeout
+        if opts is not None and (given := opts.timeout) >= _ZERO:  # Unset is -1 ms.
+            timeout = given
+        return max(timeout, _SHORTEST_TIMEOUT)
+
+    def _delegate(self, path: CheckedPath, call: Call) -> Any:
+        """Returns None if the call is for muster's own path."""
+        self.membership.check()
+        opts = None if call.method in SENDS else call.args[-1]
+        try:
+            work = path.run(call, self._timeout_of(opts))
+            if isinstance(work, CheckedWork):
+                self._follow(work, call)
+        except Exception as error:
+            work = _work.failed(error)
+            self._attend(work, is_collective=opts is not None)
+        self._collectives += work is not None and opts is not None
+        return work
+
+    def _follow(self, work: CheckedWork, call: Call) -> None:
+        if _profiler.is_profiling():
+            name = COLLECTIVES[call.method].lower()
+            name = "recvAnySource" if call.method == "recv_anysource" else name
+            inputs = tensors_in(call.args[1:]) or tensors_in(call.args)
+            work.tracked.when_ended(_profiler.begin_event(name, inputs))
+        if is_blocking(call):
+            work.wait()
+        elif self._coalesced is not None and not work.is_open_batch:
+            self._delegated.append(work)
 
     def _run(
         self,
@@ -90,12 +153,8 @@ class Calls:
         """Runs the plan that `make(*args)` gives. A send or a recv has no `opts`."""
         self.membership.check()
         plan = _turns.plan_in_turn(access, lambda: self._plan(name, access, make, args))
-        timeout = self._timeout
-        if opts is not None:
-            self._collectives += 1
-            if (given := opts.timeout) >= _ZERO:  # PyTorch's "unset" is -1 ms.
-                timeout = given
-        timeout = max(timeout, _SHORTEST_TIMEOUT)
+        self._collectives += opts is not None
+        timeout = self._timeout_of(opts)
         tensors = access.writes or access.reads
 
         end_event = None
@@ -116,11 +175,14 @@ class Calls:
             _turns.hold_turn(work, access, plan.copies)
         if end_event is not None:
             work.when_ended(end_event)
-        self._backlog.add(work, is_collective=opts is not None)
+        self._attend(work, is_collective=opts is not None)
+        return work
+
+    def _attend(self, work: Work, is_collective: bool) -> None:
+        self._backlog.add(work, is_collective)
         if self._coalesced is not None:
             self._coalesced[work] = None
         work.end_unattended()
-        return work
 
     def _plan(
         self,
@@ -139,12 +201,14 @@ class Calls:
     def _if_root(self, opts: Any, tensors: Tensors) -> Tensors:
         return tensors if opts.rootRank == self._rank else []
 
+    @_delegable
     def allreduce(self, tensors: Tensors, opts: Any) -> Any:
         name = "sparse_all_reduce" if tensors and tensors[0].is_sparse else "all_reduce"
         access = Access(tensors, tensors)
         make = _for_one(tensors, self._planner.all_reduce)
         return self._run(name, access, opts, make, tensors, opts.reduceOp)
 
+    @_delegable
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:
         access, make = Access(tensors, tensors), self._planner.all_reduce
         return self._run("all_reduce", access, opts, make, tensors, opts.reduceOp)
@@ -152,18 +216,21 @@ class Calls:
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Any:
         return Calls.allreduce(self, tensors, opts)
 
+    @_delegable
     def reduce(self, tensors: Tensors, opts: Any) -> Any:
         access = Access(tensors, self._if_root(opts, tensors))
         args = tensors, opts.reduceOp, opts.rootRank
         make = _for_one(tensors, self._planner.reduce)
         return self._run("reduce", access, opts, make, *args)
 
+    @_delegable
     def broadcast(self, tensors: Tensors, opts: Any) -> Any:
         is_root = opts.rootRank == self._rank
         access = Access(tensors, []) if is_root else Access([], tensors)
         make = _for_one(tensors, self._planner.broadcast)
         return self._run("broadcast", access, opts, make, tensors, opts.rootRank)
 
+    @_delegable
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
         parts = _flat(outputs)
         make = _for_one(inputs, self._planner.all_gather)
@@ -177,30 +244,36 @@ class Calls:
         access, make = Access(inputs, _flat(outputs)), self._planner.all_gather_several
         return self._run("all_gather", access, opts, make, outputs, inputs)
 
+    @_delegable
     def all_gather_single(self, whole: Any, own: Any, opts: Any) -> Any:
         return Calls.all_gather_single_coalesced(self, [whole], [own], opts)
 
+    @_delegable
     def all_gather_single_coalesced(
         self, wholes: Tensors, inputs: Tensors, opts: Any
     ) -> Any:
         access, make = Access(inputs, wholes), self._planner.gather_stacked
         return self._run("all_gather", access, opts, make, wholes, inputs, None)
 
+    @_delegable
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
         parts = self._if_root(opts, _flat(outputs))
         access, make = Access(inputs, parts), _for_one(inputs, self._planner.gather)
         return self._run("gather", access, opts, make, parts, *inputs, opts.rootRank)
 
+    @_delegable
     def gather_single(self, whole: Any, own: Any, opts: Any) -> Any:
         wholes = self._if_root(opts, [whole])
         access, make = Access([own], wholes), self._planner.gather_stacked
         return self._run("gather", access, opts, make, wholes, [own], opts.rootRank)
 
+    @_delegable
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         parts = self._if_root(opts, _flat(inputs))
         access, make = Access(parts, outputs), _for_one(outputs, self._planner.scatter)
         return self._run("scatter", access, opts, make, *outputs, parts, opts.rootRank)
 
+    @_delegable
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         parts = _flat(inputs)
         access = Access(parts, outputs)
@@ -208,9 +281,11 @@ class Calls:
         args = *outputs, parts, opts.reduceOp
         return self._run("reduce_scatter", access, opts, make, *args)
 
+    @_delegable
     def reduce_scatter_single(self, own: Any, whole: Any, opts: Any) -> Any:
         return Calls.reduce_scatter_single_coalesced(self, [own], [whole], opts)
 
+    @_delegable
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, wholes: Tensors, opts: Any
     ) -> Any:
@@ -218,10 +293,12 @@ class Calls:
         args = outputs, wholes, opts.reduceOp
         return self._run("reduce_scatter", access, opts, make, *args)
 
+    @_delegable
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
         access, make = Access(inputs, outputs), self._planner.all_to_all
         return self._run("all_to_all", access, opts, make, outputs, inputs)
 
+    @_delegable
     def all_to_all_single(
         self,
         output: Any,
@@ -234,21 +311,31 @@ class Calls:
         args = output, whole, output_splits, input_splits
         return self._run("all_to_all", access, opts, make, *args)
 
+    @_delegable
     def send(self, tensors: Tensors, to: int, tag: int) -> Any:
         make = self._planner.send
         return self._run("send", Access(tensors, []), None, make, tensors, to, tag)
 
+    @_delegable
     def recv(self, tensors: Tensors, source: int, tag: int) -> Any:
         make = self._planner.recv
         return self._run("recv", Access([], tensors), None, make, tensors, source, tag)
 
+    @_delegable
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
         access, make = Access([], tensors), self._planner.recv
         return self._run("recvAnySource", access, None, make, tensors, None, tag)
 
     def barrier(self, opts: Any) -> Any:
         backlog, earlier = self._backlog, self._backlog.due_at_barrier()
-        plan = Plan(self._planner.barrier, lambda _: backlog.raise_unheard(earlier))
+        finish_delegated = self._checked and self._checked.begin_barrier()
+
+        def finish(_: object) -> None:
+            backlog.raise_unheard(earlier)
+            if finish_delegated:
+                finish_delegated()
+
+        plan = Plan(self._planner.barrier, finish)
         return self._run("barrier", Access([], []), opts, lambda: plan)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
@@ -256,12 +343,65 @@ class Calls:
         Calls.barrier(self, opts).wait()
 
     def start_coalescing(self) -> None:
-        """Calls start at once all the same. Only their Work is joined."""
-        self._coalesced = weakref.WeakKeyDictionary()
+        """muster's own calls start at once all the same. Only their Work is joined."""
+        self._coalesced, self._delegated = weakref.WeakKeyDictionary(), []
+        if self._checked is not None:
+            self._checked.start_coalescing()
 
-    def end_coalescing(self) -> Work:
-        works, self._coalesced = list(self._coalesced or ()), None
-        return _work.joined(works)
+    def end_coalescing(self) -> Any:
+        own, self._coalesced = list(self._coalesced or ()), None
+        works: list[Any] = self._delegated
+        self._delegated = []
+        if self._checked is not None:
+            works += self._checked.end_coalescing()
+        if own or not works:
+            works.append(_work.joined(own))
+        return works[0] if len(works) == 1 else Several(works)
+
+    def eager_connect_single_device(self, device: Any) -> None:
+        if self._checked is not None:
+            self._checked.connect(device, self._timeout)
+
+    # NCCL's own memory, from which it can reduce without a copy.
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        """PyTorch's C++ passes only an index, which for a CPU is -1."""
+        kind = getattr(
+            device, "type", None if device == -1 else _delegation.accelerator()
+        )
+        backend = self._checked and self._checked.backend_for(kind)
+        if isinstance(device, int) and backend:
+            device = torch.device(kind, device)
+        return bool(backend and backend.supports_tensor_alloc(device))
+
+    def allocate_tensor(self, size: int, *, dtype: Any, device: Any) -> Any:
+        backend = self._delegates_backend(device)
+        return backend.allocate_tensor(size, dtype=dtype, device=device)
+
+    @property
+    def mem_allocator(self) -> Any:
+        return self._delegates_backend().mem_allocator
+
+    def register_mem_pool(self, *args: Any, **keywords: Any) -> None:
+        self._delegates_backend().register_mem_pool(*args, **keywords)
+
+    def deregister_mem_pool(self, *args: Any) -> None:
+        self._delegates_backend().deregister_mem_pool(*args)
+
+    def _delegates_backend(self, device: Any = None) -> Any:
+        if (
+            self._checked is not None
+            and device is None
+            and torch.accelerator.is_available()
+        ):
+            index = torch.accelerator.current_device_index()
+            device = torch.device(_delegation.accelerator(), index)
+        backend = (
+            self._checked and device and self._checked.connect(device, self._timeout)
+        )
+        if not backend:
+            raise Error("This needs a delegate, such as NCCL.", "UNIMPLEMENTED")
+        return backend
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
@@ -269,11 +409,16 @@ class Calls:
     def abort(self) -> None:
         self._backlog.report_unheard(waits=False)
         self.membership.group.abort("its process group was aborted")
+        watchdog.await_abort(self.membership)
         _open.discard(self)
+
+    def _finish(self, waits: bool) -> None:
+        self._backlog.report_unheard(waits)
+        watchdog.close(self.membership, waits)
 
     def shutdown(self) -> None:
         try:
-            self._backlog.report_unheard(waits=True)
+            self._finish(waits=True)
         finally:
             self.membership.close()
             _open.discard(self)

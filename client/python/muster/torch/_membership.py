@@ -1,5 +1,6 @@
 """The muster.Group behind a process group: how it is formed, and how it is found."""
 
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -8,22 +9,37 @@ import torch.distributed as dist
 from muster._errors import Error
 from muster._group import Group
 from muster.torch import _rendezvous
+from muster.torch._delegation import BACKEND
 
-BACKEND = "muster"
+_open: "weakref.WeakSet[Membership]" = weakref.WeakSet()
 
 
 class Membership:
     """A muster.Group whose ranks are those of a process group."""
 
     def __init__(
-        self, group: Group, global_ranks: list[int], world: "Membership | None"
+        self,
+        group: Group,
+        name: str,
+        global_ranks: list[int],
+        world: "Membership | None",
+        store: Any,
+        nonce: str,
     ) -> None:
         self.group = group
+        self.name = name
         self.rank = group.rank
         self.size = group.size
         self.global_ranks = global_ranks
-        self._world = world
+        self.global_rank = global_ranks[self.rank]
+        self.world = world
+        self.is_world = not dist.is_initialized()
+        # A part of the process group's that no earlier group of its name has used.
+        self.store = dist.PrefixStore(nonce, store)
+        self.guard: Any = None  # Once it has a delegate, the newest Guard.
+        self._nonce = nonce
         self._change = ""
+        _open.add(self)
 
     @staticmethod
     def from_options(options: Any) -> "Membership":
@@ -43,18 +59,19 @@ class Membership:
             world.check()
         if world is not None and global_ranks == sorted(global_ranks):
             group = world.group.subgroup(global_ranks, f"process group {name}", timeout)
+            nonce = world._nonce
         else:
             # A subgroup's ranks rise with its parent's, so it needs its own daemons.
-            group = _rendezvous.join(store, name, global_ranks, rank, timeout)
-        return Membership(group, global_ranks, world)
+            group, nonce = _rendezvous.join(store, name, global_ranks, rank, timeout)
+        return Membership(group, name, global_ranks, world, store, nonce)
 
     def check(self) -> None:
         """Raises, from then on, once a reform has changed the ranks.
 
         PyTorch keeps the old rank and size, and DDP would divide by that.
         """
-        if self._world is not None:
-            self._world.check()
+        if self.world is not None:
+            self.world.check()
         rank, size = self.group.rank, self.group.size
         if rank != self.rank or size != self.size:
             self._change = f"rank {self.rank} of {self.size} into rank {rank} of {size}"
@@ -67,7 +84,12 @@ class Membership:
             )
 
     def close(self) -> None:
+        _open.discard(self)
         _rendezvous.leave(self.group)
+
+
+def open_memberships() -> list[Membership]:
+    return list(_open)
 
 
 def membership_of(group: Any, device: Any = None) -> Membership | None:

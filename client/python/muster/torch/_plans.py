@@ -1,9 +1,8 @@
 """Translates torch.distributed's calls into muster's. Nothing here starts one."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map
@@ -14,20 +13,17 @@ from muster._errors import Mismatch
 from muster._group import Group
 from muster._nest import Refusal
 from muster._tensors import from_array
-
-Tensors: TypeAlias = list[Any]
-
-_OPS = {
-    "SUM": "sum",
-    "PREMUL_SUM": "sum",
-    "AVG": "mean",
-    "PRODUCT": "prod",
-    "MIN": "min",
-    "MAX": "max",
-    "BAND": "and",
-    "BOR": "or",
-    "BXOR": "xor",
-}
+from muster.torch._arguments import (
+    OPS,
+    Tensors,
+    check_count,
+    check_equal_parts,
+    check_parts,
+    check_shape,
+    kind_of,
+    splits_of,
+    title_of,
+)
 
 
 class Plan(NamedTuple):
@@ -114,13 +110,13 @@ class Planner:
         )
 
     def reduce_scatter(self, output: Any, parts: Tensors, op: Any) -> Plan:
-        _check_parts(parts, output, self._size)
-        _check_shape("the output", output, parts[self._rank])
+        check_parts(parts, output, self._size)
+        check_shape("the output", output, parts[self._rank])
         call = partial(
             self._calls.reduce_scatter, splits=[part.numel() for part in parts]
         )
         share = output.new_empty(output.numel())
-        plan = self._reduction(call, [_joined(parts)], op, [share], _title_of(parts))
+        plan = self._reduction(call, [_joined(parts)], op, [share], title_of(parts))
         return plan.filling([output], lambda _: [share])
 
     def reduce_scatter_stacked(
@@ -128,8 +124,8 @@ class Planner:
     ) -> Plan:
         stacks = []
         for output, whole in zip(outputs, wholes, strict=True):
-            _check_parts([whole], output, 1)
-            _check_count("the input", whole, output.numel() * self._size)
+            check_parts([whole], output, 1)
+            check_count("the input", whole, output.numel() * self._size)
             stacks.append(whole.reshape(self._size, *output.shape))
         rows = [output.unsqueeze(0) for output in outputs]
         plan = self._reduction(self._calls.reduce_scatter, stacks, op, rows)
@@ -143,13 +139,13 @@ class Planner:
         outputs: Tensors | None,
         name: str = "",
     ) -> Plan:
-        kind = getattr(op, "op", op).name
+        kind = kind_of(op)
         if kind == "AVG" and any(map(_is_integral, terms)):
             return self._integer_mean(call, terms, outputs, name)
         scales = kind == "PREMUL_SUM"
         if scales:
             terms = [term.detach() * op.factor for term in terms]
-        start = partial(call, terms, op=_OPS[kind], out=outputs, name=name or None)
+        start = partial(call, terms, op=OPS[kind], out=outputs, name=name or None)
         return Plan(start, copies=scales)
 
     def _integer_mean(
@@ -161,7 +157,7 @@ class Planner:
     ) -> Plan:
         """It is rounded toward zero, as NCCL's is. muster's own would be a float."""
         dtype = terms[0].dtype
-        _check_parts(terms, terms[0], len(terms))
+        check_parts(terms, terms[0], len(terms))
         if dtype in (torch.bool, torch.uint64) or terms[0].is_sparse:
             raise TypeError(f"there is no average of {dtype} in {terms[0].layout}")
         # The name lets the roll call compare the dtype and the op that were asked.
@@ -174,20 +170,20 @@ class Planner:
         )
 
     def all_gather(self, parts: Tensors, own: Any) -> Plan:
-        _check_parts(parts, own, self._size)
-        _check_shape("the input", own, parts[self._rank])
+        check_parts(parts, own, self._size)
+        check_shape("the input", own, parts[self._rank])
         if all(part.shape == parts[0].shape for part in parts):
             plan = Plan(partial(self._calls.all_gather, own.unsqueeze(0)))
             return plan.filling(parts, lambda whole: whole)
         flat, counts = own.reshape(-1), [part.numel() for part in parts]
-        plan = Plan(partial(self._calls.all_gather, flat, name=_title_of(parts)))
+        plan = Plan(partial(self._calls.all_gather, flat, name=title_of(parts)))
         return plan.filling(parts, lambda whole: whole.split(counts))
 
     def all_gather_several(self, outputs: list[Tensors], inputs: Tensors) -> Plan:
         """`outputs` has a list for each rank."""
         columns = [list(column) for column in zip(*outputs, strict=True)]
         for column, own in zip(columns, inputs, strict=True):
-            self._check_equal_parts(column, own)
+            check_equal_parts(column, own, self._size)
         rows = [own.unsqueeze(0) for own in inputs]
         return Plan(partial(self._calls.all_gather, rows)).filling(
             [part for column in columns for part in column],
@@ -198,7 +194,7 @@ class Planner:
         plan = Plan(partial(self._calls.gather, own.unsqueeze(0), root))
         if root != self._rank:
             return plan
-        self._check_equal_parts(parts, own)
+        check_equal_parts(parts, own, self._size)
         return plan.filling(parts, lambda whole: whole)
 
     def gather_stacked(
@@ -213,8 +209,8 @@ class Planner:
         if root not in (None, self._rank):
             return Plan(start)
         for whole, own in zip(wholes, inputs, strict=True):
-            _check_parts([whole], own, 1)
-            _check_count("the output", whole, own.numel() * self._size)
+            check_parts([whole], own, 1)
+            check_count("the output", whole, own.numel() * self._size)
         if not all(whole.is_contiguous() for whole in wholes):
             return Plan(start).filling(wholes, lambda gathered: gathered)
         stacks = [
@@ -226,15 +222,15 @@ class Planner:
     def scatter(self, output: Any, parts: Tensors, root: int) -> Plan:
         whole = None
         if root == self._rank:
-            _check_parts(parts, output, self._size)
+            check_parts(parts, output, self._size)
             whole = torch.stack([part.detach() for part in parts])
         start = partial(self._calls.scatter, whole, root, out=output.unsqueeze(0))
         return Plan(start, copies=whole is not None)
 
     def all_to_all(self, outputs: Tensors, inputs: Tensors) -> Plan:
-        _check_parts(inputs, inputs[0], self._size)
-        _check_parts(outputs, inputs[0], self._size)
-        _check_shape("its own output", outputs[self._rank], inputs[self._rank])
+        check_parts(inputs, inputs[0], self._size)
+        check_parts(outputs, inputs[0], self._size)
+        check_shape("its own output", outputs[self._rank], inputs[self._rank])
         counts = [part.numel() for part in outputs]
         whole = outputs[0].new_empty(sum(counts))
         plan = self.all_to_all_stacked(
@@ -245,12 +241,8 @@ class Planner:
     def all_to_all_stacked(
         self, output: Any, whole: Any, output_splits: list[int], input_splits: list[int]
     ) -> Plan:
-        for tensor, splits in ((whole, input_splits), (output, output_splits)):
-            if not splits and len(tensor) % self._size != 0:
-                raise ValueError(
-                    f"{len(tensor)} rows do not split evenly among {self._size} ranks"
-                )
-        expected = list(output_splits) or [len(output) // self._size] * self._size
+        splits_of(whole, input_splits, self._size)
+        expected = splits_of(output, output_splits, self._size)
         start = partial(
             self._calls.all_to_all, whole, 0, input_splits, output, return_sizes=True
         )
@@ -266,42 +258,9 @@ class Planner:
             self._group.abort(message)
             raise Mismatch(message, "INVALID_ARGUMENT", [self._rank])
 
-    def _check_equal_parts(self, parts: Tensors, own: Any) -> None:
-        _check_parts(parts, own, self._size)
-        for part in parts:
-            _check_shape("an output", part, own)
-
-
-def _check_parts(parts: Tensors, like: Any, size: int) -> None:
-    if len(parts) != size:
-        raise ValueError(f"there are {len(parts)} tensors for a group of {size}")
-    if others := {part.dtype for part in parts} - {like.dtype}:
-        raise TypeError(f"the tensors are both {like.dtype} and {others.pop()}")
-
-
-def _check_count(what: str, tensor: Any, count: int) -> None:
-    if tensor.numel() != count:
-        raise ValueError(f"{what} has {tensor.numel()} elements, and needs {count}")
-
-
-def _check_shape(what: str, tensor: Any, like: Any) -> None:
-    """Dimensions of 1 do not count."""
-    if tensor.shape != like.shape and tensor.squeeze().shape != like.squeeze().shape:
-        raise ValueError(
-            f"{what} has the shape {list(tensor.shape)}, and needs {list(like.shape)}"
-        )
-
 
 def _joined(parts: Sequence[Any]) -> Any:
     return torch.cat([part.detach().reshape(-1) for part in parts])
-
-
-def _title_of(parts: Tensors) -> str:
-    """Parts that travel flat leave their shapes for the roll call to compare."""
-    title = "parts of " + ", ".join(str(list(part.shape)) for part in parts)
-    if len(title) < 200:
-        return title
-    return f"{title[:150]}... ({hashlib.sha256(title.encode()).hexdigest()[:16]})"
 
 
 def _is_integral(tensor: Any) -> bool:

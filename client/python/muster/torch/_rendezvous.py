@@ -14,7 +14,7 @@ import torch.distributed as dist
 from muster import _native
 from muster._errors import Mismatch
 from muster._group import Group, connect
-from muster.torch import _address
+from muster.torch import _address, _delegation
 from muster.torch._address import Whereabouts
 from muster.torch._meeting import meet
 
@@ -38,11 +38,13 @@ class _Record(NamedTuple):
     place: str  # Equal for processes that can share a daemon.
     pid: int
     has_daemon: bool  # For another group, which then has the configured port.
+    delegates: dict[str, str]
 
 
 def join(
     store: Any, name: str, global_ranks: list[int], rank: int, timeout: timedelta
-) -> Group:
+) -> tuple[Group, str]:
+    """Also returns a random word that is the same on all ranks."""
     size = len(global_ranks)
     told, terms = meet(store, rank, size, _own_record(store), _terms_for, timeout)
     records = _parsed(told)
@@ -84,7 +86,7 @@ def join(
             [rank],
         )
     _joined.add(group)
-    return group
+    return group, terms["nonce"]
 
 
 def leave(group: Group) -> None:
@@ -96,7 +98,9 @@ def _own_record(store: Any) -> _Record:
     whereabouts = _address.own_whereabouts(store)
     chosen = [os.environ.get(name) for name in ("GROUP_RANK", "MUSTER_ADDRESS")]
     place = f"{whereabouts.network} {os.geteuid()} {chosen}"
-    return _Record(whereabouts, place, os.getpid(), bool(_joined))
+    return _Record(
+        whereabouts, place, os.getpid(), bool(_joined), _delegation.asked_for()
+    )
 
 
 def _parsed(told: list[Any]) -> list[_Record]:
@@ -106,11 +110,21 @@ def _parsed(told: list[Any]) -> list[_Record]:
 def _terms_for(told: list[Any]) -> dict[str, str]:
     """Rank 0 says where the daemons meet, and with which token."""
     records = _parsed(told)
+    if others := [
+        n for n, x in enumerate(records) if x.delegates != records[0].delegates
+    ]:
+        raise Mismatch(
+            f"{_delegation.VARIABLE} must be the same on all ranks, and ranks {others} "
+            "differ from rank 0.",
+            "INVALID_ARGUMENT",
+            others,
+        )
     address = _address.own_address([record.whereabouts for record in records])
     # Others can read the store, and a job's only daemon makes a token of its own.
     has_peers = len({record.place for record in records}) > 1
     needs_token = has_peers or os.environ.get("MUSTER_CLUSTER")
-    return {"address": address, "token": _TOKEN if needs_token else ""}
+    token = _TOKEN if needs_token else ""
+    return {"address": address, "token": token, "nonce": secrets.token_hex(8)}
 
 
 def _is_world(global_ranks: list[int]) -> bool:

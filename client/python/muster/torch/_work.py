@@ -143,10 +143,7 @@ class Work(dist.Work):
         # PyTorch passes zero for no limit.
         seconds = timeout.total_seconds() if timeout else 0
         if not self.settle(seconds if seconds > 0 else None):
-            raise Error(
-                f"The wait timed out after {seconds:g} s. The call goes on.",
-                "DEADLINE_EXCEEDED",
-            )
+            raise timeout_of_wait(seconds)
         if self._future_has_ended is not None:
             self._future_has_ended.wait()  # But not for the callbacks on it.
         if error := self.exception():
@@ -206,11 +203,16 @@ class Work(dist.Work):
     def get_future_result(self) -> Any:
         """How it ended. The flight recorder asks this of every call."""
         future = torch.futures.Future()
-        self.when_ended(lambda: future.set_result(_result_code(self.error)))
+        self.when_ended(lambda: future.set_result(result_code(self.error)))
         return future
 
 
-def _result_code(error: Exception | None) -> int:
+def timeout_of_wait(seconds: float) -> Error:
+    message = f"The wait timed out after {seconds:g} s. The call goes on."
+    return Error(message, "DEADLINE_EXCEEDED")
+
+
+def result_code(error: Exception | None) -> int:
     if error is None:
         return _SUCCESS
     is_timeout = isinstance(error, Error) and error.code == "DEADLINE_EXCEEDED"

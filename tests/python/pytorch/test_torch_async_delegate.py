@@ -1,0 +1,437 @@
+"""The order of launches, releases and aborts, on a double of NCCL's backend."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import threading
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+from replicas import fails
+
+torch = pytest.importorskip("torch")
+
+import muster.torch  # noqa: E402
+import strict_backend as strict  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+from muster.torch._checked import placement  # noqa: E402
+from strict_backend import DELEGATE, GARBAGE  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.nn.parallel import DistributedDataParallel  # noqa: E402
+from torch_ranks import on_ranks, run_ranks  # noqa: E402
+
+HEARTBEAT_TIMEOUT = 5
+
+
+def init(job, **options):
+    strict.install(job)
+    job.init(**options)
+
+
+def launches(rank):
+    return [name for *_, name in strict.events("launch", rank)]
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+def keep_stderr(job, folder):
+    os.dup2(os.open(f"{folder}/{job.rank}", os.O_WRONLY | os.O_CREAT), 2)
+
+
+@on_ranks(3, **DELEGATE)
+def test_a_blocking_call_is_checked_and_then_launched(job):
+    init(job)
+    x = torch.ones(2 if job.rank == 1 else 3)
+    strict.note("begins")
+    with fails(muster.Mismatch, [1], "Shape mismatch in all_reduce #1"):
+        dist.all_reduce(x)
+    assert launches(job.rank) == [] and strict.read(x)[0] == 1
+
+    strict.hold()
+    x = torch.tensor([job.rank + 1.0])
+    dist.all_reduce(x)  # The host waits for no kernel.
+    assert launches(job.rank) == ["allreduce"] and x.item() == job.rank + 1
+    strict.resume()
+    assert strict.read(x) == [6]
+    dist.destroy_process_group()
+    assert strict.events("shutdown", job.rank) and not strict.events("abort")
+
+
+@on_ranks(2, **DELEGATE)
+def test_other_calls_are_launched_at_once_and_released_when_agreed(job):
+    init(job)
+    x, y, z = (torch.tensor([job.rank + n]) for n in (1.0, 10.0, 100.0))
+    if job.rank == 1:
+        job.wait_for("launched")
+    works = [
+        dist.all_reduce(x, async_op=True),
+        (dist.irecv if job.rank else dist.isend)(y, 1 - job.rank),
+        dist.broadcast(z, 1, async_op=True),
+    ]
+    assert launches(job.rank) == ["allreduce", ("send", "recv")[job.rank], "broadcast"]
+    future = works[2].get_future()
+    if job.rank == 0:
+        with pytest.raises(muster.Error, match="timed out"):
+            works[0].wait(timedelta(seconds=0.2))
+        assert not future.done() and not any(work.is_completed() for work in works)
+        assert not strict.events("release")
+        job.post("launched")
+    assert future.wait()[0].data_ptr() == z.data_ptr()
+    for work in works:
+        work.wait()
+    assert strict.read(x) + strict.read(y) + strict.read(z) == [3, 10, 101]
+
+
+@pytest.mark.parametrize("blocks", [(), (0,), (1,)])
+@on_ranks(3, **DELEGATE)
+def test_a_mismatch_after_a_launch_releases_nothing_and_aborts(job, blocks):
+    init(job)
+    x = torch.ones(2 if job.rank == 1 else 3)
+    with fails(muster.Mismatch, [1], "(?s)Shape mismatch.*the group is broken"):
+        if job.rank in blocks:
+            dist.all_reduce(x)
+        else:
+            work = dist.all_reduce(x, async_op=True)
+            future, later = work.get_future(), dist.all_reduce(x[:1], async_op=True)
+            work.wait()
+    if job.rank not in blocks:
+        with pytest.raises(RuntimeError, match="Shape mismatch"):
+            future.wait()
+        with fails(muster.Mismatch, [1], "Shape mismatch"):
+            later.wait()
+    with fails(muster.Mismatch, [1], "Shape mismatch"):
+        dist.all_reduce(torch.ones(1))
+    strict.await_event("abort", job.rank)
+    assert not strict.events("release")
+
+
+@on_ranks(2, **DELEGATE)
+def test_tags_must_agree_where_the_delegate_pairs_by_order(job):
+    init(job)
+    call = dist.irecv if job.rank else dist.isend
+    tags = (2, 1) if job.rank else (1, 2)
+    works = [call(torch.ones(1), 1 - job.rank, tag=tag) for tag in tags]
+    with pytest.raises(muster.Mismatch, match=r"(?s)tag 1.*tag 2"):
+        works[0].wait()
+
+
+@on_ranks(3, **DELEGATE)
+def test_a_batch_is_one_launch(job):
+    init(job)
+    sent = torch.tensor([float(job.rank)])
+    received, own = torch.zeros(1), torch.zeros(1)
+    operations = [
+        dist.P2POp(dist.isend, sent, (job.rank + 1) % 3),
+        dist.P2POp(dist.irecv, received, (job.rank - 1) % 3),
+        dist.P2POp(dist.isend, sent, job.rank),
+        dist.P2POp(dist.irecv, own, job.rank),
+    ]
+    for work in dist.batch_isend_irecv(operations):
+        work.wait()
+    assert strict.read(received) + strict.read(own) == [(job.rank - 1) % 3, job.rank]
+    assert launches(job.rank) == ["batch"]
+
+
+@on_ranks(2, **DELEGATE)
+def test_the_delegate_gets_the_programs_options(job):
+    init(job, pg_options=(options := {"priority": "high"}))
+    assert strict.options_given() == [options]
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_program_that_counts_on_returning_sooner_is_told_so(job):
+    init(job, seconds=2)
+    if job.rank == 1:
+        return job.wait_for("returned")
+    with fails(muster.Timeout, [1], "(?s)has not made the call.*Under plain NCCL"):
+        dist.all_reduce(torch.ones(1))
+    job.post("returned")
+
+
+@on_ranks(3, **DELEGATE)
+def test_a_timeout_runs_on_after_the_check_and_blames_who_has_not_launched(job):
+    init(job)
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    if job.rank == 1:
+        strict.before_launch = lambda: job.wait_for("told")
+    with (
+        fails(muster.Timeout, [1], "has made the call, but has not launched it"),
+        muster.torch.recoverable(),
+    ):
+        dist.all_reduce(torch.ones(1), group=group)
+    job.post("told")
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_kernel_that_never_ends_times_out_and_blames_nobody(job):
+    init(job, seconds=2)
+    strict.hold()
+    with (
+        fails(muster.Timeout, [], "every rank has launched it"),
+        muster.torch.recoverable(),
+    ):
+        dist.all_reduce(torch.ones(1))
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_rank_that_holds_the_gil_after_a_call_does_not_time_it_out(job):
+    init(job, seconds=1.5)
+    x = torch.ones(1)
+    dist.all_reduce(x)
+    strict.read(x)
+    hold_the_gil(3)
+    job.post(str(job.rank)), job.wait_for(str(1 - job.rank))
+    dist.all_reduce(x)
+    assert strict.read(x) == [4]
+
+
+def use_a_result_that_never_comes(job, folder, holds_the_gil=False):
+    keep_stderr(job, folder)
+    init(job)
+    x = torch.ones(1)
+    if job.rank == 2:
+        strict.hold()
+    dist.all_reduce(x)
+    if job.rank == 2:
+        job.wait_for("0"), job.wait_for("1")
+        job.die()
+    job.post(str(job.rank))
+    if holds_the_gil and job.rank == 0:
+        hold_the_gil(30)
+    return strict.read(x)
+
+
+@pytest.mark.parametrize("holds_the_gil", [False, True])
+def test_a_rank_that_has_used_an_unfinished_result_ends(tmp_path, holds_the_gil):
+    arguments = {"folder": str(tmp_path), "holds_the_gil": holds_the_gil}
+    ends = run_ranks(use_a_result_that_never_comes, 3, DELEGATE, True, **arguments)
+    assert ends[:2] == ["exit 1", "exit 1"]
+    for rank in "01":
+        said = (tmp_path / rank).read_text()
+        assert "rank 2 (" in said and "died during all_reduce #1" in said, said
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@on_ranks(3, **DELEGATE)
+def test_a_recoverable_block_raises_instead(job, reads):
+    init(job)
+    x = torch.ones(1)
+    if job.rank == 2:
+        strict.hold()
+        dist.all_reduce(x)
+        job.wait_for("0"), job.wait_for("1")
+        job.die()
+    with fails(muster.PeerLost, [2], "died"), muster.torch.recoverable():
+        dist.all_reduce(x)
+        job.post(str(job.rank))
+        assert not reads or strict.read(x) == [GARBAGE]
+    dist.destroy_process_group()
+    assert strict.events("abort", job.rank)
+
+    dist.init_process_group("muster", f"file://{job.folder}/next", None, 2, job.rank)
+    with muster.torch.recoverable():
+        dist.all_reduce(x.fill_(1))
+    assert x.item() == 2  # The block's end has waited for it.
+
+
+def use_a_result_before_a_block(job):
+    init(job)
+    if job.rank == 1:
+        strict.hold()
+    dist.all_reduce(torch.ones(1))
+    if job.rank == 1:
+        job.wait_for("in the block")
+        job.die()
+    with contextlib.suppress(muster.Error), muster.torch.recoverable():
+        job.post("in the block")
+        dist.all_reduce(torch.ones(1))
+    strict.await_event("abort", 0)
+
+
+def test_a_block_does_not_cover_results_from_before_it():
+    assert run_ranks(use_a_result_before_a_block, 2, DELEGATE, True)[0] == "exit 1"
+
+
+@on_ranks(3, **DELEGATE)
+def test_a_death_between_calls_aborts_and_ends_nobody(job):
+    init(job)
+    x = torch.ones(1)
+    dist.all_reduce(x)
+    dist.barrier()
+    if job.rank == 2:
+        job.wait_for("0"), job.wait_for("1")
+        job.die()
+    job.post(str(job.rank))
+    strict.await_event("abort", job.rank)
+    assert strict.read(x) == [3]
+    with fails(muster.PeerLost, [2], "died"):
+        dist.all_reduce(x)
+
+
+@on_ranks(3, **DELEGATE)
+def test_nobody_aborts_before_all_have_heard(job):
+    init(job)
+    if job.rank == 2:
+        strict.note("busy")
+        hold_the_gil(2)
+    elif job.rank == 0:
+        strict.await_event("busy")
+        time.sleep(0.2)  # Nothing can tell when the other has taken the GIL.
+        muster.torch.group_of().abort("a test")
+    strict.await_event("abort", count=3)
+    (busy,) = strict.events("busy")
+    assert all(when >= busy[2] + 2 for _, _, when in strict.events("abort"))
+
+
+def freeze_in_a_call(job, folder):
+    keep_stderr(job, folder)
+    init(job)
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    x = torch.ones(1)
+    if job.rank == 1:
+        strict.hold()
+        dist.all_reduce(x, group=group)
+        job.store.set("pid", str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(30)
+    try:
+        with fails(muster.Timeout, [1], "is frozen"), muster.torch.recoverable():
+            dist.all_reduce(x, group=group)
+        told = time.monotonic()
+        strict.await_event("abort", 0)
+        return strict.events("abort", 0)[0][2] - told
+    finally:
+        os.kill(int(job.store.get("pid")), signal.SIGCONT)
+
+
+def test_a_frozen_rank_is_named_and_waited_for_and_trusts_nothing_after(tmp_path):
+    waited, end = run_ranks(freeze_in_a_call, 2, DELEGATE, True, folder=str(tmp_path))
+    assert waited > HEARTBEAT_TIMEOUT / 2 and end == "exit 1"
+    assert "rank 1 (" in (tmp_path / "1").read_text()
+
+
+@on_ranks(3, **DELEGATE)
+def test_garbage_does_not_pass_into_another_group(job):
+    init(job)
+    first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+    x = torch.ones(1)
+    with pytest.raises(muster.Aborted, match="a test"), muster.torch.recoverable():
+        if job.rank == 0:
+            strict.hold()
+            dist.all_reduce(x, group=first)
+            job.wait_for("used")
+            muster.torch.group_of(first).abort("a test")
+        elif job.rank == 1:
+            dist.all_reduce(x, group=first)
+            job.post("used")
+            assert strict.read(x) == [GARBAGE]
+        if job.rank != 0:
+            dist.all_reduce(x, group=second)
+
+
+@on_ranks(3, **DELEGATE)
+def test_a_break_that_spoils_nothing_leaves_other_groups_alone(job):
+    init(job)
+    pair = dist.new_group([0, 1])
+    if job.rank < 2:
+        with pytest.raises(muster.Mismatch):
+            dist.all_reduce(torch.ones(1 + job.rank), group=pair, async_op=True).wait()
+        strict.await_event("abort", job.rank)
+    x = torch.ones(1)
+    dist.all_reduce(x)
+    assert strict.read(x) == [3]
+
+
+@on_ranks(2, **DELEGATE)
+def test_the_delegates_own_error_becomes_musters(job):
+    init(job)
+    if job.rank == 1:
+        strict.kernel_error = RuntimeError("the link is down")
+    with (
+        fails(muster.Aborted, [1], "its delegate has failed.*the link is down"),
+        muster.torch.recoverable(),
+    ):
+        dist.all_reduce(torch.ones(1))
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_rank_that_leaves_with_an_open_receive_waits_for_the_others_to_hear(job):
+    init(job)
+    if job.rank == 0:
+        dist.irecv(torch.ones(1), 1)
+        dist.destroy_process_group()
+        assert strict.events("abort", 0)
+    else:
+        strict.await_event("abort", 1)
+        with fails(muster.PeerLost, [0], "left during recv"):
+            dist.all_reduce(torch.ones(1))
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_comm_hooks_callbacks_run_in_program_order(job):
+    init(job)
+    threads = set()
+
+    def hook(_, bucket):
+        def again(future):
+            threads.add(threading.get_ident())
+            strict.read(bucket.buffer())
+            return future.value()[0]
+
+        time.sleep(0.1 * job.rank)
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
+
+    model = nn.Linear(1, 1, bias=False)
+    # The double orders no reader after its kernels, and DDP reads its first results.
+    ddp = DistributedDataParallel(model, init_sync=False)
+    ddp.register_comm_hook(None, hook)
+    ddp(torch.full((1, 1), job.rank + 1.0)).sum().backward()
+    assert model.weight.grad.item() == 3
+    assert threads == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("gpus", ["abc", "aba"])
+@on_ranks(3, **DELEGATE)
+def test_ranks_that_share_a_gpu_take_the_host_path(job, gpus):
+    placement.identity_of = lambda _: gpus[job.rank]
+    with warnings.catch_warnings(record=True) as shown:
+        init(job)
+        x, y = torch.tensor([float(job.rank)]), torch.zeros(1)
+        calls = [
+            (dist.isend, x, (job.rank + 1) % 3),
+            (dist.irecv, y, (job.rank - 1) % 3),
+        ]
+        for work in [call(*args) for call, *args in calls[:: 1 if job.rank else -1]]:
+            work.wait()
+        strict.note("exchanged")
+        for _ in range(2):
+            dist.all_reduce(x)
+    assert strict.read(x) + strict.read(y) == [9, (job.rank - 1) % 3]
+    is_shared = gpus == "aba"
+    assert ("allreduce" in launches(job.rank)) != is_shared
+    assert [str(each.message)[:25] for each in shown] == is_shared * [
+        "Ranks 0 and 2 share a GPU"
+    ]
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_capture_is_checked_once_and_its_replays_count_as_used(job):
+    init(job)
+    torch.cpu.is_current_stream_capturing = lambda: True
+    with fails(muster.Mismatch, [1], "Shape mismatch"):
+        dist.all_reduce(torch.ones(1 + job.rank))
+    strict.hold()
+    dist.all_reduce(torch.ones(1))
+    del torch.cpu.is_current_stream_capturing
+    dist.barrier()  # No kernel is awaited, as a capture runs none.
+    with fails(muster.Aborted, [0], "a test"), muster.torch.recoverable():
+        job.post(str(job.rank)), job.wait_for(str(1 - job.rank))
+        if job.rank == 0:
+            muster.torch.group_of().abort("a test")
+        strict.await_event("abort", job.rank)
