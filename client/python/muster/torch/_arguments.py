@@ -1,5 +1,6 @@
 """What a rank's own arguments must be, whatever moves its tensors."""
 
+import functools
 import hashlib
 from typing import Any, TypeAlias
 
@@ -20,7 +21,12 @@ OPS = {
 
 def kind_of(op: Any) -> str:
     """The name of a ReduceOp, as in OPS."""
-    name: str = getattr(op, "op", op).name
+    return _name_of(getattr(op, "op", op))
+
+
+@functools.cache  # Reading it takes microseconds.
+def _name_of(kind: Any) -> str:
+    name: str = kind.name
     return name
 
 

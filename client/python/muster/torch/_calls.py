@@ -124,23 +124,24 @@ class Calls:
         try:
             work = path.run(call, self._timeout_of(opts))
             if isinstance(work, CheckedWork):
-                self._follow(work, call)
+                work = self._follow(work, call)
         except Exception as error:
             work = _work.failed(error)
             self._attend(work, is_collective=opts is not None)
         self._collectives += work is not None and opts is not None
         return work
 
-    def _follow(self, work: CheckedWork, call: Call) -> None:
+    def _follow(self, work: CheckedWork, call: Call) -> Any:
         if _profiler.is_profiling():
             name = COLLECTIVES[call.method].lower()
             name = "recvAnySource" if call.method == "recv_anysource" else name
             inputs = tensors_in(call.args[1:]) or tensors_in(call.args)
             work.tracked.when_ended(_profiler.begin_event(name, inputs))
         if is_blocking(call):
-            work.wait()
-        elif self._coalesced is not None and not work.is_open_batch:
+            return Done(work.result())
+        if self._coalesced is not None and not work.is_open_batch:
             self._delegated.append(work)
+        return work
 
     def _run(
         self,

@@ -172,8 +172,9 @@ class Delegate:
         """It depends on nothing that ranks may rightly differ in."""
         if method in cls.lacks:
             return False
-        if any(x.is_sparse or x.dtype in cls.lacks for x in tensors):
-            return False
+        for tensor in tensors:
+            if tensor.is_sparse or tensor.dtype in cls.lacks:
+                return False
         op = getattr(args[-1], "reduceOp", None)
         return op is None or kind_of(op) not in cls.lacks
 

@@ -45,6 +45,19 @@ def _flush_streams() -> None:
             stream.flush()
 
 
+class _Occupancy:
+    """Goes around whatever may wait inside a delegate."""
+
+    def __init__(self) -> None:
+        self.threads: list[None] = []  # Each use is one operation, which needs no lock.
+
+    def __enter__(self) -> None:
+        self.threads.append(None)
+
+    def __exit__(self, *_: object) -> None:
+        self.threads.pop()
+
+
 class Guard:
     """It lasts for one epoch of its group."""
 
@@ -61,7 +74,7 @@ class Guard:
         self.delegates: list[Delegate] = []
         self._others = others
         self._calls: dict[Tracked, None] = {}
-        self._launching = 0
+        self.launching = _Occupancy()
         self._has_graphs = False
         # The delegate's own error, and until when muster's may explain it.
         self._failure: tuple[BaseException, float] | None = None
@@ -113,17 +126,6 @@ class Guard:
                 self._calls[call] = None
         if call.has_failed:
             call.run_callbacks()
-
-    @contextlib.contextmanager
-    def launching(self) -> Iterator[None]:
-        """Around whatever may wait inside a delegate."""
-        with lock:
-            self._launching += 1
-        try:
-            yield
-        finally:
-            with lock:
-                self._launching -= 1
 
     def note_graph(self) -> None:
         """Its replays are calls that nobody sees."""
@@ -310,13 +312,13 @@ class Guard:
             with contextlib.suppress(RuntimeError):  # It has failed already.
                 delegate.abort()
         for _ in _pauses():
-            if self._launching == 0:
+            if not self.launching.threads:
                 break
         self._abort_deadline = None
 
     def _end_delegates(self, waits: bool) -> bool:
         """Of a sound group. Returns False if that has broken meanwhile."""
-        with self.launching():
+        with self.launching:
             for delegate in self.delegates if waits else ():
                 delegate.shutdown()
         with lock:

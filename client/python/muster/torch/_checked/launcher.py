@@ -91,14 +91,15 @@ class Launcher:
             work.is_open_batch = False
         elif self.delegate.survives_mismatch:
             work.launch()
+        elif (check := work.tracked.checks[0]).agreed:
+            with self._waiting_lock:
+                if self._waiting:
+                    self._launch_agreed()
+                work.launch()
         else:
             with self._waiting_lock:
                 self._waiting.append(work)
-            check = work.tracked.checks[0]
-            if check.agreed:
-                self._launch_agreed()
-            else:
-                call_when_done(check, self._launch_agreed)
+            call_when_done(check, self._launch_agreed)
 
     def _launch_agreed(self) -> None:
         with self._waiting_lock:

@@ -32,6 +32,8 @@ def _is_plain(tensor: Any) -> bool:
 
 def check_outputs(written: Tensors) -> None:
     """Refuses those that plainly share memory: by a stride of 0, or as whole runs."""
+    if len(written) == 1 and written[0].is_contiguous():
+        return
     spans = []
     for tensor in written:
         if tensor.is_contiguous():
@@ -42,7 +44,7 @@ def check_outputs(written: Tensors) -> None:
             raise ValueError("an output overlaps itself")
         else:
             length = tensor.element_size()
-        if length and len(written) > 1:
+        if length:
             spans.append((tensor.data_ptr(), tensor.data_ptr() + length))
     for (_, end), (start, _) in itertools.pairwise(sorted(spans)):
         if start < end:

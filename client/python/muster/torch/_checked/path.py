@@ -1,5 +1,6 @@
 """Decides which of a process group's calls go to a delegate, and makes that."""
 
+import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -22,6 +23,7 @@ from muster.torch._membership import Membership
 from muster.torch._work import Done
 
 
+@functools.cache
 def _class_of(name: str) -> type[Delegate]:
     return Gloo if name == "gloo" else Nccl if name.startswith("nccl") else Delegate
 
@@ -79,7 +81,7 @@ class _Lane:
             connects_now,
         )
         try:
-            with self._making, guard.launching():
+            with self._making, guard.launching:
                 if self.launcher is None:
                     delegate = _class_of(self._name)(setup)
                     guard.delegates.append(delegate)

@@ -117,7 +117,7 @@ class CheckedWork(dist.Work):
             tensors, tag = calls[0].args
             calls = [Call("recv", (tensors, tracked.checks[0].source, tag))]
         try:
-            with guard.launching():
+            with guard.launching:
                 if guard.checker.broken:
                     return
                 launch = self._delegate.launch(calls, is_batch, self._timeout)
