@@ -37,6 +37,8 @@ def _options(
 
 def _nested(value: Any, depth: int) -> Any:
     """Puts a tensor, or a list of them, into lists until it is that deep."""
+    if isinstance(value, list) and not value:
+        return value
     inner = value
     while isinstance(inner, list | tuple):
         inner, depth = inner[0] if inner else None, depth - 1
