@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, SupportsIndex
 
 from muster import _native, _tensors
@@ -21,6 +21,7 @@ class Group(Collectives):
     """What `connect` returns. It is thread-safe, and closes as a context manager."""
 
     _parent: "Group | None" = None
+    _before_reform: "Callable[[Group], None] | None" = None
 
     @property
     def rank(self) -> int:
@@ -99,6 +100,8 @@ class Group(Collectives):
         It waits for every configured replica, or given `min_size`, for the live
         ones. Ranks are renumbered, and subgroups end.
         """
+        if self._before_reform is not None:
+            self._before_reform(self)
         return self._group.reform(min_size, timeout)
 
     def count_joiners(self) -> int:

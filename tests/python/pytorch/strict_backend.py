@@ -30,6 +30,7 @@ _may_run = threading.Event()
 _may_run.set()
 # A test may replace these.
 before_launch = lambda: None  # noqa: E731
+after_release = lambda _output: None  # noqa: E731
 kernel_error = None
 
 
@@ -92,6 +93,8 @@ class _Work(dist.Work):
     def _release(self):
         if not self.has_ended:
             note("release", self.number)
+        for output in self.outputs:
+            after_release(output)
         if self.error:
             raise self.error
 

@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from replicas import fails
@@ -17,7 +18,7 @@ torch = pytest.importorskip("torch")
 import muster.torch  # noqa: E402
 import strict_backend as strict  # noqa: E402
 import torch.distributed as dist  # noqa: E402
-from muster.torch._checked import placement  # noqa: E402
+from muster.torch._checked import delegates, placement  # noqa: E402
 from strict_backend import DELEGATE, GARBAGE  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
@@ -435,3 +436,137 @@ def test_a_capture_is_checked_once_and_its_replays_count_as_used(job):
         if job.rank == 0:
             muster.torch.group_of().abort("a test")
         strict.await_event("abort", job.rank)
+
+
+@on_ranks(2, **DELEGATE)
+def test_calls_on_a_strided_tensor_take_their_turns(job):
+    init(job)
+    # As a stream would, the copies come after the kernels.
+    strict.after_release = strict.read
+    x = torch.ones(2, 3, 2, 2).to(memory_format=torch.channels_last)
+    works = [dist.all_reduce(x.permute(0, 2, 3, 1), async_op=True)]
+    works += [dist.all_reduce(x, async_op=True) for _ in range(2)]
+    works[-1].wait()
+    assert x.unique().tolist() == [8]
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_futures_callbacks_come_before_later_collectives(job):
+    init(job)
+    first, inner, later = (torch.tensor([value]) for value in (1.0, 10.0, 1000.0))
+    if job.rank == 1:
+        job.wait_for("attached")
+    future = dist.all_reduce(first, async_op=True).get_future()
+    if job.rank == 1:
+        future.wait()
+    future.then(lambda _: dist.all_reduce(inner))
+    job.post("attached")
+    dist.all_reduce(later)
+    assert strict.read(inner) + strict.read(later) == [20, 2000]
+
+
+def leave_a_block_by_another_exception(job):
+    init(job)
+    x = torch.ones(1)
+    if job.rank == 1:
+        strict.hold()
+    with contextlib.suppress(KeyError), muster.torch.recoverable():
+        dist.all_reduce(x)
+        raise KeyError
+    if job.rank == 1:
+        job.wait_for("left")
+        job.die()
+    job.post("left")
+    return strict.read(x)
+
+
+def test_results_that_leave_a_block_are_not_covered_by_it():
+    assert (
+        run_ranks(leave_a_block_by_another_exception, 2, DELEGATE, True)[0] == "exit 1"
+    )
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_block_turns_an_error_of_the_backward_pass_back_into_musters(job):
+    init(job)
+    ddp = DistributedDataParallel(nn.Linear(1, 1), init_sync=False)
+    loss = ddp(torch.ones(1, 1)).sum()
+    if job.rank == 1:
+        job.die()
+    with fails(muster.PeerLost, [1], "died"), muster.torch.recoverable():
+        loss.backward()
+
+
+@on_ranks(2, **DELEGATE)
+def test_an_error_counts_even_if_the_stream_has_moved_on(job):
+    init(job)
+    delegates.event_on = lambda _: SimpleNamespace(
+        query=lambda: strict.read(x) and True
+    )
+    x = torch.ones(1)
+    strict.hold()
+    strict.kernel_error = RuntimeError("the link is down")
+    with (
+        pytest.raises(muster.Aborted, match="link is down"),
+        muster.torch.recoverable(),
+    ):
+        dist.all_reduce(x)
+        strict.resume()
+
+
+@on_ranks(2, **DELEGATE)
+def test_ranks_that_all_hang_in_a_launch_time_out(job):
+    init(job, seconds=2)
+    strict.before_launch = lambda: strict.await_event("abort", job.rank)
+    with fails(muster.Timeout, [0, 1], "has not launched it"):
+        dist.all_reduce(torch.ones(1))
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_callback_that_waits_for_the_stream_does_not_hold_up_the_abort(job):
+    init(job, seconds=2)
+    if job.rank == 1:
+        return strict.await_event("abort", 0)
+    x = torch.ones(1)
+    future = dist.all_reduce(x, async_op=True).get_future()
+    assert future.then(lambda _: strict.read(x)).wait() == [GARBAGE]
+
+
+@on_ranks(1, **DELEGATE)
+def test_a_bad_receive_from_its_own_rank_breaks_the_group(job):
+    init(job)
+    operations = [dist.P2POp(dist.irecv, torch.ones(1).expand(2), 0)]
+    with pytest.raises(muster.Aborted, match="overlaps itself"):
+        dist.batch_isend_irecv(operations)[0].wait()
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+@on_ranks(2, **DELEGATE)
+def test_a_reform_gives_a_new_delegate(job, is_broken):
+    init(job)
+    x = torch.ones(1)
+    for _ in range(2):
+        if is_broken:
+            with pytest.raises(muster.Mismatch):
+                dist.all_reduce(torch.ones(1 + job.rank), async_op=True).wait()
+        muster.torch.group_of().reform()
+        dist.all_reduce(x)
+        if is_broken:
+            dist.barrier()
+    assert strict.read(x) == [4]
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_block_covers_replays_when_a_check_is_the_first_to_fail(job):
+    init(job)
+    torch.cpu.is_current_stream_capturing = lambda: True
+    dist.all_reduce(x := torch.ones(1))
+    del torch.cpu.is_current_stream_capturing
+    strict.read(x)
+    if job.rank == 1:
+        job.wait_for("in the block")
+        job.die()
+    with fails(muster.PeerLost, [1], "died"), muster.torch.recoverable():
+        job.post("in the block")
+        dist.all_reduce(x)
+    strict.await_event("abort", 0)

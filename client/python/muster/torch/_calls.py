@@ -45,7 +45,9 @@ def _finish_all() -> None:
     waits = not hasattr(sys, "last_value")
     # Subgroups first, as the world's end is theirs too.
     for calls in sorted(_open, key=lambda each: each.membership.is_world):
-        calls._finish(waits)
+        calls._backlog.report_unheard(waits)
+        # NCCL's shutdown may wait for good for a graph that the program still holds.
+        watchdog.close(calls.membership, waits, shuts_down=False)
 
 
 def _disown_all() -> None:
@@ -413,13 +415,10 @@ class Calls:
         watchdog.await_abort(self.membership)
         _open.discard(self)
 
-    def _finish(self, waits: bool) -> None:
-        self._backlog.report_unheard(waits)
-        watchdog.close(self.membership, waits)
-
     def shutdown(self) -> None:
         try:
-            self._finish(waits=True)
+            self._backlog.report_unheard(waits=True)
+            watchdog.close(self.membership, waits=True, shuts_down=True)
         finally:
             self.membership.close()
             _open.discard(self)

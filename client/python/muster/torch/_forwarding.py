@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from muster.torch._checked.work import CheckedWork, Several
 from muster.torch._work import Done, Work
 
 _METHODS = ("is_completed", "result", "source_rank", "_source_rank")
@@ -58,7 +59,7 @@ def _forwarding(name: str, original: Any) -> Any:
 def install() -> None:
     if dist.Work.is_completed(Done([])):  # PyTorch's C++ has asked the subclass.
         return
-    for own in (Done, Work):
+    for own in (Done, Work, CheckedWork, Several):
         own.get_future = _answering(own.get_future)  # type: ignore[method-assign]
     for name in _METHODS:
         setattr(dist.Work, name, _forwarding(name, getattr(dist.Work, name)))

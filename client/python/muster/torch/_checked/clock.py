@@ -2,8 +2,7 @@
 
 import time
 
-_LONGEST_GAP = 0.5
-# After a longer one, the daemon has this long to tell of a break.
+# After a long gap, the daemon has this long to tell of a break.
 _DOUBT = 1.0
 
 
@@ -14,10 +13,15 @@ class Clock:
         self._ticked = time.monotonic()
         self._stopped_for = 0.0
         self._doubt_ends = 0.0
+        self._longest_gap = float("inf")
+
+    def allow_for(self, patience: float) -> None:
+        """Peers wait that many seconds for this rank to hear of a break."""
+        self._longest_gap = min(self._longest_gap, patience / 4)
 
     def tick(self) -> None:
         now = time.monotonic()
-        if now - self._ticked > _LONGEST_GAP:
+        if now - self._ticked > self._longest_gap:
             self._doubt_ends = now + _DOUBT
             self._stopped_for += now - self._ticked
         self._ticked = now
@@ -32,4 +36,4 @@ class Clock:
     def is_current(self) -> bool:
         """Whether a break would have been noticed before any peer gave up waiting."""
         now = time.monotonic()
-        return now - self._ticked <= _LONGEST_GAP and now >= self._doubt_ends
+        return now - self._ticked <= self._longest_gap and now >= self._doubt_ends

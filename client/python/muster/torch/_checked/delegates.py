@@ -5,6 +5,7 @@ wait only orders a stream, and an abort may end kernels with garbage in their ou
 nccl.py and gloo.py have what is particular to those two.
 """
 
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -15,6 +16,7 @@ from torch._C import _distributed_c10d as c10d
 
 from muster._errors import Error
 from muster.torch._arguments import Tensors, kind_of
+from muster.torch._checked import threads
 from muster.torch._membership import Membership
 
 # The delegate's own timeout must never come before muster's.
@@ -79,7 +81,9 @@ class Probe:
         self.event: Any = None
 
     def __call__(self) -> bool:
-        return (self.event is not None and self.event.query()) or self._ask()
+        # A call that has failed may release its stream too, so the delegate is asked.
+        has_fired = self.event is not None and self.event.query()
+        return self._ask() or has_fired
 
 
 class Launch:
@@ -94,9 +98,15 @@ class Launch:
     def hand_over(self, _seconds: float) -> bool:
         """Lets the current stream use the results. False if it needs more time."""
         if self._work is not None:
+            if self.probe is not None:
+                self.probe()  # NCCL's wait would answer an error with an abort.
             self._work.wait()
         self._mark_stream()
         return True
+
+    def is_completed(self) -> bool:
+        """Well or not. It may know that sooner than the probe."""
+        return self._work is not None and bool(self._work.is_completed())
 
     def when_ready(self, callback: OnReady) -> None:
         """Calls it with the delegate's error, or else on a stream that may use them."""
@@ -138,11 +148,11 @@ class Delegate:
     matches_tags = False
     # Calls with these take muster's own path.
     lacks: ClassVar[frozenset[object]] = frozenset()
-    _probe_class = Probe
 
     def __init__(self, setup: Setup) -> None:
         self.device = setup.device
         self._timeout = setup.timeout
+        self._threads = threading.local()
         membership = setup.membership
         # A process group has the same methods in every release, as a backend has not.
         self._group = dist.ProcessGroup(setup.store, membership.rank, membership.size)
@@ -178,19 +188,32 @@ class Delegate:
         op = getattr(args[-1], "reduceOp", None)
         return op is None or kind_of(op) not in cls.lacks
 
-    def launch(self, calls: list[Call], is_batch: bool, timeout: timedelta) -> Launch:
+    def launch(
+        self, calls: list[Call], is_batch: bool, device: Any, timeout: timedelta
+    ) -> Launch:
         if timeout > self._timeout:
             self._timeout = timeout
             self._group.set_timeout(timeout + _LATER)
         if not is_batch:
-            return self._launch_of(self._start(*calls[0]), calls[0].method)
-        self._group._start_coalescing(self.device)
+            return self._launch_of(self._start(*calls[0]), calls[0].method, device)
+        self._group._start_coalescing(device)
         try:
             for call in calls:
                 self._start(*call)
         finally:
-            work = self._group._end_coalescing(self.device)
-        return self._launch_of(work, "")
+            work = self._group._end_coalescing(device)
+        return self._launch_of(work, "", device)
+
+    def prepare_thread(self) -> None:
+        """Readies one of muster's own, before that touches an event."""
+        if not getattr(self._threads, "is_ready", False):
+            self._threads.is_ready = True
+            if self.device.type != "cpu" and threads.is_own():
+                self._adopt_thread()
+
+    def _adopt_thread(self) -> None:
+        """On a new thread, the end of an event would make a context on GPU 0."""
+        torch.accelerator.set_device_index(self.device)
 
     def is_capturing(self) -> bool:
         """Whether calls on the current stream go into a graph."""
@@ -215,11 +238,9 @@ class Delegate:
         start = getattr(self._group, method, None) or getattr(self._group, old_name)
         return start(*args[:-1], _without_timeout(args[-1], getattr(c10d, options)))
 
-    def _launch_of(self, work: Any, _method: str) -> Launch:
-        probe = (
-            None if self.is_capturing() else self._probe_class(self._question_for(work))
-        )
-        return Launch(work, self.device, probe)
+    def _launch_of(self, work: Any, _method: str, device: Any) -> Launch:
+        probe = None if self.is_capturing() else Probe(self._question_for(work))
+        return Launch(work, device, probe)
 
     def _question_for(self, work: Any) -> Callable[[], bool]:
         if work is None:

@@ -2,13 +2,13 @@
 
 import concurrent.futures
 import contextlib
-import threading
 from datetime import timedelta
 from typing import Any
 
 import torch
 
 from muster.torch._arguments import Tensors
+from muster.torch._checked import threads
 from muster.torch._checked.delegates import Delegate, Launch, OnReady, Probe
 from muster.torch._checked.layouts import tensors_in
 
@@ -34,9 +34,7 @@ class _Awaited(Launch):
     def __init__(self, work: Any, device: Any) -> None:
         self._ended = ended = _Outcome()
         super().__init__(work, device, Probe(lambda: ended.has_come(0)))
-        threading.Thread(
-            target=ended.take, args=[work], name="muster", daemon=True
-        ).start()
+        threads.start(lambda: ended.take(work))
 
     def hand_over(self, seconds: float) -> bool:
         return self._ended.has_come(seconds)
@@ -90,7 +88,7 @@ class Gloo(Delegate):
             work = self._group.recv_anysource([torch.zeros(1)], _UNUSED_TAG)
             work.wait(timedelta(milliseconds=1))
 
-    def _launch_of(self, work: Any, method: str) -> Launch:
+    def _launch_of(self, work: Any, method: str, device: Any) -> Launch:
         if method.startswith(_END_IN_A_WAIT):
-            return _Awaited(work, self.device)
-        return _Polled(work, self.device, Probe(self._question_for(work)))
+            return _Awaited(work, device)
+        return _Polled(work, device, Probe(self._question_for(work)))

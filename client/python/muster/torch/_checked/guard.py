@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from muster import _native
 from muster._errors import Error, PeerLost, text_of
-from muster.torch._checked import tracking
+from muster.torch._checked import threads, tracking
 from muster.torch._checked.clock import Clock
 from muster.torch._checked.delegates import Delegate
 from muster.torch._checked.tracking import OUTSIDE, Scope, Tracked, lock
@@ -71,6 +71,7 @@ class Guard:
         self.epoch = membership.group.epoch
         self.checker = _native.Checker(membership.group._group)
         self.clock = clock
+        clock.allow_for(self.checker.patience)
         self.delegates: list[Delegate] = []
         self._others = others
         self._calls: dict[Tracked, None] = {}
@@ -114,6 +115,9 @@ class Guard:
         """A delegate mostly fails because of a peer, which muster is about to name."""
         patience = 0 if is_own else self.checker.patience + 0.5
         with lock:
+            # The failure may have released garbage, which the program is reading.
+            if any(OUTSIDE in call.users for call in self._calls):
+                patience = min(patience, _GRACE_SECONDS)
             self._failure = self._failure or (error, self.clock.now() + patience)
         if is_own:
             self._abort_for(error)
@@ -147,10 +151,10 @@ class Guard:
 
     def look_at(self, call: Tracked) -> None:
         """Retires it if it has finished, and reports it if it is overdue."""
-        if call.probe is None or not call.is_agreed():
+        if not call.is_agreed():
             return
         try:
-            has_finished = call.probe()
+            has_finished = call.probe is not None and call.probe()
         except Exception as error:
             return self.note_failure(error)
         if has_finished:
@@ -178,7 +182,16 @@ class Guard:
             delegate.synchronize()
             self.raise_if_broken()
 
-    def close(self, waits: bool) -> None:
+    def await_decision(self) -> None:
+        """After an error, which may have come just ahead of the news of a break."""
+        ends = time.monotonic() + (_GRACE_SECONDS if self._has_graphs else 0)
+        for _ in _pauses():
+            if self.checker.broken or time.monotonic() >= ends:
+                break
+        if self.checker.broken:
+            self._has_decided.wait()
+
+    def close(self, waits: bool, shuts_down: bool) -> None:
         """Before the replica leaves. It raises no error of the group's."""
         if self.has_ended.is_set():
             return self._report_unheard()
@@ -188,7 +201,7 @@ class Guard:
             self._let_finish()
         if self._calls or self._failure:
             self.checker.announce_leaving()
-        elif not self.checker.broken and self._end_delegates(waits):
+        elif not self.checker.broken and self._end_delegates(shuts_down):
             return
         self.has_ended.wait()
         self._report_unheard()
@@ -212,6 +225,7 @@ class Guard:
             with lock:
                 is_first, self._is_responding = not self._is_responding, True
             return is_first
+        self._prepare_thread()
         for call in list(self._calls):
             self.look_at(call)
         if self._failure and self.clock.now() >= self._failure[1]:
@@ -219,6 +233,7 @@ class Guard:
         return False
 
     def respond(self) -> None:
+        self._prepare_thread()
         self._let_finish()
         failed, users = self._decide()
         if failed:  # A death between calls has broken nothing in the daemons.
@@ -231,8 +246,8 @@ class Guard:
             )
         else:
             self._may_tell.set()
-            for call in failed:
-                call.run_callbacks()
+            # The program's own callbacks may wait for a stream, and so for the abort.
+            threads.start(lambda: self._tell_of(failed))
         # The peers wait for this rank's answer only so long.
         ends = time.monotonic() + self.checker.patience / 2
         for event in awaited:
@@ -244,6 +259,15 @@ class Guard:
         self._all_have_heard.set()
         self._abort_delegates()
         self.has_ended.set()
+
+    def _prepare_thread(self) -> None:
+        for delegate in self.delegates:
+            delegate.prepare_thread()
+
+    def _tell_of(self, failed: list[Tracked]) -> None:
+        self._prepare_thread()
+        for call in failed:
+            call.run_callbacks()
 
     def _is_sure(self) -> bool:
         """Whether no abort can have ended the calls that have finished by now."""
@@ -263,7 +287,11 @@ class Guard:
     def _let_finish(self) -> None:
         ends = time.monotonic() + _GRACE_SECONDS
         for _ in _pauses():
-            running = [call for call in list(self._calls) if call.is_agreed()]
+            running = [
+                call
+                for call in list(self._calls)
+                if call.is_agreed() and (call.is_exact or self._is_sure())
+            ]
             for call in running:
                 self.look_at(call)
             if all(x.has_finished for x in running) or time.monotonic() > ends:
@@ -276,8 +304,10 @@ class Guard:
             users = {scope for call in failed for scope in call.users}
             if self._has_graphs:
                 users.add(tracking.current_scope())
+            for scope in tracking.open_scopes():
+                scope.raise_error = scope.raise_error or self.raise_verdict
             for scope in users:
-                scope.failure = scope.failure or self.raise_verdict
+                scope.is_spoilt = True
             for call in failed:
                 call.has_failed = True
                 call.release()
@@ -316,10 +346,10 @@ class Guard:
                 break
         self._abort_deadline = None
 
-    def _end_delegates(self, waits: bool) -> bool:
+    def _end_delegates(self, shuts_down: bool) -> bool:
         """Of a sound group. Returns False if that has broken meanwhile."""
         with self.launching:
-            for delegate in self.delegates if waits else ():
+            for delegate in self.delegates if shuts_down else ():
                 delegate.shutdown()
         with lock:
             if self._is_responding:

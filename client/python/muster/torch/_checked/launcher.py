@@ -1,14 +1,16 @@
 """Checks one group's calls for one delegate, and launches them in that order."""
 
+import contextlib
 import threading
+import weakref
 from datetime import timedelta
 from typing import Any
 
 from muster import _native
-from muster._errors import text_of
+from muster._errors import Error, text_of
 from muster._handle import call_when_done
 from muster.torch._arguments import Tensors
-from muster.torch._checked import layouts
+from muster.torch._checked import futures, layouts
 from muster.torch._checked.delegates import Call, Delegate
 from muster.torch._checked.descriptions import COLLECTIVES, Describer, partner_of
 from muster.torch._checked.guard import Guard
@@ -36,23 +38,37 @@ class Launcher:
         # For a delegate that survives no mismatch: those that await their checks.
         self._waiting: list[CheckedWork] = []
         self._waiting_lock = threading.RLock()
+        # Asynchronous collectives that the program may still wait for.
+        self._unwaited: weakref.WeakKeyDictionary[CheckedWork, None] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def new_work(self, timeout: timedelta) -> CheckedWork:
-        return CheckedWork(self._guard, self.delegate, timeout, self._launch_agreed)
+    def new_work(self, device: Any, timeout: timedelta) -> CheckedWork:
+        return CheckedWork(
+            self._guard, self.delegate, device, timeout, self._launch_agreed
+        )
 
     def run(self, call: Call, tensors: Tensors, timeout: timedelta) -> CheckedWork:
         """It raises the error of a blocking call's check."""
-        work = self.new_work(timeout)
-        with self._send_turn if call.method in SENDS else self._collective_turn:
+        work, is_send = self.new_work(tensors[0].device, timeout), call.method in SENDS
+        if not is_send:
+            futures.await_callbacks()
+        with self._send_turn if is_send else self._collective_turn:
             try:
                 is_sound = self.add(work, call, tensors, timeout)
                 self.start(work, is_sound)
+                if not (is_send or is_blocking(call)):
+                    self._unwaited[work] = None
             except Exception:
                 raise
             except BaseException as error:
                 # The others may have launched it, and would wait for good.
                 self._guard.note_failure(error, is_own=True)
                 raise
+        # The delegate runs collectives in order, and knows nothing of the copies.
+        if not is_send and work.copies_back:
+            with contextlib.suppress(Error):  # The program's own wait raises it.
+                work.wait()
         return work
 
     def add(
@@ -65,7 +81,10 @@ class Launcher:
         try:
             inputs, described, written = getattr(self._describer, method)(*args)
             self._check_tensors(method, tensors, written)
-            args, copies = layouts.made_plain(args, tensors, written)
+            if not all(map(layouts.is_plain, tensors)):
+                for earlier in [] if method in SENDS else list(self._unwaited):
+                    earlier.wait()
+                args, copies = layouts.made_plain(args, tensors, written)
             if "structure" in fields and "structure" in described:
                 fields["structure"] += f", {described['structure']}"
             fields = {**described, **fields}
@@ -80,6 +99,8 @@ class Launcher:
             check = start(COLLECTIVES[method], inputs, fields, seconds, not waits)
             if waits:
                 check.check()
+        elif "refusal" in fields:
+            self._guard.note_failure(ValueError(fields["refusal"]), is_own=True)
         work.tracked.is_collective |= method not in SENDS
         work.add(check, Call(method, args), written or tensors, copies)
         return "refusal" not in fields

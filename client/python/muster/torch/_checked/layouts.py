@@ -26,7 +26,7 @@ def tensors_in(args: Any) -> Tensors:
     return found
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
     return bool(tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()))
 
 
@@ -58,10 +58,8 @@ def made_plain(
     copies = {
         id(x): x.detach().resolve_conj().resolve_neg().contiguous()
         for x in tensors
-        if not _is_plain(x)
+        if not is_plain(x)
     }
-    if not copies:
-        return args, []
 
     def replaced(each: Any) -> Any:
         if isinstance(each, list):

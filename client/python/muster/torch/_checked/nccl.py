@@ -2,16 +2,14 @@
 
 import contextlib
 import ctypes
-import functools
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from muster.torch._checked.delegates import Delegate, Probe, Setup
+from muster.torch._checked.delegates import Delegate, Setup
 
 # Left to itself, it would abort or end the process before the peers have heard.
 _NO_HANDLING = {
@@ -33,20 +31,6 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-@functools.cache
-def _allow_queries_in(_thread: threading.Thread) -> None:
-    """Or else they would spoil a graph that another thread is capturing."""
-    mode = ctypes.c_int(_RELAXED_CAPTURE)
-    ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-
-
-class _Probe(Probe):
-    def __call__(self) -> bool:
-        if (thread := threading.current_thread()).name.startswith("muster"):
-            _allow_queries_in(thread)
-        return super().__call__()
-
-
 def _connects_when_made() -> bool:
     """So does the backend of 2.16, for all members, unless it is told to wait."""
     return hasattr(dist.ProcessGroupNCCL.Options, "lazy_init")
@@ -60,11 +44,17 @@ class Nccl(Delegate):
             *(torch.complex64, torch.complex128),
         }
     )
-    _probe_class = _Probe
 
     @staticmethod
     def connects_pairs() -> bool:
         return not _connects_when_made()
+
+    def _adopt_thread(self) -> None:
+        """Its queries must not spoil a graph that another thread is capturing."""
+        super()._adopt_thread()
+        mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+        if torch.version.hip is None:
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
 
     def _make_backend(self, setup: Setup) -> Any:
         options = setup.options

@@ -214,7 +214,10 @@ class CheckedPath:
         tensors: Tensors,
         timeout: timedelta,
     ) -> Any:
-        batch, is_sound = batches.get(launcher) or (launcher.new_work(timeout), True)
+        batch, is_sound = batches.get(launcher) or (
+            launcher.new_work(tensors[0].device, timeout),
+            True,
+        )
         batch.is_open_batch = True
         batches[launcher] = (
             batch,

@@ -65,7 +65,8 @@ class Placement:
             return
         message = (
             f"Timeout in this group's first call on a GPU after "
-            f"{timeout.total_seconds():g} s: ranks {absent} have made none."
+            f"{timeout.total_seconds():g} s: ranks {absent} have made none. "
+            "Give init_process_group a device_id, so that all connect there."
         )
         self._guard.membership.group.abort(message)
         raise Timeout(message, "DEADLINE_EXCEEDED", absent)

@@ -19,8 +19,10 @@ class Scope:
     def __init__(self) -> None:
         # Those whose results it has been given, with what waits for each to end.
         self.calls: dict[Tracked, Callable[[Tracked], object]] = {}
-        # Raises why a result that it has used will never finish.
-        self.failure: Callable[[], object] | None = None
+        # Raises the error of the first group that broke while it was open.
+        self.raise_error: Callable[[], object] | None = None
+        # Whether a result that it has used will never finish.
+        self.is_spoilt = False
 
 
 OUTSIDE = Scope()
@@ -32,6 +34,10 @@ def current_scope() -> Scope:
     return _open[-1]
 
 
+def open_scopes() -> list[Scope]:
+    return _open
+
+
 def open_scope() -> Scope:
     scope = Scope()
     with lock:
@@ -39,9 +45,12 @@ def open_scope() -> Scope:
     return scope
 
 
-def close_scope(scope: Scope) -> None:
+def close_scope(scope: Scope, is_discarded: bool) -> None:
+    """Unless its results are discarded, the scope around it may go on to use them."""
     with lock:
         _open.remove(scope)
+        for call, settle in () if is_discarded else scope.calls.items():
+            call.use(settle)
 
 
 def forget_all() -> None:

@@ -4,9 +4,11 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from muster.torch._checked import tracking
+from muster._errors import Error
+from muster._group import Group
+from muster.torch._checked import threads, tracking
 from muster.torch._checked.clock import Clock
 from muster.torch._checked.guard import Guard
 from muster.torch._membership import Membership
@@ -19,7 +21,7 @@ class _Watchdog:
         self._clock = Clock()
         self._guards: list[Guard] = []
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._has_started = False
 
     def guards(self) -> list[Guard]:
         return [guard for guard in self._guards if not guard.has_ended.is_set()]
@@ -31,8 +33,9 @@ class _Watchdog:
             guard = Guard(membership, self._clock, self.guards)
             self._guards = [*self._guards, guard]
             self._changed.notify()
-            if self._thread is None:
-                self._thread = _start(self._run)
+            if not self._has_started:
+                self._has_started = True
+                threads.start(self._run)
         return guard
 
     def _run(self) -> None:
@@ -44,16 +47,7 @@ class _Watchdog:
             self._clock.tick()
             for guard in self.guards():
                 if guard.poll():
-                    _start(guard.respond)
-
-
-def _start(function: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=function, name="muster watchdog", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # Some releases of Python start none in their exit hooks.
-        function()
-    return thread
+                    threads.start(guard.respond)
 
 
 _watchdog = _Watchdog()
@@ -80,17 +74,21 @@ def guard_of(membership: Membership) -> Guard:
         with _making:
             if membership.guard is guard:
                 membership.guard = _watchdog.add(membership)
+                membership.group._before_reform = _close_before_reform
         guard = membership.guard
     return guard
 
 
-def close(membership: Membership, waits: bool) -> None:
-    """Ends its guards, those of earlier epochs included."""
-    for guard in _watchdog.guards():
-        if guard.membership is membership and guard is not membership.guard:
-            guard.has_ended.wait()
+def close(membership: Membership, waits: bool, shuts_down: bool) -> None:
     if membership.guard is not None:
-        membership.guard.close(waits)
+        membership.guard.close(waits, shuts_down)
+
+
+def _close_before_reform(group: Group) -> None:
+    """A replica that has left the epoch could no longer tell which calls are sound."""
+    for guard in sorted(_watchdog.guards(), key=lambda each: each.membership.is_world):
+        if group in (guard.membership.group, guard.membership.group._parent):
+            guard.close(waits=True, shuts_down=True)
 
 
 def await_abort(membership: Membership) -> None:
@@ -108,7 +106,7 @@ def recoverable() -> Iterator[None]:
     raises instead, at the latest at the block's end, which waits for the results that
     the block has used. The block covers all threads.
     """
-    scope = tracking.open_scope()
+    scope, is_discarded = tracking.open_scope(), False
     try:
         yield
         for guard in _watchdog.guards():
@@ -116,7 +114,16 @@ def recoverable() -> Iterator[None]:
         while calls := list(scope.calls.items()):
             for call, settle in calls:
                 settle(call)
+    except BaseException as error:
+        for guard in _watchdog.guards():
+            guard.await_decision()
+        is_discarded = isinstance(error, Error)
+        # Inside backward() or a future, PyTorch makes muster's into a RuntimeError.
+        if is_discarded or not (scope.raise_error and type(error) is RuntimeError):
+            raise
+        is_discarded = True
+        scope.raise_error()
     finally:
-        tracking.close_scope(scope)
-    if scope.failure is not None:
-        scope.failure()
+        tracking.close_scope(scope, is_discarded)
+        if scope.is_spoilt and not is_discarded and scope.raise_error:
+            scope.raise_error()

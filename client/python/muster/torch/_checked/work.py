@@ -1,6 +1,5 @@
 """A delegate's call as torch.distributed waits for it."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from muster import _native
 from muster._errors import Error
 from muster._handle import call_when_done
 from muster.torch._arguments import Tensors
+from muster.torch._checked import futures
 from muster.torch._checked.delegates import Call, Delegate, Launch, OnReady, event_on
 from muster.torch._checked.guard import Guard
 from muster.torch._checked.layouts import Copies
@@ -25,16 +25,6 @@ from muster.torch._work import result_code, timeout_of_wait
 _SLICE_SECONDS = 0.05
 # Errors of a launch that no peer can have caused.
 _OWN_ERRORS = (ValueError, TypeError, NotImplementedError, torch.OutOfMemoryError)
-
-
-def _is_in_comm_hook() -> bool:
-    """Whether Python code inside a backward pass is the caller's caller."""
-    frame = sys._getframe(1).f_back
-    return (
-        torch._C._current_graph_task_id() != -1
-        and frame is not None
-        and frame.f_code.co_name != "_engine_run_backward"
-    )
 
 
 class _CopyBack:
@@ -73,12 +63,14 @@ class CheckedWork(dist.Work):
         self,
         guard: Guard,
         delegate: Delegate,
+        device: Any,
         timeout: timedelta,
         launch_agreed: Callable[[], object],
     ) -> None:
         super().__init__()
         self._guard = guard
         self._delegate = delegate
+        self._device = device
         self._timeout = timeout
         self._launch_agreed = launch_agreed
         self._calls: list[Call] = []
@@ -100,12 +92,12 @@ class CheckedWork(dist.Work):
             self.tracked.checks.append(check)
         if copies:
             if self._copy_back is None:
-                self._copy_back = copy_back = _CopyBack(self._delegate.device)
-                tracked = self.tracked
-                tracked.when_ended(
-                    lambda: copy_back() if tracked.has_finished else None
-                )
+                self._copy_back = _CopyBack(self._device)
             self._copy_back.copies += copies
+
+    @property
+    def copies_back(self) -> bool:
+        return self._copy_back is not None
 
     def launch(self) -> None:
         """Unless the group is broken. Only an interruption makes it raise."""
@@ -120,7 +112,9 @@ class CheckedWork(dist.Work):
             with guard.launching:
                 if guard.checker.broken:
                     return
-                launch = self._delegate.launch(calls, is_batch, self._timeout)
+                launch = self._delegate.launch(
+                    calls, is_batch, self._device, self._timeout
+                )
         except BaseException as error:
             is_interrupted = not isinstance(error, Exception)
             guard.note_failure(error, is_interrupted or isinstance(error, _OWN_ERRORS))
@@ -129,6 +123,8 @@ class CheckedWork(dist.Work):
             return
         if launch.probe is None:
             guard.note_graph()
+        elif copy_back := self._copy_back:  # Even if nobody waits.
+            tracked.when_ended(lambda: copy_back() if tracked.has_finished else None)
         tracked.is_exact = self._delegate.is_exact or launch.probe is None
         tracked.probe = launch.probe or (lambda: True)
         self._launch = launch
@@ -164,7 +160,10 @@ class CheckedWork(dist.Work):
         """It raises the call's error, as those who poll go on without a wait."""
         tracked = self.tracked
         self._guard.look_at(tracked)
-        return (tracked.has_finished or tracked.has_failed) and self.wait()
+        is_over = tracked.has_finished or tracked.has_failed
+        if not is_over and self._launch is not None and tracked.is_agreed():
+            is_over = self._launch.is_completed()
+        return is_over and self.wait()
 
     def exception(self) -> Exception | None:
         try:
@@ -193,39 +192,28 @@ class CheckedWork(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        """An error is raised in a callback, since DDP cannot take one that is set."""
         if self._future is not None:
             return self._future
-        guard, tracked, device = self._guard, self.tracked, self._delegate.device
-        ready = torch.futures.Future(devices=None if device.type == "cpu" else [device])
-        # Whoever takes this out settles it. Nothing then keeps the tensors.
-        unsettled = [(ready, self._tensors)]
-
-        def settle(is_sound: bool) -> None:
-            for future, tensors in _taken(unsettled):
-                future.set_result(tensors if is_sound else None)
-
-        def outcome(future: Any) -> Any:
-            tensors = future.value()
-            return guard.raise_error() if tensors is None else tensors
+        guard, tracked = self._guard, self.tracked
+        promise = futures.Promise(self._tensors, self._device, guard.raise_error)
+        self._future, self._future_is_done = promise.future, promise.is_done
 
         def on_ready(error: BaseException | None) -> None:
             if error is not None:
                 guard.note_failure(error)
             elif self._accept():
-                settle(True)
+                promise.settle(True)
 
-        self._future = ready.then(outcome)
-        is_done = self._future_is_done = threading.Event()
-        self._future.add_done_callback(lambda _: is_done.set())
-        tracked.when_ended(lambda: settle(False) if tracked.has_failed else None)
-        # NCCL's futures are complete at once, so the calls that a hook makes in their
-        # callbacks have a fixed place among the later buckets'.
-        if not self._delegate.is_exact and (
-            _is_in_comm_hook() or self._delegate.is_capturing()
-        ):
-            for check in tracked.checks:
-                check.wait(None)
+        is_inline = self._delegate.is_capturing()
+        if not self._delegate.is_exact and futures.is_taken_by_python():
+            is_inline |= futures.needs_inline_callbacks()
+            if tracked.is_collective:
+                promise.keep_order()
+        tracked.when_ended(
+            lambda: promise.settle(False) if tracked.has_failed else None
+        )
+        for check in tracked.checks if is_inline else ():
+            check.wait(None)
         self._when_ready(on_ready)
         return self._future
 
@@ -256,6 +244,7 @@ class CheckedWork(dist.Work):
         for check in self.tracked.checks:
             if not check.wait(0):
                 return call_when_done(check, lambda: self._when_ready(callback))
+        self._delegate.prepare_thread()
         if (launch := self._agreed_launch()) is not None:
             launch.when_ready(callback)
 
@@ -266,14 +255,6 @@ class CheckedWork(dist.Work):
         if self._copy_back is not None:
             self._copy_back()
         return True
-
-
-def _taken(box: list[Any]) -> list[Any]:
-    """Its item, for the first thread alone."""
-    try:
-        return [box.pop()]
-    except IndexError:
-        return []
 
 
 @never_compiled
