@@ -9,7 +9,7 @@ import numpy as np
 from commands import CommandTest
 from watched import WatchedTest, fetch, promtool, samples
 
-from client import CallError, together
+from client import CallError, describe, together
 
 SOURCE = pathlib.Path(__file__).resolve().parents[2]
 WAITS = "muster_roll_call_wait_seconds_total"
@@ -55,6 +55,20 @@ class CountingTest(WatchedTest):
         sent = "muster_sent_tensor_bytes_total"
         self.until(lambda: self.total(2, sent) >= 2 * parts[2].nbytes)
         self.assertLess(self.total(2, sent), 2 * parts[2].nbytes + 1000)
+
+    def test_a_check_counts_for_the_delegate(self):
+        check = describe("ALL_REDUCE", np.zeros(1000, np.float32), check_only=True)
+        for session in self.sessions:
+            session.send(call={"id": 1, "call": check})
+            session.send(progress={"call": 1, "finished": True})
+        for rank in range(3):
+            self.end(rank)
+        labels = {"collective": "all_reduce", "engine": "delegate"}
+        self.assertEqual(self.total(0, "muster_calls_total", **labels), 1)
+        self.assertEqual(self.total(0, "muster_call_input_bytes_total", **labels), 4000)
+        self.assertEqual(self.total(0, "muster_sent_tensor_bytes_total"), 0)
+        calls = [event for event in self.trace() if event.get("cat") == "call"]
+        self.assertEqual([call["args"]["engine"] for call in calls], ["delegate"] * 3)
 
     def test_the_wait_exposes_a_straggler(self):
         self.begin(0)

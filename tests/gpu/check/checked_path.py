@@ -171,7 +171,10 @@ def a_timeout_names_the_absent_rank(job):
 def a_timeout_names_the_rank_that_never_launched(job):
     group, launch = connected(job, seconds=2), Delegate.launch
     if job.rank == 1:
-        Delegate.launch = lambda *args: job.wait_for("told") or launch(*args)
+        # It stays away until its own calls have had their last chance to finish.
+        Delegate.launch = lambda *args: (
+            job.wait_for("told") or time.sleep(1) or launch(*args)
+        )
     with fails(muster.Timeout, [1], "has not launched it"), muster.torch.recoverable():
         dist.all_reduce(job.tensor([1.0]), group=group)
     job.post("told")

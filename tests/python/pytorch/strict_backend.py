@@ -19,6 +19,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import ErrorType
 
 GARBAGE = -777.0
 DELEGATE = {"MUSTER_TORCH_DELEGATE": "cpu:strict"}
@@ -37,7 +38,9 @@ kernel_error = None
 def install(job):
     global _log, _rank
     _log, _rank = f"{job.folder}/strict.log", job.rank
-    dist.Backend.register_backend("strict", Strict, extended_api=True, devices=["cpu"])
+    # Under the second name, muster treats it as it does NCCL's.
+    for name in ("strict", "nccl-strict"):
+        dist.Backend.register_backend(name, Strict, extended_api=True, devices=["cpu"])
 
 
 def note(event, *details):
@@ -75,8 +78,8 @@ def read(tensor):
     return tensor.tolist()
 
 
-def options_given():
-    return [backend.given_options for backend in _made]
+def backends():
+    return _made
 
 
 class _AbortedError(Exception):
@@ -89,6 +92,7 @@ class _Work(dist.Work):
         self.number, self.outputs = number, outputs
         self.has_ended = False
         self.error = None
+        self.outcome = torch.futures.Future()
 
     def _release(self):
         if not self.has_ended:
@@ -105,6 +109,9 @@ class _Work(dist.Work):
     def is_completed(self):
         return self.has_ended
 
+    def get_future_result(self):
+        return self.outcome
+
     def get_future(self):
         self._release()
         future = torch.futures.Future()
@@ -119,6 +126,8 @@ class Strict(dist.ProcessGroup):
     def __init__(self, options, given_options):
         super().__init__(options.group_rank, options.group_size)
         self.given_options = given_options
+        self.environment = dict(os.environ)
+        self._error = ErrorType.SUCCESS
         self._me, self._size = options.group_rank, options.group_size
         self._store = options.store
         self._counts = collections.Counter()
@@ -176,6 +185,9 @@ class Strict(dist.ProcessGroup):
         outputs = [x for tensors, _ in batch for x in tensors]
         return self._enqueue("batch", outputs, [kernel for _, kernel in batch])
 
+    def get_error(self):
+        return self._error
+
     def set_timeout(self, timeout):
         pass
 
@@ -220,10 +232,12 @@ class Strict(dist.ProcessGroup):
                 for kernel in kernels:
                     list(kernel)
             except Exception as error:
-                work.error = None if isinstance(error, _AbortedError) else error
+                if not isinstance(error, _AbortedError):
+                    work.error, self._error = error, ErrorType.COMM_ERROR
                 for output in work.outputs:
                     output.data.fill_(GARBAGE)
             work.has_ended = True
+            work.outcome.set_result(2 if work.error else 0)
             del work, kernels
             self._stream.task_done()
 

@@ -18,11 +18,11 @@ torch = pytest.importorskip("torch")
 import muster.torch  # noqa: E402
 import strict_backend as strict  # noqa: E402
 import torch.distributed as dist  # noqa: E402
-from muster.torch._checked import delegates, placement  # noqa: E402
+from muster.torch._checked import delegates, nccl, placement  # noqa: E402
 from strict_backend import DELEGATE, GARBAGE  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
-from torch_ranks import on_ranks, run_ranks  # noqa: E402
+from torch_ranks import on_ranks, own_daemon, run_ranks  # noqa: E402
 
 HEARTBEAT_TIMEOUT = 5
 
@@ -141,7 +141,30 @@ def test_a_batch_is_one_launch(job):
 @on_ranks(2, **DELEGATE)
 def test_the_delegate_gets_the_programs_options(job):
     init(job, pg_options=(options := {"priority": "high"}))
-    assert strict.options_given() == [options]
+    assert strict.backends()[0].given_options == options
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="this PyTorch has no NCCL")
+@on_ranks(
+    2, MUSTER_TORCH_DELEGATE="cpu:nccl-strict", TORCH_NCCL_ASYNC_ERROR_HANDLING="1"
+)
+def test_what_is_particular_to_nccl(job):
+    nccl._connects_when_made = lambda: False  # A CPU cannot be bound.
+    init(job, pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
+    (backend,) = strict.backends()
+    assert backend.given_options.is_high_priority_stream
+    assert backend.environment["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
+
+    x, bits = torch.ones(1), torch.tensor([1 + job.rank])
+    with muster.torch.recoverable():
+        dist.all_reduce(x)
+        dist.all_reduce(bits, dist.ReduceOp.BOR)
+    assert (x.item(), bits.item(), launches(job.rank)) == (2, 3, ["allreduce"])
+
+    strict.kernel_error = RuntimeError()
+    with pytest.raises(muster.Aborted, match="COMM_ERROR"), muster.torch.recoverable():
+        dist.all_reduce(x, async_op=True).get_future().wait()
 
 
 @on_ranks(2, **DELEGATE)
@@ -160,13 +183,12 @@ def test_a_timeout_runs_on_after_the_check_and_blames_who_has_not_launched(job):
     dist.barrier()
     group = dist.new_group(timeout=timedelta(seconds=2))
     if job.rank == 1:
-        strict.before_launch = lambda: job.wait_for("told")
+        strict.before_launch = lambda: strict.await_event("abort", 1)
     with (
         fails(muster.Timeout, [1], "has made the call, but has not launched it"),
         muster.torch.recoverable(),
     ):
         dist.all_reduce(torch.ones(1), group=group)
-    job.post("told")
 
 
 @on_ranks(2, **DELEGATE)
@@ -275,8 +297,10 @@ def test_a_death_between_calls_aborts_and_ends_nobody(job):
         dist.all_reduce(x)
 
 
+@pytest.mark.parametrize("workers", [1, 3])
 @on_ranks(3, **DELEGATE)
-def test_nobody_aborts_before_all_have_heard(job):
+def test_nobody_aborts_before_all_have_heard(job, workers):
+    os.environ["GROUP_RANK"] = str(job.rank % workers)
     init(job)
     if job.rank == 2:
         strict.note("busy")
@@ -288,6 +312,35 @@ def test_nobody_aborts_before_all_have_heard(job):
     strict.await_event("abort", count=3)
     (busy,) = strict.events("busy")
     assert all(when >= busy[2] + 2 for _, _, when in strict.events("abort"))
+
+
+@on_ranks(2, **DELEGATE)
+def test_a_rank_whose_daemon_has_died_gets_the_heartbeat_timeout_to_hear(job):
+    os.environ["GROUP_RANK"] = str(job.rank)
+    init(job)
+    strict.hold()
+    with fails(muster.PeerLost, [1], "worker:1"), muster.torch.recoverable():
+        dist.all_reduce(torch.ones(1))
+        job.post(str(job.rank)), job.wait_for(str(1 - job.rank))
+        if job.rank == 1:
+            strict.note("kills")
+            os.kill(own_daemon(), signal.SIGKILL)
+    strict.await_event("abort", count=2)
+    (kill,) = strict.events("kills")
+    aborts = strict.events("abort")
+    assert all(when >= kill[2] + HEARTBEAT_TIMEOUT for _, _, when in aborts)
+
+
+def fail_in_the_watchdog(job, folder):
+    keep_stderr(job, folder)
+    init(job)
+    delegates.Delegate.prepare_thread = lambda _: 1 / 0
+    time.sleep(60)
+
+
+def test_a_watchdog_that_fails_ends_the_process(tmp_path):
+    ends = run_ranks(fail_in_the_watchdog, 1, DELEGATE, True, folder=str(tmp_path))
+    assert ends == ["exit 1"] and "ZeroDivisionError" in (tmp_path / "0").read_text()
 
 
 def freeze_in_a_call(job, folder):
@@ -410,7 +463,7 @@ def test_ranks_that_share_a_gpu_take_the_host_path(job, gpus):
         ]
         for work in [call(*args) for call, *args in calls[:: 1 if job.rank else -1]]:
             work.wait()
-        strict.note("exchanged")
+        strict.note("exchanged", strict.read(y))
         for _ in range(2):
             dist.all_reduce(x)
     assert strict.read(x) + strict.read(y) == [9, (job.rank - 1) % 3]

@@ -1,16 +1,14 @@
 """The checked path with Gloo as the delegate: real transfers, and real faults."""
 
 import contextlib
-import json
 import os
 import signal
-import subprocess
 import time
 import warnings
 from datetime import timedelta
 
 import pytest
-from replicas import MUSTER, fails
+from replicas import fails
 
 torch = pytest.importorskip("torch")
 
@@ -19,7 +17,7 @@ import torch.distributed as dist  # noqa: E402
 from muster.torch._checked.gloo import Gloo  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
-from torch_ranks import on_ranks, run_ranks  # noqa: E402
+from torch_ranks import on_ranks, own_cluster, own_daemon, run_ranks  # noqa: E402
 
 GLOO = {"MUSTER_TORCH_DELEGATE": "cpu:gloo"}
 
@@ -209,24 +207,10 @@ def test_a_lost_daemon_is_named(job):
     dist.barrier()
     if job.rank == 0:
         job.wait_for("1")
-        os.kill(own_cluster()["workers"][0]["pid"], signal.SIGKILL)
+        os.kill(own_daemon(), signal.SIGKILL)
     job.post(str(job.rank))
     with pytest.raises(muster.PeerLost, match="daemon"):
         dist.recv(torch.ones(1), 1 - job.rank)
-
-
-def clusters():
-    report = subprocess.run([MUSTER, "status", "--json"], capture_output=True)
-    return json.loads(report.stdout)["clusters"]
-
-
-def own_cluster():
-    return next(
-        cluster
-        for cluster in clusters()
-        for worker in cluster["workers"]
-        if os.getpid() in [device["pid"] for device in worker.get("devices", ())]
-    )
 
 
 @on_ranks(2, **GLOO)

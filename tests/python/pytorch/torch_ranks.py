@@ -11,9 +11,11 @@ The ranks are forks of one server, so that none waits for `import torch`.
 import dataclasses
 import importlib
 import inspect
+import json
 import multiprocessing
 import os
 import signal
+import subprocess
 import tempfile
 import time
 import traceback
@@ -22,7 +24,7 @@ from multiprocessing.connection import wait
 
 import pytest
 import torch.distributed as dist
-from replicas import PATIENCE
+from replicas import MUSTER, PATIENCE
 from torch._C import _distributed_c10d
 
 HAS_BACKENDS = "wrapper" not in type(_distributed_c10d.Backend.__init__).__name__
@@ -66,6 +68,26 @@ class Job:
         """Passes, and is killed."""
         self._pipe.send((None, None))
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _own_place():
+    report = subprocess.run([MUSTER, "status", "--json"], capture_output=True)
+    return next(
+        (cluster, worker)
+        for cluster in json.loads(report.stdout)["clusters"]
+        for worker in cluster["workers"]
+        if os.getpid() in [device["pid"] for device in worker.get("devices", ())]
+    )
+
+
+def own_cluster():
+    """As `muster status` has it."""
+    return _own_place()[0]
+
+
+def own_daemon():
+    """Its process id."""
+    return _own_place()[1]["pid"]
 
 
 def _run_rank(module, name, job, environment, arguments):

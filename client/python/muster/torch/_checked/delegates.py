@@ -22,6 +22,7 @@ from muster.torch._membership import Membership
 # The delegate's own timeout must never come before muster's.
 _LATER = timedelta(minutes=1)
 _UNSET = timedelta(milliseconds=-1)
+_FOR_GOOD = 1e9  # Seconds.
 
 # By method: its name in ProcessGroup before 2.13, and the class of its options.
 _METHODS = {
@@ -111,19 +112,23 @@ class Launch:
     def when_ready(self, callback: OnReady) -> None:
         """Calls it with the delegate's error, or else on a stream that may use them."""
 
-        def call(future: Any) -> None:
+        def call_after(step: Callable[[], object]) -> None:
             try:
-                future.value()
+                step()
                 self._mark_stream()
             except Exception as error:
                 callback(error)
             else:
                 callback(None)
 
-        if self._work is None:
-            callback(None)
+        try:
+            future = self._work and self._work.get_future()
+        except RuntimeError:  # It has none, or has failed. A wait tells which.
+            future = None
+        if future is None:
+            call_after(lambda: self.hand_over(_FOR_GOOD))
         else:
-            self._work.get_future().add_done_callback(call)
+            future.add_done_callback(lambda done: call_after(done.value))
 
     def _mark_stream(self) -> None:
         if self.probe is not None and self.probe.event is None:

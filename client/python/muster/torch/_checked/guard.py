@@ -219,8 +219,7 @@ class Guard:
     def poll(self) -> bool:
         """Returns True once, when `respond` must run."""
         if self._abort_deadline and self.clock.now() > self._abort_deadline:
-            self._say_last_words("its delegate has not stopped after an abort")
-            self.checker.exit_once_all_heard()
+            self.end_process("its delegate has not stopped after an abort")
         if self.checker.broken:
             with lock:
                 is_first, self._is_responding = not self._is_responding, True
@@ -259,6 +258,10 @@ class Guard:
         self._all_have_heard.set()
         self._abort_delegates()
         self.has_ended.set()
+
+    def end_process(self, why: str) -> NoReturn:
+        self._say_last_words(why)
+        self.checker.exit_once_all_heard()
 
     def _prepare_thread(self) -> None:
         for delegate in self.delegates:

@@ -1,10 +1,12 @@
 """The one thread that polls the guards of all groups, and recoverable blocks."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 
 from muster._errors import Error
 from muster._group import Group
@@ -46,8 +48,16 @@ class _Watchdog:
             time.sleep(_PERIOD_SECONDS)
             self._clock.tick()
             for guard in self.guards():
-                if guard.poll():
-                    threads.start(guard.respond)
+                if _or_exit(guard, guard.poll):
+                    threads.start(functools.partial(_or_exit, guard, guard.respond))
+
+
+def _or_exit(guard: Guard, step: Callable[[], object]) -> object:
+    """Without its guard, a program would hang or read garbage."""
+    try:
+        return step()
+    except Exception:
+        guard.end_process(f"its watchdog has failed:\n{traceback.format_exc()}")
 
 
 _watchdog = _Watchdog()
