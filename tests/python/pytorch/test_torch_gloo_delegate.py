@@ -80,8 +80,10 @@ def test_results_are_those_of_musters_own_path(is_async, strided):
 def disagreements(odd):
     """Calls in which the rank that is `odd` differs, and what the error says."""
     x, n = torch.ones(3), 2 if odd else 3
-    sent = [1, 1, 1]
+    sent, freed = [1, 1, 1], torch.ones(3)
+    freed.untyped_storage().resize_(0)
     return {
+        "storage has been freed": lambda **k: dist.all_reduce(freed if odd else x, **k),
         "Shape mismatch": lambda **k: dist.all_reduce(torch.ones(n), **k),
         "Dtype mismatch": lambda **k: dist.broadcast(x.int() if odd else x, 0, **k),
         "Reduction mismatch": lambda **k: dist.all_reduce(
@@ -289,3 +291,25 @@ def test_a_bad_setting_is_refused(job, value, text):
     os.environ["MUSTER_TORCH_DELEGATE"] = value or " CPU: Gloo " * job.rank
     with pytest.raises(muster.Error, match=text):
         job.init()
+
+
+@on_ranks(2, **GLOO)
+def test_a_late_launch_keeps_the_callers_modes(job):
+    job.init()
+    weight = nn.Parameter(torch.ones(2))
+    with torch.inference_mode():
+        whole, part = torch.ones(4), torch.zeros(2)
+        if job.rank == 1:
+            job.wait_for("made")
+        works = [
+            dist.all_gather(list(whole.view(2, 2)), part + 3, async_op=True),
+            dist.reduce_scatter_tensor(part, torch.ones(4), async_op=True),
+        ]
+    with torch.no_grad():
+        works.append(
+            dist.all_gather([weight, torch.ones(2)], weight + 1, async_op=True)
+        )
+    job.post("made")
+    for work in works:
+        work.wait()
+    assert whole.tolist() + part.tolist() + weight.tolist() == [3] * 4 + [2] * 4

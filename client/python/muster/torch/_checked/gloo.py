@@ -46,7 +46,8 @@ class _Awaited(Launch):
 class _Outcome(concurrent.futures.Future[None]):
     def take(self, work: Any) -> None:
         try:
-            work.wait()
+            with torch.inference_mode():  # It may write outputs of either kind.
+                work.wait()
         except Exception as error:
             self.set_exception(error)
         else:

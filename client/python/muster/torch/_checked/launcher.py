@@ -6,6 +6,8 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 from muster import _native
 from muster._errors import Error, text_of
 from muster._handle import call_when_done
@@ -130,7 +132,9 @@ class Launcher:
             due = [work for work in self._waiting if work in agreed]
             self._waiting = [work for work in self._waiting if work not in agreed]
             for work in due:
-                work.launch()
+                # Gloo's threads take on the modes of the one that launches.
+                with torch.inference_mode(work.is_for_inference), torch.no_grad():
+                    work.launch()
 
     def _partner_of(self, call: Call) -> dict[str, Any]:
         fields = partner_of(*call)
@@ -147,4 +151,5 @@ class Launcher:
                 raise ValueError(
                     f"the tensors are on both {tensors[0].device} and {tensor.device}"
                 )
+        layouts.check_memory(tensors)
         layouts.check_outputs(written)

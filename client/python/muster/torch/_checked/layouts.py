@@ -30,6 +30,14 @@ def is_plain(tensor: Any) -> bool:
     return bool(tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()))
 
 
+def check_memory(tensors: Tensors) -> None:
+    """A delegate would crash on a freed one. A subclass need have no memory at all."""
+    for tensor in tensors:
+        is_own = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if is_own and tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise ValueError("a tensor's storage has been freed")
+
+
 def check_outputs(written: Tensors) -> None:
     """Refuses those that plainly share memory: by a stride of 0, or as whole runs."""
     if len(written) == 1 and written[0].is_contiguous():

@@ -81,6 +81,7 @@ class CheckedWork(dist.Work):
         self._future_is_done: threading.Event | None = None
         self.tracked = Tracked(guard.clock.now() + timeout.total_seconds())
         self.is_open_batch = False
+        self.is_for_inference = torch.is_inference_mode_enabled()
 
     def add(
         self, check: _native.Check | None, call: Call, tensors: Tensors, copies: Copies
