@@ -35,12 +35,14 @@ after_release = lambda _output: None  # noqa: E731
 kernel_error = None
 
 
-def install(job):
+def init(job, **options):
+    """Registers it, and makes the world."""
     global _log, _rank
     _log, _rank = f"{job.folder}/strict.log", job.rank
     # Under the second name, muster treats it as it does NCCL's.
     for name in ("strict", "nccl-strict"):
         dist.Backend.register_backend(name, Strict, extended_api=True, devices=["cpu"])
+    job.init(**options)
 
 
 def note(event, *details):
@@ -53,6 +55,10 @@ def events(event=None, rank=None):
     with open(_log) as log:
         entries = [json.loads(line) for line in log]
     return [x for x in entries if event in (None, x[1]) and rank in (None, x[0])]
+
+
+def launches(rank):
+    return [name for *_, name in events("launch", rank)]
 
 
 def await_event(event, rank=None, count=1):
