@@ -1,5 +1,6 @@
 """The exceptions, and their way through the C++ SDK."""
 
+import warnings
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -66,6 +67,11 @@ def make_error(code: str, message: bytes, ranks: list[int]) -> Error:
 def text_of(error: BaseException | str) -> str:
     """Its message, in characters that UTF-8 has."""
     return str(error).encode(errors="backslashreplace").decode()
+
+
+def warn(message: str) -> None:
+    """No filter of warnings may hide it, or make it an exception on one rank alone."""
+    warnings.showwarning(RuntimeWarning(message), RuntimeWarning, "muster", 0)
 
 
 def describe(error: BaseException) -> Failure:

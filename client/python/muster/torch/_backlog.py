@@ -1,8 +1,6 @@
 """The calls of a process group whose outcome the program does not know yet."""
 
-import warnings
-
-from muster._errors import PeerLost
+from muster._errors import PeerLost, warn
 from muster.torch._work import Work
 
 
@@ -58,9 +56,7 @@ class Backlog:
             if is_collective or not isinstance(work.error, PeerLost):
                 works.append(work)
         if errors := self._take(works):
-            # No filter of warnings may hide it, or make it an exception.
-            message = f"{_origin_of(errors)} {errors[0]}"
-            warnings.showwarning(RuntimeWarning(message), RuntimeWarning, "muster", 0)
+            warn(f"{_origin_of(errors)} {errors[0]}")
 
     def _take(self, works: list[Work]) -> list[Exception]:
         return [

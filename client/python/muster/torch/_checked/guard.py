@@ -12,12 +12,11 @@ import contextlib
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from muster import _native
-from muster._errors import Error, PeerLost, text_of
+from muster._errors import Error, PeerLost, text_of, warn
 from muster.torch._checked import threads, tracking
 from muster.torch._checked.clock import Clock
 from muster.torch._checked.delegates import Delegate
@@ -372,8 +371,7 @@ class Guard:
         unheard, self._unheard, error = self._unheard, [], self.error()
         # A listener's last receive fails only because the others leave too.
         if any(x.is_collective or not isinstance(error, PeerLost) for x in unheard):
-            message = f"An earlier call that nobody waited for has failed. {error}"
-            warnings.showwarning(RuntimeWarning(message), RuntimeWarning, "muster", 0)
+            warn(f"An earlier call that nobody waited for has failed. {error}")
 
     def _say_last_words(self, why: str) -> None:
         # On a thread of its own, as a pipe may be full or a stream's lock held.

@@ -6,14 +6,13 @@ store, so that a send needs to wait for no call of its receiver's in particular.
 
 import os
 import time
-import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from muster._errors import Timeout
+from muster._errors import Timeout, warn
 from muster.torch._checked.guard import Guard
 
 _POLL_SECONDS = 0.002
@@ -76,9 +75,7 @@ def _tell_once(one: int, other: int) -> None:
     global _has_told
     if not _has_told:
         _has_told = True
-        # No filter of warnings may make it an exception, on this rank alone.
-        message = (
+        warn(
             f"Ranks {one} and {other} share a GPU, which NCCL cannot serve. Tensors "
             "go through host memory instead, which is slower."
         )
-        warnings.showwarning(RuntimeWarning(message), RuntimeWarning, "muster", 0)
