@@ -4,6 +4,13 @@ muster_layer(channel PUBLIC os cluster/discovery cluster/security muster_client_
 muster_layer(launch PUBLIC channel WITHOUT built_daemon.cc)
 muster_layer(memory PUBLIC os collectives/tensor)
 muster_layer(ops PUBLIC memory collectives/kernels muster_client_messages)
+# Its header is all that is used.
+find_path(MUSTER_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+target_include_directories(muster_client_ops SYSTEM PRIVATE ${MUSTER_XXHASH_INCLUDE_DIR})
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set_source_files_properties(ops/xxh3_avx2.cc PROPERTIES
+    COMPILE_OPTIONS -mavx2 SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 muster_layer(session PUBLIC channel ops collectives/agreement collectives/cuda)
 muster_layer(api PUBLIC launch session)
 muster_layer(strategy PUBLIC api)

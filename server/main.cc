@@ -73,6 +73,10 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_flag(
       "--insecure-metrics", flags.metrics.insecure,
       "Let that host be beyond loopback, though metrics are plain HTTP");
+  app.add_option("--dump-dir", flags.dump_dir,
+                 "Write this worker's state there when a call fails, for "
+                 "`muster explain`")
+      ->type_name("DIR");
   app.add_flag("--quiet", flags.quiet, "Log only errors");
   // How the SDK and `muster run` keep hold of the daemons that they start.
   app.add_option("--parent", flags.lifetime.parent)->group("");

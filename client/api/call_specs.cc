@@ -18,7 +18,7 @@ using internal::Leaves;
 template <typename Options>
 CallSpec SpecOfLeaves(const Leaves& leaves, CallForm form,
                       const Options& options) {
-  CallSpec spec = SpecOf(form.kind, options, form.waits);
+  CallSpec spec = SpecOf(form, options);
   spec.inputs = leaves.dense;
   if (leaves.details != nullptr)
     spec.descriptor.MergeFrom(leaves.details->fields);
@@ -39,6 +39,16 @@ void Adapt(absl::StatusOr<std::unique_ptr<Adapter>> adapter, CallSpec& spec) {
 }
 
 }  // namespace
+
+CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves, CallForm form,
+                const CallOptions& options) {
+  CallSpec spec = SpecOfLeaves(leaves, form, options);
+  // An integer does not have the bits of the float that equals it.
+  spec.descriptor.clear_flexible();
+  if (leaves.paths == std::vector<std::string>{"x"}) return spec;
+  for (const std::string& path : leaves.paths) spec.descriptor.add_paths(path);
+  return spec;
+}
 
 CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
                 const GatherOptions& options) {
@@ -99,6 +109,8 @@ CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
   spec.descriptor.set_axis(options.axis);
   spec.descriptor.mutable_splits()->Add(options.splits.begin(),
                                         options.splits.end());
+  spec.descriptor.mutable_receive_splits()->Add(options.receive_splits.begin(),
+                                                options.receive_splits.end());
   return spec;
 }
 

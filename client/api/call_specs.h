@@ -13,11 +13,12 @@ namespace muster::client {
 
 // Takes those of the options that several collectives have.
 template <typename Options>
-CallSpec SpecOf(collectives::Collective collective, const Options& options,
-                bool awaited) {
-  CallSpec spec{
-      .name = options.name, .timeout = options.timeout, .awaited = awaited};
-  spec.descriptor.set_collective(static_cast<v1::Collective>(collective));
+CallSpec SpecOf(internal::CallForm form, const Options& options) {
+  CallSpec spec{.name = options.name,
+                .timeout = options.timeout,
+                .awaited = form.waits,
+                .site = form.site};
+  spec.descriptor.set_collective(static_cast<v1::Collective>(form.kind));
   if constexpr (requires { options.key; }) spec.key = options.key;
   if constexpr (requires { options.out; }) spec.outputs = options.out.tensors();
   if constexpr (requires { options.sizes; }) spec.sizes = options.sizes;
@@ -38,7 +39,10 @@ CallSpec SpecOf(collectives::Collective collective, const Options& options,
   return spec;
 }
 
-// Each is for the collectives that take those options.
+// Each is for the collectives that take those options, and the first for
+// CheckEqual.
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                internal::CallForm form, const CallOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
                 internal::CallForm form, const GatherOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,

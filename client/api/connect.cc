@@ -25,10 +25,11 @@ using Attached = absl::StatusOr<std::shared_ptr<Session>>;
 class Connector {
  public:
   // The options have their defaults filled in. `spent` of the timeout is gone.
-  Connector(ConnectOptions options, DaemonAddress address,
+  Connector(ConnectOptions options, DaemonAddress address, ExtraChecks checks,
             const cluster::Environment& environment, absl::Duration spent)
       : options_(std::move(options)),
         address_(std::move(address)),
+        checks_(checks),
         environment_(environment),
         spent_(spent) {}
 
@@ -96,9 +97,9 @@ class Connector {
           absl::StrCat("Cannot connect to ", options_.address, "."));
     }
     std::shared_ptr<Session> session = Session::Create(
-        std::move(channel), options_.address, *options_.timeout);
+        std::move(channel), options_.address, *options_.timeout, checks_);
     const absl::Status status = session->Attach(
-        options_.device,
+        options_.device, options_.label,
         std::max(*options_.timeout - spent_ - waited(), kRetryPeriod));
     answered_ = session->heard();
     if (!status.ok()) return status;
@@ -107,6 +108,7 @@ class Connector {
 
   const ConnectOptions options_;
   DaemonAddress address_;
+  const ExtraChecks checks_;
   const cluster::Environment& environment_;
   const absl::Duration spent_;
   const absl::Time start_ = cluster::MonotonicNow();
@@ -124,6 +126,8 @@ Attached Connect(const ConnectOptions& given) {
   MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
                           TimeoutOrDefault(options.timeout));
   options.timeout = timeout;
+  MUSTER_ASSIGN_OR_RETURN(const ExtraChecks checks,
+                          ExtraChecks::OfEnvironment());
 
   cluster::Environment environment = cluster::Environment::OfThisProcess();
   environment.Override("MUSTER_TOKEN", options.token);
@@ -148,9 +152,9 @@ Attached Connect(const ConnectOptions& given) {
   }
   MUSTER_ASSIGN_OR_RETURN(DaemonAddress address,
                           DaemonAddress::Parse(options.address));
-  Attached attached =
-      Connector(std::move(options), std::move(address), environment, spent)
-          .Connect();
+  Attached attached = Connector(std::move(options), std::move(address), checks,
+                                environment, spent)
+                          .Connect();
   if (!attached.ok()) return attached;
   (*attached)->Own(std::move(own_cluster));
   if (const std::optional<HostDaemon>& daemon = *host) {

@@ -49,7 +49,8 @@ std::string Group::device() const { return session_->device(); }
 std::optional<Gpu> Group::gpu() const { return session_->gpu(); }
 
 absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
-                                      const SubgroupOptions& options) {
+                                      const SubgroupOptions& options,
+                                      CallSite site) {
   if (subgroup_ != nullptr &&
       (subgroup_->closed || epoch() != session_->position().epoch)) {
     return absl::FailedPreconditionError("The parent group has ended.");
@@ -59,6 +60,9 @@ absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
   if (subgroup_ != nullptr) open.set_group(subgroup_->key);
   open.set_name(
       collectives::Printable(options.name, collectives::kMaxNameBytes));
+  open.set_label(
+      collectives::Printable(options.label, collectives::kMaxNameBytes));
+  open.set_site(client::TextOf(site));
   const int count = size();
   for (const int member : ranks.subspan(0, 2 * static_cast<size_t>(count))) {
     const bool exists = member >= 0 && member < count;
@@ -73,7 +77,8 @@ absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
 }
 
 absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size,
-                                      std::optional<absl::Duration> timeout) {
+                                      std::optional<absl::Duration> timeout,
+                                      CallSite site) {
   if (subgroup_ != nullptr) {
     return absl::FailedPreconditionError(
         "Only the group that connected can assemble others.");
@@ -81,6 +86,7 @@ absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size,
   v1::OpenGroup open;
   open.set_group_key(group_key);
   open.set_group_size(group_size);
+  open.set_site(client::TextOf(site));
   MUSTER_ASSIGN_OR_RETURN(auto opened,
                           session_->Open(nullptr, std::move(open), timeout));
   return Group(session_, std::move(opened));
@@ -96,6 +102,7 @@ AnyFuture Group::Start(const Leaves& leaves, Form form,
                        const Options& options) {
   return Start(client::SpecOf(*this, leaves, form, options));
 }
+template AnyFuture Group::Start(const Leaves&, Form, const CallOptions&);
 template AnyFuture Group::Start(const Leaves&, Form, const GatherOptions&);
 template AnyFuture Group::Start(const Leaves&, Form, const ReduceOptions&);
 template AnyFuture Group::Start(const Leaves&, Form, const BroadcastOptions&);
@@ -104,9 +111,11 @@ template AnyFuture Group::Start(const Leaves&, Form, const SendOptions&);
 template AnyFuture Group::Start(const Leaves&, Form, const RecvOptions&);
 
 absl::StatusOr<std::vector<Tensor>> Group::AllToAllParts(
-    absl::Span<const TensorView> parts, const CallOptions& options) {
+    absl::Span<const TensorView> parts, const CallOptions& options,
+    CallSite site) {
   std::vector<int64_t> lengths;
-  client::CallSpec spec = client::SpecOf(Kind::kAllToAll, options, kWaits);
+  client::CallSpec spec =
+      client::SpecOf({Kind::kAllToAll, kWaits, site}, options);
   spec.inputs = parts;
   spec.sizes = &lengths;
   spec.refusal = client::DescribeParts(parts, size(), spec.descriptor);
@@ -122,24 +131,27 @@ absl::StatusOr<std::vector<Tensor>> Group::AllToAllParts(
   return received;
 }
 
-absl::Status Group::Barrier(const CallOptions& options) {
-  return Start(client::SpecOf(Kind::kBarrier, options, kWaits)).Wait();
+absl::Status Group::Barrier(const CallOptions& options, CallSite site) {
+  return Start(client::SpecOf({Kind::kBarrier, kWaits, site}, options)).Wait();
 }
 
-AnyFuture Group::BarrierAsync(const CallOptions& options) {
-  return Start(client::SpecOf(Kind::kBarrier, options, !kWaits));
+AnyFuture Group::BarrierAsync(const CallOptions& options, CallSite site) {
+  return Start(client::SpecOf({Kind::kBarrier, !kWaits, site}, options));
 }
 
 absl::Status Group::Refuse(const absl::Status& reason,
-                           const CallOptions& options) {
-  client::CallSpec spec = client::SpecOf(Kind::kUnspecified, options, kWaits);
+                           const CallOptions& options, CallSite site) {
+  client::CallSpec spec =
+      client::SpecOf({Kind::kUnspecified, kWaits, site}, options);
   spec.refusal =
       reason.ok() ? absl::InvalidArgumentError("it gave no reason") : reason;
   return Start(std::move(spec)).Wait();
 }
 
-absl::StatusOr<bool> Group::Commit(bool ok, const CallOptions& options) {
-  client::CallSpec spec = client::SpecOf(Kind::kCommit, options, kWaits);
+absl::StatusOr<bool> Group::Commit(bool ok, const CallOptions& options,
+                                   CallSite site) {
+  client::CallSpec spec =
+      client::SpecOf({Kind::kCommit, kWaits, site}, options);
   spec.descriptor.set_vote(ok);
   const AnyFuture vote = Start(std::move(spec));
   MUSTER_RETURN_IF_ERROR(vote.Wait());

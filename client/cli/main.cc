@@ -193,8 +193,10 @@ CLI::App* AddStatus(CLI::App& app, StatusFlags& flags) {
   AddCredentials(*status, flags.security);
   status->add_flag("--json", flags.json, "Print JSON");
   status->add_flag("--watch", flags.watch, "Ask again every second");
+  status->add_flag("--stacks", flags.stacks,
+                   "Show where each rank's program is");
   status->footer(R"(Examples:
-  muster status
+  muster status --stacks
   muster status --cluster cluster.yaml --watch
 
 The default is the cluster of MUSTER_ADDRESS, or else the one that the environment
@@ -217,6 +219,20 @@ CLI::App* AddTrace(CLI::App& app, TraceFlags& flags) {
 
 It finds the daemons as `muster status` does. Open the file at ui.perfetto.dev.)");
   return trace;
+}
+
+CLI::App* AddExplain(CLI::App& app, ExplainFlags& flags) {
+  CLI::App* explain = app.add_subcommand(
+      "explain", "Say what went wrong in a job, from its workers' dumps");
+  explain->add_option("DIR", flags.dir, "The job's MUSTER_DUMP_DIR")
+      ->required();
+  explain->add_flag("--json", flags.json, "Print JSON");
+  explain->footer(R"(Example:
+  MUSTER_DUMP_DIR=logs torchrun --nproc-per-node 3 train.py
+  muster explain logs
+
+For a job on several hosts, copy all their dumps into one folder.)");
+  return explain;
 }
 
 CLI::App* AddResolve(CLI::App& app, ResolveFlags& flags) {
@@ -299,6 +315,7 @@ int Main(int argc, char** argv) {
   BenchFlags bench_flags;
   StatusFlags status_flags;
   TraceFlags trace_flags;
+  ExplainFlags explain_flags;
   ResolveFlags resolve_flags;
   cluster::ClusterFlags doctor_flags;
   CertsFlags certs_flags;
@@ -308,6 +325,7 @@ int Main(int argc, char** argv) {
   const CLI::App* bench = AddBench(app, bench_flags);
   const CLI::App* status = AddStatus(app, status_flags);
   const CLI::App* trace = AddTrace(app, trace_flags);
+  const CLI::App* explain = AddExplain(app, explain_flags);
   const CLI::App* resolve = AddResolve(app, resolve_flags);
   const CLI::App* doctor = AddDoctor(app, doctor_flags);
   const CLI::App* certs = AddCerts(app, certs_flags);
@@ -337,6 +355,7 @@ int Main(int argc, char** argv) {
   if (bench->parsed()) return Bench(bench_flags);
   if (status->parsed()) return ShowStatus(status_flags);
   if (trace->parsed()) return Trace(trace_flags);
+  if (explain->parsed()) return Explain(explain_flags);
   if (resolve->parsed()) return Resolve(resolve_flags);
   if (doctor->parsed()) return Doctor(doctor_flags);
   if (certs->parsed()) return MakeCertificates(certs_flags);

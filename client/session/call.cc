@@ -236,6 +236,7 @@ void Call::Refuse(const absl::Status& reason, v1::Call& request) {
   descriptor.clear_flexible();
   descriptor.clear_note();
   descriptor.clear_constant_paths();
+  descriptor.clear_digests();
   descriptor.mutable_refusal()->set_code(static_cast<int>(reason.code()));
   descriptor.mutable_refusal()->set_message(
       collectives::Printable(reason.message(), collectives::kMaxReasonBytes));

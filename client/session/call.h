@@ -4,6 +4,8 @@
 
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -21,6 +23,7 @@
 #include "client/memory/stand_ins.h"
 #include "client/ops/adapter.h"
 #include "client/session/tensor_route.h"
+#include "muster/call_site.h"
 #include "muster/tensor.h"
 #include "muster/v1/worker.pb.h"
 
@@ -54,11 +57,12 @@ struct NestDetails {
 
 // What a method of Group asks for. It borrows that method's arguments.
 struct CallSpec {
-  // Whether the call has a place in its group's order.
-  bool is_ordered() const {
-    return !key && descriptor.collective() != v1::SEND &&
-           descriptor.collective() != v1::RECV;
+  bool is_point_to_point() const {
+    return descriptor.collective() == v1::SEND ||
+           descriptor.collective() == v1::RECV;
   }
+  // Whether the call has a place in its group's order.
+  bool is_ordered() const { return !key && !is_point_to_point(); }
   absl::Span<const IndexedSlices> sparse() const {
     return adapter ? adapter->sparse() : absl::Span<const IndexedSlices>();
   }
@@ -79,6 +83,7 @@ struct CallSpec {
   absl::Status refusal;
   // Whether the caller will wait for the call straight away.
   bool awaited = false;
+  CallSite site;
 };
 
 class Call {
@@ -147,6 +152,11 @@ class Call {
   Claim claim;
   // Of a check: whether the replica has launched it on its delegate.
   bool launched = false;
+  // Whether its roll call is over, and its tensors move.
+  bool planned = false;
+  CallSite site;
+  pthread_t caller = pthread_self();
+  mutable int waiters = 0;  // Threads.
   absl::Status status;
   std::atomic<bool> done = false;
   std::vector<std::function<void()>> on_done;

@@ -15,13 +15,10 @@ namespace {
 // The error of a call that its daemon may not have stopped working on.
 absl::Status Abandon(Call& call, const absl::Status& error) {
   if (!call.Abandon()) return error;
-  return collectives::Fault(
-      error.code(),
-      absl::StrCat(error.message(),
-                   "\n  The daemon's work on the GPU has not stopped, and may "
-                   "still write to this call's outputs that are from Empty. "
-                   "Do not use them again."),
-      RanksAtFault(error));
+  return collectives::Extended(
+      error,
+      "\n  The daemon's work on the GPU has not stopped, and may still write "
+      "to this call's outputs that are from Empty. Do not use them again.");
 }
 
 }  // namespace
@@ -59,6 +56,7 @@ void CallTable::Send(const std::shared_ptr<Call>& call, v1::Request& request) {
                          ? static_cast<int>(call->subgroup->ranks.size())
                          : position_.size;
   request.mutable_call()->set_id(Add(call));
+  sites_.Describe(call->site, *request.mutable_call());
   call->Send(call->subgroup ? call->subgroup->inline_bytes : inline_bytes_,
              request);
   if (call->launched) Report(*call, CheckEvent::kLaunched);
@@ -110,16 +108,12 @@ void CallTable::Report(Call& check, CheckEvent event) {
   connection_.mutex.AssertHeld();
   check.launched = true;
   if (check.id == 0) return;  // It is held, or was never sent.
+  if (event == CheckEvent::kOverdue) return SendOverdue(check.id);
   v1::Request request;
-  if (event == CheckEvent::kOverdue) {
-    request.mutable_cancel()->set_call(check.id);
-    request.mutable_cancel()->set_overdue(true);
-  } else {
-    v1::Progress& progress = *request.mutable_progress();
-    progress.set_call(check.id);
-    progress.set_group(KeyOf(check.subgroup.get()));
-    progress.set_finished(event == CheckEvent::kFinished);
-  }
+  v1::Progress& progress = *request.mutable_progress();
+  progress.set_call(check.id);
+  progress.set_group(KeyOf(check.subgroup.get()));
+  progress.set_finished(event == CheckEvent::kFinished);
   connection_.Send(request);
 }
 
@@ -129,11 +123,27 @@ void CallTable::ReportOverdue(Claim::Order order) {
   for (const auto& [id, call] : calls_) {
     if (call->order == order) oldest = std::min(oldest, id);
   }
-  if (oldest == UINT64_MAX) return;
+  if (oldest != UINT64_MAX) SendOverdue(oldest);
+}
+
+void CallTable::SendOverdue(uint64_t id) {
   v1::Request request;
-  request.mutable_cancel()->set_call(oldest);
+  request.mutable_cancel()->set_call(id);
   request.mutable_cancel()->set_overdue(true);
   connection_.Send(request);
+}
+
+std::vector<uint64_t> CallTable::Awaited() const {
+  absl::flat_hash_set<Claim::Order> awaited_orders;
+  for (const Call* held : held_) {
+    if (held->waiters > 0) awaited_orders.insert(held->order);
+  }
+  std::vector<uint64_t> ids;
+  for (const auto& [id, call] : calls_) {
+    if (call->waiters > 0 || awaited_orders.contains(call->order))
+      ids.push_back(id);
+  }
+  return ids;
 }
 
 void CallTable::OnReply(const v1::Reply& reply) {
@@ -179,6 +189,7 @@ void CallTable::OnOpened(const v1::GroupOpened& opened) {
 void CallTable::OnPlanned(const v1::Planned& planned) {
   Call* call = FindLive(planned.call());
   if (call == nullptr) return;
+  call->planned = true;
   GiveUpIf(call->Adopt(planned.outcome()), *call);
   if (!call->is_check()) return;
   const auto entry = calls_.extract(planned.call());

@@ -8,12 +8,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "client/session/call.h"
 #include "client/session/connection.h"
+#include "client/session/site_table.h"
 
 namespace muster::client {
 
@@ -65,6 +67,8 @@ class CallTable {
   // Ends those that the daemon had, with the connection's error.
   void OnLost();
 
+  // The ids of those that a thread waits for, itself or through a held call.
+  std::vector<uint64_t> Awaited() const;
   // Whether the daemon has none.
   bool empty() const { return calls_.empty(); }
   // How many have failed for the loss of a peer or of the daemon.
@@ -74,6 +78,8 @@ class CallTable {
   bool holds_any() const { return !held_.empty() || !outdated_.empty(); }
   // Stops counting the call as held, and returns why it cannot be sent, if so.
   absl::Status Admit(const Call& call);
+  void SendOverdue(uint64_t id)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex);
   void OnOpened(const v1::GroupOpened& opened);
   void OnPlanned(const v1::Planned& planned);
   void OnPull(const v1::Pull& pull)
@@ -91,6 +97,7 @@ class CallTable {
   const std::function<void()> on_release_;
   Position position_;
   int64_t inline_bytes_ = 0;
+  SiteTable sites_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;
   absl::flat_hash_set<const Call*> held_;
   absl::flat_hash_set<const Call*> outdated_;

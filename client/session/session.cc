@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/os/fork_guard.h"
@@ -22,21 +23,24 @@ namespace muster::client {
 
 std::shared_ptr<Session> Session::Create(std::unique_ptr<Channel> channel,
                                          std::string address,
-                                         absl::Duration timeout) {
-  return {new Session(std::move(channel), std::move(address), timeout),
+                                         absl::Duration timeout,
+                                         ExtraChecks checks) {
+  return {new Session(std::move(channel), std::move(address), timeout, checks),
           [](Session* session) {
             if (session->CheckProcess().ok()) delete session;
           }};
 }
 
 Session::Session(std::unique_ptr<Channel> channel, std::string address,
-                 absl::Duration timeout)
+                 absl::Duration timeout, ExtraChecks checks)
     : generation_(ForkGeneration()),
       timeout_(timeout),
+      checks_(checks),
       connection_(std::move(channel), std::move(address), *this),
       host_(connection_),
       calls_(connection_, [this] { held_.Recheck(); }),
       watches_(connection_),
+      stack_responder_(connection_, calls_),
       held_(
           [this](CallSpec spec, const std::shared_ptr<Call>& call) {
             spec.refusal.Update(CheckNoCapture(spec));
@@ -62,7 +66,7 @@ absl::Status Session::CheckProcess() const {
 }
 
 absl::Status Session::Attach(const std::string& device,
-                             absl::Duration timeout) {
+                             const std::string& label, absl::Duration timeout) {
   v1::Request request;
   v1::Attach& attach = *request.mutable_attach();
   attach.set_device(collectives::Printable(device, collectives::kMaxNameBytes));
@@ -71,6 +75,8 @@ absl::Status Session::Attach(const std::string& device,
       collectives::Printable(cluster::HostName(), collectives::kMaxNameBytes));
   attach.set_pid(getpid());
   attach.set_pulses(true);
+  attach.set_stacks(true);
+  attach.set_label(collectives::Printable(label, collectives::kMaxNameBytes));
   const MutexLock lock(connection_.mutex);
   absl::Status status = Join(request);
   device_ = joined_.device();
@@ -146,6 +152,7 @@ std::shared_ptr<Call> Session::Start(CallSpec spec) {
     return call;
   }
   call->subgroup = std::move(spec.subgroup);
+  call->site = spec.site;
   if (spec.is_ordered()) {
     call->order = call->subgroup ? Claim::Order{call->subgroup.get()} : this;
   }
@@ -174,6 +181,10 @@ void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   v1::Call& message = *request.mutable_call();
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
   message.set_asynchronous(!awaited);
+  const bool is_collective = !spec.is_point_to_point();
+  if (spec.refusal.ok()) spec.refusal = checks_.Apply(spec);
+  if (spec.refusal.ok() && spec.descriptor.collective() == v1::CHECK_EQUAL)
+    spec.refusal = ReplaceInputsByDigests(spec);
   if (spec.refusal.ok()) spec.refusal = call->Adapt(spec);
   absl::StatusOr<std::unique_ptr<TensorRoute>> route =
       spec.refusal.ok() ? ChooseRoute(host_, gpu_.get(), spec, call->tensors())
@@ -188,22 +199,28 @@ void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   if (!refusal.ok() && route.ok()) (*route)->Release();
   call->SetRoute(refusal.ok() ? *std::move(route)
                               : std::make_unique<HostCall>(host_));
+  stack_responder_.NoteCaller(call->caller, is_collective);
   calls_.Send(call, request);
   if (!awaited) connection_.ReadInBackground();
 }
 
-bool Session::Wait(const Call& call, absl::Duration most) {
+bool Session::Wait(const Call& call, absl::Duration most, Until until) {
   if (call.done || !CheckProcess().ok()) return true;
   const MutexLock lock(connection_.mutex);
   const auto is_done = [&] { return call.done.load(); };
-  if (connection_.AwaitOrInterruption(is_done, most) ==
+  const auto is_far_enough = [&] {
+    return call.done || (until == Until::kAgreed && call.planned);
+  };
+  ++call.waiters;
+  const absl::Cleanup stop_waiting = [&] { --call.waiters; };
+  if (connection_.AwaitOrInterruption(is_far_enough, most) ==
       Connection::WaitEnd::kInterruption) {
     if (!call.done) calls_.Cancel(call);
     connection_.Await(is_done);
   }
   // A held call outlasts the connection by a moment.
   if (!connection_.error().ok()) connection_.AwaitWithoutReading(is_done);
-  return call.done;
+  return is_far_enough();
 }
 
 void Session::WhenDone(Call& call, std::function<void()> notify) {
@@ -346,6 +363,8 @@ void Session::OnReply(const v1::Reply& reply) {
     join_result_ =
         joined.has_error() ? Decode(joined.error()) : absl::OkStatus();
     if (join_result_.ok()) calls_.OnJoined(joined_ = joined);
+  } else if (reply.has_stack_query()) {
+    stack_responder_.OnQuery();
   } else if (reply.has_broken()) {
     watches_.OnBroken(reply.broken());
   } else if (reply.has_all_heard()) {

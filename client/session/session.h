@@ -14,9 +14,11 @@
 #include "absl/time/time.h"
 #include "client/session/call_table.h"
 #include "client/session/connection.h"
+#include "client/session/extra_checks.h"
 #include "client/session/gpu_memory_client.h"
 #include "client/session/held_calls.h"
 #include "client/session/host_memory_client.h"
+#include "client/session/stack_responder.h"
 #include "client/session/watches.h"
 
 namespace muster::client {
@@ -26,9 +28,11 @@ class Session final : private Connection::Handler {
   // `address` is for messages, and `timeout` for whatever is given none.
   static std::shared_ptr<Session> Create(std::unique_ptr<Channel> channel,
                                          std::string address,
-                                         absl::Duration timeout);
+                                         absl::Duration timeout,
+                                         ExtraChecks checks);
 
-  absl::Status Attach(const std::string& device, absl::Duration timeout);
+  absl::Status Attach(const std::string& device, const std::string& label,
+                      absl::Duration timeout);
   // Whether any reply has come, and so a daemon took the channel.
   bool heard();
   // Keeps `daemons` until the session closes.
@@ -39,8 +43,9 @@ class Session final : private Connection::Handler {
   std::optional<Gpu> gpu() const;
 
   std::shared_ptr<Call> Start(CallSpec spec);
-  // Returns whether the call is done.
-  bool Wait(const Call& call, absl::Duration most);
+  // Returns whether the call is done, or else has got as far as was asked.
+  enum class Until : uint8_t { kDone, kAgreed };
+  bool Wait(const Call& call, absl::Duration most, Until until = Until::kDone);
   void Cancel(const Call& call);
   // `notify` runs once the call is done, perhaps under the lock.
   void WhenDone(Call& call, std::function<void()> notify);
@@ -77,7 +82,7 @@ class Session final : private Connection::Handler {
 
  private:
   Session(std::unique_ptr<Channel> channel, std::string address,
-          absl::Duration timeout);
+          absl::Duration timeout, ExtraChecks checks);
   ~Session();
 
   void Submit(CallSpec spec, const std::shared_ptr<Call>& call);
@@ -92,6 +97,7 @@ class Session final : private Connection::Handler {
 
   const uint64_t generation_;
   const absl::Duration timeout_;
+  const ExtraChecks checks_;
   Connection connection_;
   HostMemoryClient host_;
   // These two are constant once it has attached. The second may be null.
@@ -100,6 +106,7 @@ class Session final : private Connection::Handler {
 
   CallTable calls_ ABSL_GUARDED_BY(connection_.mutex);
   Watches watches_ ABSL_GUARDED_BY(connection_.mutex);
+  StackResponder stack_responder_ ABSL_GUARDED_BY(connection_.mutex);
   v1::Joined joined_ ABSL_GUARDED_BY(connection_.mutex);
   absl::Status join_result_ ABSL_GUARDED_BY(connection_.mutex);
   bool joining_ ABSL_GUARDED_BY(connection_.mutex) = false;

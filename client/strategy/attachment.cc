@@ -281,7 +281,7 @@ class Attacher {
         shares_cluster() ? Range(connections.front().size()) : used_;
     absl::Status status = MakeGroups(used_.size(), control, [&](size_t i) {
       return connections[shares_cluster() ? i : used_[i]].Subgroup(
-          ranks, {.name = "strategy"});
+          ranks, {.name = "strategy"}, CallSite());
     });
     if (!status.ok()) return status;
     for (const Group& group : control) {
@@ -300,7 +300,7 @@ class Attacher {
     for (Group& group : attachment_.control) {
       futures.push_back(group.AllGatherAsync(
           TensorView(first).Slice(0, 0, futures.empty() ? 1 : 0),
-          {.name = "pipelines"}));
+          {.name = "pipelines"}, CallSite()));
     }
     MUSTER_ASSIGN_OR_RETURN(const Tensor all, futures.front().Get());
     const absl::Span<const int> firsts = all.values<int>();
@@ -329,7 +329,8 @@ absl::StatusOr<Attachment> Attach(const StrategyOptions& options) {
 }
 
 absl::StatusOr<Group> MakeWorkGroup(Group& control) {
-  return control.Subgroup(Range(control.size()), {.name = "replicas"});
+  return control.Subgroup(Range(control.size()), {.name = "replicas"},
+                          CallSite());
 }
 
 }  // namespace muster::client

@@ -51,10 +51,10 @@ FailureExchange ExchangeFailures(Group& control, const Failure& failure,
   const absl::string_view text =
       error.message().substr(0, collectives::kMaxReasonBytes);
   std::vector<int64_t> lengths;
-  const absl::StatusOr<std::vector<Tensor>> joined =
-      control.AllGather({own, code, TensorView(&follows_loss, {1}), ranks,
-                         TensorView(text.data(), {std::ssize(text)})},
-                        {.name = "the cause of a failure", .sizes = &lengths});
+  const absl::StatusOr<std::vector<Tensor>> joined = control.AllGather(
+      {own, code, TensorView(&follows_loss, {1}), ranks,
+       TensorView(text.data(), {std::ssize(text)})},
+      {.name = "the cause of a failure", .sizes = &lengths}, CallSite());
 
   if (!joined.ok()) {
     // For a peer that is gone, the first error is the one that names its call.

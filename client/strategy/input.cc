@@ -97,10 +97,11 @@ Iterator Iterator::PerPipeline(Strategy& strategy, Dataset replica_batches) {
   return {strategy, std::move(replica_batches), /*sharded=*/false};
 }
 
-absl::StatusOr<std::optional<PerReplica<Batch>>> Iterator::Next() {
+absl::StatusOr<std::optional<PerReplica<Batch>>> Iterator::Next(CallSite site) {
   bool ended = exhausted_;
-  MUSTER_ASSIGN_OR_RETURN(std::vector<Batch> batches,
-                          sharded_ ? NextShards(ended) : NextOfPipeline(ended));
+  MUSTER_ASSIGN_OR_RETURN(
+      std::vector<Batch> batches,
+      sharded_ ? NextShards(ended, site) : NextOfPipeline(ended, site));
   exhausted_ = ended;
   if (batches.empty()) return std::nullopt;
   ++step_;
@@ -121,19 +122,20 @@ Fetched Iterator::Fetch(int64_t index, bool& ended) const {
   return batch;
 }
 
-absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
+absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended,
+                                                        CallSite site) const {
   const Fetched batch = Fetch(step_, ended);
   const int64_t rows = batch.ok() && !ended ? *CountRows(**batch) : 0;
   const std::string name = absl::StrCat("batch ", step_);
   const absl::Status status = threads_->Call([&](ReplicaContext& replica) {
     Group& group = replica.group();
-    if (!batch.ok()) return group.Refuse(batch.status(), {.name = name});
+    if (!batch.ok()) return group.Refuse(batch.status(), {.name = name}, site);
     // The roll call compares the number of rows in the name, and the rest of
     // the shapes in tensors that have none.
-    if (ended) return group.Barrier({.name = "the end of the input"});
+    if (ended) return group.Barrier({.name = "the end of the input"}, site);
     return group
         .Broadcast(RowsOf(**batch, 0, 0), 0,
-                   {.name = absl::StrCat(name, ", of ", rows, " rows")})
+                   {.name = absl::StrCat(name, ", of ", rows, " rows")}, site)
         .status();
   });
   if (!status.ok()) return status;
@@ -150,7 +152,8 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextShards(bool& ended) const {
   return shards;
 }
 
-absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(bool& ended) const {
+absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(
+    bool& ended, CallSite site) const {
   const int count = threads_->local_size();
   std::vector<Fetched> fetched;
   fetched.reserve(count);
@@ -164,11 +167,12 @@ absl::StatusOr<std::vector<Batch>> Iterator::NextOfPipeline(bool& ended) const {
   const absl::Status status = threads_->Call([&](ReplicaContext& replica) {
     Group& group = replica.group();
     const Fetched& own = fetched[replica.local_rank()];
-    if (!own.ok()) return group.Refuse(own.status(), {.name = name});
+    if (!own.ok()) return group.Refuse(own.status(), {.name = name}, site);
     std::vector<int64_t> lengths;
     MUSTER_ASSIGN_OR_RETURN(
         const Tensor outlines,
-        group.AllGather(OutlineOf(*own), {.name = name, .sizes = &lengths}));
+        group.AllGather(OutlineOf(*own), {.name = name, .sizes = &lengths},
+                        site));
     // A replica that has run out copies the first that has not.
     std::erase(lengths, 0);
     absl::StatusOr<Batch> batch =

@@ -103,7 +103,8 @@ absl::StatusOr<std::string> ReplicaThreads::CanonicalDevice(
   return name->Canonical(placement_.worker);
 }
 
-absl::Status ReplicaThreads::Lead(Function function, bool is_run) {
+absl::Status ReplicaThreads::Lead(Function function,
+                                  std::optional<CallSite> run) {
   if (generation_ != ForkGeneration()) {
     return absl::FailedPreconditionError(
         "A strategy belongs to the process that made it, and this is a forked "
@@ -131,11 +132,11 @@ absl::Status ReplicaThreads::Lead(Function function, bool is_run) {
     const int64_t losses = session.losses();
     absl::Status status =
         Attempt(replica.rank(), [&] { return function(replica); });
-    if (status.ok() && is_run) {
-      status = group.Barrier({.name = "the end of Run"});
+    if (status.ok() && run) {
+      status = group.Barrier({.name = "the end of Run"}, *run);
     }
     if (status.ok()) return;
-    const bool ends_run = is_run || outermost;
+    const bool ends_run = run || outermost;
     // Before the closing, which gives the others errors of their own.
     {
       const MutexLock lock(mutex_);
@@ -244,7 +245,8 @@ absl::Status ReplicaThreads::Merge(ReplicaContext& replica,
         "MergeCall needs replica context, on the replica's own thread.");
   }
   // The roll call finds a replica that is in another call, or has ended.
-  MUSTER_RETURN_IF_ERROR(replica.group().Barrier({.name = "MergeCall"}));
+  MUSTER_RETURN_IF_ERROR(
+      replica.group().Barrier({.name = "MergeCall"}, request.site));
   Merger merger = {request};
   Member& member = members_[replica.local_rank()];
   const MutexLock lock(mutex_);

@@ -56,8 +56,10 @@ class ReplicaThreads {
   // These two need cross-replica context. Call is for a function that makes
   // collective calls and returns their error. All replicas get that alike, so
   // it needs no barrier, and inside a merge function it ends no Run.
-  absl::Status Run(Function function) { return Lead(function, true); }
-  absl::Status Call(Function function) { return Lead(function, false); }
+  absl::Status Run(Function function, CallSite site) {
+    return Lead(function, site);
+  }
+  absl::Status Call(Function function) { return Lead(function, std::nullopt); }
 
   // These two need the replica's own thread.
   absl::Status Merge(ReplicaContext& replica,
@@ -94,7 +96,7 @@ class ReplicaThreads {
     Merger* merger = nullptr;
   };
 
-  absl::Status Lead(Function function, bool is_run);
+  absl::Status Lead(Function function, std::optional<CallSite> run);
   absl::Status Recover();
   // Has every member do `task`, and meanwhile runs their merge functions.
   void Dispatch(absl::FunctionRef<void(ReplicaContext&)> task);

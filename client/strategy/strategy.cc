@@ -100,9 +100,9 @@ absl::StatusOr<std::string> Strategy::CanonicalDevice(
 }
 
 absl::Status Strategy::OnReplicas(
-    Scope scope, absl::FunctionRef<absl::Status(ReplicaContext&)> function) {
-  return scope == Scope::kRun ? threads_->Run(function)
-                              : threads_->Call(function);
+    std::optional<CallSite> run,
+    absl::FunctionRef<absl::Status(ReplicaContext&)> function) {
+  return run ? threads_->Run(function, *run) : threads_->Call(function);
 }
 
 absl::Status Strategy::CheckCount(size_t values) const {

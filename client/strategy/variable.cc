@@ -37,13 +37,14 @@ absl::StatusOr<Tensor> OnHost(absl::StatusOr<Tensor> value) {
 // This replica's part of `total`, such that the parts' sum is exactly that.
 // They are equal where rounding allows it, and otherwise rank 0 takes all.
 absl::StatusOr<Tensor> ShareOf(const Tensor& total, Group& group,
-                               const std::string& name) {
+                               const std::string& name, CallSite site) {
   absl::StatusOr<Tensor> share =
       client::IsFloating(total.dtype())
           ? client::Divide(total, group.size())
           : client::Zeros(total.shape(), total.dtype());
-  if (!share.ok()) return group.Refuse(share.status(), {.name = name});
-  MUSTER_ASSIGN_OR_RETURN(Tensor sum, group.AllReduce(*share, {.name = name}));
+  if (!share.ok()) return group.Refuse(share.status(), {.name = name}, site);
+  MUSTER_ASSIGN_OR_RETURN(Tensor sum,
+                          group.AllReduce(*share, {.name = name}, site));
   const int64_t width = SizeOf(total.dtype());
   for (int64_t at = 0; at < total.num_bytes(); at += width) {
     if (std::memcmp(sum.data() + at, total.data() + at, width) == 0) continue;
@@ -76,13 +77,14 @@ class Variable::State {
                           : threads->placement().devices),
         copies_(devices.size()) {}
 
-  absl::Status Initialize(const TensorView& initial) {
+  absl::Status Initialize(const TensorView& initial, CallSite site) {
     return threads->Call([&](ReplicaContext& replica) {
       const auto when = static_cast<size_t>(options.synchronization);
       const auto how = static_cast<size_t>(options.aggregation);
       Group& group = replica.group();
       if (when >= kSynchronizations.size() || how >= kAggregations.size()) {
-        return group.Refuse(Invalid("unknown synchronization or aggregation"));
+        return group.Refuse(Invalid("unknown synchronization or aggregation"),
+                            {}, site);
       }
       const std::string name =
           absl::StrCat("create ", label, ": ", kSynchronizations[when], ", ",
@@ -91,21 +93,21 @@ class Variable::State {
           !client::IsFloating(dtype)) {
         return group.Refuse(
             Invalid("a variable of ", NameOf(dtype), " cannot hold a mean"),
-            {.name = name});
+            {.name = name}, site);
       }
       return Apply(replica, Method::kAssign,
-                   OnHost(group.Broadcast(initial, 0, {.name = name})));
+                   OnHost(group.Broadcast(initial, 0, {.name = name}, site)));
     });
   }
 
-  absl::StatusOr<TensorView> Read() const {
+  absl::StatusOr<TensorView> Read(CallSite site) const {
     if (const ReplicaContext* replica = ReplicaContext::Current();
         replica != nullptr && !threads->Owns(*replica)) {
       return OfAnotherStrategy();
     }
     if (!client::ReplicaThreads::InDeviceScope()) {
       if (mirrored()) return CopyAt(0);
-      return Save();
+      return Save(site);
     }
     MUSTER_ASSIGN_OR_RETURN(const std::string device,
                             threads->CanonicalDevice(""));
@@ -116,18 +118,18 @@ class Variable::State {
                    ", only on ", absl::StrJoin(devices, ", "), ".");
   }
 
-  absl::StatusOr<TensorView> Save() const {
+  absl::StatusOr<TensorView> Save(CallSite site) const {
     const std::string name = "read " + label;
     TensorView value;
     const absl::Status status = threads->Call([&](ReplicaContext& replica) {
       Group& group = replica.group();
       if (absl::Status why = CheckHasValue(); !why.ok()) {
-        return group.Refuse(why, {.name = name});
+        return group.Refuse(why, {.name = name}, site);
       }
       const TensorView own = CopyAt(PlaceOf(replica));
       const absl::StatusOr<Tensor> result =
-          mirrored() ? group.Broadcast(own, 0, {.name = name})
-                     : Aggregate(group, own, name);
+          mirrored() ? group.Broadcast(own, 0, {.name = name}, site)
+                     : Aggregate(group, own, name, site);
       if (result.ok() && replica.local_rank() == 0) value = *result;
       return result.status();
     });
@@ -135,15 +137,15 @@ class Variable::State {
     return value;
   }
 
-  absl::Status Update(Method method, const TensorView& value) {
+  absl::Status Update(Method method, const TensorView& value, CallSite site) {
     ReplicaContext* const current = ReplicaContext::Current();
     if (current == nullptr) {
       return threads->Call([&](ReplicaContext& replica) {
-        return UpdateAcross(replica, method, value);
+        return UpdateAcross(replica, method, value, site);
       });
     }
     if (!threads->Owns(*current)) return OfAnotherStrategy();
-    return UpdateOn(*current, method, value);
+    return UpdateOn(*current, method, value, site);
   }
 
   bool trainable() const { return options.trainable.value_or(mirrored()); }
@@ -208,22 +210,23 @@ class Variable::State {
   }
 
   absl::StatusOr<Tensor> Aggregate(Group& group, const TensorView& value,
-                                   const std::string& name) const {
+                                   const std::string& name,
+                                   CallSite site) const {
     if (options.aggregation == Aggregation::kSum ||
         options.aggregation == Aggregation::kMean) {
       const ReduceOptions reduce = {
           .op = options.aggregation == Aggregation::kSum ? ReduceOp::kSum
                                                          : ReduceOp::kMean,
           .name = name};
-      return central() ? group.Reduce(value, 0, reduce)
-                       : group.AllReduce(value, reduce);
+      return central() ? group.Reduce(value, 0, reduce, site)
+                       : group.AllReduce(value, reduce, site);
     }
-    return group.Broadcast(value, 0, {.name = name});
+    return group.Broadcast(value, 0, {.name = name}, site);
   }
 
   // In replica context.
   absl::Status UpdateOn(ReplicaContext& replica, Method method,
-                        const TensorView& value) {
+                        const TensorView& value, CallSite site) {
     Group& group = replica.group();
     const std::string name = TitleOf(method);
     const bool aggregates = options.aggregation != Aggregation::kNone;
@@ -239,15 +242,17 @@ class Variable::State {
           Invalid("replicas share this variable's one copy, so it needs an "
                   "aggregation, or an update in MergeCall"));
     }
-    if (!status.ok()) return group.Refuse(status, {.name = name});
-    status = Apply(replica, method, OnHost(Aggregate(group, value, name)));
+    if (!status.ok()) return group.Refuse(status, {.name = name}, site);
+    status =
+        Apply(replica, method, OnHost(Aggregate(group, value, name, site)));
     // No replica may read the one copy before rank 0 has replaced it.
-    return status.ok() && central() ? group.Barrier({.name = name}) : status;
+    return status.ok() && central() ? group.Barrier({.name = name}, site)
+                                    : status;
   }
 
   // One replica's part of an update in cross-replica context.
   absl::Status UpdateAcross(ReplicaContext& replica, Method method,
-                            const TensorView& value) {
+                            const TensorView& value, CallSite site) {
     Group& group = replica.group();
     const std::string name = TitleOf(method);
     const bool summed = !mirrored() && options.aggregation == Aggregation::kSum;
@@ -258,10 +263,10 @@ class Variable::State {
           Invalid("a sync-on-read sum can only be assigned in cross-replica "
                   "context; add to it inside Run"));
     }
-    if (!status.ok()) return group.Refuse(status, {.name = name});
+    if (!status.ok()) return group.Refuse(status, {.name = name}, site);
     absl::StatusOr<Tensor> agreed =
-        OnHost(group.Broadcast(value, 0, {.name = name}));
-    if (agreed.ok() && summed) agreed = ShareOf(*agreed, group, name);
+        OnHost(group.Broadcast(value, 0, {.name = name}, site));
+    if (agreed.ok() && summed) agreed = ShareOf(*agreed, group, name, site);
     return Apply(replica, method, agreed);
   }
 
@@ -299,9 +304,10 @@ class Variable::State {
 
 absl::StatusOr<Variable> Variable::Create(Strategy& strategy,
                                           const TensorView& initial,
-                                          const VariableOptions& options) {
+                                          const VariableOptions& options,
+                                          CallSite site) {
   auto state = std::make_shared<State>(strategy.threads_, initial, options);
-  MUSTER_RETURN_IF_ERROR(state->Initialize(initial));
+  MUSTER_RETURN_IF_ERROR(state->Initialize(initial, site));
   strategy.threads_->CountVariable();
   return Variable(std::move(state));
 }
@@ -323,19 +329,23 @@ const std::vector<std::string>& Variable::devices() const {
   return state_->devices;
 }
 
-absl::StatusOr<TensorView> Variable::Read() const { return state_->Read(); }
-absl::StatusOr<TensorView> Variable::Save() const { return state_->Save(); }
-
-absl::Status Variable::Assign(const TensorView& value) {
-  return state_->Update(Method::kAssign, value);
+absl::StatusOr<TensorView> Variable::Read(CallSite site) const {
+  return state_->Read(site);
+}
+absl::StatusOr<TensorView> Variable::Save(CallSite site) const {
+  return state_->Save(site);
 }
 
-absl::Status Variable::AssignAdd(const TensorView& value) {
-  return state_->Update(Method::kAdd, value);
+absl::Status Variable::Assign(const TensorView& value, CallSite site) {
+  return state_->Update(Method::kAssign, value, site);
 }
 
-absl::Status Variable::AssignSub(const TensorView& value) {
-  return state_->Update(Method::kSubtract, value);
+absl::Status Variable::AssignAdd(const TensorView& value, CallSite site) {
+  return state_->Update(Method::kAdd, value, site);
+}
+
+absl::Status Variable::AssignSub(const TensorView& value, CallSite site) {
+  return state_->Update(Method::kSubtract, value, site);
 }
 
 }  // namespace muster

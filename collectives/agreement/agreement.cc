@@ -1,6 +1,7 @@
 #include "collectives/agreement/agreement.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -8,6 +9,7 @@
 #include "collectives/agreement/flexible_inputs.h"
 #include "collectives/agreement/mismatch.h"
 #include "collectives/agreement/outcome.h"
+#include "collectives/agreement/requested_checks.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/status_macros.h"
 
@@ -37,9 +39,9 @@ absl::Status CheckArguments(const GroupView& view, const Instance& instance,
                                                      : "Bad argument";
   const Descriptor& titled =
       sound != nullptr ? *sound : *table[findings[0].rank];
-  return ErrorWithFindings(
+  return ErrorWithSites(
       code, absl::StrCat(what, " in ", Title(view, titled, instance), "."),
-      view, findings);
+      view, table, std::move(findings));
 }
 
 bool HasFlexibleInputs(const Table& table) {
@@ -80,33 +82,38 @@ std::string CompareOutputs(const Descriptor& descriptor, const Specs& result) {
 }
 
 absl::Status ReportOutputs(const GroupView& view, const Descriptor& descriptor,
-                           const Instance& instance,
-                           const std::vector<Finding>& findings) {
-  return ErrorWithFindings(absl::StatusCode::kInvalidArgument,
-                           absl::StrCat("Output mismatch in ",
-                                        Title(view, descriptor, instance), "."),
-                           view, findings);
+                           const Instance& instance, const Table& table,
+                           std::vector<Finding> findings) {
+  return ErrorWithSites(absl::StatusCode::kInvalidArgument,
+                        absl::StrCat("Output mismatch in ",
+                                     Title(view, descriptor, instance), "."),
+                        view, table, std::move(findings));
 }
 
+// Either rank of a pair may be the one that is wrong.
 absl::Status CheckReceiveSplits(const GroupView& view, const Instance& instance,
                                 const Table& table,
                                 const Agreement& agreement) {
-  std::vector<Finding> findings;
+  std::map<int, std::string> texts;  // By rank, of its first such pair.
   for (int rank = 0; rank < view.size(); ++rank) {
     const std::vector<int64_t>& expected = table[rank]->receive_splits;
     const auto [wanted, sent] = std::mismatch(
         expected.begin(), expected.end(), agreement.For(rank).lengths.begin());
     if (wanted == expected.end()) continue;
-    findings.push_back(
-        {rank, true,
-         absl::StrCat("expects a length of ", *wanted, " from rank ",
-                      wanted - expected.begin(), ", which sends ", *sent)});
+    const auto sender = static_cast<int>(wanted - expected.begin());
+    texts[rank] = absl::StrCat("expects a length of ", *wanted, " from rank ",
+                               sender, ", which sends ", *sent);
+    texts.try_emplace(
+        sender, absl::StrCat("sends a length of ", *sent, " to rank ", rank));
   }
-  if (findings.empty()) return absl::OkStatus();
-  return ErrorWithFindings(
+  if (texts.empty()) return absl::OkStatus();
+  std::vector<Finding> findings;
+  findings.reserve(texts.size());
+  for (const auto& [rank, text] : texts) findings.push_back({rank, true, text});
+  return ErrorWithSites(
       absl::StatusCode::kInvalidArgument,
       absl::StrCat("Split mismatch in ", Title(view, *table[0], instance), "."),
-      view, findings);
+      view, table, std::move(findings));
 }
 
 absl::Status CheckOutputs(const GroupView& view, const Instance& instance,
@@ -129,7 +136,8 @@ absl::Status CheckOutputs(const GroupView& view, const Instance& instance,
     if (!text.empty()) findings.push_back({rank, true, std::move(text)});
   }
   return findings.empty() ? absl::OkStatus()
-                          : ReportOutputs(view, *table[0], instance, findings);
+                          : ReportOutputs(view, *table[0], instance, table,
+                                          std::move(findings));
 }
 
 bool AreSmall(const GroupView& view, const Table& table) {
@@ -162,6 +170,8 @@ absl::StatusOr<Agreement> AgreeAsGiven(const GroupView& view,
       return ExplainMismatch(view, instance, table);
     }
   }
+  MUSTER_RETURN_IF_ERROR(CompareSites(view, instance, table));
+  MUSTER_RETURN_IF_ERROR(CompareDigests(view, instance, table));
   const Path path = ChoosePath(view, table, is_inline);
   // Whether small inputs went inline depends on what else was in flight, and a
   // result must not.
@@ -178,10 +188,10 @@ absl::StatusOr<Agreement> AgreeAdapted(const GroupView& view,
                                        const Table& given, bool is_inline) {
   auto [table, objections] = AdaptInputs(given);
   if (!objections.empty()) {
-    return ErrorWithFindings(
+    return ErrorWithSites(
         absl::StatusCode::kInvalidArgument,
         absl::StrCat("Bad argument in ", Title(view, *given[0], instance), "."),
-        view, objections);
+        view, given, std::move(objections));
   }
   // An input may have grown past a limit.
   MUSTER_RETURN_IF_ERROR(CheckArguments(view, instance, table));
@@ -214,7 +224,11 @@ absl::StatusOr<Outcome> AgreeSendAsGiven(const GroupView& view,
     std::string text =
         CompareOutputs(*table[rank], rank == to ? send.inputs : Specs());
     if (text.empty()) continue;
-    return ReportOutputs(view, send, {}, {{rank, true, std::move(text)}});
+    std::vector<Finding> findings = {
+        {rank, true, std::move(text)},
+        {from + to - rank, false, rank == to ? "sends it" : "receives it"}};
+    std::ranges::sort(findings, {}, &Finding::rank);
+    return ReportOutputs(view, send, {}, table, std::move(findings));
   }
   return Outcome{.outputs = send.inputs, .source = from};
 }

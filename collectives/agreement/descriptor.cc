@@ -16,7 +16,7 @@ namespace muster::collectives {
 namespace {
 
 // Indexed by Collective.
-constexpr std::array<Traits, 14> kTraits = {{
+constexpr std::array<Traits, 15> kTraits = {{
     {.name = "call"},
     {.name = "barrier"},
     {.name = "commit"},
@@ -31,6 +31,7 @@ constexpr std::array<Traits, 14> kTraits = {{
     {.name = "send", .point_to_point = true},
     {.name = "recv", .point_to_point = true},
     {.name = "the creation"},
+    {.name = "check_equal", .compares = true},
 }};
 
 absl::Status PastLimit(absl::string_view what, int64_t value, int64_t limit) {
@@ -206,6 +207,13 @@ absl::Status Validate(const Descriptor& descriptor) {
       !descriptor.inputs.empty()) {
     return Invalid(traits.name, " takes no tensors");
   }
+  if (traits.compares &&
+      (descriptor.digests.size() != descriptor.inputs.size() ||
+       descriptor.on_gpu || !descriptor.flexible.empty())) {
+    return Invalid(traits.name,
+                   " takes a digest for each input, and none that is flexible "
+                   "or on_gpu");
+  }
   absl::Status status = ValidateSizes(descriptor.inputs);
   status.Update(ValidateSizes(descriptor.outputs));
   if (descriptor.check_only) status.Update(ValidateCheck(descriptor));
@@ -273,7 +281,8 @@ Descriptor Refusing(const Descriptor& descriptor, const absl::Status& reason) {
           .root = descriptor.root,
           .tag = descriptor.tag,
           .check_only = descriptor.check_only,
-          .launched_early = descriptor.launched_early};
+          .launched_early = descriptor.launched_early,
+          .site = descriptor.site};
 }
 
 int64_t BytesOf(absl::Span<const TensorSpec> specs) {
@@ -288,7 +297,8 @@ int AxisOf(const Descriptor& descriptor, const TensorSpec& input) {
 }
 
 int64_t InputBytesOf(const Descriptor& descriptor) {
-  return descriptor.shape_only || descriptor.check_only
+  return descriptor.shape_only || descriptor.check_only ||
+                 descriptor.traits().compares
              ? 0
              : BytesOf(descriptor.inputs);
 }
@@ -332,9 +342,10 @@ int64_t FootprintOf(const Descriptor& descriptor) {
   size_t bytes = sizeof(Descriptor) + descriptor.name.size() +
                  descriptor.refusal.message().size() +
                  descriptor.structure.size() + descriptor.note.size() +
+                 descriptor.site.text().size() +
                  descriptor.flexible.size() * sizeof(FlexibleInput) +
                  (descriptor.splits.size() + descriptor.receive_splits.size() +
-                  descriptor.dense_rows.size()) *
+                  descriptor.dense_rows.size() + descriptor.digests.size()) *
                      sizeof(int64_t);
   for (const auto* paths : {&descriptor.paths, &descriptor.constant_paths}) {
     for (const std::string& path : *paths)
@@ -369,6 +380,11 @@ std::string Title(const Descriptor& descriptor, const Instance& instance) {
   if (traits.has_axis())
     absl::StrAppend(&title, " (axis ", descriptor.axis, ")");
   return title;
+}
+
+std::string TitleAndSite(const Descriptor& descriptor,
+                         const Instance& instance) {
+  return Title(descriptor, instance) + descriptor.site.At();
 }
 
 }  // namespace muster::collectives

@@ -14,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "collectives/base/site.h"
 #include "collectives/tensor/shape.h"
 #include "muster/collective.h"
 #include "muster/dtype.h"
@@ -45,6 +46,8 @@ struct Traits {
   bool to_root = false;
   // Concerns the replica and the root alone, and matches by `tag`.
   bool point_to_point = false;
+  // Compares the inputs by their `digests`, and takes none of their bytes.
+  bool compares = false;
 
   bool has_axis() const { return joins || cuts; }
   bool has_root() const { return from_root || to_root || point_to_point; }
@@ -113,6 +116,10 @@ struct Descriptor {
   bool launched_early = false;
   // Of an all-to-all: the length that it expects from each rank, if it says.
   std::vector<int64_t> receive_splits;
+  Site site;
+  // Whether the replica wants all to make the call at one site.
+  bool same_site = false;
+  std::vector<uint64_t> digests;  // By input.
 
   size_t num_dense() const { return inputs.size() - 2 * dense_rows.size(); }
   const Traits& traits() const { return TraitsOf(collective); }
@@ -165,5 +172,8 @@ struct Instance {
 
 // `all_gather #41 "logits" (axis 0)`, or `all_reduce with key 7`.
 std::string Title(const Descriptor& descriptor, const Instance& instance);
+// The same, and then " at train.py:26".
+std::string TitleAndSite(const Descriptor& descriptor,
+                         const Instance& instance);
 
 }  // namespace muster::collectives

@@ -242,21 +242,20 @@ class Differences {
   size_t structure_from_ = std::string::npos;
 };
 
-// The lowest rank of the largest set of matching descriptors.
-int FindMajority(const Table& table) {
+}  // namespace
+
+int FindMajority(const Table& table, absl::FunctionRef<bool(D, D)> are_alike) {
   std::vector<int> votes(table.size());
   for (const auto& descriptor : table) {
     if (descriptor == nullptr) continue;
     size_t first = 0;
-    while (table[first] == nullptr || !Matches(*table[first], *descriptor))
+    while (table[first] == nullptr || !are_alike(*table[first], *descriptor))
       ++first;
     ++votes[first];
   }
   return static_cast<int>(std::max_element(votes.begin(), votes.end()) -
                           votes.begin());
 }
-
-}  // namespace
 
 bool Matches(const Descriptor& a, const Descriptor& b) {
   if (&a == &b) return true;
@@ -267,7 +266,7 @@ bool Matches(const Descriptor& a, const Descriptor& b) {
 
 absl::Status ExplainMismatch(const GroupView& view, const Instance& instance,
                              const Table& table) {
-  const Descriptor& majority = *table[FindMajority(table)];
+  const Descriptor& majority = *table[FindMajority(table, Matches)];
   Differences differences(majority);
   for (const auto& descriptor : table) {
     if (descriptor != nullptr) differences.Add(*descriptor);
@@ -279,26 +278,41 @@ absl::Status ExplainMismatch(const GroupView& view, const Instance& instance,
                         .at_fault = !Matches(majority, *table[rank]),
                         .text = differences.Show(*table[rank])});
   }
-  return ErrorWithFindings(
-      absl::StatusCode::kInvalidArgument,
-      absl::StrCat(differences.title(), " mismatch in ",
-                   Title(view, majority, instance), ": ",
-                   differences.subjects(), " must be equal."),
-      view, findings);
+  return ErrorWithSites(absl::StatusCode::kInvalidArgument,
+                        absl::StrCat(differences.title(), " mismatch in ",
+                                     Title(view, majority, instance), ": ",
+                                     differences.subjects(), " must be equal."),
+                        view, table, std::move(findings));
 }
 
-absl::Status ErrorWithFindings(absl::StatusCode code,
-                               absl::string_view headline,
-                               const GroupView& view,
-                               const std::vector<Finding>& findings) {
+absl::Status ErrorWithSites(absl::StatusCode code, absl::string_view headline,
+                            const GroupView& view, const Table& table,
+                            std::vector<Finding> findings) {
+  const Site& first = table[findings.front().rank]->site;
+  const auto is_there = [&](const Finding& finding) {
+    return table[finding.rank]->site == first;
+  };
+  if (first.known() && findings.size() > 1 &&
+      std::all_of(findings.begin(), findings.end(), is_there)) {
+    return Extended(ErrorWithFindings(code, headline, view, findings),
+                    "\n  All are" + first.At());
+  }
+  for (Finding& finding : findings) {
+    const Site& site = table[finding.rank]->site;
+    if (site.known()) absl::StrAppend(&finding.text, ",", site.At());
+  }
+  return ErrorWithFindings(code, headline, view, findings);
+}
+
+std::string ListFindings(const GroupView& view,
+                         const std::vector<Finding>& findings,
+                         absl::string_view prefix) {
   struct Line {
     const Finding* finding;
     std::vector<int> ranks;
   };
   std::vector<Line> lines;
-  std::vector<int> at_fault;
   for (const Finding& finding : findings) {
-    if (finding.at_fault) at_fault.push_back(finding.rank);
     auto line = std::find_if(lines.begin(), lines.end(), [&](const Line& seen) {
       return seen.finding->at_fault == finding.at_fault &&
              seen.finding->text == finding.text;
@@ -312,19 +326,31 @@ absl::Status ErrorWithFindings(absl::StatusCode code,
   constexpr int kMostLines = 8;
   std::array<int, 2> shown = {};
   size_t left_out = 0;
-  std::string message(headline);
+  std::string message;
   for (const Line& line : lines) {
     if (++shown[line.finding->at_fault ? 1 : 0] > kMostLines) {
       left_out += line.ranks.size();
       continue;
     }
-    absl::StrAppend(&message, "\n  ",
+    absl::StrAppend(&message, "\n  ", prefix,
                     line.finding->at_fault ? view.Describe(line.ranks)
                                            : FormatRanks(line.ranks),
                     ": ", line.finding->text);
   }
   if (left_out > 0) absl::StrAppend(&message, "\n  and ", left_out, " more");
-  return Fault(code, message, at_fault);
+  return message;
+}
+
+absl::Status ErrorWithFindings(absl::StatusCode code,
+                               absl::string_view headline,
+                               const GroupView& view,
+                               const std::vector<Finding>& findings) {
+  std::vector<int> at_fault;
+  for (const Finding& finding : findings) {
+    if (finding.at_fault) at_fault.push_back(finding.rank);
+  }
+  return Fault(code, absl::StrCat(headline, ListFindings(view, findings)),
+               at_fault);
 }
 
 std::string Title(const GroupView& view, const Descriptor& descriptor,

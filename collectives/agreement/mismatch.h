@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "collectives/agreement/descriptor.h"
@@ -29,12 +30,28 @@ struct Finding {
   std::string text;
 };
 
-// The headline, then a line for each set of ranks with the same finding. The
-// findings come in rank order.
+// A line for each set of ranks with the same finding, each after a newline and
+// starting with `prefix`. The findings come in rank order.
+std::string ListFindings(const GroupView& view,
+                         const std::vector<Finding>& findings,
+                         absl::string_view prefix = "");
+
+// The headline, and then those lines.
 absl::Status ErrorWithFindings(absl::StatusCode code,
                                absl::string_view headline,
                                const GroupView& view,
                                const std::vector<Finding>& findings);
+
+// The same, and it says where each rank has made the call of the table.
+absl::Status ErrorWithSites(absl::StatusCode code, absl::string_view headline,
+                            const GroupView& view, const Table& table,
+                            std::vector<Finding> findings);
+
+// The lowest rank of the largest set whose descriptors are alike. It passes
+// over those that are null.
+int FindMajority(
+    const Table& table,
+    absl::FunctionRef<bool(const Descriptor&, const Descriptor&)> are_alike);
 
 // `all_gather #41 (axis 0) of group "world"`.
 std::string Title(const GroupView& view, const Descriptor& descriptor,

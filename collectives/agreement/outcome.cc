@@ -96,6 +96,7 @@ absl::InlinedVector<Outcome, 1> OutcomesOf(const Table& table, Path path) {
   const Traits& traits = table[0]->traits();
   const Descriptor& lead = *table[traits.from_root ? table[0]->root : 0];
   if (traits.cuts) return Cut(table, lead);
+  if (traits.compares) return {Outcome()};
 
   absl::InlinedVector<Outcome, 1> outcomes(traits.to_root ? table.size() : 1);
   Outcome& outcome = outcomes[traits.to_root ? lead.root : 0];

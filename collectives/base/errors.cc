@@ -36,6 +36,11 @@ absl::Status Fault(absl::StatusCode code, absl::string_view message,
   return status;
 }
 
+absl::Status Extended(const absl::Status& error, absl::string_view more) {
+  return Fault(error.code(), absl::StrCat(error.message(), more),
+               RanksAtFault(error));
+}
+
 absl::Status FaultFromWire(int code, absl::string_view message,
                            absl::Span<const int> ranks) {
   const bool known =

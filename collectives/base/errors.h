@@ -14,7 +14,16 @@ namespace muster::collectives {
 absl::Status Fault(absl::StatusCode code, absl::string_view message,
                    absl::Span<const int> ranks);
 
-// The same from a number that may be no error's code, and is then UNKNOWN.
+// The error with more text, and with its code and its ranks.
+absl::Status Extended(const absl::Status& error, absl::string_view more);
+
+// Whether an error with this code leaves its group usable.
+inline bool IsRefusal(const absl::Status& error) {
+  return absl::IsInvalidArgument(error) || absl::IsUnimplemented(error) ||
+         absl::IsResourceExhausted(error);
+}
+
+// Fault, from a number that may be no error's code, and is then UNKNOWN.
 absl::Status FaultFromWire(int code, absl::string_view message,
                            absl::Span<const int> ranks);
 

@@ -24,6 +24,8 @@ inline constexpr int64_t kMaxBytesInFlight = int64_t{128} << 20;
 inline constexpr int kMaxSubgroups = 4096;
 inline constexpr int kMaxSubgroupKinds = 1 << 20;
 inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
+// How many sites a session can have numbers for at once.
+inline constexpr int kMaxSiteIds = 4096;
 // Longer reasons given by a replica are cut to this.
 inline constexpr int kMaxReasonBytes = 4096;
 

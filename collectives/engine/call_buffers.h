@@ -65,6 +65,8 @@ class CallBuffers {
   // Whether the replica wants the call to time out now, as a later one that it
   // holds back until this one ends has run out of time, or its delegate has.
   virtual bool Overdue() const { return false; }
+  // Whether the program waits for the call, as far as it has said.
+  virtual bool Awaited() const { return true; }
   // Of a check: how far the replica has said that its delegate is.
   virtual Progress progress() const { return Progress::kNone; }
   // Frames on their way to peers may still borrow what it has handed out.

@@ -17,6 +17,7 @@
 #include "collectives/agreement/group_view.h"
 #include "collectives/base/bytes.h"
 #include "collectives/base/ids.h"
+#include "collectives/engine/stall_report.h"
 
 namespace muster::collectives {
 
@@ -134,31 +135,6 @@ struct Heard {};
 struct Refusal {
   absl::Status error;
   int64_t parent_calls = 0;  // As in Attempts::Failure.
-};
-
-// Asks which of the receiver's replicas hold up a call.
-struct StallQuery {
-  int64_t id = 0;
-  Instance instance;
-};
-
-struct StallReport {
-  struct StalledRank {
-    WorldRank rank{};
-    // Whether it has yet to make the call, or else has stopped moving tensors.
-    bool absent = false;
-    std::string text;
-    // Whether it is held up itself, perhaps by the one at fault: it waits in a
-    // transfer, a Send, a Recv or another group, or has been told an error.
-    bool waits = false;
-    std::vector<int> waits_for;  // World ranks, as far as they are known.
-  };
-
-  int64_t id = 0;
-  std::vector<StalledRank> stalled_ranks;
-  // None of the sender's replicas has made the subgroup, so all are absent.
-  // The stalled ranks then say what any of its replicas does instead.
-  bool no_such_group = false;
 };
 
 // Each link has its own, so that one that stalls alone is noticed.

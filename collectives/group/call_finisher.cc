@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <memory>
 
-#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 
 namespace muster::collectives {
@@ -46,6 +45,10 @@ void CallFinisher::Fail(Call& call, const absl::Status& error, absl::Time now) {
       call.table.begin(), call.table.end(),
       [](const auto& each) { return each != nullptr && each->launched_early; });
   const absl::Status told = launched ? NoteLaunchError(error) : error;
+  if (std::any_of(call.participants.begin(), call.participants.end(),
+                  [](const auto& each) { return each.buffers != nullptr; })) {
+    recorder_.NoteFailure(view_, told, launched || !IsRefusal(error));
+  }
   for (int local = 0; local < view_.local().ranks; ++local) {
     End(call, local, error.code(), now, [&](int rank, CallBuffers& buffers) {
       buffers.Fail(NoteError(rank, call.table[rank]->collective,
@@ -57,26 +60,22 @@ void CallFinisher::Fail(Call& call, const absl::Status& error, absl::Time now) {
 void CallFinisher::TurnAway(int rank, const Submission& submission,
                             const absl::Status& error, absl::Time now) {
   const Descriptor& descriptor = submission.descriptor;
-  submission.TurnAway(NoteError(
-      rank, descriptor.collective, submission.asynchronous,
-      descriptor.launched_early ? NoteLaunchError(error) : error, now));
+  const absl::Status told =
+      descriptor.launched_early ? NoteLaunchError(error) : error;
+  if (!broken_) recorder_.NoteFailure(view_, told, !IsRefusal(error));
+  submission.TurnAway(NoteError(rank, descriptor.collective,
+                                submission.asynchronous, told, now));
 }
 
 absl::Status CallFinisher::NoteLaunchError(const absl::Status& error) {
   if (broken_) return error;
-  // Only these would otherwise leave the group usable.
-  const bool is_refusal = absl::IsInvalidArgument(error) ||
-                          absl::IsUnimplemented(error) ||
-                          absl::IsResourceExhausted(error);
   launch_error_.Update(
-      is_refusal ? Fault(error.code(),
-                         absl::StrCat(error.message(),
-                                      "\n  The call was launched without a "
-                                      "wait for its roll call, so the group "
-                                      "is broken."),
-                         RanksAtFault(error))
-                 : error);
-  return is_refusal ? launch_error_ : error;
+      IsRefusal(error)
+          ? Extended(error,
+                     "\n  The call was launched without a wait for its roll "
+                     "call, so the group is broken.")
+          : error);
+  return IsRefusal(error) ? launch_error_ : error;
 }
 
 void CallFinisher::End(Call& call, int local, absl::StatusCode code,
@@ -90,7 +89,8 @@ void CallFinisher::End(Call& call, int local, absl::StatusCode code,
                     CallSummary(descriptor, call.instance),
                     call.participants[local].arrived, now, code, call.engine,
                     descriptor.shape_only ? 0 : BytesOf(descriptor.inputs),
-                    view_.key, call.instance, call.agreed});
+                    view_.key, call.instance, call.agreed, view_.ToWorld(rank),
+                    InputsSummary(descriptor.inputs)});
 }
 
 absl::Status CallFinisher::NoteError(int rank, Collective collective,

@@ -1,8 +1,9 @@
-// What local replicas did lately, for errors, metrics, `muster status` and
-// `muster trace`. Thread-compatible.
+// What local replicas did lately, for errors, dumps, metrics, `muster status`
+// and `muster trace`. Thread-compatible.
 
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -14,39 +15,22 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "collectives/agreement/descriptor.h"
+#include "collectives/agreement/first_cause.h"
 #include "collectives/base/ids.h"
+#include "collectives/group/call_summary.h"
 
 namespace muster::collectives {
 
-// As much of a call as its title needs.
-class CallSummary {
- public:
-  CallSummary() = default;
-  CallSummary(const Descriptor& descriptor, const Instance& instance)
-      : collective_(descriptor.collective),
-        axis_(descriptor.axis),
-        root_(descriptor.root),
-        tag_(descriptor.tag),
-        name_(descriptor.name),
-        instance_(instance) {}
+// The first few of a call's inputs.
+struct InputsSummary {
+  InputsSummary() = default;
+  explicit InputsSummary(const Specs& inputs)
+      : first(inputs.begin(),
+              inputs.begin() + std::min<size_t>(inputs.size(), 4)),
+        count(static_cast<int>(inputs.size())) {}
 
-  Collective collective() const { return collective_; }
-  std::string ToString() const {
-    return Title({.collective = collective_,
-                  .axis = axis_,
-                  .name = name_,
-                  .root = root_,
-                  .tag = tag_},
-                 instance_);
-  }
-
- private:
-  Collective collective_ = Collective::kUnspecified;
-  int axis_ = 0;
-  int root_ = 0;
-  int64_t tag_ = 0;
-  std::string name_;
-  Instance instance_;
+  Specs first;
+  int count = 0;
 };
 
 // The calls that ended last on a worker, in whichever epoch.
@@ -66,6 +50,8 @@ class FlightRecorder {
     Instance instance;
     // When its roll call ended, if an engine took it.
     absl::Time agreed;
+    WorldRank world_rank{};
+    InputsSummary inputs;
   };
 
   using Observer = std::function<void(const Entry&)>;
@@ -73,7 +59,21 @@ class FlightRecorder {
   // It sees every entry, however soon that is forgotten. It may be null.
   void SetObserver(Observer observer) { observer_ = std::move(observer); }
 
+  // Takes the first cause of an error, and whether a group has broken. It may
+  // read the worker's state, in which the calls have yet to fail.
+  using FailureObserver = std::function<void(const absl::Status&, bool broke)>;
+
+  // It may be null.
+  void SetFailureObserver(FailureObserver observer) {
+    failure_observer_ = std::move(observer);
+  }
+  void NoteFailure(const GroupView& view, const absl::Status& error,
+                   bool broke) const {
+    if (failure_observer_) failure_observer_(CauseOf(view, error), broke);
+  }
+
   void Record(Entry entry) {
+    if (entry.code == absl::StatusCode::kOk) ++successes_;
     if (observer_) observer_(entry);
     if (entries_.size() == kCapacity) entries_.pop_front();
     entries_.push_back(std::move(entry));
@@ -89,11 +89,15 @@ class FlightRecorder {
 
   // Oldest first.
   const std::deque<Entry>& entries() const { return entries_; }
+  // How many calls have succeeded, ever.
+  int64_t successes() const { return successes_; }
 
  private:
   static constexpr size_t kCapacity = 4096;
 
   Observer observer_;
+  FailureObserver failure_observer_;
+  int64_t successes_ = 0;
   std::deque<Entry> entries_;
   std::vector<absl::Duration> waits_;
 };

@@ -5,6 +5,7 @@
 #include <utility>
 #include <variant>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/agreement/engine_choice.h"
 #include "collectives/agreement/mismatch.h"
@@ -43,8 +44,7 @@ bool IsOneOf(const Frame::Body& body) {
 }  // namespace
 
 GroupState::GroupState(GroupView view, const GroupContext& context,
-                       LastErrors& last_errors,
-                       StallInspector::Elsewhere elsewhere)
+                       LastErrors& last_errors)
     : view_(WithNccl(std::move(view), context)),
       outbox_(context.outbox),
       recorder_(context.recorder),
@@ -53,8 +53,6 @@ GroupState::GroupState(GroupView view, const GroupContext& context,
       departures_(view_),
       finisher_(view_, roll_call_, departures_, last_errors, recorder_),
       watchers_(view_, departures_, outbox_),
-      stall_inspector_(view_, roll_call_, departures_, watchers_,
-                       std::move(elsewhere), outbox_),
       engines_(view_, outbox_, context.pool, context.make_nccl_engine),
       point_to_point_(view_, outbox_, roll_call_, departures_, engines_,
                       finisher_) {}
@@ -135,8 +133,14 @@ absl::Status GroupState::Admit(int rank, const Submission& submission) const {
 void GroupState::Conclude(Call& call, absl::Time now) {
   const absl::StatusOr<Agreement> agreement =
       Agree(view_, call.instance, call.table, call.is_inline);
+  const bool is_ordered = !call.instance.key;
+  if (is_ordered) history_.Add(call.table, call.instance);
   if (!agreement.ok()) {
-    finisher_.Fail(call, agreement.status(), now);
+    finisher_.Fail(call,
+                   is_ordered
+                       ? history_.Explain(agreement.status(), view_.size())
+                       : agreement.status(),
+                   now);
     return roll_call_.Drop(call);
   }
   call.agreed = now;
@@ -205,8 +209,7 @@ bool GroupState::Advance(absl::Time now) {
   return progressed || !failure.ok();
 }
 
-void GroupState::Tick(absl::Time now) {
-  BreakIf(stall_inspector_.Tick(now), now);
+void GroupState::Tick() {
   if (departures_.disorder().ok() || watchers_.broken()) return;
   // A death between calls breaks nothing here, as the calls that the replica
   // had finished go on. Watchers hear of it once their delegates have ended
@@ -218,15 +221,19 @@ void GroupState::Tick(absl::Time now) {
     watchers_.OnBroken(departures_.disorder());
 }
 
+Call* GroupState::FindCall(int rank, const CallBuffers& buffers) {
+  for (Call& call : roll_call_.calls()) {
+    if (call.participants[view_.LocalOf(rank)].buffers.get() == &buffers)
+      return &call;
+  }
+  return nullptr;
+}
+
 void GroupState::OnFinished(int rank, const CallBuffers& buffers,
                             absl::Time now) {
-  for (Call& call : roll_call_.calls()) {
-    if (call.participants[view_.LocalOf(rank)].buffers.get() != &buffers)
-      continue;
-    if (call.engine == EngineKind::kDelegate)
-      finisher_.SucceedIfFinished(call, now);
-    return;
-  }
+  Call* call = FindCall(rank, buffers);
+  if (call != nullptr && call->engine == EngineKind::kDelegate)
+    finisher_.SucceedIfFinished(*call, now);
 }
 
 void GroupState::Watch(int rank, std::shared_ptr<Watcher> watcher) {
@@ -241,11 +248,10 @@ void GroupState::ExtendTimeouts(int rank, absl::Duration by) {
 }
 
 void GroupState::Cancel(int rank, const CallBuffers& buffers, absl::Time now) {
-  for (const Call& call : calls()) {
-    if (call.participants[view_.LocalOf(rank)].buffers.get() != &buffers)
-      continue;
-    return BreakFor(
-        rank, "cancelled " + Title(*call.table[rank], call.instance), now);
+  if (const Call* call = FindCall(rank, buffers)) {
+    BreakFor(rank,
+             "cancelled " + TitleAndSite(*call->table[rank], call->instance),
+             now);
   }
 }
 
@@ -260,19 +266,16 @@ void GroupState::BreakFor(int rank, absl::string_view action, absl::Time now) {
         now);
 }
 
-const Call* GroupState::FindUnfinished(int rank) const {
+std::string GroupState::DuringUnfinished(int rank) const {
   for (const Call& call : calls()) {
-    if (call.participants[view_.LocalOf(rank)].buffers != nullptr) return &call;
+    if (call.participants[view_.LocalOf(rank)].buffers != nullptr)
+      return " during " + TitleAndSite(*call.table[rank], call.instance);
   }
-  return nullptr;
+  return "";
 }
 
 void GroupState::AnnounceLeaving(int rank, absl::Time now) {
-  const Call* call = FindUnfinished(rank);
-  const std::string event =
-      call == nullptr ? std::string(kLeft)
-                      : absl::StrCat(kLeft, " during ",
-                                     Title(*call->table[rank], call->instance));
+  const std::string event = absl::StrCat(kLeft, DuringUnfinished(rank));
   Break(departures_.WithCause(view_.BlameLoss({rank}, event),
                               last_errors_.Of(view_.ToWorld(rank))),
         now);
@@ -282,14 +285,13 @@ void GroupState::Leave(int rank, absl::string_view how, absl::Time now) {
   if (departures_.Find(rank) != nullptr) return;
   watchers_.Remove(rank, how);
   const Activity& activity = roll_call_.activity(view_.LocalOf(rank));
-  const Call* unfinished = FindUnfinished(rank);
+  const std::string during = DuringUnfinished(rank);
   Departure departure{
       .rank = rank,
       .orderly = last_errors_.LeavesInOrder(view_.ToWorld(rank), how),
       .cause = last_errors_.ReasonToLeave(view_.ToWorld(rank), how)};
-  if (unfinished != nullptr) {
-    departure.event = absl::StrCat(
-        how, " during ", Title(*unfinished->table[rank], unfinished->instance));
+  if (!during.empty()) {
+    departure.event = absl::StrCat(how, during);
     Break(departures_.WithCause(view_.BlameLoss({rank}, departure.event),
                                 departure.cause),
           now);
@@ -298,7 +300,7 @@ void GroupState::Leave(int rank, absl::string_view how, absl::Time now) {
   } else {
     departure.event =
         absl::StrCat(how, " after its ", FormatOrdinal(activity.calls),
-                     " call, ", activity.last.ToString());
+                     " call, ", activity.last.TitleAndSite());
   }
   Depart(departure, how, now);
   BreakIf(finisher_.launch_error(), now);
@@ -311,6 +313,10 @@ void GroupState::Depart(const Departure& departure, absl::string_view how,
                         absl::Time now) {
   if (departures_.Find(departure.rank) != nullptr) return;
   departures_.Add(departure, how);
+  if (!departure.orderly && !broken() &&
+      !absl::StartsWith(departure.event, kCalledReform)) {
+    recorder_.NoteFailure(view_, departures_.disorder(), /*broke=*/true);
+  }
   const int worker = view_.members[departure.rank].worker;
   for (auto next = roll_call_.calls().begin();
        next != roll_call_.calls().end();) {
@@ -370,8 +376,10 @@ bool GroupState::Overrides(const absl::Status& error) const {
 
 void GroupState::Fail(const absl::Status& error, absl::Time now) {
   if (broken()) return;
-  if (departures_.error().ok() || !calls().empty())
+  if (departures_.error().ok() || !calls().empty()) {
     outbox_.Log(error.message());
+    recorder_.NoteFailure(view_, error, !IsRefusal(error));
+  }
   if (error_told_) {
     breakage_ = error_ = departures_.error();
   } else {
@@ -409,11 +417,7 @@ absl::Status GroupState::Route(int worker, Frame::Body body, absl::Time now) {
     return point_to_point_.Receive(worker, *ack, now);
   if (const auto* departure = std::get_if<Departure>(&body))
     return On(worker, *departure, now);
-  if (auto* report = std::get_if<StallReport>(&body))
-    return stall_inspector_.OnReport(worker, std::move(*report), now);
-  if (const auto* query = std::get_if<StallQuery>(&body)) {
-    outbox_.SendInGroup(view_, worker, stall_inspector_.Answer(*query, now));
-  } else if (const auto* broke = std::get_if<collectives::Break>(&body)) {
+  if (const auto* broke = std::get_if<collectives::Break>(&body)) {
     Fail(broke->error, now);
   } else if (IsOneOf<Heard>(body)) {
     watchers_.OnWorkerHeard(worker);

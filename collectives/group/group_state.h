@@ -24,11 +24,12 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/group/call_finisher.h"
+#include "collectives/group/call_history.h"
 #include "collectives/group/departures.h"
 #include "collectives/group/engines.h"
 #include "collectives/group/point_to_point.h"
 #include "collectives/group/roll_call.h"
-#include "collectives/group/stall_inspector.h"
+#include "collectives/group/stack_source.h"
 #include "collectives/group/watchers.h"
 
 namespace muster::collectives {
@@ -38,15 +39,16 @@ struct GroupContext {
   Outbox& outbox;
   FlightRecorder& recorder;
   ThreadPool& pool;
+  StackSource& stacks;
   // Null on a worker without NCCL.
   EngineFactory make_nccl_engine;
 };
 
 class GroupState {
  public:
-  // The last two are what the worker's groups know of each other's calls.
+  // All of the worker's groups share `last_errors`.
   GroupState(GroupView view, const GroupContext& context,
-             LastErrors& last_errors, StallInspector::Elsewhere elsewhere);
+             LastErrors& last_errors);
   GroupState(const GroupState&) = delete;
   GroupState& operator=(const GroupState&) = delete;
 
@@ -83,8 +85,8 @@ class GroupState {
 
   // Moves a bounded amount of data, and returns whether there was any to move.
   bool Advance(absl::Time now);
-  // Watches timeouts. Call it about every 50 ms.
-  void Tick(absl::Time now);
+  // Call it about every 50 ms. Timeouts are for a StallInspector to watch.
+  void Tick();
 
   const GroupView& view() const { return view_; }
   // Why new calls fail, if they do.
@@ -108,7 +110,8 @@ class GroupState {
   int64_t entered(int rank) const {
     return roll_call_.entered(view_.LocalOf(rank));
   }
-  const StallInspector& stall_inspector() const { return stall_inspector_; }
+  const RollCall& roll_call() const { return roll_call_; }
+  const Watchers& watchers() const { return watchers_; }
 
  private:
   void Enter(int rank, Submission submission, absl::Time now);
@@ -118,8 +121,10 @@ class GroupState {
   void AnswerInline(Call& call, const Agreement& agreement, const Plan& plan,
                     absl::Time now);
   void WarnIfHintIsIgnored(const Call& call);
-  // The oldest that the replica is in, or null.
-  const Call* FindUnfinished(int rank) const;
+  // " during all_reduce #3", for the oldest call that the replica is in, if
+  // any.
+  std::string DuringUnfinished(int rank) const;
+  Call* FindCall(int rank, const CallBuffers& buffers);
   void Depart(const Departure& departure, absl::string_view how,
               absl::Time now);
   void BreakIf(const absl::Status& error, absl::Time now) {
@@ -145,7 +150,7 @@ class GroupState {
   Departures departures_;
   CallFinisher finisher_;
   Watchers watchers_;
-  StallInspector stall_inspector_;
+  CallHistory history_;
   Engines engines_;
   PointToPoint point_to_point_;
 

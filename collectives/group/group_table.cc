@@ -39,10 +39,9 @@ GroupTable::GroupTable(GroupView world, const GroupContext& context)
 GroupTable::Group& GroupTable::Add(uint64_t key, GroupView view) {
   Group& group = groups_[key];
   group.state =
-      std::make_unique<GroupState>(std::move(view), context_, last_errors_,
-                                   [this, key](WorldRank rank, absl::Time now) {
-                                     return FindStallOutside(key, rank, now);
-                                   });
+      std::make_unique<GroupState>(std::move(view), context_, last_errors_);
+  if (key == 0) reporter_.emplace(world(), context_, last_errors_);
+  group.inspector.emplace(world(), *group.state, *reporter_, context_.outbox);
   return group;
 }
 
@@ -89,8 +88,8 @@ std::optional<GroupTable::Answer> GroupTable::Open(WorldRank rank,
       request, now, [this](uint64_t key) { return LookUp(key); });
   if (!turn) return std::nullopt;
 
-  GroupView view =
-      ViewOfSubgroup(world().view(), parent.view(), ranks, spec.name);
+  GroupView view = ViewOfSubgroup(world().view(), parent.view(), ranks,
+                                  spec.label.empty() ? spec.name : spec.label);
   view.key = turn->key;
   if (turn->failure.ok() && !groups_.contains(turn->key) &&
       groups_.size() > kMaxSubgroups) {
@@ -262,10 +261,13 @@ void GroupTable::ExtendTimeouts(WorldRank rank, absl::Duration by) {
 
 void GroupTable::Receive(WorkerId from, uint64_t key, Frame::Body body,
                          absl::Time now) {
+  if (key == 0 && world().view().key != 0) return;
+  if (const auto* query = std::get_if<StallQuery>(&body))
+    return OnStallQuery(from, key, *query, now);
+  if (auto* report = std::get_if<StallReport>(&body))
+    return OnStallReport(from, key, std::move(*report), now);
   if (key == world().view().key) {
     key = 0;
-  } else if (key == 0) {
-    return;
   } else if (const auto* refusal = std::get_if<Refusal>(&body)) {
     return OnRefusal(key, *refusal, now);
   } else if (!lost_workers_.empty() && IsCreation(body)) {
@@ -306,15 +308,7 @@ void GroupTable::RepeatLoss(WorkerId to, uint64_t key) {
 // or given up. All else is for one that has ended here.
 void GroupTable::ReceiveUnknown(WorkerId from, uint64_t key, Frame::Body body,
                                 absl::Time now) {
-  const GroupView& view = world().view();
-  if (const auto* query = std::get_if<StallQuery>(&body)) {
-    StallReport report{.id = query->id, .no_such_group = true};
-    for (const int rank : view.RanksOn(view.self)) {
-      if (auto stalled = FindStallOutside(key, WorldRank{rank}, now))
-        report.stalled_ranks.push_back(*std::move(stalled));
-    }
-    context_.outbox.Send(from, {key, view.epoch, std::move(report)});
-  } else if (const absl::Status error = BreakageIn(body); !error.ok()) {
+  if (const absl::Status error = BreakageIn(body); !error.ok()) {
     attempts_.NoteFailure(key, {error, now});
     DropEarlyFrames(key);
   } else if (IsCreation(body) && !attempts_.HasFailed(key)) {
@@ -323,24 +317,36 @@ void GroupTable::ReceiveUnknown(WorkerId from, uint64_t key, Frame::Body body,
   }
 }
 
-std::optional<StallReport::StalledRank> GroupTable::FindStallOutside(
-    uint64_t key, WorldRank rank, absl::Time now) const {
-  std::optional<StallReport::StalledRank> found;
-  for (const auto& [other, group] : groups_) {
-    const GroupState& state = *group.state;
-    const int member = state.view().FromWorld(rank);
-    if (other == key || state.broken() || member < 0) continue;
-    auto stalled =
-        state.stall_inspector().ExplainBusy(state.view().LocalOf(member), now);
-    if (stalled && (!found || !stalled->absent)) found = std::move(stalled);
+// A worker that has given the sender up does not answer.
+void GroupTable::OnStallQuery(WorkerId from, uint64_t key,
+                              const StallQuery& query, absl::Time now) {
+  const GroupState* group = Find(KeyHere(key));
+  if (group != nullptr && group->broken()) return;
+  reporter_->Ask(from, key, query, now);
+  ReportStalls(now);
+}
+
+void GroupTable::OnStallReport(WorkerId from, uint64_t key, StallReport report,
+                               absl::Time now) {
+  const auto found = groups_.find(KeyHere(key));
+  if (found == groups_.end()) return;
+  Group& group = found->second;
+  const absl::Status timeout =
+      group.inspector->OnReport(from, std::move(report), now);
+  if (!timeout.ok()) group.state->Break(timeout, now);
+}
+
+void GroupTable::ReportStalls(absl::Time now) {
+  if (reporter_->idle()) return;
+  const GroupView& view = world().view();
+  for (auto& [to, key, report] : reporter_->TakeAnswers(All(), now)) {
+    const GroupState* group = Find(KeyHere(key));
+    if (to == view.local().id) {
+      OnStallReport(to, key, std::move(report), now);
+    } else if (group == nullptr || !group->broken()) {
+      context_.outbox.Send(to, {key, view.epoch, std::move(report)});
+    }
   }
-  const absl::Status cause = last_errors_.Of(rank);
-  if (found || cause.ok()) return found;
-  const absl::string_view message = cause.message();
-  return StallReport::StalledRank{
-      rank, true,
-      absl::StrCat("it had been told: ", message.substr(0, message.find('\n'))),
-      true, RanksAtFault(cause)};
 }
 
 bool GroupTable::IsNeeded(WorkerId id) const {
@@ -376,12 +382,20 @@ bool GroupTable::Advance(absl::Time now) {
 }
 
 void GroupTable::Tick(absl::Time now) {
-  for (auto& [key, group] : groups_) group.state->Tick(now);
+  ReportStalls(now);
+  for (auto& [key, group] : groups_) {
+    if (const absl::Status timeout = group.inspector->Tick(now); !timeout.ok())
+      group.state->Break(timeout, now);
+    group.state->Tick();
+  }
+  ReportStalls(now);
 }
 
-void GroupTable::ForEach(
-    absl::FunctionRef<void(const GroupState&)> visit) const {
-  for (const auto& [key, group] : groups_) visit(*group.state);
+std::vector<const GroupState*> GroupTable::All() const {
+  std::vector<const GroupState*> all;
+  all.reserve(groups_.size());
+  for (const auto& [key, group] : groups_) all.push_back(group.state.get());
+  return all;
 }
 
 bool GroupTable::AreAllBroken() const {

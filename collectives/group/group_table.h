@@ -19,10 +19,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "collectives/group/attempts.h"
 #include "collectives/group/group_state.h"
+#include "collectives/group/stall_inspector.h"
+#include "collectives/group/stall_reporter.h"
 #include "collectives/group/subgroup.h"
 
 namespace muster::collectives {
@@ -69,6 +70,9 @@ class GroupTable {
   bool Advance(absl::Time now);
   void Tick(absl::Time now);
 
+  // Call it when a local replica has said where it is.
+  void ReportStalls(absl::Time now);
+
   // For an error of a request that has reached no subgroup: notes that the
   // replica is told it, and counts its ranks in the parent.
   absl::Status Tell(WorldRank rank, uint64_t parent, const absl::Status& error,
@@ -76,7 +80,7 @@ class GroupTable {
 
   const GroupState& world() const { return *groups_.begin()->second.state; }
   // The world comes first.
-  void ForEach(absl::FunctionRef<void(const GroupState&)> visit) const;
+  std::vector<const GroupState*> All() const;
   bool AreAllBroken() const;
   // Whether a local replica is in any call.
   bool in_call() const;
@@ -88,6 +92,7 @@ class GroupTable {
  private:
   struct Group {
     std::unique_ptr<GroupState> state;
+    std::optional<StallInspector> inspector;
     std::set<uint64_t> children;
     // The rest is of subgroups. One ends with the last of the local members
     // that have opened it and not left, and so never before its children.
@@ -103,6 +108,10 @@ class GroupTable {
     Frame::Body body;
   };
 
+  // Frames have the world's own key, where replicas say 0.
+  uint64_t KeyHere(uint64_t key) const {
+    return key == world().view().key ? 0 : key;
+  }
   // Null if it has ended here.
   GroupState* Find(uint64_t key) const;
   // Whether the worker is in the world, and some of its replicas still are.
@@ -119,9 +128,11 @@ class GroupTable {
   void RepeatLoss(WorkerId to, uint64_t key);
   void ReceiveUnknown(WorkerId from, uint64_t key, Frame::Body body,
                       absl::Time now);
-  // What keeps a local replica from the calls of the group with this key.
-  std::optional<StallReport::StalledRank> FindStallOutside(
-      uint64_t key, WorldRank rank, absl::Time now) const;
+  // `key` is as frames have it, here and in the next.
+  void OnStallQuery(WorkerId from, uint64_t key, const StallQuery& query,
+                    absl::Time now);
+  void OnStallReport(WorkerId from, uint64_t key, StallReport report,
+                     absl::Time now);
   // These two ignore the rank in `departure`. The first is for a group's
   // subgroups, and the second for one group and its subgroups.
   void DepartFromChildren(Group& group, WorldRank rank,
@@ -133,6 +144,7 @@ class GroupTable {
   LastErrors last_errors_;
   Attempts attempts_;
   std::map<uint64_t, Group> groups_;
+  std::optional<StallReporter> reporter_;  // Set once the world is.
   std::deque<EarlyFrame> early_;
 
   // What a subgroup that is made later must hear of too.

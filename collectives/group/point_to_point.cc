@@ -22,7 +22,10 @@ void PointToPoint::Submit(int rank, Submission submission, absl::Time now) {
     status = ErrorWithFindings(
         status.code(),
         absl::StrCat("Bad argument in ", Title(view_, descriptor, {}), "."),
-        view_, {{rank, true, std::string(status.message())}});
+        view_,
+        {{rank, true,
+          absl::StrCat(status.message(), descriptor.site.known() ? "," : "",
+                       descriptor.site.At())}});
   } else {
     status = departures_.ErrorFor(rank, descriptor.root);
   }

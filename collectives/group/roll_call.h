@@ -22,7 +22,7 @@
 #include "collectives/agreement/group_view.h"
 #include "collectives/engine/call.h"
 #include "collectives/engine/frame.h"
-#include "collectives/group/flight_recorder.h"
+#include "collectives/group/call_summary.h"
 
 namespace muster::collectives {
 

@@ -1,94 +1,62 @@
-// Finds out whom a slow call waits for: to warn of it, and to name the right
-// ranks when its timeout runs out.
+// Watches one group's calls, to warn of a slow one and to break the group when
+// a timeout runs out.
 //
 // A worker sends its row only when all its replicas have arrived, so a missing
-// row does not say which of them is missing. Before it blames anyone, this
-// worker asks. A replica that is absent because it waits for another passes the
-// blame on to that one. It looks into one call at a time.
+// row does not say which of them is missing, let alone why. Before it blames
+// anyone, this worker asks all workers of the world, as waits may lead out of
+// the group. It looks into one call at a time.
 //
-// A GroupState owns it, and only its thread may call it.
+// A GroupTable owns one for each group, and only its thread may call it.
 
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "collectives/agreement/group_view.h"
-#include "collectives/agreement/mismatch.h"
 #include "collectives/engine/frame.h"
-#include "collectives/group/departures.h"
-#include "collectives/group/roll_call.h"
-#include "collectives/group/watchers.h"
+#include "collectives/group/group_state.h"
+#include "collectives/group/stall_diagnosis.h"
+#include "collectives/group/stall_reporter.h"
 
 namespace muster::collectives {
 
 class StallInspector {
  public:
-  using StalledRank = StallReport::StalledRank;
-  // What keeps a local replica outside this group's calls.
-  using Elsewhere =
-      std::function<std::optional<StalledRank>(WorldRank, absl::Time now)>;
-
-  // All that it is given by reference must outlive it.
-  StallInspector(const GroupView& view, const RollCall& roll_call,
-                 const Departures& departures, const Watchers& watchers,
-                 Elsewhere elsewhere, Outbox& outbox)
-      : view_(view),
-        roll_call_(roll_call),
-        departures_(departures),
-        watchers_(watchers),
-        elsewhere_(std::move(elsewhere)),
+  // All must outlive it.
+  StallInspector(const GroupState& world, const GroupState& group,
+                 StallReporter& own_reporter, Outbox& outbox)
+      : world_(world),
+        group_(group),
+        own_reporter_(own_reporter),
         outbox_(outbox) {}
 
   // These two return DEADLINE_EXCEEDED when the group must break.
   absl::Status Tick(absl::Time now);
-  absl::Status OnReport(int worker, StallReport report, absl::Time now);
-
-  StallReport Answer(const StallQuery& query, absl::Time now) const;
-  // For another group's stall inspection: the calls of this one that keep a
-  // replica.
-  std::optional<StalledRank> ExplainBusy(int local, absl::Time now) const;
+  absl::Status OnReport(WorkerId from, StallReport report, absl::Time now);
 
  private:
   struct Inspection {
     int64_t serial = 0;  // The call's.
-    absl::Time closes;
-    // By worker. Nothing while its answer is awaited.
-    std::vector<std::optional<StallReport>> reports;
-    int awaited = 0;
+    absl::Time opened;
+    // By worker of the world. Nothing while its answer is awaited.
+    std::vector<std::optional<ReceivedReport>> reports;
+    int members_awaited = 0;  // Workers of the group.
   };
 
-  std::optional<StalledRank> StallOf(int local, absl::Time now) const;
-  // If the replica holds up the delegate's call of that instance.
-  std::optional<StalledRank> LaunchOwedBy(int local,
-                                          const Instance& instance) const;
-  // Within its own group, a roll call does not explain missing another call.
-  std::optional<StalledRank> WaitOf(int local, bool own_group) const;
-  std::string DescribeWait(const Call& call, int rank, bool own_group) const;
-
-  const Call* FindCall(int64_t serial) const;
+  // That of the inspection, unless it has ended.
+  const Call* FindCall() const;
   void Open(const Call& call, absl::Time now);
-  absl::Status Close(absl::Time now);
-  std::vector<Finding> FindingsOf(const Call& call,
-                                  const Inspection& closed) const;
-  // These two are by rank.
-  std::vector<const StalledRank*> StalledRanksIn(
-      const Inspection& closed) const;
-  std::vector<bool> AwaitedBy(
-      const Call& call,
-      const std::vector<const StalledRank*>& stalled_ranks) const;
+  // Unless it `must`, it goes on waiting for a report that it lacks.
+  absl::Status Close(bool must, absl::Time now);
+  absl::Status Conclude(const Call& call, const StallDiagnosis& diagnosis,
+                        absl::Time now) const;
 
-  const GroupView& view_;
-  const RollCall& roll_call_;
-  const Departures& departures_;
-  const Watchers& watchers_;
-  const Elsewhere elsewhere_;
+  const GroupState& world_;
+  const GroupState& group_;
+  StallReporter& own_reporter_;
   Outbox& outbox_;
 
   std::optional<Inspection> inspection_;

@@ -13,9 +13,9 @@
 
 namespace muster::collectives {
 
-Submission CreationOf(const Opening& opening) {
+Submission CreationOf(const Opening& opening, const Site& site) {
   // With a key, so that the subgroup's first call is its number 1.
-  return {.descriptor = {.collective = Collective::kSubgroup},
+  return {.descriptor = {.collective = Collective::kSubgroup, .site = site},
           .key = std::numeric_limits<int64_t>::min(),
           .group = opening.key};
 }
@@ -23,7 +23,7 @@ Submission CreationOf(const Opening& opening) {
 bool IsCreation(const Frame::Body& body) {
   const auto* row = std::get_if<Row>(&body);
   return row != nullptr && !row->descriptors.empty() &&
-         *row->descriptors.front() == CreationOf({}).descriptor;
+         row->descriptors.front()->collective == Collective::kSubgroup;
 }
 
 absl::Status RepairRanks(const GroupView& parent, WorldRank caller,

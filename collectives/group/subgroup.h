@@ -30,10 +30,13 @@ struct SubgroupSpec {
   std::string name;
   // The replica's own reason why it cannot be made.
   absl::Status refusal;
+  // What to call it in place of its name, if this is its first member here.
+  std::string label;
+  Site site;
 };
 
 // The call in which a subgroup's members meet. Each submits it after Open.
-Submission CreationOf(const Opening& opening);
+Submission CreationOf(const Opening& opening, const Site& site = {});
 
 bool IsCreation(const Frame::Body& body);
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "collectives/base/errors.h"
+#include "collectives/base/text.h"
 
 namespace muster::server {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 // The daemon and the SDK cast these enums to and from those of muster.v1.
 using C = collectives::Collective;
 using E = collectives::EngineKind;
+using S = collectives::Stack::State;
 
 template <typename Enum>
 constexpr bool AreEqual(std::initializer_list<std::pair<Enum, int>> pairs) {
@@ -37,7 +39,8 @@ static_assert(AreEqual<C>({{C::kUnspecified, v1::COLLECTIVE_UNSPECIFIED},
                            {C::kAllToAll, v1::ALL_TO_ALL},
                            {C::kSend, v1::SEND},
                            {C::kRecv, v1::RECV},
-                           {C::kSubgroup, v1::SUBGROUP}}));
+                           {C::kSubgroup, v1::SUBGROUP},
+                           {C::kCheckEqual, v1::CHECK_EQUAL}}));
 static_assert(AreEqual<Hint>({{Hint::kAuto, v1::AUTO},
                               {Hint::kRing, v1::RING},
                               {Hint::kNccl, v1::NCCL}}));
@@ -73,6 +76,10 @@ static_assert(AreEqual<E>({{E::kNone, v1::NO_ENGINE},
                            {E::kCpu, v1::CPU_ENGINE},
                            {E::kNccl, v1::NCCL_ENGINE},
                            {E::kDelegate, v1::DELEGATE}}));
+static_assert(AreEqual<S>({{S::kNoFrames, v1::Stack::NO_FRAMES},
+                           {S::kFrames, v1::Stack::FRAMES},
+                           {S::kHoldsGil, v1::Stack::HOLDS_GIL},
+                           {S::kStopped, v1::Stack::STOPPED}}));
 
 // An unknown value stays unknown, where a bare cast could wrap to a known one.
 template <typename Enum>
@@ -165,6 +172,11 @@ void Encode(const collectives::Descriptor& descriptor,
   message.set_launched_early(descriptor.launched_early);
   message.mutable_receive_splits()->Add(descriptor.receive_splits.begin(),
                                         descriptor.receive_splits.end());
+  if (const absl::string_view site = descriptor.site.text(); !site.empty())
+    message.set_site(site.data(), site.size());
+  message.set_same_site(descriptor.same_site);
+  message.mutable_digests()->Add(descriptor.digests.begin(),
+                                 descriptor.digests.end());
 }
 
 collectives::Descriptor Decode(const v1::Descriptor& message) {
@@ -202,7 +214,37 @@ collectives::Descriptor Decode(const v1::Descriptor& message) {
       .check_only = message.check_only(),
       .launched_early = message.check_only() && message.launched_early(),
       .receive_splits = {message.receive_splits().begin(),
-                         message.receive_splits().end()}};
+                         message.receive_splits().end()},
+      .site = collectives::Site(message.site()),
+      .same_site = message.same_site(),
+      .digests = {message.digests().begin(), message.digests().end()}};
+}
+
+void Encode(const collectives::Stack& stack, v1::Stack& message) {
+  message.Clear();
+  message.set_state(static_cast<v1::Stack::State>(stack.state));
+  for (const collectives::Stack::Frame& frame : stack.frames) {
+    v1::Stack::Frame& added = *message.add_frames();
+    added.set_file(frame.file);
+    added.set_line(frame.line);
+    added.set_function(frame.function);
+    added.set_in_library(frame.in_library);
+  }
+}
+
+collectives::Stack Decode(const v1::Stack& message) {
+  constexpr size_t kMostBytes = 400;
+  collectives::Stack stack;
+  if (v1::Stack::State_IsValid(message.state()))
+    stack.state = static_cast<S>(message.state());
+  for (const v1::Stack::Frame& frame : message.frames()) {
+    if (stack.frames.size() == collectives::kMaxStackFrames) break;
+    stack.frames.push_back(
+        {collectives::Printable(frame.file(), kMostBytes), frame.line(),
+         collectives::Printable(frame.function(), kMostBytes),
+         frame.in_library()});
+  }
+  return stack;
 }
 
 void Encode(const absl::Status& error, v1::Error& message) {

@@ -45,6 +45,60 @@ void EncodeCause(const absl::Status& cause, Message& message) {
   if (!cause.ok()) Encode(cause, *message.mutable_cause());
 }
 
+using ReportedReplica = v1::Frame::StallReport::Replica;
+using ReportedWait = v1::Frame::StallReport::Wait;
+
+void EncodeReplica(const c::StallReport::Replica& replica,
+                   ReportedReplica& message) {
+  message.set_rank(ToInt(replica.rank));
+  message.set_absent(replica.absent);
+  message.set_call(replica.call);
+  message.set_stall(replica.stall);
+  message.set_stalled_in(replica.stalled_in);
+  for (const c::StallReport::Wait& wait : replica.waits) {
+    ReportedWait& added = *message.add_waits();
+    added.set_group_key(wait.group_key);
+    EncodeInstance(wait.instance, added);
+    added.set_text(wait.text);
+    added.set_kind(static_cast<ReportedWait::For>(wait.kind));
+    added.mutable_ranks()->Add(wait.ranks.begin(), wait.ranks.end());
+    added.set_awaited(wait.awaited);
+    added.set_age_micros(absl::ToInt64Microseconds(wait.age));
+  }
+  if (!replica.told.ok()) Encode(replica.told, *message.mutable_told());
+  for (const std::string& call : replica.recent) message.add_recent(call);
+  message.set_idle_micros(absl::ToInt64Microseconds(replica.idle));
+  message.set_stopped(replica.stopped);
+  for (const std::string& line : replica.place) message.add_place(line);
+}
+
+c::StallReport::Replica DecodeReplica(const ReportedReplica& message) {
+  using For = c::StallReport::Wait::For;
+  c::StallReport::Replica replica{
+      .rank = c::WorldRank{message.rank()},
+      .absent = message.absent(),
+      .call = message.call(),
+      .stall = message.stall(),
+      .stalled_in = message.stalled_in(),
+      .told = message.has_told() ? Decode(message.told()) : absl::OkStatus(),
+      .recent = {message.recent().begin(), message.recent().end()},
+      .idle = absl::Microseconds(message.idle_micros()),
+      .stopped = message.stopped(),
+      .place = {message.place().begin(), message.place().end()}};
+  for (const ReportedWait& wait : message.waits()) {
+    replica.waits.push_back({wait.group_key(),
+                             DecodeInstance(wait),
+                             wait.text(),
+                             ReportedWait::For_IsValid(wait.kind())
+                                 ? static_cast<For>(wait.kind())
+                                 : For::kTransfer,
+                             {wait.ranks().begin(), wait.ranks().end()},
+                             wait.awaited(),
+                             absl::Microseconds(wait.age_micros())});
+  }
+  return replica;
+}
+
 // Fills in `message`, and keeps what goes into its data field.
 struct BodyEncoder {
   void operator()(const c::Heartbeat& heartbeat) {
@@ -135,15 +189,8 @@ struct BodyEncoder {
     v1::Frame::StallReport& out = *message.mutable_stall_report();
     out.set_id(stall_report.id);
     out.set_no_such_group(stall_report.no_such_group);
-    for (const c::StallReport::StalledRank& stalled :
-         stall_report.stalled_ranks) {
-      v1::Frame::StallReport::StalledRank& entry = *out.add_stalled_ranks();
-      entry.set_rank(ToInt(stalled.rank));
-      entry.set_absent(stalled.absent);
-      entry.set_text(stalled.text);
-      entry.set_waits(stalled.waits);
-      for (const int rank : stalled.waits_for) entry.add_waits_for(rank);
-    }
+    for (const c::StallReport::Replica& replica : stall_report.replicas)
+      EncodeReplica(replica, *out.add_replicas());
   }
 
   v1::Frame& message;
@@ -237,14 +284,8 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
       c::StallReport stall_report{
           .id = message.stall_report().id(),
           .no_such_group = message.stall_report().no_such_group()};
-      for (const auto& stalled : message.stall_report().stalled_ranks()) {
-        stall_report.stalled_ranks.push_back(
-            {c::WorldRank{stalled.rank()},
-             stalled.absent(),
-             stalled.text(),
-             stalled.waits(),
-             {stalled.waits_for().begin(), stalled.waits_for().end()}});
-      }
+      for (const auto& replica : message.stall_report().replicas())
+        stall_report.replicas.push_back(DecodeReplica(replica));
       return stall_report;
     }
     case v1::Frame::kHello:

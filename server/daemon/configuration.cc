@@ -79,6 +79,7 @@ absl::Status Protect(const cluster::Environment& environment,
 absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
   cluster::Environment environment = flags.ToEnvironment();
   if (!flags.devices.empty()) environment.Set("MUSTER_DEVICES", "");
+  environment.Override("MUSTER_DUMP_DIR", flags.dump_dir);
   MUSTER_ASSIGN_OR_RETURN(cluster::Discovery found,
                           cluster::Discover(environment));
   if (!flags.devices.empty()) {
@@ -96,7 +97,9 @@ absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
     }
   }
 
-  DaemonConfig config{.spec = found.spec, .socket = flags.socket};
+  DaemonConfig config{.spec = found.spec,
+                      .socket = flags.socket,
+                      .dump_dir = environment.Get("MUSTER_DUMP_DIR")};
   MUSTER_ASSIGN_OR_RETURN(const cluster::Address own,
                           TakePlace(found, environment, config));
   config.listen = listen.value_or(ListenAddressFor(own));

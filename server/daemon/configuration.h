@@ -22,6 +22,7 @@ struct DaemonFlags : cluster::ClusterFlags {
   std::string listen;
   std::string socket;
   MetricsFlags metrics;
+  std::string dump_dir;
 };
 
 struct DaemonConfig {
@@ -47,6 +48,7 @@ struct DaemonConfig {
   cluster::Credentials credentials;
   cluster::SocketAcl acl;
   std::optional<cluster::Address> metrics;
+  std::string dump_dir;  // Empty for no dumps.
 };
 
 absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags);

@@ -18,7 +18,9 @@
 #include "server/daemon/bootstrap.h"
 #include "server/daemon/spin_policy.h"
 #include "server/loop/log.h"
+#include "server/monitoring/dumper.h"
 #include "server/monitoring/metrics.h"
+#include "server/monitoring/stack_requests.h"
 #include "server/monitoring/status_relay.h"
 #include "server/monitoring/status_report.h"
 #include "server/peer/mesh.h"
@@ -64,6 +66,7 @@ class Daemon {
   Mesh::Routes ChooseRoutes() const;
   absl::Status NotHere(absl::string_view why) const;
   void AcceptSession(Stream stream);
+  v1::WorkerStatus Describe(const v1::StatusRequest& request);
   void AnswerStatus(const v1::StatusRequest& request, StatusRelay::Reply reply);
   void Tick();
   void Turn();
@@ -79,12 +82,15 @@ class Daemon {
   std::optional<UnixListener> listener_;
   std::optional<Bootstrap> bootstrap_;
   std::optional<ResolverHost> resolver_;
-  // These four, unless it is only the resolver.
+  // These five, unless it is only the resolver.
   Identity identity_;
   std::optional<Mesh> mesh_;
   std::optional<Worker> worker_;
   std::optional<StatusRelay> relay_;
-  std::unique_ptr<Metrics> metrics_;  // Null unless they are asked for.
+  std::optional<StackRequests> stack_requests_;
+  // These two, if they are asked for.
+  std::unique_ptr<Metrics> metrics_;
+  std::optional<Dumper> dumper_;
   std::vector<std::unique_ptr<Session>> sessions_;
   SpinPolicy spin_policy_;
   bool stopping_ = false;
@@ -229,6 +235,15 @@ absl::Status Daemon::StartWorker() {
   relay_.emplace(loop(), identity_.spec,
                  std::bind_front(&Mesh::CandidatesOf, &*mesh_),
                  config_.credentials);
+  stack_requests_.emplace(worker_->stacks());
+  if (!config_.dump_dir.empty()) {
+    MUSTER_ASSIGN_OR_RETURN(
+        std::unique_ptr<DumpFile> file,
+        DumpFile::Open(config_.dump_dir, identity_.task().ToString()));
+    dumper_.emplace(
+        loop(), *worker_, *stack_requests_, [this] { return Describe({}); },
+        std::move(file));
+  }
   if (!config_.metrics) return absl::OkStatus();
   MUSTER_ASSIGN_OR_RETURN(
       metrics_, Metrics::Serve(*config_.metrics, *worker_, mesh_->traffic()));
@@ -279,21 +294,27 @@ void Daemon::AcceptSession(Stream stream) {
   }
 }
 
+v1::WorkerStatus Daemon::Describe(const v1::StatusRequest& request) {
+  v1::WorkerStatus status =
+      DescribeDaemon(config_.spec, incarnation_, config_.socket);
+  if (worker_) {
+    DescribeWorker(*worker_, mesh_->traffic(), loop().now(), status, request);
+  } else {
+    DescribeResolver(resolver_->resolver(), status);
+  }
+  return status;
+}
+
 void Daemon::AnswerStatus(const v1::StatusRequest& request,
                           StatusRelay::Reply reply) {
   if (request.has_echo()) {
     v1::WorkerStatus echo;
     echo.set_echo(request.echo());
     reply(std::move(echo));
+  } else if (request.relay_to().empty() && request.stacks() && worker_) {
+    stack_requests_->Add(Describe(request), std::move(reply), loop().now());
   } else if (request.relay_to().empty() && (worker_ || resolver_)) {
-    v1::WorkerStatus status =
-        DescribeDaemon(config_.spec, incarnation_, config_.socket);
-    if (worker_) {
-      DescribeWorker(*worker_, mesh_->traffic(), loop().now(), status, request);
-    } else {
-      DescribeResolver(resolver_->resolver(), status);
-    }
-    reply(std::move(status));
+    reply(Describe(request));
   } else if (relay_) {
     relay_->Ask(request, std::move(reply));
   } else {
@@ -308,6 +329,7 @@ void Daemon::Tick() {
   for (const auto& session : sessions_) session->Tick();
   if (mesh_) mesh_->Tick();
   if (relay_) relay_->Tick();
+  if (stack_requests_) stack_requests_->Tick(loop().now());
   if (metrics_) metrics_->Tick(loop().now());
   if (resolver_) resolver_->Tick();
   if (gpus_) gpus_->Tick(loop().now());
@@ -375,12 +397,15 @@ void Daemon::Stop() {
   };
   end_sessions();
   if (worker_) {
+    stack_requests_->Tick(loop().now());
     worker_->SayGoodbye();
     const absl::Time limit = loop().now() + kGoodbyeTimeout;
     while (!worker_->MayExit() && loop().now() < limit) Turn();
     end_sessions();
   }
   loop().SetTick(kTick, nullptr);
+  stack_requests_.reset();
+  dumper_.reset();
   metrics_.reset();
   relay_.reset();
   worker_.reset();

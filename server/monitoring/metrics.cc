@@ -172,12 +172,12 @@ class StateMetrics {
     int broken = 0;
     absl::Duration oldest;
     if (groups != nullptr) {
-      groups->ForEach([&](const collectives::GroupState& epoch) {
-        broken += !epoch.error().ok();
-        for (const collectives::Call& call : epoch.calls()) {
+      for (const collectives::GroupState* group : groups->All()) {
+        broken += !group->error().ok();
+        for (const collectives::Call& call : group->calls()) {
           oldest = std::max(oldest, call.Waited(now));
         }
-      });
+      }
     }
     broken_.Set(broken);
     oldest_.Set(absl::ToDoubleSeconds(oldest));

@@ -114,6 +114,7 @@ void StatusRelay::Ask(const v1::StatusRequest& request, Reply reply) {
   }
   v1::StatusRequest onward;
   onward.set_all_recent_calls(request.all_recent_calls());
+  onward.set_stacks(request.stacks());
 
   PendingRequest& pending = pending_.emplace_back();
   pending.reply = std::move(reply);

@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "cluster/spec/device.h"
 #include "cluster/spec/environment.h"
+#include "collectives/group/replica_calls.h"
 #include "server/codec/call_codec.h"
 
 namespace muster::server {
@@ -14,7 +16,38 @@ namespace {
 constexpr int kMostPendingCalls = 100;
 constexpr size_t kUsualRecentCalls = 256;
 
-void DescribeDevices(const Worker& worker, v1::WorkerStatus& status) {
+void DescribeInputs(const collectives::InputsSummary& inputs, v1::Inputs& out) {
+  Encode(inputs.first, *out.mutable_first());
+  out.set_count(inputs.count);
+}
+
+void DescribeMadeCall(const collectives::MadeCall& call, absl::Time now,
+                      v1::MemberCall& out) {
+  out.set_collective(std::string(TraitsOf(call.summary.collective()).name));
+  out.set_title(call.summary.Title());
+  out.set_group(call.group);
+  out.set_site(call.summary.site().ToString());
+  out.set_started_seconds_ago(absl::ToDoubleSeconds(now - call.started));
+}
+
+void DescribeMember(const Worker& worker, collectives::WorldRank rank,
+                    absl::Time now, v1::DeviceStatus& out) {
+  const auto groups = worker.groups()->All();
+  const std::vector<collectives::OpenCall> open = OpenCallsOf(rank, groups);
+  const auto last = LastCallsOf(rank, groups, open, worker.recorder());
+  if (!last.empty())
+    DescribeMadeCall(last.back(), now, *out.mutable_last_call());
+  if (open.empty()) return;
+  const auto awaited = std::ranges::find_if(open, [](const auto& call) {
+    return call.participant().buffers->Awaited();
+  });
+  DescribeMadeCall((awaited == open.end() ? open.front() : *awaited).AsMade(),
+                   now, *out.mutable_current_call());
+  out.mutable_current_call()->set_awaited(awaited != open.end());
+}
+
+void DescribeDevices(const Worker& worker, absl::Time now,
+                     v1::WorkerStatus& status) {
   const cluster::Devices& devices = worker.self().devices;
   for (int device = 0; device < devices.size(); ++device) {
     v1::DeviceStatus& out = *status.add_devices();
@@ -28,7 +61,42 @@ void DescribeDevices(const Worker& worker, v1::WorkerStatus& status) {
     out.set_state(replica->state.waiting ? v1::DeviceStatus::WAITING
                   : replica->rank.ok()   ? v1::DeviceStatus::MEMBER
                                          : v1::DeviceStatus::LEFT_OUT);
+    if (replica->rank.ok() && worker.groups() != nullptr)
+      DescribeMember(worker, collectives::WorldRank{*replica->rank}, now, out);
   }
+}
+
+void DescribePending(const collectives::GroupView& view,
+                     const collectives::Call& call, absl::Time now,
+                     v1::PendingCall& pending) {
+  const collectives::Descriptor& any = call.AnyDescriptor(view);
+  pending.set_title(Title(any, call.instance));
+  pending.set_collective(std::string(any.traits().name));
+  pending.set_number(call.instance.number);
+  if (call.instance.key) pending.set_key(*call.instance.key);
+  std::map<absl::string_view, v1::PendingCall::Callers*> by_site;
+  for (int rank = 0; rank < view.size(); ++rank) {
+    if (call.partner && call.Concerns(rank)) pending.add_concerns(rank);
+    if (call.table[rank] == nullptr) continue;
+    pending.add_arrived(rank);
+    const collectives::Descriptor& descriptor = *call.table[rank];
+    if (view.IsLocal(rank)) {
+      DescribeInputs(collectives::InputsSummary(descriptor.inputs),
+                     (*pending.mutable_inputs())[rank]);
+    }
+    // A matched Send stands in for its Recv, if that is on another worker.
+    if (!descriptor.site.known() || (call.partner && !view.IsLocal(rank)))
+      continue;
+    v1::PendingCall::Callers*& callers = by_site[descriptor.site.text()];
+    if (callers == nullptr) {
+      callers = pending.add_callers();
+      callers->set_site(descriptor.site.ToString());
+    }
+    callers->add_ranks(rank);
+  }
+  pending.set_waited_seconds(absl::ToDoubleSeconds(call.Waited(now)));
+  pending.set_moving(call.missing_rows == 0);
+  pending.set_engine(static_cast<v1::Engine>(call.engine));
 }
 
 void DescribeGroup(const collectives::GroupState& state, absl::Time now,
@@ -39,6 +107,7 @@ void DescribeGroup(const collectives::GroupState& state, absl::Time now,
   group.set_epoch(view.epoch);
   for (const auto& member : view.members) {
     group.add_members(member.label);
+    group.add_world_ranks(ToInt(member.world_rank));
     group.add_member_workers(ToInt(view.workers[member.worker].id));
     if (member.gpu) group.set_why_not_nccl(view.why_not_nccl);
   }
@@ -53,18 +122,8 @@ void DescribeGroup(const collectives::GroupState& state, absl::Time now,
     if (!state.error().ok() && call.Waited(now) == absl::ZeroDuration())
       continue;
     group.set_pending_count(group.pending_count() + 1);
-    if (group.pending_size() == kMostPendingCalls) continue;
-    v1::PendingCall& pending = *group.add_pending();
-    pending.set_title(Title(call.AnyDescriptor(view), call.instance));
-    pending.set_number(call.instance.number);
-    if (call.instance.key) pending.set_key(*call.instance.key);
-    for (int rank = 0; rank < view.size(); ++rank) {
-      if (call.table[rank] != nullptr) pending.add_arrived(rank);
-      if (call.partner && call.Concerns(rank)) pending.add_concerns(rank);
-    }
-    pending.set_waited_seconds(absl::ToDoubleSeconds(call.Waited(now)));
-    pending.set_moving(call.missing_rows == 0);
-    pending.set_engine(static_cast<v1::Engine>(call.engine));
+    if (group.pending_size() < kMostPendingCalls)
+      DescribePending(view, call, now, *group.add_pending());
   }
 }
 
@@ -81,7 +140,10 @@ void DescribeCall(const collectives::FlightRecorder::Entry& entry,
   call.set_group(entry.group);
   call.set_epoch(entry.epoch);
   call.set_rank(entry.rank);
-  call.set_title(entry.summary.ToString());
+  call.set_world_rank(ToInt(entry.world_rank));
+  call.set_title(entry.summary.Title());
+  call.set_site(entry.summary.site().ToString());
+  DescribeInputs(entry.inputs, *call.mutable_inputs());
   call.set_started_seconds_ago(absl::ToDoubleSeconds(now - entry.started));
   call.set_seconds(absl::ToDoubleSeconds(entry.ended - entry.started));
   call.set_code(static_cast<int>(entry.code));
@@ -149,11 +211,10 @@ void DescribeWorker(const Worker& worker, const Traffic& traffic,
                          ? 0
                          : join_status.devices[index]);
   }
-  DescribeDevices(worker, status);
+  DescribeDevices(worker, now, status);
   if (worker.groups() != nullptr) {
-    worker.groups()->ForEach([&](const collectives::GroupState& state) {
-      DescribeGroup(state, now, *status.add_groups());
-    });
+    for (const collectives::GroupState* group : worker.groups()->All())
+      DescribeGroup(*group, now, *status.add_groups());
     status.mutable_groups(0)->set_joiners(join_status.joiners);
   }
   const auto& entries = worker.recorder().entries();

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <utility>
 
 #include "collectives/engine/call_buffers.h"
@@ -34,6 +35,13 @@ class ClientBuffers : public collectives::CallBuffers {
 
   void SetOverdue() { overdue_ = true; }
   bool Overdue() const override { return overdue_; }
+  // For a call that the program does not wait for straight away.
+  void SetAsynchronous() { awaited_ = false; }
+  // It makes no difference to any other.
+  void SetAwaited(bool awaited) {
+    if (awaited_) awaited_ = awaited;
+  }
+  bool Awaited() const final { return awaited_.value_or(true); }
   void Advance(collectives::Progress progress) {
     progress_ = std::max(progress_, progress);
   }
@@ -61,6 +69,7 @@ class ClientBuffers : public collectives::CallBuffers {
   const Origin origin_;
   bool lists_outputs_ = true;
   bool overdue_ = false;
+  std::optional<bool> awaited_;  // Only of an asynchronous call.
   collectives::Progress progress_ = collectives::Progress::kNone;
   bool told_ = false;
 };

@@ -54,7 +54,8 @@ void Session::Handle(const v1::Request& request, Bytes data) {
   silence_ = absl::ZeroDuration();
   const bool waits_its_turn = (state_ == State::kAttaching ||
                                state_ == State::kRefused || !held_.empty()) &&
-                              !request.has_pulse() && !request.has_leave();
+                              !request.has_pulse() && !request.has_leave() &&
+                              !request.has_stack_answer();
   if (data.size() > kMostDataBytes) {
     Dismiss(absl::ResourceExhaustedError(
         "A request may hold 16 MiB of data. Leave a larger input out of its "
@@ -107,6 +108,9 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     case v1::Request::kHeard:
       OnHeard(request.heard());
       break;
+    case v1::Request::kStackAnswer:
+      OnStackAnswer(request.stack_answer());
+      break;
     case v1::Request::kOpenGroup:
       return Open(request.open_group());
     case v1::Request::kCloseGroup:
@@ -152,9 +156,10 @@ absl::Status Session::Attach(const v1::Attach& attach) {
   MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
                           DecodeTimeout(attach.timeout_seconds()));
   if (attach.pulses()) SendPulse();
-  const absl::StatusOr<int> device =
-      worker_.Attach({attach.device(), attach.host(), attach.pid(), timeout},
-                     *this, loop_.now());
+  answers_stack_queries_ = attach.stacks();
+  const absl::StatusOr<int> device = worker_.Attach(
+      {attach.device(), attach.host(), attach.pid(), timeout, attach.label()},
+      *this, loop_.now());
   if (device.ok()) {
     device_ = *device;
     state_ = State::kAttaching;
@@ -182,6 +187,7 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
                                      .group = call.group(),
                                      .asynchronous = call.asynchronous()};
   collectives::Descriptor& descriptor = submission.descriptor;
+  MUSTER_RETURN_IF_ERROR(ResolveSite(call.site_id(), descriptor.site));
   if (call.has_key()) submission.key = call.key();
   if (descriptor.collective == collectives::Collective::kSubgroup) {
     descriptor.collective = collectives::Collective::kUnspecified;
@@ -199,8 +205,21 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
       made.ok() ? *made : std::make_shared<HostBuffers>(OriginOf(call.id()));
   if (call.call().outputs_as_inputs() && !descriptor.outputs.empty())
     buffers->LeaveOutputsUnlisted();
+  if (call.asynchronous()) buffers->SetAsynchronous();
   submission.buffers = buffers;
   worker_.Submit(*device_, std::move(submission), loop_.now());
+  return absl::OkStatus();
+}
+
+absl::Status Session::ResolveSite(uint32_t id, collectives::Site& site) {
+  if (id == 0) return absl::OkStatus();
+  if (id > collectives::kMaxSiteIds) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "A Call's site_id may be at most ", collectives::kMaxSiteIds, "."));
+  }
+  if (id >= sites_.size()) sites_.resize(id + 1);
+  if (site.known()) sites_[id] = site;
+  site = sites_[id];
   return absl::OkStatus();
 }
 
@@ -247,7 +266,9 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
                .name = open.name(),
                .refusal = timeout.ok() ? absl::OkStatus()
                                        : absl::InvalidArgumentError(
-                                             "the timeout must be positive")},
+                                             "the timeout must be positive"),
+               .label = open.label(),
+               .site = collectives::Site(open.site())},
       .timeout = timeout.value_or(collectives::kDefaultTimeout)};
   if (open.has_group_key()) {
     request.spec.parent = 0;
@@ -307,6 +328,23 @@ void Session::OnHeard(const v1::Heard& heard) {
   if (watcher == nullptr || watcher->id() != heard.watch()) return;
   if (const auto member = worker_.FindMember(*device_, heard.group()))
     member->group.OnHeard(member->rank);
+}
+
+bool Session::AskForStack() {
+  if (!answers_stack_queries_ || ended()) return false;
+  v1::Reply reply;
+  reply.mutable_stack_query();
+  transfer_.Send(reply);
+  return true;
+}
+
+void Session::OnStackAnswer(const v1::StackAnswer& answer) {
+  for (const auto& [id, buffers] : calls_) buffers->SetAwaited(false);
+  for (const uint64_t id : answer.awaited_calls()) {
+    if (const auto call = calls_.find(id); call != calls_.end())
+      call->second->SetAwaited(true);
+  }
+  worker_.OnStack(*device_, Decode(answer.stack()), loop_.now());
 }
 
 absl::Status Session::Locate(const v1::Place& place,

@@ -106,6 +106,7 @@ class Session : protected ReplyWriter, private Listener {
 
   void OnJoined(const absl::StatusOr<JoinResult>& result) override;
   void OnWaiting(absl::string_view message) override;
+  bool AskForStack() override;
 
   absl::Status Dispatch(const v1::Request& request, collectives::Bytes data);
   absl::Status Attach(const v1::Attach& attach);
@@ -116,6 +117,9 @@ class Session : protected ReplyWriter, private Listener {
   void OnProgress(const v1::Progress& progress);
   void Watch(const v1::Watch& watch);
   void OnHeard(const v1::Heard& heard);
+  void OnStackAnswer(const v1::StackAnswer& answer);
+  // Gives a call the site that its id stands for, or else defines that.
+  absl::Status ResolveSite(uint32_t id, collectives::Site& site);
   absl::Status CheckUnused(uint64_t id);
   absl::Status Locate(const v1::Place& place, const collectives::Specs& specs,
                       HostBuffers::Place& found) const;
@@ -137,6 +141,8 @@ class Session : protected ReplyWriter, private Listener {
   std::optional<int> device_;
   absl::Status end_status_;
   bool requests_ended_ = false;
+  bool answers_stack_queries_ = false;
+  std::vector<collectives::Site> sites_;  // By id.
 
   // Requests that came behind an Attach that has yet to be answered.
   std::deque<std::pair<v1::Request, collectives::Bytes>> held_;

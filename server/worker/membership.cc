@@ -54,6 +54,8 @@ absl::StatusOr<int> Membership::Attach(const AttachRequest& request,
       .pid = request.pid,
       .gpu = DescribeGpu(self_, device)};
   replica.listener = &listener;
+  replica.label =
+      collectives::Printable(request.label, collectives::kMaxNameBytes);
   replica.rank =
       absl::FailedPreconditionError("The replica has not joined yet.");
   // It joins an epoch of any size, but only members can start one without all.

@@ -36,6 +36,8 @@ class Listener {
   virtual void OnJoined(const absl::StatusOr<JoinResult>& result) = 0;
   // Says whom a long Attach or Reform waits for.
   virtual void OnWaiting(absl::string_view message) = 0;
+  // Returns whether the replica is one that answers, by Worker::OnStack.
+  virtual bool AskForStack() { return false; }
 };
 
 struct AttachRequest {
@@ -43,6 +45,8 @@ struct AttachRequest {
   std::string host;
   int pid = 0;
   absl::Duration timeout = collectives::kDefaultTimeout;
+  // What to call the group, if not "world".
+  std::string label;
 };
 
 class Membership {
@@ -50,6 +54,7 @@ class Membership {
   struct Replica {
     cluster::Report::Replica state;
     Listener* listener = nullptr;
+    std::string label;  // As in AttachRequest, and safe to print.
     // Its rank in the current view, or else why it has none.
     absl::StatusOr<int> rank;
     // Of its wait for an epoch.

@@ -105,7 +105,8 @@ bool SubgroupRendezvous::Open(Waiter& waiter, absl::Time now) {
     return true;
   }
   request.on_opened(*answer->opening);
-  collectives::Submission creation = CreationOf(*answer->opening);
+  collectives::Submission creation =
+      CreationOf(*answer->opening, request.spec.site);
   creation.timeout = left;
   creation.buffers = std::move(request.buffers);
   groups_.Submit(waiter.rank, std::move(creation), now);
@@ -192,7 +193,9 @@ bool SubgroupRendezvous::ServeJoinRequest(Waiter& waiter, absl::Time now) {
   } else if (pending_group != nullptr && pending_group->complete()) {
     error = CheckPlace(waiter, *pending_group);
     if (error.ok()) {
-      request.spec = {.ranks = pending_group->ranks, .name = name};
+      request.spec = {.ranks = pending_group->ranks,
+                      .name = name,
+                      .site = request.spec.site};
       request.join_request.reset();
       Announce(waiter.device);
       waiter.patience_ends = now + collectives::kRetryWait;

@@ -15,6 +15,7 @@ namespace muster::server {
 namespace {
 
 using collectives::Frame;
+using collectives::StallQuery;
 using collectives::WorkerId;
 
 constexpr absl::string_view kWorld = "world";
@@ -24,12 +25,10 @@ constexpr absl::string_view kLinksClosed = "has died or closed its connection";
 constexpr absl::Duration kDoubt = absl::Milliseconds(400);
 // For this long after it was stopped, links may close on this worker's account.
 constexpr absl::Duration kJustAwake = absl::Seconds(1);
-// Those of a StallInspector count from 1.
-constexpr int64_t kWakingQuery = 0;
 
-absl::Status MovedOn(int64_t epoch) {
+absl::Status MovedOn(const collectives::GroupView& world, int64_t epoch) {
   return absl::UnavailableError(absl::StrCat(
-      "Group \"", kWorld, "\" has moved on to epoch ", epoch,
+      "Group \"", world.name, "\" has moved on to epoch ", epoch,
       " without this replica, which can join it again by reform."));
 }
 
@@ -63,7 +62,8 @@ Worker::Worker(Identity self, Network& network)
       clock_(std::max(cluster::HeartbeatInterval(self_.spec), 2 * kTick)),
       membership_(self_, clock_, network),
       peers_(self_, clock_),
-      context_{network, recorder_, pool_, self_.make_nccl_engine},
+      stacks_(membership_),
+      context_{network, recorder_, pool_, stacks_, self_.make_nccl_engine},
       early_bytes_(self_.spec.workers.size()) {}
 
 absl::StatusOr<int> Worker::Attach(const AttachRequest& request,
@@ -72,7 +72,9 @@ absl::StatusOr<int> Worker::Attach(const AttachRequest& request,
   if (!groups_ || groups_->AreAllBroken() ||
       world().departures().AllOn(world().view().self))
     RenewUnprovenLinks();
-  return membership_.Attach(request, listener, now);
+  absl::StatusOr<int> device = membership_.Attach(request, listener, now);
+  if (device.ok()) stacks_.Forget(*device);
+  return device;
 }
 
 void Worker::Submit(int device, collectives::Submission submission,
@@ -146,6 +148,11 @@ void Worker::ExtendTimeouts(int device, absl::Duration by) {
   rendezvous_->ExtendTimeouts(device, by);
 }
 
+void Worker::OnStack(int device, collectives::Stack stack, absl::Time now) {
+  stacks_.OnAnswer(device, std::move(stack), now);
+  if (groups_) groups_->ReportStalls(now);
+}
+
 void Worker::Detach(int device, absl::string_view how, absl::Time now) {
   Leave(device, how, now);
   membership_.Detach(device);
@@ -193,7 +200,7 @@ void Worker::WakeUp(absl::Duration gap, absl::Time now) {
 // A worker that has given this one up answers no stall query.
 void Worker::AskUnanswered() {
   for (const int worker : unanswered_) {
-    if (IsMember(worker)) Send(worker, collectives::StallQuery{kWakingQuery});
+    if (IsMember(worker)) Send(worker, StallQuery{StallQuery::kProbe});
   }
 }
 
@@ -263,7 +270,7 @@ void Worker::OnFrame(int worker, uint64_t incarnation, Frame frame,
     Deliver(worker, incarnation, std::move(frame), now);
   } else {
     JudgeClosedLinks(now);
-    if (groups_) groups_->Fail(MovedOn(frame.epoch), now);
+    if (groups_) groups_->Fail(MovedOn(world().view(), frame.epoch), now);
     Hold({worker, incarnation, std::move(frame)}, now);
   }
   if (goodbye) {
@@ -304,7 +311,7 @@ void Worker::Hold(EarlyFrame early, absl::Time now) {
 void Worker::Deliver(int worker, uint64_t incarnation, Frame frame,
                      absl::Time now) {
   if (const auto* answer = std::get_if<collectives::StallReport>(&frame.body);
-      answer != nullptr && answer->id == kWakingQuery) {
+      answer != nullptr && answer->id == StallQuery::kProbe) {
     std::erase(unanswered_, worker);
     std::erase(unproven_, worker);
   }
@@ -324,7 +331,7 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
   if (leaving_ || !view->Supersedes(membership_.view().get())) return;
   if (groups_) {
     JudgeClosedLinks(now);
-    groups_->Fail(MovedOn(view->epoch), now);
+    groups_->Fail(MovedOn(world().view(), view->epoch), now);
     rendezvous_->Fail(std::nullopt, world().error(), now);
     membership_.Dismiss(world().error(), world().commits());
     rendezvous_.reset();
@@ -337,9 +344,9 @@ void Worker::OnView(std::shared_ptr<const cluster::View> view, absl::Time now) {
     groups_.emplace(ViewOf(*view), context_);
     rendezvous_.emplace(*groups_, membership_);
     inline_bytes = world().view().InlineLimit(world().view().self);
-    network_.Log(absl::StrCat("Epoch ", view->epoch, " of group \"", kWorld,
-                              "\" has begun, with a size of ",
-                              view->members.size(), "."));
+    network_.Log(absl::StrCat(
+        "Epoch ", view->epoch, " of group \"", world().view().name,
+        "\" has begun, with a size of ", view->members.size(), "."));
   }
   const int64_t epoch = view->epoch;
   for (const int rank : membership_.Admit(std::move(view), inline_bytes)) {
@@ -363,8 +370,15 @@ void Worker::OnJoinStatus(cluster::JoinStatus join_status, absl::Time now) {
   if (rendezvous_) rendezvous_->Review(now);
 }
 
+std::string Worker::NameOfWorld() const {
+  for (const auto& replica : membership_.replicas()) {
+    if (replica && !replica->label.empty()) return replica->label;
+  }
+  return std::string(kWorld);
+}
+
 collectives::GroupView Worker::ViewOf(const cluster::View& view) const {
-  collectives::GroupView world{.name = std::string(kWorld),
+  collectives::GroupView world{.name = NameOfWorld(),
                                .key = view.group_key,
                                .epoch = view.epoch,
                                .segment_bytes = view.tuning.segment_bytes,

@@ -24,6 +24,7 @@
 #include "server/worker/failure_detector.h"
 #include "server/worker/membership.h"
 #include "server/worker/network.h"
+#include "server/worker/stack_collector.h"
 #include "server/worker/subgroup_rendezvous.h"
 
 namespace muster::server {
@@ -65,6 +66,8 @@ class Worker {
   }
   // Gives all that the replica waits for that much longer.
   void ExtendTimeouts(int device, absl::Duration by);
+  // Answers Listener::AskForStack.
+  void OnStack(int device, collectives::Stack stack, absl::Time now);
   // `how` completes "rank 2 ...": "left", "died".
   void Detach(int device, absl::string_view how, absl::Time now);
 
@@ -105,6 +108,7 @@ class Worker {
   const FailureDetector& peers() const { return peers_; }
   const collectives::FlightRecorder& recorder() const { return recorder_; }
   collectives::FlightRecorder& recorder() { return recorder_; }
+  StackCollector& stacks() { return stacks_; }
   // Null unless this worker is in the newest view that it knows.
   const collectives::GroupTable* groups() const {
     return groups_ ? &*groups_ : nullptr;
@@ -144,6 +148,7 @@ class Worker {
   void SendHeartbeat(int worker);
   // As a frame of the newest view.
   void Send(int worker, collectives::Frame::Body body);
+  std::string NameOfWorld() const;
   collectives::GroupView ViewOf(const cluster::View& view) const;
 
   const Identity self_;
@@ -153,6 +158,7 @@ class Worker {
   FailureDetector peers_;
   collectives::FlightRecorder recorder_;
   collectives::ThreadPool pool_;
+  StackCollector stacks_;
   const collectives::GroupContext context_;
   // Both or neither.
   std::optional<collectives::GroupTable> groups_;

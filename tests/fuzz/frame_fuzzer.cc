@@ -235,7 +235,12 @@ std::string SeedOf(uint8_t script) {
       c::Break{error},
       c::Heard{},
       c::StallQuery{1, {.key = 1}},
-      c::StallReport{1, {{c::WorldRank{0}, true, "late"}}}};
+      c::StallReport{
+          1,
+          {{.absent = true,
+            .waits = {{.text = "in recv", .ranks = {1, 3}, .awaited = true}},
+            .recent = {"barrier #1"},
+            .place = {"holds the GIL"}}}}};
   Append(0, Flatten(EncodeFrame({1, 1, others[script % std::size(others)]})),
          input);
   return input;

@@ -228,16 +228,11 @@ void Audit::CheckBlame(const Receipt& receipt, const absl::Status& error) {
         absl::StrCat(kind, ": r", receipt.pid, " is told: ", error.message()));
   };
   const std::vector<int> blamed = BlamedInWorld(receipt, error);
-  // A subgroup's timeout cannot follow a wait to a replica outside it. It names
-  // the members that wait, and says so.
-  const bool waits_outside =
-      receipt.in_subgroup && absl::IsDeadlineExceeded(error) &&
-      Has(Kind::kFreezeReplica) &&
-      (absl::StrContains(error.message(), "; it waits") ||
-       absl::StrContains(error.message(), "; it had been told"));
+  // No script has one.
+  if (absl::StrContains(error.message(), "deadlock"))
+    complain("False deadlock");
   for (const int rank : blamed) {
     if (rank < 0) return complain("Wrong blame");
-    if (waits_outside) Suspect(view.members[rank].pid);
     if (!MayBlame(receipt, rank)) complain("Wrong blame");
   }
   // Until both have their links, two workers exchange no heartbeats.

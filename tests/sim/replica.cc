@@ -384,6 +384,13 @@ void Replica::OnJoined(const absl::StatusOr<server::JoinResult>& result) {
   });
 }
 
+bool Replica::AskForStack() {
+  timeline_.Soon(&process_, [this] {
+    Request([this] { daemon_.worker().OnStack(device_, {}, timeline_.now()); });
+  });
+  return true;
+}
+
 void Replica::Watch() {
   Request([this, watcher = watcher_ = std::make_shared<Watcher>(*this)] {
     const auto member = daemon_.worker().FindMember(device_, 0);

@@ -48,9 +48,10 @@ class Replica final : private server::Listener {
   class CallBuffers;
   class Watcher;
 
-  // These two run in the daemon.
+  // These three run in the daemon.
   void OnJoined(const absl::StatusOr<server::JoinResult>& result) override;
   void OnWaiting(absl::string_view /*message*/) override {}
+  bool AskForStack() override;
 
   // Has the daemon do something, after all that it was asked before.
   void Request(Action action);

@@ -444,8 +444,8 @@ TEST(Sim, CatchesPlantedBugs) {
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {
               if (auto* stall_report =
                       std::get_if<c::StallReport>(&frame.body)) {
-                for (auto& stalled : stall_report->stalled_ranks)
-                  stalled.waits_for.clear();
+                for (auto& replica : stall_report->replicas)
+                  replica.waits.clear();
               }
               return true;
             }},

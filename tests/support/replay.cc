@@ -149,11 +149,12 @@ absl::Status Update(Strategy& strategy, Variable& variable, const Json& step) {
                           ? &Variable::AssignAdd
                           : &Variable::AssignSub;
   if (step.at("context") != "replica") {
-    return (variable.*method)(ParseTensor(step.at("value")));
+    return (variable.*method)(ParseTensor(step.at("value")), {});
   }
   return strategy.Run([&](ReplicaContext& replica) {
     return (variable.*method)(ParseTensor(step.at("values").at(replica.rank()),
-                                          replica.group().gpu()));
+                                          replica.group().gpu()),
+                              {});
   });
 }
 

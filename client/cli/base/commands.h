@@ -78,6 +78,7 @@ struct StatusFlags : cluster::ClusterFlags {
   bool local = false;
   bool json = false;
   bool watch = false;
+  bool stacks = false;
 };
 
 int ShowStatus(const StatusFlags& flags);
@@ -89,6 +90,13 @@ struct TraceFlags {
 };
 
 int Trace(const TraceFlags& flags);
+
+struct ExplainFlags {
+  std::string dir;
+  bool json = false;
+};
+
+int Explain(const ExplainFlags& flags);
 
 struct ResolveFlags : cluster::ClusterFlags {
   bool json = false;

@@ -49,7 +49,7 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
   }
   const CallOptions turn = {.name = flags.name, .key = flags.key};
   if (!usage.ok()) {
-    group->Refuse(usage, turn).IgnoreError();
+    group->Refuse(usage, turn, CallSite()).IgnoreError();
     return kBadUsage;
   }
 
@@ -59,7 +59,7 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
       writable.ok() ? client::ReadNpy(WithRank(flags.input, *group)) : writable;
   if (!input.ok()) {
     Say(input.status().message());
-    group->Refuse(input.status(), turn).IgnoreError();
+    group->Refuse(input.status(), turn, CallSite()).IgnoreError();
     return kFailure;
   }
 
@@ -82,13 +82,15 @@ int RunCall(absl::string_view title, const FileFlags& flags, absl::Status usage,
 int AllGather(const GatherFlags& flags) {
   return RunCall("all-gather", flags.file, absl::OkStatus(),
                  [&](Group& group, const TensorView& input, Hint hint) {
-                   return group.AllGatherAsync(input, {.axis = flags.axis,
-                                                       .name = flags.file.name,
-                                                       .key = flags.file.key,
-                                                       .hint = hint,
-                                                       .padded = flags.padded,
-                                                       .strict = flags.strict,
-                                                       .vote = true});
+                   return group.AllGatherAsync(input,
+                                               {.axis = flags.axis,
+                                                .name = flags.file.name,
+                                                .key = flags.file.key,
+                                                .hint = hint,
+                                                .padded = flags.padded,
+                                                .strict = flags.strict,
+                                                .vote = true},
+                                               CallSite());
                  });
 }
 
@@ -97,11 +99,13 @@ int AllReduce(const ReduceFlags& flags) {
   return RunCall("all-reduce", flags.file,
                  op.ok() ? absl::OkStatus() : BadFlag("--op", op.status()),
                  [&](Group& group, const TensorView& input, Hint hint) {
-                   return group.AllReduceAsync(input, {.op = *op,
-                                                       .name = flags.file.name,
-                                                       .key = flags.file.key,
-                                                       .hint = hint,
-                                                       .vote = true});
+                   return group.AllReduceAsync(input,
+                                               {.op = *op,
+                                                .name = flags.file.name,
+                                                .key = flags.file.key,
+                                                .hint = hint,
+                                                .vote = true},
+                                               CallSite());
                  });
 }
 

@@ -48,7 +48,7 @@ absl::StatusOr<StepReports> ExchangeReports(const Writers& writers,
   MUSTER_ASSIGN_OR_RETURN(
       const Tensor all,
       writers.group.AllGather(TensorView(bytes),
-                              {.name = step, .sizes = &sizes}));
+                              {.name = step, .sizes = &sizes}, CallSite()));
 
   StepReports reports;
   const char* next = reinterpret_cast<const char*>(all.data());
@@ -171,7 +171,7 @@ absl::Status WriteNpyJointly(Group& group, const std::vector<int>& writers,
                              const TensorView& tensor) {
   if (std::ssize(writers) == group.size())
     return WriteWithVotes({group, writers}, path, tensor);
-  absl::StatusOr<Group> subgroup = group.Subgroup(writers);
+  absl::StatusOr<Group> subgroup = group.Subgroup(writers, {}, CallSite());
   if (!subgroup.ok())
     return WithLine(subgroup.status(), "No file has changed.");
   return WriteWithVotes({*subgroup, writers}, path, tensor);

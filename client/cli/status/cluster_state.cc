@@ -23,10 +23,22 @@ std::optional<v1::RecentCall> LastCall(const Account& account, int rank) {
   const auto last =
       std::find_if(calls.rbegin(), calls.rend(), [&](const auto& call) {
         return call.rank() == rank && call.epoch() == account.group->epoch() &&
-               call.group() == account.group->name();
+               call.group_key() == account.group->key();
       });
   if (last == calls.rend()) return std::nullopt;
   return *last;
+}
+
+std::optional<v1::MemberCall> CurrentCall(const v1::WorkerStatus& worker,
+                                          const v1::GroupStatus& group,
+                                          int rank) {
+  for (const v1::DeviceStatus& device : worker.devices()) {
+    if (device.has_current_call() && rank < group.world_ranks_size() &&
+        device.rank() == group.world_ranks(rank)) {
+      return device.current_call();
+    }
+  }
+  return std::nullopt;
 }
 
 CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
@@ -35,13 +47,18 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
                     const std::vector<Answer>& daemons) {
   CallState call = {.title = reports.front()->title()};
   std::set<int> arrived;
+  std::map<int, std::string> sites;
   for (const v1::PendingCall* report : reports) {
     call.waited_seconds =
         std::max(call.waited_seconds, report->waited_seconds());
     call.moving |= report->moving();
     call.engine = std::max(call.engine, report->engine());
     arrived.insert(report->arrived().begin(), report->arrived().end());
+    for (const v1::PendingCall::Callers& callers : report->callers()) {
+      for (const int rank : callers.ranks()) sites[rank] = callers.site();
+    }
   }
+  for (const auto& [rank, site] : sites) call.callers[site].push_back(rank);
   const auto& concerns = reports.front()->concerns();
   for (int rank = 0; rank < group.member_workers_size(); ++rank) {
     if (!concerns.empty() &&
@@ -52,9 +69,14 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
     if (call.moving || arrived.contains(rank)) {
       call.arrived.push_back(rank);
     } else if (account != account_of_rank.end()) {
-      call.missing.push_back({rank, LastCall(account->second, rank)});
+      call.missing.push_back(
+          {rank, LastCall(account->second, rank),
+           CurrentCall(*account->second.worker, group, rank)});
     } else if (worker < daemons.size() && daemons[worker].status.ok()) {
-      call.missing.push_back({rank});  // Its worker knows nothing of the group.
+      // Its worker knows nothing of the group.
+      call.missing.push_back(
+          {rank, std::nullopt,
+           CurrentCall(*daemons[worker].status, group, rank)});
     } else {
       call.unknown.push_back(rank);
     }
@@ -120,11 +142,13 @@ std::vector<GroupSummary> MergeGroups(const std::vector<Answer>& daemons) {
   std::map<std::tuple<int64_t, bool, std::string, uint64_t>,
            std::vector<Account>>
       accounts_of_epoch;
+  std::map<uint64_t, std::string> names;  // Workers may differ in these.
   for (const Answer& daemon : daemons) {
     if (!daemon.status.ok()) continue;
     for (const v1::GroupStatus& group : daemon.status->groups()) {
       const bool is_subgroup = &group != &daemon.status->groups(0);
-      accounts_of_epoch[{-group.epoch(), is_subgroup, group.name(),
+      names.try_emplace(group.key(), group.name());
+      accounts_of_epoch[{-group.epoch(), is_subgroup, names[group.key()],
                          group.key()}]
           .push_back({&*daemon.status, &group});
     }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -28,6 +29,8 @@ struct CallState {
   struct AbsentRank {
     int rank = 0;
     std::optional<v1::RecentCall> last_call;
+    // One that it is in instead, in whichever group.
+    std::optional<v1::MemberCall> current_call;
   };
 
   std::string title;
@@ -39,6 +42,8 @@ struct CallState {
   std::vector<AbsentRank> missing;
   // No worker that answered can speak for these.
   std::vector<int> unknown;
+  // Those that have arrived, by their sites, as far as they have given any.
+  std::map<std::string, std::vector<int>> callers;
 };
 
 struct GroupSummary {

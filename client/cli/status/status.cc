@@ -17,27 +17,35 @@ namespace {
 
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
 
-int ShowOnce(StatusClient& status_client, bool json) {
-  const std::vector<ClusterState> clusters = status_client.Ask();
+std::vector<ClusterState> Ask(StatusClient& status_client,
+                              const StatusFlags& flags) {
+  v1::StatusRequest request;
+  request.set_stacks(flags.stacks);
+  return status_client.Ask(request, absl::Seconds(flags.stacks ? 2 : 1));
+}
+
+int ShowOnce(StatusClient& status_client, const StatusFlags& flags) {
+  const std::vector<ClusterState> clusters = Ask(status_client, flags);
   if (clusters.empty()) return Fail(absl::NotFoundError(kNoDaemons));
-  const absl::Status printed =
-      Print(json ? FormatStatusJson(clusters) : FormatStatusText(clusters));
+  const absl::Status printed = Print(flags.json ? FormatStatusJson(clusters)
+                                                : FormatStatusText(clusters));
   if (!printed.ok()) return Fail(printed);
   return status_client.answered() ? 0 : kFailure;
 }
 
-int Watch(StatusClient& status_client, bool json) {
+int Watch(StatusClient& status_client, const StatusFlags& flags) {
   const bool redraw = isatty(STDOUT_FILENO) == 1;
   while (true) {
     const absl::Time start = absl::Now();
-    const std::vector<ClusterState> clusters = status_client.Ask();
+    const std::vector<ClusterState> clusters = Ask(status_client, flags);
     const absl::Status printed = Print(
-        json ? FormatStatusJson(clusters)
-             : absl::StrCat(
-                   redraw ? "\x1b[H\x1b[J" : "",
-                   absl::FormatTime("%F %T\n", start, absl::LocalTimeZone()),
-                   clusters.empty() ? kNoDaemons : FormatStatusText(clusters),
-                   "\n"));
+        flags.json
+            ? FormatStatusJson(clusters)
+            : absl::StrCat(
+                  redraw ? "\x1b[H\x1b[J" : "",
+                  absl::FormatTime("%F %T\n", start, absl::LocalTimeZone()),
+                  clusters.empty() ? kNoDaemons : FormatStatusText(clusters),
+                  "\n"));
     if (!printed.ok()) return Fail(printed);
     absl::SleepFor(start + kWatchPeriod - absl::Now());
   }
@@ -51,8 +59,8 @@ int ShowStatus(const StatusFlags& flags) {
     return Fail(status_client.status(),
                 flags.address.empty() ? kFailure : kBadUsage);
   }
-  return flags.watch ? Watch(*status_client, flags.json)
-                     : ShowOnce(*status_client, flags.json);
+  return flags.watch ? Watch(*status_client, flags)
+                     : ShowOnce(*status_client, flags);
 }
 
 }  // namespace muster::cli

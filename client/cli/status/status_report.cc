@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/status/stack_report.h"
 #include "collectives/base/text.h"
 
 namespace muster::cli {
@@ -99,6 +100,31 @@ void AppendDaemon(const Answer& daemon, std::string& text) {
   }
 }
 
+// It ends the line of those that have arrived.
+void AppendSites(const CallState& call, std::string& text) {
+  if (call.callers.size() == 1 &&
+      call.callers.begin()->second == call.arrived) {
+    absl::StrAppend(&text, ",", AtSite(call.callers.begin()->first), "\n");
+    return;
+  }
+  text += '\n';
+  size_t listed = 0;
+  for (const auto& [site, ranks] : call.callers) {
+    if (++listed > kMostListed) break;
+    absl::StrAppend(&text, "        ", FormatRanks(ranks), AtSite(site), "\n");
+  }
+}
+
+std::string DescribeAbsent(const CallState::AbsentRank& absent) {
+  if (absent.current_call)
+    return "which waits in " + DescribeCall(*absent.current_call);
+  if (!absent.last_call) return "with no recent call";
+  return absl::StrFormat("whose last call was %s%s, %.1f s ago",
+                         absent.last_call->title(),
+                         AtSite(absent.last_call->site()),
+                         absent.last_call->started_seconds_ago());
+}
+
 void AppendCall(const CallState& call, const GroupSummary& group,
                 std::string& text) {
   absl::StrAppendFormat(&text, "    %s has %s for %.1f s\n", call.title,
@@ -108,21 +134,18 @@ void AppendCall(const CallState& call, const GroupSummary& group,
                                                        : "waited",
                         call.waited_seconds);
   if (!call.arrived.empty()) {
-    absl::StrAppend(&text, "      arrived: ", FormatRanks(call.arrived), "\n");
+    absl::StrAppend(&text, "      arrived: ", FormatRanks(call.arrived));
+    AppendSites(call, text);
   }
   std::vector<int> others;
   for (size_t i = 0; i < call.missing.size(); ++i) {
-    const auto& [rank, last] = call.missing[i];
+    const int rank = call.missing[i].rank;
     if (i >= kMostListed) {
       others.push_back(rank);
       continue;
     }
-    absl::StrAppendFormat(
-        &text, "      missing: rank %d (%s), %s\n", rank, group.members[rank],
-        last.has_value()
-            ? absl::StrFormat("whose last call was %s, %.1f s ago",
-                              last->title(), last->started_seconds_ago())
-            : "with no recent call");
+    absl::StrAppendFormat(&text, "      missing: rank %d (%s), %s\n", rank,
+                          group.members[rank], DescribeAbsent(call.missing[i]));
   }
   if (!others.empty()) {
     absl::StrAppend(&text, "      missing: ", FormatRanks(others), "\n");
@@ -203,28 +226,38 @@ Json DaemonJson(const Answer& daemon) {
          {"rank", device.has_rank() ? Json(device.rank()) : Json()},
          {"host", device.host().empty() ? Json() : Json(device.host())},
          {"pid", device.pid() == 0 ? Json() : Json(device.pid())}});
+    Json& added = json["devices"].back();
+    if (device.has_current_call())
+      added["current_call"] = MemberCallJson(device.current_call());
+    if (device.has_last_call())
+      added["last_call"] = MemberCallJson(device.last_call());
+    if (device.has_stack()) added["stack"] = StackJson(device);
   }
   return json;
 }
 
 Json CallJson(const CallState& call) {
   Json missing = Json::array();
-  for (const auto& [rank, last] : call.missing) {
+  for (const auto& [rank, last, current] : call.missing) {
     Json last_call;
     if (last.has_value()) {
       last_call = {{"title", last->title()},
+                   {"site", last->site().empty() ? Json() : Json(last->site())},
                    {"started_seconds_ago", last->started_seconds_ago()},
                    {"code", CodeName(last->code())}};
     }
-    missing.push_back({{"rank", rank}, {"last_call", last_call}});
+    missing.push_back(
+        {{"rank", rank},
+         {"last_call", last_call},
+         {"current_call", current ? MemberCallJson(*current) : Json()}});
   }
-  return {{"title", call.title},
-          {"waited_seconds", call.waited_seconds},
-          {"moving", call.moving},
-          {"arrived", call.arrived},
-          {"missing", missing},
-          {"unknown", call.unknown},
-          {"engine", EngineJson(call.engine)}};
+  Json sites = Json::array();
+  for (const auto& [site, ranks] : call.callers)
+    sites.push_back({{"site", site}, {"ranks", ranks}});
+  return {{"title", call.title},     {"waited_seconds", call.waited_seconds},
+          {"moving", call.moving},   {"arrived", call.arrived},
+          {"sites", sites},          {"missing", missing},
+          {"unknown", call.unknown}, {"engine", EngineJson(call.engine)}};
 }
 
 Json GroupJson(const GroupSummary& group) {
@@ -290,6 +323,7 @@ std::string FormatStatusText(absl::Span<const ClusterState> clusters) {
     if (cluster.groups.empty() && !cluster.name.empty()) {
       text += "  No group.\n";
     }
+    text += FormatStacks(cluster);
   }
   std::vector<std::string> lines = absl::StrSplit(text, '\n');
   for (std::string& line : lines) line = OnOneLine(line);

@@ -87,6 +87,16 @@ class EventWriter {
     return std::max(call.end, call.start + 1);
   }
 
+  static void AddInputs(const v1::Inputs& inputs, Event& details) {
+    details["tensors"] = inputs.count();
+    for (const v1::TensorSpec& spec : inputs.first()) {
+      details["dtypes"].push_back(
+          std::string(NameOf(static_cast<DType>(spec.dtype()))));
+      details["shapes"].push_back(
+          std::vector<int64_t>(spec.shape().begin(), spec.shape().end()));
+    }
+  }
+
   void AddCall(int process, const TracedCall& call) {
     Event details = {{"group", Printable(call.group, kMostNameBytes)},
                      {"epoch", call.epoch},
@@ -98,6 +108,9 @@ class EventWriter {
       details["engine"] = EngineName(record->engine());
       details["input_bytes"] = record->bytes();
     }
+    if (!call.site.empty())
+      details["site"] = Printable(call.site, kMostNameBytes);
+    if (call.inputs != nullptr) AddInputs(*call.inputs, details);
     Event slice = {{"ph", "X"},
                    {"cat", "call"},
                    {"name", Printable(call.title, kMostNameBytes)},

@@ -52,7 +52,9 @@ TracedCall Ended(const v1::RecentCall& record) {
                      .rank = record.rank(),
                      .title = record.title(),
                      .start = Micros(-record.started_seconds_ago()),
-                     .ended = &record};
+                     .ended = &record,
+                     .site = record.site(),
+                     .inputs = &record.inputs()};
   // From the answer, not the start, so that rounding keeps every order.
   const auto after = [&](double seconds) {
     return std::max(call.start, Micros(seconds - record.started_seconds_ago()));
@@ -95,6 +97,12 @@ void AddPending(const ClusterState& cluster, const v1::GroupStatus& group,
                      .rank = rank,
                      .title = pending.title(),
                      .start = Micros(-pending.waited_seconds())});
+      for (const v1::PendingCall::Callers& callers : pending.callers()) {
+        if (std::ranges::count(callers.ranks(), rank) > 0)
+          call.site = callers.site();
+      }
+      if (pending.inputs().contains(rank))
+        call.inputs = &pending.inputs().at(rank);
       if (pending.moving()) continue;
       call.agreed = call.end;
       call.awaited = MissingRanks(cluster, group, pending);

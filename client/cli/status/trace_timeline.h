@@ -31,6 +31,8 @@ struct TracedCall {
   std::vector<int> awaited;
   // The worker's record. Null if the call has not ended.
   const v1::RecentCall* ended = nullptr;
+  std::string site;
+  const v1::Inputs* inputs = nullptr;  // Null if they are not known.
 };
 
 // In the order of their starts. They point into `cluster`.

@@ -31,36 +31,37 @@ absl::StatusOr<std::vector<Tensor>> ZerosLike(const Leaves& leaves);
 
 // `sizes` is what the forward call put in GatherOptions::sizes.
 template <typename T = TensorList>
-absl::StatusOr<ResultOf<T>> AllGatherGradient(Group& group, const T& upstream,
-                                              int axis,
-                                              const std::vector<int64_t>& sizes,
-                                              const CallOptions& call = {}) {
+absl::StatusOr<ResultOf<T>> AllGatherGradient(
+    Group& group, const T& upstream, int axis,
+    const std::vector<int64_t>& sizes, const CallOptions& call = {},
+    CallSite site = CallSite::Here()) {
   const absl::StatusOr<ScatterOptions> cut = internal::CutAsJoined(
       internal::Flattened(upstream).leaves, axis, sizes, call);
-  if (!cut.ok()) return group.Refuse(cut.status(), call);
-  return group.ReduceScatter(upstream, *cut);
+  if (!cut.ok()) return group.Refuse(cut.status(), call, site);
+  return group.ReduceScatter(upstream, *cut, site);
 }
 
 // Sums and means have a gradient. Other reductions are UNIMPLEMENTED.
 template <typename T = TensorList>
-absl::StatusOr<ResultOf<T>> AllReduceGradient(Group& group, const T& upstream,
-                                              ReduceOp op,
-                                              const CallOptions& call = {}) {
+absl::StatusOr<ResultOf<T>> AllReduceGradient(
+    Group& group, const T& upstream, ReduceOp op, const CallOptions& call = {},
+    CallSite site = CallSite::Here()) {
   const absl::Status status =
       internal::CheckDifferentiable(op, internal::Flattened(upstream).leaves);
-  if (!status.ok()) return group.Refuse(status, call);
+  if (!status.ok()) return group.Refuse(status, call, site);
   return group.AllReduce(
       upstream,
-      {.op = op, .name = call.name, .key = call.key, .timeout = call.timeout});
+      {.op = op, .name = call.name, .key = call.key, .timeout = call.timeout},
+      site);
 }
 
 template <typename T = TensorList>
 absl::StatusOr<ResultOf<T>> ReduceScatterGradient(
     Group& group, const T& upstream, int axis, ReduceOp op,
-    const CallOptions& call = {}) {
+    const CallOptions& call = {}, CallSite site = CallSite::Here()) {
   const internal::Flattened flat(upstream);
   const absl::Status status = internal::CheckDifferentiable(op, flat.leaves);
-  if (!status.ok()) return group.Refuse(status, call);
+  if (!status.ok()) return group.Refuse(status, call, site);
   // The reduction goes into the name, so that the roll call compares it.
   const GatherOptions options = {
       .axis = axis,
@@ -68,24 +69,25 @@ absl::StatusOr<ResultOf<T>> ReduceScatterGradient(
                            "gradient of a ", NameOf(op)),
       .key = call.key,
       .timeout = call.timeout};
-  if (op == ReduceOp::kSum) return group.AllGather(upstream, options);
+  if (op == ReduceOp::kSum) return group.AllGather(upstream, options, site);
   const auto scaled = internal::Divided(flat.leaves, group.size());
-  if (!scaled.ok()) return group.Refuse(scaled.status(), call);
-  return group.AllGather(flat.With(*scaled), options);
+  if (!scaled.ok()) return group.Refuse(scaled.status(), call, site);
+  return group.AllGather(flat.With(*scaled), options, site);
 }
 
 // All but the root get zeros, since their inputs were not read.
 template <typename T = TensorList>
-absl::StatusOr<ResultOf<T>> BroadcastGradient(Group& group, const T& upstream,
-                                              int root,
-                                              const CallOptions& call = {}) {
+absl::StatusOr<ResultOf<T>> BroadcastGradient(
+    Group& group, const T& upstream, int root, const CallOptions& call = {},
+    CallSite site = CallSite::Here()) {
   const ReduceOptions options = {
       .name = call.name, .key = call.key, .timeout = call.timeout};
-  if (group.rank() == root) return group.Reduce(upstream, root, options);
+  if (group.rank() == root) return group.Reduce(upstream, root, options, site);
   const internal::Flattened flat(upstream);
   const auto zeros = internal::ZerosLike(flat.leaves);
-  if (!zeros.ok()) return group.Refuse(zeros.status(), call);
-  const absl::Status status = group.Reduce(upstream, root, options).status();
+  if (!zeros.ok()) return group.Refuse(zeros.status(), call, site);
+  const absl::Status status =
+      group.Reduce(upstream, root, options, site).status();
   if (!status.ok()) return status;
   return flat.With(*zeros);
 }
@@ -95,11 +97,12 @@ template <typename T = TensorList>
 absl::StatusOr<ResultOf<T>> AllToAllGradient(Group& group, const T& upstream,
                                              int axis,
                                              const std::vector<int64_t>& sizes,
-                                             const CallOptions& call = {}) {
+                                             const CallOptions& call = {},
+                                             CallSite site = CallSite::Here()) {
   const absl::StatusOr<ScatterOptions> cut = internal::CutAsJoined(
       internal::Flattened(upstream).leaves, axis, sizes, call);
-  if (!cut.ok()) return group.Refuse(cut.status(), call);
-  return group.AllToAll(upstream, *cut);
+  if (!cut.ok()) return group.Refuse(cut.status(), call, site);
+  return group.AllToAll(upstream, *cut, site);
 }
 
 }  // namespace muster

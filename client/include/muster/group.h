@@ -11,6 +11,8 @@
 // they are also the output, and once a call has ended, however it did, nothing
 // touches either.
 //
+// The last argument of a call is for errors; see muster/call_site.h.
+//
 // A Group is thread-safe. It belongs to the process that connected: in a forked
 // child its calls return FAILED_PRECONDITION.
 
@@ -27,6 +29,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "muster/call_site.h"  // IWYU pragma: export
 #include "muster/collective.h"
 #include "muster/dtype.h"    // IWYU pragma: export
 #include "muster/error.h"    // IWYU pragma: export
@@ -49,7 +52,8 @@ class Checker;
 namespace internal {
 struct CallForm {
   collectives::Collective kind;
-  bool waits;    // Whether the caller will wait for the call straight away.
+  bool waits;  // Whether the caller will wait for the call straight away.
+  CallSite site;
   int root = 0;  // Or the other rank of a Send or a Recv.
 };
 }  // namespace internal
@@ -85,25 +89,29 @@ class Group {
   // in length along it, and in nothing else.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> AllGather(const T& input,
-                                        const GatherOptions& options = {}) {
-    return Call(input, {Kind::kAllGather, kWaits}, options).Get();
+                                        const GatherOptions& options = {},
+                                        CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kAllGather, kWaits, site}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> AllGatherAsync(const T& input,
-                                     const GatherOptions& options = {}) {
-    return Call(input, {Kind::kAllGather, !kWaits}, options);
+                                     const GatherOptions& options = {},
+                                     CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kAllGather, !kWaits, site}, options);
   }
 
   // The same for `root` alone. The others get empty tensors, and ignore `out`.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> Gather(const T& input, int root,
-                                     const GatherOptions& options = {}) {
-    return Call(input, {Kind::kGather, kWaits, root}, options).Get();
+                                     const GatherOptions& options = {},
+                                     CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kGather, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> GatherAsync(const T& input, int root,
-                                  const GatherOptions& options = {}) {
-    return Call(input, {Kind::kGather, !kWaits, root}, options);
+                                  const GatherOptions& options = {},
+                                  CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kGather, !kWaits, site, root}, options);
   }
 
   // Combines the replicas' tensors element by element. The result has their
@@ -111,63 +119,73 @@ class Group {
   // be summed and averaged, and stay sparse.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> AllReduce(const T& input,
-                                        const ReduceOptions& options = {}) {
-    return Call(input, {Kind::kAllReduce, kWaits}, options).Get();
+                                        const ReduceOptions& options = {},
+                                        CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kAllReduce, kWaits, site}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> AllReduceAsync(const T& input,
-                                     const ReduceOptions& options = {}) {
-    return Call(input, {Kind::kAllReduce, !kWaits}, options);
+                                     const ReduceOptions& options = {},
+                                     CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kAllReduce, !kWaits, site}, options);
   }
 
   // The same for `root` alone. The others get empty tensors, and ignore `out`.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> Reduce(const T& input, int root,
-                                     const ReduceOptions& options = {}) {
-    return Call(input, {Kind::kReduce, kWaits, root}, options).Get();
+                                     const ReduceOptions& options = {},
+                                     CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kReduce, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> ReduceAsync(const T& input, int root,
-                                  const ReduceOptions& options = {}) {
-    return Call(input, {Kind::kReduce, !kWaits, root}, options);
+                                  const ReduceOptions& options = {},
+                                  CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kReduce, !kWaits, site, root}, options);
   }
 
   // Gives every replica the root's tensors. The others' must have the same
   // dtypes and shapes, and are not read.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> Broadcast(const T& input, int root,
-                                        const BroadcastOptions& options = {}) {
-    return Call(input, {Kind::kBroadcast, kWaits, root}, options).Get();
+                                        const BroadcastOptions& options = {},
+                                        CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kBroadcast, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> BroadcastAsync(const T& input, int root,
-                                     const BroadcastOptions& options = {}) {
-    return Call(input, {Kind::kBroadcast, !kWaits, root}, options);
+                                     const BroadcastOptions& options = {},
+                                     CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kBroadcast, !kWaits, site, root}, options);
   }
 
   // Cuts the root's tensors along an axis, and gives each rank its part. The
   // others' say only how the result is structured, and may be empty.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> Scatter(const T& input, int root,
-                                      const ScatterOptions& options = {}) {
-    return Call(input, {Kind::kScatter, kWaits, root}, options).Get();
+                                      const ScatterOptions& options = {},
+                                      CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kScatter, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> ScatterAsync(const T& input, int root,
-                                   const ScatterOptions& options = {}) {
-    return Call(input, {Kind::kScatter, !kWaits, root}, options);
+                                   const ScatterOptions& options = {},
+                                   CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kScatter, !kWaits, site, root}, options);
   }
 
   // Reduces, and gives each rank its part of the result.
   template <typename T = TensorList>
-  absl::StatusOr<ResultOf<T>> ReduceScatter(
-      const T& input, const ScatterOptions& options = {}) {
-    return Call(input, {Kind::kReduceScatter, kWaits}, options).Get();
+  absl::StatusOr<ResultOf<T>> ReduceScatter(const T& input,
+                                            const ScatterOptions& options = {},
+                                            CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kReduceScatter, kWaits, site}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> ReduceScatterAsync(const T& input,
-                                         const ScatterOptions& options = {}) {
-    return Call(input, {Kind::kReduceScatter, !kWaits}, options);
+                                         const ScatterOptions& options = {},
+                                         CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kReduceScatter, !kWaits, site}, options);
   }
 
   // Each replica cuts its tensors by splits of its own and sends each rank its
@@ -175,67 +193,92 @@ class Group {
   // know beforehand what the others will send.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> AllToAll(const T& input,
-                                       const ScatterOptions& options = {}) {
-    return Call(input, {Kind::kAllToAll, kWaits}, options).Get();
+                                       const ScatterOptions& options = {},
+                                       CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kAllToAll, kWaits, site}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> AllToAllAsync(const T& input,
-                                    const ScatterOptions& options = {}) {
-    return Call(input, {Kind::kAllToAll, !kWaits}, options);
+                                    const ScatterOptions& options = {},
+                                    CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kAllToAll, !kWaits, site}, options);
   }
 
   // The same from parts that are cut already, one for each rank, to the parts
   // that each rank sent. They may differ in their first dimension only.
   absl::StatusOr<std::vector<Tensor>> AllToAllParts(
-      absl::Span<const TensorView> parts, const CallOptions& options = {});
+      absl::Span<const TensorView> parts, const CallOptions& options = {},
+      CallSite site = CallSite::Here());
 
   // These two concern two replicas only, and match first in, first out per tag.
   // A Send ends when its Recv has taken it, so that both hear of a mismatch:
   // two replicas that each send first need SendAsync.
   template <typename T = TensorList>
-  absl::Status Send(const T& input, int to, const SendOptions& options = {}) {
-    return Call(input, {Kind::kSend, kWaits, to}, options).Wait();
+  absl::Status Send(const T& input, int to, const SendOptions& options = {},
+                    CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kSend, kWaits, site, to}, options).Wait();
   }
   template <typename T = TensorList>
-  AnyFuture SendAsync(const T& input, int to, const SendOptions& options = {}) {
-    return Call(input, {Kind::kSend, !kWaits, to}, options);
+  AnyFuture SendAsync(const T& input, int to, const SendOptions& options = {},
+                      CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kSend, !kWaits, site, to}, options);
   }
 
   // Takes one tensor of any dtype and shape from a rank, or from kAnyRank.
-  absl::StatusOr<Tensor> Recv(int from, const RecvOptions& options = {}) {
-    return RecvLike(TensorView(), from, options);
+  absl::StatusOr<Tensor> Recv(int from, const RecvOptions& options = {},
+                              CallSite site = CallSite::Here()) {
+    return RecvLike(TensorView(), from, options, site);
   }
-  Future<Tensor> RecvAsync(int from, const RecvOptions& options = {}) {
-    return RecvLikeAsync(TensorView(), from, options);
+  Future<Tensor> RecvAsync(int from, const RecvOptions& options = {},
+                           CallSite site = CallSite::Here()) {
+    return RecvLikeAsync(TensorView(), from, options, site);
   }
   // Takes a nest with the structure of `like`, whose tensors may be empty.
   template <typename T = TensorList>
   absl::StatusOr<ResultOf<T>> RecvLike(const T& like, int from,
-                                       const RecvOptions& options = {}) {
-    return Call(like, {Kind::kRecv, kWaits, from}, options).Get();
+                                       const RecvOptions& options = {},
+                                       CallSite site = CallSite::Here()) {
+    return Call(like, {Kind::kRecv, kWaits, site, from}, options).Get();
   }
   template <typename T = TensorList>
   Future<ResultOf<T>> RecvLikeAsync(const T& like, int from,
-                                    const RecvOptions& options = {}) {
-    return Call(like, {Kind::kRecv, !kWaits, from}, options);
+                                    const RecvOptions& options = {},
+                                    CallSite site = CallSite::Here()) {
+    return Call(like, {Kind::kRecv, !kWaits, site, from}, options);
   }
 
   // Waits until every replica has called it.
-  absl::Status Barrier(const CallOptions& options = {});
-  AnyFuture BarrierAsync(const CallOptions& options = {});
+  absl::Status Barrier(const CallOptions& options = {},
+                       CallSite site = CallSite::Here());
+  AnyFuture BarrierAsync(const CallOptions& options = {},
+                         CallSite site = CallSite::Here());
+
+  // Checks that all replicas' tensors have the same bits, by digests alone.
+  // Otherwise it returns INVALID_ARGUMENT, which names the ranks that differ
+  // and the first tensor that does.
+  template <typename T = TensorList>
+  absl::Status CheckEqual(const T& input, const CallOptions& options = {},
+                          CallSite site = CallSite::Here()) {
+    internal::Flattened flat(input);
+    internal::AddPaths(flat.blank, "x", flat.leaves.paths);
+    return Start(flat.leaves, {Kind::kCheckEqual, kWaits, site}, options)
+        .Wait();
+  }
 
   // Takes the turn of a call that this replica cannot make, say for want of its
   // input. The call fails on every replica with `reason`, and the group stays
   // in step. Returns that error.
   absl::Status Refuse(const absl::Status& reason,
-                      const CallOptions& options = {});
+                      const CallOptions& options = {},
+                      CallSite site = CallSite::Here());
 
   // A group of some of this one's ranks, numbered in rising order. Its members
   // call this, and nobody else; it waits for them all. Subgroups may overlap
   // and work at the same time. A timeout or an abort breaks only its own group.
   // A replica leaves its subgroups when it closes or reforms their parent.
   absl::StatusOr<Group> Subgroup(absl::Span<const int> ranks,
-                                 const SubgroupOptions& options = {});
+                                 const SubgroupOptions& options = {},
+                                 CallSite site = CallSite::Here());
 
   // A subgroup of whichever `group_size` replicas call this with `group_key`,
   // as the resolver finds them. With a `key` on each call, this is the
@@ -243,7 +286,8 @@ class Group {
   // different sizes get INVALID_ARGUMENT, and so does one for whom there is no
   // room.
   absl::StatusOr<Group> Assemble(int64_t group_key, int group_size,
-                                 std::optional<absl::Duration> timeout = {});
+                                 std::optional<absl::Duration> timeout = {},
+                                 CallSite site = CallSite::Here());
 
   // A contiguous tensor of zeros in memory shared with the daemon, which then
   // works on it in place. Ordinary memory if the daemon is on another host. It
@@ -254,7 +298,8 @@ class Group {
   // Votes on a step. Returns true if every replica said ok, and false if one
   // did not or the group was already broken. An error means that the group
   // broke after this vote: Reform then tells whether the step was committed.
-  absl::StatusOr<bool> Commit(bool ok, const CallOptions& options = {});
+  absl::StatusOr<bool> Commit(bool ok, const CallOptions& options = {},
+                              CallSite site = CallSite::Here());
   // The number of steps that the group has committed.
   int64_t committed() const;
 

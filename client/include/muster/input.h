@@ -54,7 +54,8 @@ class Iterator {
   // in cross-replica context. An error of one process's dataset reaches all,
   // and so does a difference in the global batches' shapes or number. After an
   // error, it asks for the same batches again.
-  absl::StatusOr<std::optional<PerReplica<Batch>>> Next();
+  absl::StatusOr<std::optional<PerReplica<Batch>>> Next(
+      CallSite site = CallSite::Here());
 
   // Starts again from the first batch.
   void Restart() { step_ = 0, exhausted_ = false; }
@@ -67,8 +68,10 @@ class Iterator {
 
   absl::StatusOr<std::optional<Batch>> Fetch(int64_t index, bool& ended) const;
   // Each gives the local replicas' batches, and none at the end.
-  absl::StatusOr<std::vector<Batch>> NextShards(bool& ended) const;
-  absl::StatusOr<std::vector<Batch>> NextOfPipeline(bool& ended) const;
+  absl::StatusOr<std::vector<Batch>> NextShards(bool& ended,
+                                                CallSite site) const;
+  absl::StatusOr<std::vector<Batch>> NextOfPipeline(bool& ended,
+                                                    CallSite site) const;
 
   std::shared_ptr<client::ReplicaThreads> threads_;
   Dataset dataset_;

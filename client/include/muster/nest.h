@@ -47,6 +47,8 @@ struct Leaves {
   absl::InlinedVector<TensorView, 1> dense;
   std::vector<IndexedSlices> sparse;
   std::string structure;
+  std::vector<std::string>
+      paths;  // Of the dense tensors, if the call needs them.
   std::shared_ptr<const client::NestDetails>
       details;  // Only Python's have any.
 };
@@ -168,6 +170,21 @@ struct Nest<std::map<std::string, T>> {
     for (auto& entry : result) Nest<T>::Fill(results, entry.second);
   }
 };
+
+// Adds where each tensor of a blank result lies, as in x["a"][0].
+template <typename Result>
+void AddPaths(const Result& result, const std::string& path,
+              std::vector<std::string>& paths) {
+  if constexpr (requires { typename Result::mapped_type; }) {
+    for (const auto& [key, item] : result)
+      AddPaths(item, absl::StrCat(path, "[\"", key, "\"]"), paths);
+  } else if constexpr (requires { result.size(); }) {
+    for (size_t i = 0; i < result.size(); ++i)
+      AddPaths(result[i], absl::StrCat(path, "[", i, "]"), paths);
+  } else {
+    paths.push_back(path);
+  }
+}
 
 // A nest, taken apart.
 template <typename T>

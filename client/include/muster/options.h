@@ -37,6 +37,8 @@ struct ConnectOptions {
   // MUSTER_TOKEN or MUSTER_TOKEN_FILE, and MUSTER_TLS_DIR.
   std::string token;
   std::string tls_dir;
+  // What errors and status call the group, in place of "world".
+  std::string label;
 };
 
 // Where a call puts its results: nowhere in particular, in one tensor, or in
@@ -137,6 +139,9 @@ struct ScatterOptions {
   // For AllToAll only: gets the length that each rank sent, as in
   // GatherOptions.
   std::vector<int64_t>* sizes = nullptr;
+  // For AllToAll of one tensor: the length that this replica expects from each
+  // rank. The roll call compares them with the senders' splits.
+  std::vector<int64_t> receive_splits;
 };
 
 struct SendOptions {
@@ -162,6 +167,8 @@ struct SubgroupOptions {
   // Must be the same on every member, and appears in errors and in status.
   std::string name;
   std::optional<absl::Duration> timeout;
+  // Appears in place of the name. Members need not agree on it.
+  std::string label;
 };
 
 struct ReformOptions {

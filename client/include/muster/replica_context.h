@@ -59,6 +59,7 @@ struct MergeSlot {
 struct MergeRequest {
   const std::type_info& slot_type;
   void* slot;
+  CallSite site;
   // Takes every local replica's slot.
   absl::FunctionRef<absl::Status(absl::Span<void* const>)> merge;
 };
@@ -90,14 +91,15 @@ class ReplicaContext {
   // strategy, Run included. Each replica gets a copy of what it returns:
   // absl::Status for void or a status, and otherwise absl::StatusOr.
   template <typename Merge>
-  auto MergeCall(Merge merge) {
+  auto MergeCall(Merge merge, CallSite site = CallSite::Here()) {
     return MergeCall([&](const PerReplica<std::monostate>&) { return merge(); },
-                     std::monostate());
+                     std::monostate(), site);
   }
 
   // The same, but `merge` gets the local replicas' arguments as a PerReplica.
   template <typename Merge, typename Argument>
-  auto MergeCall(Merge merge, Argument argument) {
+  auto MergeCall(Merge merge, Argument argument,
+                 CallSite site = CallSite::Here()) {
     using Arguments = const PerReplica<Argument>;
     using Result =
         decltype(internal::Invoke(merge, std::declval<Arguments&>()));
@@ -111,7 +113,7 @@ class ReplicaContext {
       return absl::Status(internal::StatusOf(result));
     };
     Slot slot = {std::move(argument), std::nullopt};
-    absl::Status status = Meet({typeid(Slot), &slot, merge_slots});
+    absl::Status status = Meet({typeid(Slot), &slot, site, merge_slots});
     return status.ok() ? *std::move(slot.result) : Result(std::move(status));
   }
 

@@ -127,8 +127,8 @@ class Strategy {
   // returns the cause in every process. The strategy stays usable, unless a
   // call timed out or a peer was lost.
   template <typename Function>
-  auto Run(Function function) {
-    return Collect(Scope::kRun, function);
+  auto Run(Function function, CallSite site = CallSite::Here()) {
+    return Collect(site, function);
   }
 
   // Calls make(rank) for each local replica, on this thread.
@@ -143,18 +143,20 @@ class Strategy {
   // tensors or nests. Each process gets one result.
   template <typename T>
   absl::StatusOr<ResultOf<T>> Gather(const PerReplica<T>& values,
-                                     const GatherOptions& options = {}) {
-    return Combine(values, options,
-                   [](Group& group, const auto& value, const auto& own) {
-                     return group.AllGather(value, own);
+                                     const GatherOptions& options = {},
+                                     CallSite site = CallSite::Here()) {
+    return Combine(values, options, site,
+                   [&](Group& group, const auto& value, const auto& own) {
+                     return group.AllGather(value, own, site);
                    });
   }
   template <typename T>
   absl::StatusOr<ResultOf<T>> Reduce(const PerReplica<T>& values,
-                                     const ReduceOptions& options = {}) {
-    return Combine(values, options,
-                   [](Group& group, const auto& value, const auto& own) {
-                     return group.AllReduce(value, own);
+                                     const ReduceOptions& options = {},
+                                     CallSite site = CallSite::Here()) {
+    return Combine(values, options, site,
+                   [&](Group& group, const auto& value, const auto& own) {
+                     return group.AllReduce(value, own, site);
                    });
   }
 
@@ -162,25 +164,24 @@ class Strategy {
   friend class Iterator;
   friend class Variable;
 
-  // What a function is: the user's, or one collective call.
-  enum class Scope : uint8_t { kRun, kCall };
-
   explicit Strategy(std::shared_ptr<client::ReplicaThreads> threads)
       : threads_(std::move(threads)) {}
 
+  // `run` is the site of a Run, and nothing for one collective call.
   absl::Status OnReplicas(
-      Scope scope, absl::FunctionRef<absl::Status(ReplicaContext&)> function);
+      std::optional<CallSite> run,
+      absl::FunctionRef<absl::Status(ReplicaContext&)> function);
   absl::Status CheckCount(size_t values) const;
   // Copies of all the leaves if any overlaps `out`, and otherwise none.
   static absl::StatusOr<std::vector<Tensor>> CopyIfOverwritten(
       const internal::Leaves& leaves, const Outputs& out);
 
   template <typename Function>
-  auto Collect(Scope scope, Function& function) {
+  auto Collect(std::optional<CallSite> run, Function& function) {
     using Result =
         decltype(internal::Invoke(function, std::declval<ReplicaContext&>()));
     std::vector<Result> results(local_ranks().size());
-    absl::Status status = OnReplicas(scope, [&](ReplicaContext& replica) {
+    absl::Status status = OnReplicas(run, [&](ReplicaContext& replica) {
       return internal::StatusOf(results[replica.local_rank()] =
                                     internal::Invoke(function, replica));
     });
@@ -198,7 +199,8 @@ class Strategy {
   // Only the first local replica fills the caller's outputs.
   template <typename T, typename Options, typename Call>
   absl::StatusOr<ResultOf<T>> Combine(const PerReplica<T>& values,
-                                      const Options& options, Call call) {
+                                      const Options& options, CallSite site,
+                                      Call call) {
     const CallOptions turn = {options.name, options.key, options.timeout};
     Options others = options;
     others.out = {};
@@ -206,16 +208,16 @@ class Strategy {
     auto each = [&](ReplicaContext& replica) -> absl::StatusOr<ResultOf<T>> {
       Group& group = replica.group();
       const absl::Status status = CheckCount(values.local().size());
-      if (!status.ok()) return group.Refuse(status, turn);
+      if (!status.ok()) return group.Refuse(status, turn, site);
       const T& value = values[replica];
       if (replica.local_rank() == 0) return call(group, value, options);
       const internal::Flattened flat(value);
       const auto copies = CopyIfOverwritten(flat.leaves, options.out);
-      if (!copies.ok()) return group.Refuse(copies.status(), turn);
+      if (!copies.ok()) return group.Refuse(copies.status(), turn, site);
       return copies->empty() ? call(group, value, others)
                              : call(group, flat.With(*copies), others);
     };
-    const auto results = Collect(Scope::kCall, each);
+    const auto results = Collect(std::nullopt, each);
     if (!results.ok()) return results.status();
     return results->local().front();
   }

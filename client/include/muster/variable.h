@@ -45,7 +45,8 @@ class Variable {
   // of integers is INVALID_ARGUMENT.
   static absl::StatusOr<Variable> Create(Strategy& strategy,
                                          const TensorView& initial,
-                                         const VariableOptions& options = {});
+                                         const VariableOptions& options = {},
+                                         CallSite site = CallSite::Here());
 
   const std::string& name() const;
   DType dtype() const;
@@ -59,17 +60,20 @@ class Variable {
   // In replica context or a DeviceScope, that device's copy. Otherwise, this
   // process's first copy of a mirrored variable, and Save() of any other. The
   // result is contiguous, and later updates do not change it.
-  absl::StatusOr<TensorView> Read() const;
+  absl::StatusOr<TensorView> Read(CallSite site = CallSite::Here()) const;
 
   // The logical value, which is the same in every process. All must call it, in
   // cross-replica context. Assign restores it, on any number of replicas.
-  absl::StatusOr<TensorView> Save() const;
+  absl::StatusOr<TensorView> Save(CallSite site = CallSite::Here()) const;
 
   // `value` must have the variable's dtype and shape. In cross-replica context
   // every process must make the call, and rank 0's value counts.
-  absl::Status Assign(const TensorView& value);
-  absl::Status AssignAdd(const TensorView& value);
-  absl::Status AssignSub(const TensorView& value);
+  absl::Status Assign(const TensorView& value,
+                      CallSite site = CallSite::Here());
+  absl::Status AssignAdd(const TensorView& value,
+                         CallSite site = CallSite::Here());
+  absl::Status AssignSub(const TensorView& value,
+                         CallSite site = CallSite::Here());
 
  private:
   class State;

@@ -8,7 +8,7 @@
 
 import _muster_commands
 
-from muster import _native, gradients
+from muster import _frames, _native, gradients  # noqa: F401
 from muster._cluster import LocalCluster
 from muster._errors import Aborted, Error, Mismatch, PeerLost, Timeout
 from muster._group import Group, connect

@@ -314,14 +314,24 @@ class Collectives:
         timeout: Seconds = None,
         *,
         hint: str = "auto",
+        receive_splits: Sequence[int] | None = None,
         return_sizes: bool = False,
         async_op: bool = False,
     ) -> Any:
         """Sends each rank its part of `x`, and joins the parts that they send.
 
-        Each replica has `splits` of its own, and needs to know no other's.
+        Each replica has `splits` of its own, and needs to know no other's. If it does,
+        the roll call compares them with its `receive_splits`.
         """
-        options = call_options(name, key, timeout, hint, axis=axis, splits=splits)
+        options = call_options(
+            name,
+            key,
+            timeout,
+            hint,
+            axis=axis,
+            splits=splits,
+            receive_splits=receive_splits,
+        )
         return self._call(
             "all_to_all",
             _uses.JOIN,
@@ -398,6 +408,23 @@ class Collectives:
         options: Options = {"name": name, "key": key, "timeout": timeout}
         return self._call(
             "barrier", _uses.ELEMENTWISE, (), None, options, async_op, receives=False
+        )
+
+    def check_equal(
+        self,
+        x: Any,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+    ) -> None:
+        """Raises Mismatch unless all replicas' nests have the same bits.
+
+        That names the ranks that differ, and the first leaf that does. Only digests
+        travel.
+        """
+        options: Options = {"name": name, "key": key, "timeout": timeout}
+        self._call(
+            "check_equal", _uses.COMPARE, x, None, options, False, receives=False
         )
 
     def refuse(

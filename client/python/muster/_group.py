@@ -67,11 +67,20 @@ class Group(Collectives):
         )
 
     def subgroup(
-        self, ranks: Iterable[int], name: str = "", timeout: Seconds = None
+        self,
+        ranks: Iterable[int],
+        name: str = "",
+        timeout: Seconds = None,
+        *,
+        label: str = "",
     ) -> "Group":
-        """A group of these ranks, in rising order. They call this, and no other."""
+        """A group of these ranks, in rising order. They call this, and no other.
+
+        They must agree on its `name`. Errors show that, or else a `label`, on which
+        they need not.
+        """
         members: Sequence[int] = [_rank_or_invalid(rank) for rank in ranks]
-        return self._adopt(self._group.subgroup(members, name, timeout))
+        return self._adopt(self._group.subgroup(members, name, timeout, text_of(label)))
 
     def assemble(
         self, group_key: int, group_size: int, timeout: Seconds = None
@@ -145,16 +154,24 @@ def connect(
     shared_memory: bool = True,
     token: str | None = None,
     tls_dir: str | None = None,
+    label: str = "",
 ) -> Group:
     """Takes a device, and waits until every replica has.
 
     The defaults come from the environment. With nothing there, it starts a
     daemon of its own, for a group of one. `timeout` is also every call's default.
+    `label` is what errors call the group, in place of "world".
     """
     name = "" if device is None else str(device)
     group = Group(
         _native.connect(
-            address or "", name, timeout, shared_memory, token or "", str(tls_dir or "")
+            address or "",
+            name,
+            timeout,
+            shared_memory,
+            token or "",
+            str(tls_dir or ""),
+            text_of(label),
         )
     )
     _connected.add(group)

@@ -31,6 +31,7 @@ SCATTER = Use(has_rows=True, gives=True)
 TAKE_PART = Use(has_rows=True, takes=True)
 SEND = Use(moves=True, gives=True)
 RECEIVE = Use(moves=True, takes=True)
+COMPARE = Use(moves=True, allows_constant=True)
 VARIABLE = Use(has_rows=True, joins=True)
 
 

@@ -135,6 +135,8 @@ absl::Status Arguments::Read(absl::string_view option, nb::handle value) {
     return unless(ReadInteger(value, axis.emplace()), "an integer");
   if (option == "splits")
     return unless(ReadIntegers(value, splits), "a list of integers");
+  if (option == "receive_splits")
+    return unless(ReadIntegers(value, receive_splits), "a list of integers");
   if (option == "padded")
     return unless(ReadTruth(value, padded), "true or false");
   if (option == "strict")
@@ -160,8 +162,8 @@ ReduceOptions Arguments::ForReduce() const {
 }
 
 ScatterOptions Arguments::ForScatter(std::vector<int64_t>* sizes) const {
-  return {axis.value_or(0), splits, op,          outputs, name, key,
-          timeout,          hint,   compression, sizes};
+  return {axis.value_or(0), splits, op,          outputs, name,          key,
+          timeout,          hint,   compression, sizes,   receive_splits};
 }
 
 }  // namespace muster::python

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "client/python/native/frames.h"
 #include "client/python/native/tree.h"
 #include "muster/options.h"
 
@@ -26,6 +27,7 @@ struct Arguments {
   ReduceOptions ForReduce() const;
   ScatterOptions ForScatter(std::vector<int64_t>* sizes) const;
 
+  CallSite site = CallersSite();
   absl::Status problem;
   Tree input;
   Outputs outputs;
@@ -39,6 +41,7 @@ struct Arguments {
   Hint hint = Hint::kAuto;
   std::optional<DType> compression;
   std::vector<int64_t> splits;
+  std::vector<int64_t> receive_splits;
   bool padded = false;
   bool strict = false;
   bool vote = false;

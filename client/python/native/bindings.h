@@ -22,5 +22,6 @@ void BindGroups(nb::module_& module);
 void BindChecks(nb::module_& module);
 void BindStrategies(nb::module_& module);
 void BindOverlaps(nb::module_& module);
+void BindSignals(nb::module_& module);
 
 }  // namespace muster::python

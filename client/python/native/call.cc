@@ -7,7 +7,6 @@
 
 #include "client/python/native/completions.h"
 #include "client/python/native/status.h"
-#include "client/session/session.h"
 
 namespace muster::python {
 
@@ -48,7 +47,8 @@ Future<Tree> Call::Start(Group& group, const std::string& collective,
                          const Arguments& arguments, bool waits, State& state) {
   using Kind = Group::Kind;
   const auto start = [&](Kind kind, const auto& options) {
-    return group.Call(arguments.input, {kind, waits, arguments.root}, options);
+    return group.Call(arguments.input,
+                      {kind, waits, arguments.site, arguments.root}, options);
   };
   if (collective == "all_reduce")
     return start(Kind::kAllReduce, arguments.ForReduce());
@@ -64,6 +64,8 @@ Future<Tree> Call::Start(Group& group, const std::string& collective,
     return start(Kind::kReduceScatter, arguments.ForScatter(nullptr));
   if (collective == "all_to_all")
     return start(Kind::kAllToAll, arguments.ForScatter(&state.sizes));
+  if (collective == "check_equal")
+    return start(Kind::kCheckEqual, arguments.ForCall());
   const auto [name, key, timeout] = arguments.ForCall();
   if (collective == "send")
     return start(Kind::kSend, SendOptions{arguments.tag, name, timeout});
@@ -72,18 +74,22 @@ Future<Tree> Call::Start(Group& group, const std::string& collective,
                                           name, timeout, &state.source});
   }
   if (collective == "barrier" && arguments.problem.ok()) {
-    return {group.BarrierAsync(arguments.ForCall()), Tree{Tree::List()}};
+    return {group.BarrierAsync(arguments.ForCall(), arguments.site),
+            Tree{Tree::List()}};
   }
   // A barrier with a bad argument takes its turn as this, which is refused too.
   return start(Kind::kBroadcast, BroadcastOptions{arguments.outputs, name, key,
                                                   timeout, arguments.hint});
 }
 
+template <client::Session::Until kUntil>
 bool Call::Wait(std::optional<double> seconds) const {
   const Future<Tree>& future = *state_->future;
   return future.call_->done || WithoutGil([&] {
-           return future.WaitFor(seconds ? absl::Seconds(*seconds)
-                                         : absl::InfiniteDuration());
+           return future.session_->Wait(
+               *future.call_,
+               seconds ? absl::Seconds(*seconds) : absl::InfiniteDuration(),
+               kUntil);
          });
 }
 
@@ -101,8 +107,10 @@ void Call::Notify(int64_t token) const {
 }
 
 void Call::Bind(nb::module_& module) {
+  using enum client::Session::Until;
   nb::class_<Call>(module, "Call")
-      .def("wait", &Call::Wait, nb::arg().none())
+      .def("wait", &Call::Wait<kDone>, nb::arg().none())
+      .def("wait_until_agreed", &Call::Wait<kAgreed>, nb::arg().none())
       .def("cancel",
            [](const Call& call) {
              Release([&] { call.state_->future->Cancel(); });
@@ -110,7 +118,7 @@ void Call::Bind(nb::module_& module) {
       .def("notify", &Call::Notify)
       .def("check",
            [](const Call& call) {
-             call.Wait(std::nullopt);
+             call.Wait<kDone>(std::nullopt);
              Check(call.state_->future->Wait());
            })
       // These three need a call that has passed that.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "client/python/native/arguments.h"
+#include "client/session/session.h"
 #include "muster/group.h"
 
 namespace muster::python {
@@ -38,6 +39,7 @@ class Call {
   static std::vector<std::unique_ptr<State>>& Orphans();
   static void DropEndedOrphans();
 
+  template <client::Session::Until kUntil>
   bool Wait(std::optional<double> seconds) const;
   // For a tree with placeholders, a pair of that and the source's note.
   nb::object Result() const;

@@ -21,6 +21,7 @@
 #include "absl/time/clock.h"
 #include "client/python/native/bindings.h"
 #include "client/python/native/completions.h"
+#include "client/python/native/frames.h"
 #include "client/python/native/status.h"
 #include "client/session/session.h"
 #include "cluster/host/background_thread.h"
@@ -127,7 +128,8 @@ class Checker {
                     bool launched_early) const {
     client::CallSpec spec{.subgroup = watch_->subgroup,
                           .timeout = absl::Seconds(seconds),
-                          .awaited = !launched_early};
+                          .awaited = !launched_early,
+                          .site = CallersSite()};
     v1::Collective kind = v1::COLLECTIVE_UNSPECIFIED;
     v1::Collective_Parse(collective, &kind);
     spec.descriptor.set_collective(kind);
@@ -190,6 +192,9 @@ void BindChecks(nb::module_& module) {
       .def_prop_ro("source",
                    [](Self self) { return self.call->facts().source; })
       .def("wait", &CheckHandle::Wait, nb::arg().none())
+      .def(
+          "cancel",
+          [](Self self) { Release([&] { self.session->Cancel(*self.call); }); })
       .def("check",
            [](Self self) {
              self.Wait(std::nullopt);
@@ -204,6 +209,9 @@ void BindChecks(nb::module_& module) {
       .def("report_finished", &CheckHandle::Report<kFinished>)
       .def("report_overdue", &CheckHandle::Report<kOverdue>);
   Checker::Bind(module);
+  module.def("checks_finite", [] {
+    return ValueOf(client::ExtraChecks::OfEnvironment()).finite;
+  });
   module.def("write_to_stderr", cluster::WriteToStderr);
   module.def("set_exposed", [](bool exposed) { is_exposed = exposed; });
 }

@@ -16,6 +16,7 @@
 #include "client/python/native/call.h"
 #include "client/python/native/status.h"
 #include "client/python/native/tensors.h"
+#include "cluster/spec/environment.h"
 #include "muster/gradients.h"
 #include "muster/local_cluster.h"
 
@@ -29,10 +30,11 @@ GroupHandle MakeGroup(Make make) {
 
 GroupHandle Connect(const std::string& address, const std::string& device,
                     nb::handle timeout, bool shared_memory,
-                    const std::string& token, const std::string& tls_dir) {
+                    const std::string& token, const std::string& tls_dir,
+                    const std::string& label) {
   const ConnectOptions options = {
-      address,       device, ValueOf(TimeoutFrom(timeout)),
-      shared_memory, token,  tls_dir};
+      address, device, ValueOf(TimeoutFrom(timeout)), shared_memory, token,
+      tls_dir, label};
   return MakeGroup([&] { return Group::Connect(options); });
 }
 
@@ -47,21 +49,31 @@ std::pair<std::string, std::string> JoinDaemon(
   return {daemon.address, daemon.device};
 }
 
+// In seconds, if MUSTER_TIMEOUT is set.
+std::optional<double> TimeoutOfEnvironment() {
+  if (cluster::GetVariable("MUSTER_TIMEOUT").empty()) return std::nullopt;
+  return absl::ToDoubleSeconds(ValueOf(client::DefaultTimeout()));
+}
+
 absl::StatusOr<Tree> GradientOf(Group& group, const std::string& collective,
                                 const Arguments& arguments) {
   const CallOptions call = arguments.ForCall();
+  const CallSite site = arguments.site;
   const Tree& upstream = arguments.input;
   const int axis = arguments.axis.value_or(0);
-  if (!arguments.problem.ok()) return group.Refuse(arguments.problem, call);
+  if (!arguments.problem.ok())
+    return group.Refuse(arguments.problem, call, site);
   if (collective == "all_gather")
-    return AllGatherGradient(group, upstream, axis, arguments.splits, call);
+    return AllGatherGradient(group, upstream, axis, arguments.splits, call,
+                             site);
   if (collective == "all_to_all")
-    return AllToAllGradient(group, upstream, axis, arguments.splits, call);
+    return AllToAllGradient(group, upstream, axis, arguments.splits, call,
+                            site);
   if (collective == "all_reduce")
-    return AllReduceGradient(group, upstream, arguments.op, call);
+    return AllReduceGradient(group, upstream, arguments.op, call, site);
   if (collective == "broadcast")
-    return BroadcastGradient(group, upstream, arguments.root, call);
-  return ReduceScatterGradient(group, upstream, axis, arguments.op, call);
+    return BroadcastGradient(group, upstream, arguments.root, call, site);
+  return ReduceScatterGradient(group, upstream, axis, arguments.op, call, site);
 }
 
 // Calls `method` with the group and without the GIL.
@@ -100,8 +112,10 @@ void BindCalls(nb::class_<GroupHandle>& group) {
             const Arguments arguments(nb::list(), nb::none(), options);
             return ValueOf(Ask(handle, [&](Group& own) -> absl::StatusOr<bool> {
               if (!arguments.problem.ok())
-                return own.Refuse(arguments.problem, arguments.ForCall());
-              return own.Commit(arguments.vote, arguments.ForCall());
+                return own.Refuse(arguments.problem, arguments.ForCall(),
+                                  arguments.site);
+              return own.Commit(arguments.vote, arguments.ForCall(),
+                                arguments.site);
             }));
           })
       .def("empty", [](const GroupHandle& handle,
@@ -138,22 +152,23 @@ void BindMembership(nb::class_<GroupHandle>& group) {
       .def(
           "subgroup",
           [](const GroupHandle& handle, const std::vector<int>& ranks,
-             const std::string& name, nb::handle timeout) {
-            const SubgroupOptions options = {name,
-                                             ValueOf(TimeoutFrom(timeout))};
-            return MakeGroup([&, parent = handle.Get()] {
-              return parent->Subgroup(ranks, options);
+             const std::string& name, nb::handle timeout,
+             const std::string& label) {
+            const SubgroupOptions options = {
+                name, ValueOf(TimeoutFrom(timeout)), label};
+            return MakeGroup([&, parent = handle.Get(), site = CallersSite()] {
+              return parent->Subgroup(ranks, options, site);
             });
           },
-          nb::arg(), nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def(
           "assemble",
           [](const GroupHandle& handle, int64_t key, int size,
              nb::handle timeout) {
             const std::optional<absl::Duration> patience =
                 ValueOf(TimeoutFrom(timeout));
-            return MakeGroup([&, parent = handle.Get()] {
-              return parent->Assemble(key, size, patience);
+            return MakeGroup([&, parent = handle.Get(), site = CallersSite()] {
+              return parent->Assemble(key, size, patience, site);
             });
           },
           nb::arg(), nb::arg(), nb::arg().none())
@@ -195,7 +210,8 @@ void BindGroups(nb::module_& module) {
   BindCalls(group);
   BindMembership(group);
   module.def("connect", Connect, nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg(), nb::arg(), nb::arg());
+             nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def("timeout_of_environment", TimeoutOfEnvironment);
   module.def("join_daemon", JoinDaemon, nb::arg(), nb::arg(), nb::arg().none());
 
   nb::class_<LocalCluster>(module, "LocalCluster")

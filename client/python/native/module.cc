@@ -6,6 +6,7 @@
 
 #include "client/python/native/bindings.h"
 #include "client/python/native/call.h"
+#include "client/python/native/frames.h"
 #include "client/python/native/ndarrays.h"
 #include "client/python/native/status.h"
 #include "client/python/native/tensors.h"
@@ -29,4 +30,6 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
   muster::python::BindChecks(module);
   muster::python::BindStrategies(module);
   muster::python::BindOverlaps(module);
+  muster::python::BindFrames(module);
+  muster::python::BindSignals(module);
 }

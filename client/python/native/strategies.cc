@@ -72,7 +72,9 @@ void RunReplicas(const StrategyHandle& handle, nb::handle function,
     return status;
   };
   Check(WithoutGil(
-      [&, strategy = handle.Get()] { return strategy->Run(on_replica); },
+      [&, strategy = handle.Get(), site = CallersSite()] {
+        return strategy->Run(on_replica, site);
+      },
       on_signal));
 }
 
@@ -90,7 +92,9 @@ void MergeCall(nb::handle merge, nb::handle slot) {
     });
     return status;
   };
-  Check(WithoutGil([&] { return replica->MergeCall(merge_slots, slot); }));
+  Check(WithoutGil([&, site = CallersSite()] {
+    return replica->MergeCall(merge_slots, slot, site);
+  }));
 }
 
 // The result, and the sizes of a gather.
@@ -107,8 +111,9 @@ nb::tuple Combine(const StrategyHandle& handle, bool gathers,
       });
   std::vector<int64_t> sizes;
   const Tree result = ValueOf(WithoutGil([&, strategy = handle.Get()] {
-    return gathers ? strategy->Gather(inputs, first.ForGather(&sizes))
-                   : strategy->Reduce(inputs, first.ForReduce());
+    return gathers
+               ? strategy->Gather(inputs, first.ForGather(&sizes), first.site)
+               : strategy->Reduce(inputs, first.ForReduce(), first.site);
   }));
   return nb::make_tuple(ToPython(result), sizes);
 }
@@ -129,11 +134,14 @@ nb::dict DescribeStrategy(const StrategyHandle& handle) {
 }
 
 void BindVariables(nb::module_& module) {
-  const auto update = [](absl::Status (Variable::*method)(const TensorView&)) {
-    return [method](Variable& variable, const Array& value) {
-      Check(WithoutGil([&] { return (variable.*method)(value.view); }));
-    };
-  };
+  const auto update =
+      [](absl::Status (Variable::*method)(const TensorView&, CallSite)) {
+        return [method](Variable& variable, const Array& value) {
+          Check(WithoutGil([&, site = CallersSite()] {
+            return (variable.*method)(value.view, site);
+          }));
+        };
+      };
   nb::class_<Variable>(module, "Variable")
       .def_static(
           "create",
@@ -143,8 +151,9 @@ void BindVariables(nb::module_& module) {
             const VariableOptions options = {
                 name, static_cast<Synchronization>(synchronization),
                 static_cast<Aggregation>(aggregation), trainable};
-            return ValueOf(WithoutGil([&, strategy = handle.Get()] {
-              return Variable::Create(*strategy, initial.view, options);
+            return ValueOf(WithoutGil([&, strategy = handle.Get(),
+                                       site = CallersSite()] {
+              return Variable::Create(*strategy, initial.view, options, site);
             }));
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
@@ -163,15 +172,17 @@ void BindVariables(nb::module_& module) {
                    })
       .def("read",
            [](const Variable& variable, const Names& scopes) {
-             return Array{ValueOf(WithoutGil([&] {
-                            return InScopes(scopes,
-                                            [&] { return variable.Read(); });
+             return Array{ValueOf(WithoutGil([&, site = CallersSite()] {
+                            return InScopes(
+                                scopes, [&] { return variable.Read(site); });
                           })),
                           /*writable=*/false};
            })
       .def("save",
            [](const Variable& variable) {
-             return Array{ValueOf(WithoutGil([&] { return variable.Save(); })),
+             return Array{ValueOf(WithoutGil([&, site = CallersSite()] {
+                            return variable.Save(site);
+                          })),
                           /*writable=*/false};
            })
       .def("assign", update(&Variable::Assign))
@@ -200,8 +211,8 @@ Dataset DatasetFrom(nb::handle fetch) {
 
 // Each local replica's list of tensors, or None at the end.
 nb::object NextBatches(Iterator& iterator) {
-  const std::optional<PerReplica<Batch>> batches =
-      ValueOf(WithoutGil([&] { return iterator.Next(); }));
+  const std::optional<PerReplica<Batch>> batches = ValueOf(
+      WithoutGil([&, site = CallersSite()] { return iterator.Next(site); }));
   if (!batches) return nb::none();
   std::vector<std::vector<Array>> lists;
   for (const Batch& batch : batches->local()) {

@@ -23,6 +23,7 @@ enum class Collective : uint8_t {
   kRecv,
   // The meeting with which a subgroup begins. Only daemons call it.
   kSubgroup,
+  kCheckEqual,
 };
 
 }  // namespace muster::collectives

@@ -252,9 +252,10 @@ TEST(Subgroups, ATimeoutSaysWhichOtherSubgroupAMemberWaitsFor) {
       return groups[1].Subgroup({0, 1, 2}).status();
     });
     testbed.AwaitCall(1);
-    EXPECT_TRUE(Failed(groups[0].Subgroup({0, 1}, {.timeout = kShort}).status(),
-                       Code::kDeadlineExceeded, {1},
-                       {"it waits to make the subgroup", "world ranks 0-2"}));
+    EXPECT_TRUE(Failed(
+        groups[0].Subgroup({0, 1}, {.timeout = kShort}).status(),
+        Code::kDeadlineExceeded, {0, 1},
+        {"deadlock", "it waits to make the subgroup", "world ranks 0-2"}));
     groups[2].Close();
     EXPECT_TRUE(Failed(larger.get(), Code::kUnavailable, {2}));
   }

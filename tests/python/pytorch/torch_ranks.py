@@ -85,9 +85,13 @@ def own_cluster():
     return _own_place()[0]
 
 
+def own_worker():
+    return _own_place()[1]
+
+
 def own_daemon():
     """Its process id."""
-    return _own_place()[1]["pid"]
+    return own_worker()["pid"]
 
 
 def _run_rank(module, name, job, environment, arguments):

@@ -1,15 +1,16 @@
 // Whom a slow call is said to wait for, and when.
 
-#include "collectives/group/stall_inspector.h"
-
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <map>
 #include <optional>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "collectives/cpu/thread_pool.h"
+#include "collectives/group/group_table.h"
 #include "muster/error.h"
 #include "tests/sim/memory_buffers.h"
 #include "tests/unit/collectives/fake_group.h"
@@ -19,17 +20,27 @@ namespace {
 
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::Not;
 
 // Ranks 0 and 1 are here, 2 and 3 on worker 1, and 4 on worker 2.
-class StallInspectorTest : public testing::Test {
+class StallInspectorTest : public testing::Test, private StackSource {
  protected:
-  using StalledRank = StallReport::StalledRank;
+  using Replica = StallReport::Replica;
+  using For = StallReport::Wait::For;
 
   static absl::Time At(double seconds) {
     return absl::UnixEpoch() + absl::Seconds(seconds);
   }
-  static StalledRank Absent(int rank, std::vector<int> waits_for = {}) {
-    return {WorldRank{rank}, true, "is away", !waits_for.empty(), waits_for};
+  static Replica Arrived(int rank) { return {WorldRank{rank}}; }
+  static Replica Absent(int rank) { return {WorldRank{rank}, true}; }
+  static Replica InRecv(int rank, std::vector<int> from, bool awaited = true,
+                        double age = 1) {
+    Replica replica = Absent(rank);
+    replica.recent = {"recv"};
+    replica.waits = {{0, StallQuery::kUnmade, "in recv",
+                      from.size() == 1 ? For::kAllOf : For::kAnyOf, from,
+                      awaited, absl::Seconds(age)}};
+    return replica;
   }
 
   void EnterBarrier(const std::vector<int>& ranks, double timeout) {
@@ -37,110 +48,180 @@ class StallInspectorTest : public testing::Test {
       Submission barrier =
           sim::MemoryBuffers::Submit({}, rank, [](const auto&) {});
       barrier.timeout = absl::Seconds(timeout);
-      roll_call_.Enter(rank, std::move(barrier), At(0));
+      barrier.descriptor.site = Site("a.py:3");
+      groups_.Submit(WorldRank{rank}, std::move(barrier), At(0));
     }
   }
 
-  // Answers the last query for both other workers.
-  absl::Status Report(double seconds, std::vector<StalledRank> first,
-                      std::vector<StalledRank> second = {}) {
-    EXPECT_EQ(
-        inspector_.OnReport(1, {last_query(), std::move(first)}, At(seconds)),
-        absl::OkStatus());
-    return inspector_.OnReport(2, {last_query(), std::move(second)},
-                               At(seconds));
+  // Answers the last query for one other worker, or for both.
+  void ReportFrom(int worker, double seconds, std::vector<Replica> replicas) {
+    groups_.Receive(WorkerId{worker}, 0,
+                    StallReport{last_query_, std::move(replicas)}, At(seconds));
   }
-  int64_t last_query() const {
-    return std::get<StallQuery>(outbox_.sent.back().second).id;
+  const absl::Status& Report(double seconds, std::vector<Replica> first,
+                             Replica second = Arrived(4)) {
+    ReportFrom(1, seconds, std::move(first));
+    ReportFrom(2, seconds, {std::move(second)});
+    return groups_.world().error();
   }
-  bool Survives(double seconds) { return inspector_.Tick(At(seconds)).ok(); }
+  // Returns how many queries it has sent.
+  int Tick(double seconds) {
+    outbox_.sent.clear();
+    groups_.Tick(At(seconds));
+    int queries = 0;
+    for (const auto& [worker, body] : outbox_.sent) {
+      if (const auto* query = std::get_if<StallQuery>(&body)) {
+        last_query_ = query->id;
+        ++queries;
+      }
+    }
+    return queries;
+  }
+  void TimeOut(const std::vector<int>& ranks) {
+    EnterBarrier(ranks, 2);
+    ASSERT_EQ(Tick(2), 2);
+  }
 
-  const GroupView view_ = WorldOf({2, 2, 1}, 0);
   KeptOutbox outbox_;
-  RollCall roll_call_{view_};
-  Departures departures_{view_};
-  Watchers watchers_{view_, departures_, outbox_};
-  std::optional<StalledRank> elsewhere_;
-  StallInspector inspector_{
-      view_,
-      roll_call_,
-      departures_,
-      watchers_,
-      [this](WorldRank, absl::Time) { return elsewhere_; },
-      outbox_};
+  FlightRecorder recorder_;
+  ThreadPool pool_;
+  const GroupContext context_{outbox_, recorder_, pool_, *this};
+  GroupTable groups_{WorldOf({2, 2, 1}, 0), context_};
+  int64_t last_query_ = 0;
+  // Of the local ranks. Any other has no frames.
+  std::map<int, std::optional<Stack>> stacks_;
+
+ private:
+  void Ask(WorldRank /*rank*/, absl::Time /*now*/) override {}
+  std::optional<Stack> Find(WorldRank rank, absl::Time /*asked*/,
+                            absl::Time /*now*/) const override {
+    return stacks_.contains(ToInt(rank)) ? stacks_.at(ToInt(rank)) : Stack();
+  }
 };
 
 TEST_F(StallInspectorTest, ItWarnsAfterTenSecondsAndThenEveryMinute) {
   EnterBarrier({0, 1}, 600);
   for (const auto& [seconds, warns] :
        {std::pair(9.9, false), {10, true}, {69, false}, {70, true}}) {
-    outbox_.sent.clear();
-    ASSERT_TRUE(Survives(seconds));
-    ASSERT_EQ(outbox_.sent.size(), warns ? 2 : 0) << seconds;
+    ASSERT_EQ(Tick(seconds), warns ? 2 : 0) << seconds;
     if (!warns) continue;
-    EXPECT_EQ(Report(seconds, {Absent(3)}), absl::OkStatus());
+    EXPECT_EQ(Report(seconds, {Arrived(2), Absent(3)}), absl::OkStatus());
   }
   EXPECT_THAT(outbox_.log,
-              ElementsAre(HasSubstr("10 s for:\n  rank 3 (worker:1): is away"),
+              ElementsAre(HasSubstr("10 s for:\n  rank 3 (worker:1): has not"),
                           HasSubstr("70 s for:")));
 }
 
 TEST_F(StallInspectorTest, ATimeoutBlamesTheAbsentReplicasAndNotTheirWorkers) {
-  EnterBarrier({0}, 2);
-  ASSERT_TRUE(Survives(2));
-  const absl::Status error = Report(2, {Absent(3)});
+  TimeOut({0});
+  const absl::Status error = Report(2, {Arrived(2), Absent(3)});
   EXPECT_EQ(error.code(), absl::StatusCode::kDeadlineExceeded);
   EXPECT_THAT(RanksAtFault(error), ElementsAre(1, 3));
-  EXPECT_THAT(error.message(),
-              HasSubstr("rank 1 (worker:0): has not made the call"));
+  EXPECT_THAT(error.message(), HasSubstr("has not made the call, or any other\n"
+                                         "  rank 0: in barrier #1 at a.py:3"));
+}
+
+TEST_F(StallInspectorTest, TheErrorWaitsForTheStackOfALocalReplica) {
+  stacks_[1] = std::nullopt;
+  TimeOut({0});
+  ASSERT_EQ(Report(2, {Arrived(2), Arrived(3)}), absl::OkStatus());
+  stacks_[1] = {Stack::State::kFrames,
+                {{"queue.py", 9, "get", true}, {"data.py", 11, "load"}}};
+  groups_.ReportStalls(At(2.1));
+  EXPECT_THAT(groups_.world().error().message(),
+              HasSubstr("it is in data.py:11 (`load`):\n"
+                        "      queue.py:9 (`get`)\n      data.py:11"));
 }
 
 TEST_F(StallInspectorTest, TheBlamePassesToTheRankAtTheEndOfAWait) {
-  EnterBarrier({0, 1}, 2);
-  ASSERT_TRUE(Survives(2));
-  EXPECT_THAT(
-      RanksAtFault(Report(2, {Absent(2, {3}), Absent(3, {4})}, {Absent(4)})),
-      ElementsAre(4));
+  TimeOut({0, 1});
+  const absl::Status error =
+      Report(2, {InRecv(2, {3}), InRecv(3, {4})}, Absent(4));
+  EXPECT_THAT(RanksAtFault(error), ElementsAre(4));
+  EXPECT_THAT(error.message(), Not(HasSubstr("deadlock")));
 }
 
-TEST_F(StallInspectorTest, RanksThatWaitOnlyForEachOtherAreAllBlamed) {
-  EnterBarrier({0, 1}, 2);
-  ASSERT_TRUE(Survives(2));
-  EXPECT_THAT(RanksAtFault(Report(2, {Absent(2, {4})}, {Absent(4, {2})})),
-              ElementsAre(2, 4));
+TEST_F(StallInspectorTest, ACycleIsADeadlockEvenBesideAnotherCause) {
+  TimeOut({0, 1});
+  const absl::Status error =
+      Report(2, {InRecv(2, {4}), Absent(3)}, InRecv(4, {2}));
+  EXPECT_THAT(RanksAtFault(error), ElementsAre(2, 3, 4));
+  EXPECT_THAT(
+      error.message(),
+      HasSubstr("deadlock: rank 2 waits for rank 4, which waits for rank 2."));
+}
+
+TEST_F(StallInspectorTest, ACycleMayPassThroughTheCallItself) {
+  TimeOut({0, 1});
+  // Ranks 2 and 3 share a row, so this worker has heard of neither.
+  const absl::Status error = Report(2, {Arrived(2), InRecv(3, {1})});
+  EXPECT_THAT(RanksAtFault(error), ElementsAre(1, 3));
+  EXPECT_THAT(error.message(), HasSubstr("deadlock: rank 1 waits for rank 3,"));
+}
+
+TEST_F(StallInspectorTest, ACallThatNobodyAwaitsMakesNoDeadlock) {
+  TimeOut({0, 1});
+  const absl::Status error =
+      Report(2, {Arrived(2), InRecv(3, {1}, /*awaited=*/false)});
+  EXPECT_THAT(RanksAtFault(error), ElementsAre(3));
+  EXPECT_THAT(error.message(), Not(HasSubstr("deadlock")));
+}
+
+TEST_F(StallInspectorTest, NorDoWaitsThatBeganAfterTheQuery) {
+  TimeOut({0, 1});
+  const absl::Status error =
+      Report(2.1, {InRecv(2, {4}, true, 0.01), Arrived(3)},
+             InRecv(4, {2}, true, 0.02));
+  EXPECT_THAT(RanksAtFault(error), ElementsAre(2, 4));
+  EXPECT_THAT(error.message(), Not(HasSubstr("deadlock")));
+}
+
+TEST_F(StallInspectorTest, AWaitForAnyRankIsNoDeadlockWhileOneIsFree) {
+  TimeOut({0, 1});
+  const absl::Status error =
+      Report(2, {InRecv(2, {0, 4}), Arrived(3)}, Absent(4));
+  EXPECT_THAT(RanksAtFault(error), ElementsAre(4));
+  EXPECT_THAT(error.message(), Not(HasSubstr("deadlock")));
+}
+
+TEST_F(StallInspectorTest, AWaitForAnyRankIsADeadlockIfNoneIsFree) {
+  TimeOut({0, 1});
+  EXPECT_THAT(Report(2, {InRecv(2, {0, 1}), Arrived(3)}).message(),
+              HasSubstr("deadlock"));
 }
 
 TEST_F(StallInspectorTest, AWorkerHasHalfASecondToAnswerTheLatestQuery) {
-  EnterBarrier({0, 1}, 2);
-  ASSERT_TRUE(Survives(2));
-  ASSERT_TRUE(inspector_.OnReport(1, {last_query()}, At(2)).ok());
-  ASSERT_TRUE(inspector_.OnReport(2, {last_query() - 1}, At(2)).ok());
-  ASSERT_TRUE(Survives(2.4));
-  const absl::Status error = inspector_.Tick(At(2.5));
-  EXPECT_THAT(RanksAtFault(error), ElementsAre(4));
-  EXPECT_THAT(error.message(), HasSubstr("its worker does not answer"));
+  TimeOut({0, 1});
+  ReportFrom(1, 2, {Arrived(2), Arrived(3)});
+  --last_query_;
+  ReportFrom(2, 2, {Arrived(4)});
+  Tick(2.4);
+  ASSERT_EQ(groups_.world().error(), absl::OkStatus());
+  Tick(2.5);
+  EXPECT_THAT(RanksAtFault(groups_.world().error()), ElementsAre(4));
+  EXPECT_THAT(groups_.world().error().message(),
+              HasSubstr("its worker does not answer"));
 }
 
 TEST_F(StallInspectorTest, AWorkerCannotAccuseTheReplicaOfAnother) {
-  EnterBarrier({0, 1}, 2);
-  ASSERT_TRUE(Survives(2));
+  TimeOut({0, 1});
   EXPECT_THAT(RanksAtFault(Report(2, {Absent(2), Absent(4), Absent(99)})),
               ElementsAre(2));
 }
 
-TEST_F(StallInspectorTest, ItAnswersWithWhatItsAbsentReplicasDoInstead) {
+TEST_F(StallInspectorTest, ItAnswersWithWhatEachOfItsReplicasDoes) {
   EnterBarrier({0}, 600);
-  const auto answer = [&](int64_t call) {
-    return inspector_.Answer({7, {.number = call}}, At(3)).stalled_ranks;
-  };
-  const auto says = [](const char* text) {
-    return testing::Field(&StalledRank::text, HasSubstr(text));
-  };
-  EXPECT_THAT(answer(1), ElementsAre(says("or any other")));
-  EXPECT_THAT(answer(2), ElementsAre(says("its last was barrier #1, 3 s ago"),
-                                     says("or any other")));
-  elsewhere_ = Absent(1, {4});
-  EXPECT_THAT(answer(1), ElementsAre(says("has not made the call; is away")));
+  stacks_[1] = {Stack::State::kStopped};
+  groups_.Receive(WorkerId{2}, 0, StallQuery{7, {.number = 1}}, At(3));
+  const auto& report = std::get<StallReport>(outbox_.sent.back().second);
+  ASSERT_EQ(report.replicas.size(), 2);
+  const Replica& caller = report.replicas[0];
+  EXPECT_EQ(caller.call, "barrier #1 at a.py:3");
+  ASSERT_EQ(caller.waits.size(), 1);
+  EXPECT_THAT(caller.waits[0].ranks, ElementsAre(1, 2, 3, 4));
+  EXPECT_EQ(caller.waits[0].age, absl::Seconds(3));
+  EXPECT_TRUE(!caller.absent && report.replicas[1].absent);
+  EXPECT_THAT(report.replicas[1].place, ElementsAre("is stopped or frozen"));
 }
 
 }  // namespace

@@ -174,12 +174,32 @@ TEST(FrameCodecTest, AbsentValuesDifferFromZeros) {
 }
 
 TEST(FrameCodecTest, AStallReportKeepsWhoWaitsForWhom) {
+  using testing::ElementsAre;
+  using testing::FieldsAre;
+  using For = c::StallReport::Wait::For;
+  const absl::Status told = absl::UnavailableError("gone");
+  const absl::Duration second = absl::Seconds(1);
   const c::StallReport report = RoundTrip(c::StallReport{
-      6, {{c::WorldRank{3}, true, "is away", true, {0, 4}}}, true});
-  ASSERT_EQ(report.stalled_ranks.size(), 1);
-  EXPECT_THAT(report.stalled_ranks[0],
-              testing::FieldsAre(c::WorldRank{3}, true, "is away", true,
-                                 std::vector{0, 4}));
+      6,
+      {{c::WorldRank{3},
+        true,
+        "call",
+        "stall",
+        8,
+        {{9, {.key = 2}, "in recv", For::kAnyOf, {0, 4}, true, second}},
+        told,
+        {"last"},
+        2 * second,
+        true,
+        {"place"}}},
+      true});
+  EXPECT_THAT(
+      report.replicas,
+      ElementsAre(FieldsAre(
+          c::WorldRank{3}, true, "call", "stall", 8,
+          ElementsAre(FieldsAre(9, c::Instance{.key = 2}, "in recv",
+                                For::kAnyOf, ElementsAre(0, 4), true, second)),
+          told, ElementsAre("last"), 2 * second, true, ElementsAre("place"))));
   EXPECT_EQ(std::tuple(report.id, report.no_such_group), std::tuple(6, true));
 }
 

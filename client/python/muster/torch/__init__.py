@@ -16,7 +16,9 @@ from torch._C import _distributed_c10d
 
 from muster._errors import Error
 from muster.torch._autograd import all_gather, all_reduce, all_to_all, reduce_scatter
+from muster.torch._backward import cause_of
 from muster.torch._checked.watchdog import recoverable
+from muster.torch._checks import check_equal
 from muster.torch._delegation import BACKEND, accelerator
 from muster.torch._membership import group_of
 
@@ -24,6 +26,8 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_to_all",
+    "cause_of",
+    "check_equal",
     "group_of",
     "recoverable",
     "reduce_scatter",

@@ -61,7 +61,14 @@ class Backend(Calls, c10d.Backend):
             return None
         members = [self.membership.global_ranks[rank] for rank in ranks]
         rank, timeout = ranks.index(self._rank), opts._timeout
-        membership = Membership.form(store, opts.group_name, members, rank, timeout)
+        membership = Membership.form(
+            store,
+            opts.group_name,
+            getattr(opts, "group_desc", None),
+            members,
+            rank,
+            timeout,
+        )
         return Backend(
             membership, timeout, None if type(opts) is c10d.Backend.Options else opts
         )

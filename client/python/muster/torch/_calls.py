@@ -28,7 +28,7 @@ from muster.torch._checked.path import CheckedPath
 from muster.torch._checked.work import CheckedWork, Several
 from muster.torch._compiler import never_compiled
 from muster.torch._delegation import BACKEND
-from muster.torch._membership import Membership
+from muster.torch._membership import Membership, bounded
 from muster.torch._plans import Plan, Planner, through_copies
 from muster.torch._turns import Access
 from muster.torch._work import Done, Work
@@ -99,6 +99,7 @@ class Calls:
         self._planner = Planner(membership.group)
         self._backlog = Backlog()
         self._timeout = timeout
+        self._longest_timeout = bounded(timedelta.max)
         self._collectives = 0
         # Weak, as an exception in the program may leave it open for good.
         self._coalesced: weakref.WeakKeyDictionary[Work, None] | None = None
@@ -117,7 +118,7 @@ class Calls:
         timeout = self._timeout
         if opts is not None and (given := opts.timeout) >= _ZERO:  # Unset is -1 ms.
             timeout = given
-        return max(timeout, _SHORTEST_TIMEOUT)
+        return max(min(timeout, self._longest_timeout), _SHORTEST_TIMEOUT)
 
     def _delegate(self, path: CheckedPath, call: Call) -> Any:
         """Returns None if the call is for muster's own path."""

@@ -1,11 +1,13 @@
 """The muster.Group behind a process group: how it is formed, and how it is found."""
 
+import sys
 import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from muster import _native
 from muster._errors import Error
 from muster._group import Group
 from muster.torch import _rendezvous
@@ -45,24 +47,46 @@ class Membership:
     def from_options(options: Any) -> "Membership":
         """Of what PyTorch gives a backend's factory. The world lists no ranks."""
         ranks = list(options.global_ranks_in_group or range(options.group_size))
+        # Most releases do not pass it on, so only their frame can tell.
+        description = sys._getframe(2).f_locals.get("group_desc")
         return Membership.form(
-            options.store, options.group_id, ranks, options.group_rank, options.timeout
+            options.store,
+            options.group_id,
+            description,
+            ranks,
+            options.group_rank,
+            options.timeout,
         )
 
     @staticmethod
     def form(
-        store: Any, name: str, global_ranks: list[int], rank: int, timeout: timedelta
+        store: Any,
+        name: str,
+        description: str | None,
+        global_ranks: list[int],
+        rank: int,
+        timeout: timedelta,
     ) -> "Membership":
         """Its members call this, and nobody else."""
         world = membership_of(dist.group.WORLD) if dist.is_initialized() else None
         if world is not None:
             world.check()
+        label = ""
+        if dist.is_initialized():
+            timeout = bounded(timeout)
+            label = f"process group {name}"
+            if description not in (None, "", "undefined"):
+                label = str(description)
         if world is not None and global_ranks == sorted(global_ranks):
-            group = world.group.subgroup(global_ranks, f"process group {name}", timeout)
+            group = world.group.subgroup(
+                global_ranks, f"process group {name}", timeout, label=label
+            )
             nonce = world._nonce
         else:
             # A subgroup's ranks rise with its parent's, so it needs its own daemons.
-            group, nonce = _rendezvous.join(store, name, global_ranks, rank, timeout)
+            group, nonce = _rendezvous.join(
+                store, name, label, global_ranks, rank, timeout
+            )
         return Membership(group, name, global_ranks, world, store, nonce)
 
     def check(self) -> None:
@@ -86,6 +110,14 @@ class Membership:
     def close(self) -> None:
         _open.discard(self)
         _rendezvous.leave(self.group)
+
+
+def bounded(timeout: timedelta) -> timedelta:
+    """PyTorch always gives a timeout, so MUSTER_TIMEOUT can only shorten it."""
+    most = _native.timeout_of_environment()
+    if most is None or most >= timeout.total_seconds():
+        return timeout
+    return timedelta(seconds=most)
 
 
 def open_memberships() -> list[Membership]:

@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_map
 
 from muster import _native
 from muster._collectives import Collectives
-from muster._errors import Mismatch
 from muster._group import Group
 from muster._nest import Refusal
 from muster._tensors import from_array
@@ -24,6 +23,8 @@ from muster.torch._arguments import (
     splits_of,
     title_of,
 )
+from muster.torch._backward import is_in_backward
+from muster.torch._checks import check_finite
 
 
 class Plan(NamedTuple):
@@ -71,7 +72,7 @@ class Planner:
     """Its methods raise if this rank's own arguments do not fit together."""
 
     def __init__(self, group: Group) -> None:
-        self._group = group
+        self._checks_finite = _native.checks_finite()
         self._rank = group.rank
         self._size = group.size
         # torch.distributed writes to tensors without telling autograd.
@@ -139,6 +140,9 @@ class Planner:
         outputs: Tensors | None,
         name: str = "",
     ) -> Plan:
+        # The SDK checks too, but cannot name a parameter.
+        if self._checks_finite and is_in_backward():
+            check_finite(terms)
         kind = kind_of(op)
         if kind == "AVG" and any(map(_is_integral, terms)):
             return self._integer_mean(call, terms, outputs, name)
@@ -243,20 +247,8 @@ class Planner:
     ) -> Plan:
         splits_of(whole, input_splits, self._size)
         expected = splits_of(output, output_splits, self._size)
-        start = partial(
-            self._calls.all_to_all, whole, 0, input_splits, output, return_sizes=True
-        )
-        return Plan(start, lambda result: self._check_received(result[1], expected))
-
-    def _check_received(self, received: list[int], expected: list[int]) -> None:
-        """The roll call has compared only their sums, so the others cannot know."""
-        if received != expected:
-            message = (
-                f"Split mismatch in all_to_all: rank {self._rank} expected "
-                f"{expected}, but was sent {received}."
-            )
-            self._group.abort(message)
-            raise Mismatch(message, "INVALID_ARGUMENT", [self._rank])
+        call = partial(self._calls.all_to_all, receive_splits=expected)
+        return Plan(partial(call, whole, 0, input_splits, output))
 
 
 def _joined(parts: Sequence[Any]) -> Any:

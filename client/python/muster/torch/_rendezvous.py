@@ -42,7 +42,12 @@ class _Record(NamedTuple):
 
 
 def join(
-    store: Any, name: str, global_ranks: list[int], rank: int, timeout: timedelta
+    store: Any,
+    name: str,
+    label: str,
+    global_ranks: list[int],
+    rank: int,
+    timeout: timedelta,
 ) -> tuple[Group, str]:
     """Also returns a random word that is the same on all ranks."""
     size = len(global_ranks)
@@ -75,7 +80,7 @@ def join(
         is_extra = _is_second(records) or not _is_world(global_ranks)
         address, device = _native.join_daemon(variables, is_extra, timeout)
 
-    group = connect(address, device or local_rank, timeout)
+    group = connect(address, device or local_rank, timeout, label=label)
     if (group.rank, group.size) != (rank, size):
         found = f"rank {group.rank} of {group.size}"
         group.close()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from muster._errors import Error
 from muster._handle import Handle
+from muster.torch import _backward
 from muster.torch._compiler import never_compiled
 
 
@@ -186,19 +187,28 @@ class Work(dist.Work):
                 ended = torch.futures.Future()
                 # Through a list, as a cycle through a future is never collected.
                 own = [self]
-                self._future = ended.then(lambda _: own.pop()._outcome())
+                self._future = ended.then(
+                    _backward.as_callback(lambda _: own.pop()._outcome())
+                )
                 if self._has_ended:
                     ended.set_result(None)
                 else:
                     event = self._future_has_ended = threading.Event()
                     self._future.add_done_callback(lambda _: event.set())
                     self.after_end(lambda: ended.set_result(None))
+                    if isinstance(self._pending, Handle):
+                        cancel = self._pending.cancel
+                        _backward.await_before_ddp(self._wait_for_ddp, cancel)
             return self._future
 
-    def _outcome(self) -> list[Any]:
-        if self.error is not None:
-            raise self.error
-        return self._tensors
+    def _wait_for_ddp(self, seconds: float | None) -> bool:
+        assert isinstance(self._pending, Handle)
+        is_agreed = self._pending._call.wait_until_agreed(seconds)
+        self.exception()  # DDP is about to raise it.
+        return is_agreed
+
+    def _outcome(self) -> list[Any] | Exception:
+        return self._tensors if self.error is None else self.error
 
     def get_future_result(self) -> Any:
         """How it ended. The flight recorder asks this of every call."""

@@ -9,11 +9,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from muster.torch._arguments import Tensors
+from muster.torch._backward import as_callback, is_in_backward
 
 
 class _Settling(threading.local):
@@ -40,18 +41,18 @@ def is_taken_by_python() -> bool:
 
 def needs_inline_callbacks() -> bool:
     """In a comm hook or in another callback, where nothing else could keep order."""
-    return _settling.depth > 0 or torch._C._current_graph_task_id() != -1
+    return _settling.depth > 0 or is_in_backward()
 
 
 class Promise:
     """An error is raised in a callback, since DDP cannot take one that is set."""
 
     def __init__(
-        self, tensors: Tensors, device: Any, raise_error: Callable[[], NoReturn]
+        self, tensors: Tensors, device: Any, error: Callable[[], Exception]
     ) -> None:
         ready = torch.futures.Future(devices=None if device.type == "cpu" else [device])
         self.future = ready.then(
-            lambda done: raise_error() if done.value() is None else done.value()
+            as_callback(lambda done: error() if done.value() is None else done.value())
         )
         # It is set before the program's callbacks run.
         self.is_done = is_done = threading.Event()

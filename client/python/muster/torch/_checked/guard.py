@@ -96,9 +96,6 @@ class Guard:
         """For a call that has failed in a way that breaks the group."""
         self._may_tell.wait()
         self._unheard = []
-        self.raise_error()
-
-    def raise_error(self) -> NoReturn:
         cause = self._failure and self._failure[0]
         raise self.error() from None if isinstance(cause, Error) else cause
 

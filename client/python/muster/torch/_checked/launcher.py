@@ -17,6 +17,7 @@ from muster.torch._checked.delegates import Call, Delegate
 from muster.torch._checked.descriptions import COLLECTIVES, Describer, partner_of
 from muster.torch._checked.guard import Guard
 from muster.torch._checked.work import CheckedWork
+from muster.torch._checks import check_finite
 
 SENDS = ("send", "recv", "recv_anysource")
 
@@ -33,6 +34,7 @@ class Launcher:
         self._guard = guard
         self._rank = guard.membership.rank
         self._describer = Describer(guard.membership.rank, guard.membership.size)
+        self._checks_finite = _native.checks_finite()
         # Held from a check to its launch. Sends have their own, as a peer may need
         # one before it comes to the collective that another thread waits in.
         self._collective_turn = threading.RLock()
@@ -83,6 +85,9 @@ class Launcher:
         try:
             inputs, described, written = getattr(self._describer, method)(*args)
             self._check_tensors(method, tensors, written)
+            if self._checks_finite and "op" in described:
+                # A reduce-scatter has its outputs first, and then its inputs.
+                check_finite(layouts.tensors_in(args[-2:-1]))
             if not all(map(layouts.is_plain, tensors)):
                 for earlier in [] if method in SENDS else list(self._unwaited):
                     earlier.wait()

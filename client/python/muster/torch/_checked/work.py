@@ -13,6 +13,7 @@ from muster import _native
 from muster._errors import Error
 from muster._handle import call_when_done
 from muster.torch._arguments import Tensors
+from muster.torch._backward import await_before_ddp
 from muster.torch._checked import futures
 from muster.torch._checked.delegates import Call, Delegate, Launch, OnReady, event_on
 from muster.torch._checked.guard import Guard
@@ -196,7 +197,7 @@ class CheckedWork(dist.Work):
         if self._future is not None:
             return self._future
         guard, tracked = self._guard, self.tracked
-        promise = futures.Promise(self._tensors, self._device, guard.raise_error)
+        promise = futures.Promise(self._tensors, self._device, guard.error)
         self._future, self._future_is_done = promise.future, promise.is_done
 
         def on_ready(error: BaseException | None) -> None:
@@ -213,8 +214,11 @@ class CheckedWork(dist.Work):
         tracked.when_ended(
             lambda: promise.settle(False) if tracked.has_failed else None
         )
-        for check in tracked.checks if is_inline else ():
-            check.wait(None)
+        for check in tracked.checks:
+            if is_inline:
+                check.wait(None)
+            else:
+                await_before_ddp(check.wait, check.cancel)
         self._when_ready(on_ready)
         return self._future
 

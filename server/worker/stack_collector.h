@@ -1,0 +1,61 @@
+// Asks a worker's replicas where their programs are, and keeps the answers.
+// Many who want to know at once share one question. A state machine; a Worker
+// owns it.
+
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "collectives/base/stack.h"
+#include "collectives/group/stack_source.h"
+#include "server/worker/membership.h"
+
+namespace muster::server {
+
+class StackCollector final : public collectives::StackSource {
+ public:
+  using Stack = collectives::Stack;
+
+  // `membership` must outlive it.
+  explicit StackCollector(const Membership& membership)
+      : membership_(membership), entries_(membership.replicas().size()) {}
+
+  // These two are as those of StackSource. A free device has no frames.
+  void AskDevice(int device, absl::Time now);
+  std::optional<Stack> FindDevice(int device, absl::Time asked,
+                                  absl::Time now) const;
+  // The last whole answer, if that has come since then.
+  std::optional<Stack> KnownSince(int device, absl::Time since) const;
+
+  void OnAnswer(int device, Stack stack, absl::Time now);
+  // The device has a new replica.
+  void Forget(int device) { entries_[device] = {}; }
+
+  void Ask(collectives::WorldRank rank, absl::Time now) override {
+    AskDevice(DeviceOf(rank), now);
+  }
+  std::optional<Stack> Find(collectives::WorldRank rank, absl::Time asked,
+                            absl::Time now) const override {
+    return FindDevice(DeviceOf(rank), asked, now);
+  }
+
+ private:
+  struct Entry {
+    absl::Time asked = absl::InfinitePast();
+    // When it last said anything, and when it last said all.
+    absl::Time heard = absl::InfinitePast();
+    absl::Time answered = absl::InfinitePast();
+    Stack stack;
+  };
+
+  int DeviceOf(collectives::WorldRank rank) const {
+    return membership_.view()->members[ToInt(rank)].device;
+  }
+
+  const Membership& membership_;
+  std::vector<Entry> entries_;  // By device.
+};
+
+}  // namespace muster::server
