@@ -156,6 +156,9 @@ class Call {
   bool planned = false;
   CallSite site;
   pthread_t caller = pthread_self();
+  // A Send or a Recv of another thread than the program's. Whoever waits for
+  // it, the program may be anywhere.
+  bool in_background = false;
   mutable int waiters = 0;  // Threads.
   absl::Status status;
   std::atomic<bool> done = false;

@@ -140,6 +140,7 @@ std::vector<uint64_t> CallTable::Awaited() const {
   }
   std::vector<uint64_t> ids;
   for (const auto& [id, call] : calls_) {
+    if (call->in_background) continue;
     if (call->waiters > 0 || awaited_orders.contains(call->order))
       ids.push_back(id);
   }

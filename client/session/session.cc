@@ -180,7 +180,6 @@ void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   v1::Request& request = *v1::Request::default_instance().New(&arena);
   v1::Call& message = *request.mutable_call();
   message.set_timeout_seconds(absl::ToDoubleSeconds(timeout_));
-  message.set_asynchronous(!awaited);
   const bool is_collective = !spec.is_point_to_point();
   if (spec.refusal.ok()) spec.refusal = checks_.Apply(spec);
   if (spec.refusal.ok() && spec.descriptor.collective() == v1::CHECK_EQUAL)
@@ -199,7 +198,10 @@ void Session::Submit(CallSpec spec, const std::shared_ptr<Call>& call) {
   if (!refusal.ok() && route.ok()) (*route)->Release();
   call->SetRoute(refusal.ok() ? *std::move(route)
                               : std::make_unique<HostCall>(host_));
-  stack_responder_.NoteCaller(call->caller, is_collective);
+  if (is_collective) stack_responder_.NoteCaller(*call);
+  call->in_background =
+      !is_collective && stack_responder_.ShowsAnother(call->caller);
+  message.set_asynchronous(!awaited || call->in_background);
   calls_.Send(call, request);
   if (!awaited) connection_.ReadInBackground();
 }

@@ -35,6 +35,10 @@ StackResponder::~StackResponder() {
   shared_->responder = nullptr;
 }
 
+bool StackResponder::ShowsAnother(pthread_t thread) const {
+  return frame_reader != nullptr && thread != thread_;
+}
+
 void StackResponder::OnQuery() {
   const FrameReader reader = frame_reader;
   const auto read = [shared = shared_, reader, thread = thread_] {

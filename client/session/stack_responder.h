@@ -30,11 +30,15 @@ class StackResponder {
   StackResponder(Connection& connection, const CallTable& calls);
   ~StackResponder();
 
-  // A thread that only sends or receives mostly serves another.
-  void NoteCaller(pthread_t thread, bool is_collective) {
-    if (is_collective || !has_collective_) thread_ = thread;
-    has_collective_ |= is_collective;
+  // The program's thread is the one that connected, and then the one that makes
+  // the collectives: the world's, if there are any.
+  void NoteCaller(const Call& collective) {
+    const bool is_worlds = collective.subgroup == nullptr;
+    if (is_worlds || !has_worlds_) thread_ = collective.caller;
+    has_worlds_ |= is_worlds;
   }
+  // Whether the frames that it sends are those of another thread.
+  bool ShowsAnother(pthread_t thread) const;
   void OnQuery();
 
  private:
@@ -45,9 +49,8 @@ class StackResponder {
   Connection& connection_;
   const CallTable& calls_;
   const std::shared_ptr<Shared> shared_;
-  // The thread whose frames are wanted.
   pthread_t thread_ = pthread_self();
-  bool has_collective_ = false;
+  bool has_worlds_ = false;
   bool reading_ = false;
 };
 

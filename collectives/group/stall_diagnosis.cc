@@ -41,6 +41,10 @@ std::vector<const ReportedWait*> DecisiveWaits(
   return waits;
 }
 
+bool OnlyListens(const ReportedWait* wait) {
+  return !wait->awaited && wait->instance == StallQuery::kUnmade;
+}
+
 // "it is in ...", and the frames on lines of their own.
 std::string DescribePlace(const std::vector<std::string>& place) {
   std::string text = "it " + FromPeer(place.front());
@@ -72,22 +76,32 @@ StallDiagnosis::StallDiagnosis(
     return !ReportOn(rank) && DepartureOf(rank) == nullptr;
   };
   // Any member may hold up a pipeline that the call shares.
-  lacks_report_ = std::ranges::any_of(group.view().WorldRanks(), is_unheard) ||
-                  std::ranges::any_of(verdict_.ranks, [&](const auto& entry) {
-                    return is_unheard(entry.first);
-                  });
+  lacks_report_ =
+      std::ranges::any_of(
+          group.view().WorldRanks(),
+          [&](int rank) { return is_unheard(rank) && !HasLeftGroup(rank); }) ||
+      std::ranges::any_of(verdict_.ranks, [&](const auto& entry) {
+        return is_unheard(entry.first);
+      });
 }
 
+// One that has only closed the subgroup goes on in the world.
 const Departures::Entry* StallDiagnosis::DepartureOf(int rank) const {
-  const int member = MemberOf(rank);
-  return member >= 0 ? group_.departures().Find(member)
-                     : world_.departures().Find(rank);
+  const Departures::Entry* from_world = world_.departures().Find(rank);
+  return from_world != nullptr && HasLeftGroup(rank)
+             ? group_.departures().Find(MemberOf(rank))
+             : from_world;
+}
+
+bool StallDiagnosis::HasLeftGroup(int rank) const {
+  return MemberOf(rank) >= 0 &&
+         group_.departures().Find(MemberOf(rank)) != nullptr;
 }
 
 // One who has arrived since its report is no longer absent.
 bool StallDiagnosis::IsAbsent(int rank) const {
   const int member = MemberOf(rank);
-  return member >= 0 && call_.Concerns(member) &&
+  return member >= 0 && call_.Concerns(member) && !HasLeftGroup(rank) &&
          call_.table[member] == nullptr && replicas_[rank] != nullptr &&
          replicas_[rank]->absent;
 }
@@ -96,7 +110,7 @@ bool StallDiagnosis::IsAbsent(int rank) const {
 std::vector<int> StallDiagnosis::Needed() const {
   std::vector<int> needed;
   for (const int rank : group_.view().WorldRanks()) {
-    if (DepartureOf(rank) != nullptr) continue;
+    if (HasLeftGroup(rank)) continue;
     const Replica* replica = replicas_[rank];
     // It holds up whatever shares its pipeline, even another pair's call.
     const bool stalls = replica != nullptr && !replica->stall.empty() &&
@@ -126,6 +140,9 @@ Waiter StallDiagnosis::WaiterOf(int rank) const {
     for (const int other : RanksAtFault(replica->told)) others.insert(other);
   } else if (waits.front()->kind == ReportedWait::For::kTransfer) {
     waiter.state = kHeldUp;
+  } else if (!replica->place.empty() &&
+             std::ranges::all_of(waits, OnlyListens)) {
+    waiter.state = kListening;
   } else {
     // Reports are made at different moments. Only waits that all began before
     // the query have surely been there at the same time.

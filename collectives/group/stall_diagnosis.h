@@ -53,6 +53,7 @@ class StallDiagnosis {
     return group_.view().FromWorld(WorldRank{rank});
   }
   const Departures::Entry* DepartureOf(int rank) const;
+  bool HasLeftGroup(int rank) const;
   bool IsAbsent(int rank) const;
   std::vector<int> Needed() const;
   Waiter WaiterOf(int rank) const;

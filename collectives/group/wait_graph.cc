@@ -84,11 +84,13 @@ WaitVerdict FollowWaits(absl::Span<const int> needed,
   std::set<int> unsure_callers;
   for (const int rank : OnCycles(waiters, [](const Waiter&) { return true; })) {
     const Waiter& waiter = waiters.at(rank);
-    if (waiter.state == kUnsure)
+    if (waiter.state == kUnsure || waiter.state == kListening)
       (waiter.is_caller ? unsure_callers : at_fault).insert(rank);
   }
   for (const auto& [rank, waiter] : waiters) {
-    if (waiter.state == kCause) at_fault.insert(rank);
+    if (waiter.state == kCause ||
+        (waiter.state == kListening && !waiter.is_caller))
+      at_fault.insert(rank);
   }
   if (at_fault.empty()) at_fault = unsure_callers;
   if (at_fault.empty()) at_fault.insert(needed.begin(), needed.end());

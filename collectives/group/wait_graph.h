@@ -21,6 +21,9 @@ struct Waiter {
     kBlockedOnAny,
     // It has calls that need the ranks, but may be doing something else.
     kUnsure,
+    // Its stack shows it elsewhere, and it has only started sends and receives.
+    // A program does that ahead of time, so they do not explain its absence.
+    kListening,
     // It waits in a transfer, or reacts to an error, and the ranks are to blame
     // for that.
     kHeldUp,
@@ -41,8 +44,9 @@ struct WaitVerdict {
 };
 
 // `needed` are the ranks that the call itself waits for. At fault are those at
-// the end of a chain, those in a deadlock, and those that a cycle passes
-// through although they are free to go on. Failing all that, it is `needed`.
+// the end of a chain, those in a deadlock, those that only listen, and those
+// that a cycle passes through although they are free to go on. Failing all
+// that, it is `needed`.
 WaitVerdict FollowWaits(absl::Span<const int> needed,
                         absl::FunctionRef<Waiter(int rank)> look_up);
 

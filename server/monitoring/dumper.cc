@@ -58,7 +58,8 @@ void Dumper::OnFailure(const absl::Status& error, bool broke) {
 
   // The job may end before its replicas have answered.
   *dump.mutable_status() = describe_();
-  stack_requests_.AddKnown(loop_.now() - kRecentStack, *dump.mutable_status());
+  stack_requests_.AddKnown(loop_.now() - kRecentStack, loop_.now(),
+                           *dump.mutable_status());
   file_->Write(dump);
   v1::WorkerStatus status = std::move(*dump.mutable_status());
   stack_requests_.Add(

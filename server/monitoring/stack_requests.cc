@@ -15,9 +15,11 @@ void StackRequests::Add(v1::WorkerStatus status, Done done, absl::Time now) {
   requests_.push_back({std::move(status), std::move(done), now});
 }
 
-void StackRequests::AddKnown(absl::Time since, v1::WorkerStatus& status) const {
+void StackRequests::AddKnown(absl::Time since, absl::Time now,
+                             v1::WorkerStatus& status) const {
   for (int device = 0; device < status.devices_size(); ++device) {
-    if (const std::optional<Stack> stack = stacks_.KnownSince(device, since))
+    if (const std::optional<Stack> stack =
+            stacks_.KnownSince(device, since, now))
       Encode(*stack, *status.mutable_devices(device)->mutable_stack());
   }
 }

@@ -24,7 +24,8 @@ class StackRequests {
   // have answered or had the time to. Any stacks that it has already stay.
   void Add(v1::WorkerStatus status, Done done, absl::Time now);
   // Gives a status the stacks that have come since then.
-  void AddKnown(absl::Time since, v1::WorkerStatus& status) const;
+  void AddKnown(absl::Time since, absl::Time now,
+                v1::WorkerStatus& status) const;
   void Tick(absl::Time now);
 
  private:

@@ -22,8 +22,8 @@ void StackCollector::AskDevice(int device, absl::Time now) {
 
 std::optional<Stack> StackCollector::FindDevice(int device, absl::Time asked,
                                                 absl::Time now) const {
-  if (auto stack = KnownSince(device, asked - kFresh)) return stack;
   const Entry& entry = entries_[device];
+  if (entry.answered >= asked - kFresh) return entry.stack;
   if (!membership_.replicas()[device] || entry.asked < asked - kFresh)
     return Stack();
   if (now - asked < collectives::kStackPatience) return std::nullopt;
@@ -31,11 +31,12 @@ std::optional<Stack> StackCollector::FindDevice(int device, absl::Time asked,
                                              : Stack::State::kStopped};
 }
 
-std::optional<Stack> StackCollector::KnownSince(int device,
-                                                absl::Time since) const {
+std::optional<Stack> StackCollector::KnownSince(int device, absl::Time since,
+                                                absl::Time now) const {
   const Entry& entry = entries_[device];
-  if (entry.answered < since) return std::nullopt;
-  return entry.stack;
+  if (entry.answered >= since) return entry.stack;
+  if (entry.asked < since) return std::nullopt;
+  return FindDevice(device, entry.asked, now);
 }
 
 void StackCollector::OnAnswer(int device, Stack stack, absl::Time now) {

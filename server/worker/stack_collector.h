@@ -26,8 +26,9 @@ class StackCollector final : public collectives::StackSource {
   void AskDevice(int device, absl::Time now);
   std::optional<Stack> FindDevice(int device, absl::Time asked,
                                   absl::Time now) const;
-  // The last whole answer, if that has come since then.
-  std::optional<Stack> KnownSince(int device, absl::Time since) const;
+  // What the last question since then has shown, if anything so far.
+  std::optional<Stack> KnownSince(int device, absl::Time since,
+                                  absl::Time now) const;
 
   void OnAnswer(int device, Stack stack, absl::Time now);
   // The device has a new replica.

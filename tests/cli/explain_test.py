@@ -6,7 +6,10 @@ import pathlib
 from commands import CommandTest
 
 DUMP = (pathlib.Path(__file__).parent / "data/muster-dump-v1.json").read_text()
-LEAD = "rank 1 is in data.py:11 (`__getitem__`); ranks 0, 2 wait in all_reduce at train.py:13"
+LEAD = (
+    "rank 1 is in data.py:11 (`__getitem__`); "
+    "ranks 0, 2 wait in all_reduce at train.py:13"
+)
 
 
 class ExplainTest(CommandTest):
@@ -29,6 +32,7 @@ class ExplainTest(CommandTest):
             "has no version": "[1]",
             "has the version 2": '{"version": 2}',
             "not those of a dump": '{"version": 1, "status": 7}',
+            "fields are not": '{"version": 1, "x": %s}' % ("[" * 10**5 + "]" * 10**5),
         }
         for number, text in enumerate(faults.values()):
             self.write(f"muster-{number}.json", text)

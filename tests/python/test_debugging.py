@@ -172,6 +172,36 @@ def test_a_rank_that_only_listens_for_another_is_in_no_deadlock(tmp_path, device
     assert job.explain().startswith(f"rank 1 is in {job.site('sleep(')}")
 
 
+@pytest.mark.parametrize(
+    "beside",
+    [
+        "early = group.recv(2, async_op=True)",
+        "Thread(target=group.recv, args=[0], daemon=True).start()",
+        "Thread(target=lambda: (alone.barrier(), idle()), daemon=True).start()",
+    ],
+    ids=["early receive", "listening thread", "thread with a group"],
+)
+def test_what_a_stuck_rank_does_on_the_side_does_not_hide_it(tmp_path, beside):
+    job, said = told(
+        tmp_path,
+        "1;2",
+        f"""
+        from threading import Event, Thread
+        idle = Event().wait
+        if rank == 2:
+            idle()
+        pair = group.subgroup([0, 1])
+        if rank == 1:
+            alone = group.subgroup([1])
+            {beside}
+            time.sleep(600)
+        pair.barrier(timeout=0.5)
+        """,
+    )
+    assert said.startswith("Timeout [1]") and "deadlock" not in said
+    assert f"it is in {job.site('sleep(')}" in said
+
+
 @on_each_layout
 def test_a_nan_names_its_rank_and_its_leaf(tmp_path, devices):
     job, said = told(

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "collectives/base/errors.h"
 
 namespace muster::cli {
@@ -20,6 +21,7 @@ namespace fs = std::filesystem;
 using collectives::Invalid;
 
 constexpr int kNewestVersion = 1;
+constexpr absl::string_view kByteOrderMark = "\xEF\xBB\xBF";
 // Dumps with different errors belong together if they are this close in time.
 constexpr absl::Duration kOneFailure = absl::Minutes(1);
 
@@ -33,8 +35,9 @@ absl::Time TimeOf(const v1::Dump& dump) {
 absl::StatusOr<v1::Dump> ReadDump(const fs::path& path) {
   std::ifstream file(path);
   if (!file) return absl::ErrnoToStatus(errno, "it cannot be read");
+  const std::string text(std::istreambuf_iterator<char>(file), {});
   const auto json =
-      nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
+      nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (json.is_discarded()) return Invalid("it is no JSON, or is cut short");
   if (!json.contains("version") || !json["version"].is_number_integer())
     return Invalid("it is no dump, as it has no version");
@@ -45,7 +48,9 @@ absl::StatusOr<v1::Dump> ReadDump(const fs::path& path) {
   v1::Dump dump;
   google::protobuf::util::JsonParseOptions options;
   options.ignore_unknown_fields = true;
-  if (!JsonStringToMessage(json.dump(), &dump, options).ok() ||
+  if (!JsonStringToMessage(std::string(absl::StripPrefix(text, kByteOrderMark)),
+                           &dump, options)
+           .ok() ||
       !dump.has_error() || dump.status().groups().empty()) {
     return Invalid("its fields are not those of a dump");
   }

@@ -246,10 +246,8 @@ Json CallJson(const CallState& call) {
                    {"started_seconds_ago", last->started_seconds_ago()},
                    {"code", CodeName(last->code())}};
     }
-    missing.push_back(
-        {{"rank", rank},
-         {"last_call", last_call},
-         {"current_call", current ? MemberCallJson(*current) : Json()}});
+    missing.push_back({{"rank", rank}, {"last_call", last_call}});
+    if (current) missing.back()["current_call"] = MemberCallJson(*current);
   }
   Json sites = Json::array();
   for (const auto& [site, ranks] : call.callers)

@@ -1,6 +1,7 @@
 """Which frames are the user's, and how errors name them. The native module calls it."""
 
 import functools
+import gc
 import os
 import sys
 import sysconfig
@@ -49,6 +50,17 @@ def users_file(code: CodeType) -> bytes | None:
     return None if _is_librarys(path) else _short_name(path)
 
 
+def _top_frames() -> dict[int, FrameType]:
+    """By thread. Before Python 3.11.7, a garbage collection in here can deadlock."""
+    if sys.version_info >= (3, 11, 7) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
 def frame_in_backward() -> FrameType | None:
     """For a thread without a frame of the user's.
 
@@ -57,12 +69,12 @@ def frame_in_backward() -> FrameType | None:
     torch = sys.modules.get("torch")
     if torch is None or torch._C._current_graph_task_id() == -1:
         return None
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return _top_frames().get(threading.main_thread().ident or 0)
 
 
 def frames_of(thread: int) -> list[Frame]:
     """Innermost first. For a thread with none of the user's, the main thread's."""
-    tops = sys._current_frames()
+    tops = _top_frames()
     frames = _listed(tops.get(thread))
     if all(frame.in_library for frame in frames):
         frames = _listed(tops.get(threading.main_thread().ident or 0))

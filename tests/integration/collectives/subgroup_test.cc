@@ -254,7 +254,7 @@ TEST(Subgroups, ATimeoutSaysWhichOtherSubgroupAMemberWaitsFor) {
     testbed.AwaitCall(1);
     EXPECT_TRUE(Failed(
         groups[0].Subgroup({0, 1}, {.timeout = kShort}).status(),
-        Code::kDeadlineExceeded, {0, 1},
+        Code::kDeadlineExceeded, {0, 1, 2},
         {"deadlock", "it waits to make the subgroup", "world ranks 0-2"}));
     groups[2].Close();
     EXPECT_TRUE(Failed(larger.get(), Code::kUnavailable, {2}));

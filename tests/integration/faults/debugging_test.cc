@@ -70,7 +70,7 @@ TEST_P(Debugging, SitesStayRightWhenASessionRunsOutOfNumbersForThem) {
       EXPECT_TRUE(Failed(group.Barrier({.name = group.rank() == 2 ? "odd" : ""},
                                        {"many.cc", line}),
                          Code::kInvalidArgument, {2},
-                         {absl::StrCat("\"odd\", at many.cc:", line)}));
+                         {absl::StrCat("All are at many.cc:", line)}));
     }
   });
 }

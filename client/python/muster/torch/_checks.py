@@ -27,22 +27,25 @@ def check_equal(model: Any, group: Any = None, timeout: Seconds = None) -> None:
     own = group_of(group)
     if isinstance(model, DistributedDataParallel):
         model = model.module
-    if not isinstance(model, torch.nn.Module):
-        state = model.state_dict() if hasattr(model, "state_dict") else model
+    try:
+        if isinstance(model, torch.nn.Module):
+            tree = _tree_of(model)
+        else:
+            tree = None
+            state = model.state_dict() if hasattr(model, "state_dict") else model
+    except Exception as error:
+        tree = _native.Tensor.refusing(text_of(error))  # It fails the call everywhere.
+    if tree is None:
         return own.check_equal(state, timeout=timeout)
     options: Options = {"timeout": timeout}
-    own._group.start("check_equal", _tree_of(model), None, options, True).check()
+    own._group.start("check_equal", tree, None, options, True).check()
 
 
 def _tree_of(model: Any) -> Any:
-    """What is wrong with it becomes a tensor that fails the call everywhere."""
     names, tensors = [], []
-    try:
-        for name, tensor in _leaves_of(model):
-            names.append(text_of(name))
-            tensors.append(from_array(tensor)[0])
-    except Exception as error:
-        return _native.Tensor.refusing(text_of(error))
+    for name, tensor in _leaves_of(model):
+        names.append(text_of(name))
+        tensors.append(from_array(tensor)[0])
     return tensors, _native.Details(f"of {', '.join(names)}", names, [], [], "", False)
 
 
