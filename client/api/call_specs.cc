@@ -6,6 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/ops/axis_sum.h"
 #include "client/ops/sparse_sum.h"
+#include "collectives/base/limits.h"
+#include "collectives/base/text.h"
 #include "collectives/tensor/shape.h"
 
 namespace muster::client {
@@ -16,13 +18,13 @@ using internal::CallForm;
 using internal::Leaves;
 
 template <typename Options>
-CallSpec SpecOfLeaves(const Leaves& leaves, CallForm form,
+CallSpec SpecOfLeaves(const Leaves& leaves, const CallForm& form,
                       const Options& options) {
   CallSpec spec = SpecOf(form, options);
   spec.inputs = leaves.dense;
   if (leaves.details != nullptr)
     spec.descriptor.MergeFrom(leaves.details->fields);
-  spec.descriptor.set_root(form.root);
+  spec.descriptor.set_root(form.root.rank);
   if (!leaves.structure.empty())
     spec.descriptor.set_structure(leaves.structure);
   if (!leaves.sparse.empty()) {
@@ -40,8 +42,8 @@ void Adapt(absl::StatusOr<std::unique_ptr<Adapter>> adapter, CallSpec& spec) {
 
 }  // namespace
 
-CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves, CallForm form,
-                const CallOptions& options) {
+CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves,
+                const CallForm& form, const CallOptions& options) {
   CallSpec spec = SpecOfLeaves(leaves, form, options);
   // An integer does not have the bits of the float that equals it.
   spec.descriptor.clear_flexible();
@@ -50,21 +52,22 @@ CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves, CallForm form,
   return spec;
 }
 
-CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
+CallSpec SpecOf(const Group& group, const Leaves& leaves, const CallForm& form,
                 const GatherOptions& options) {
   CallSpec spec = SpecOfLeaves(leaves, form, options);
-  if (form.kind == Collective::kGather && form.root != group.rank())
+  if (form.kind == Collective::kGather && form.root.rank != group.rank())
     spec.outputs = {};
   spec.descriptor.set_axis(options.axis);
   spec.descriptor.set_padded(options.padded);
   spec.descriptor.set_strict(options.strict);
+  spec.descriptor.set_stack(options.stack);
   return spec;
 }
 
-CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
+CallSpec SpecOf(const Group& group, const Leaves& leaves, const CallForm& form,
                 const ReduceOptions& options) {
   CallSpec spec = SpecOfLeaves(leaves, form, options);
-  if (form.kind == Collective::kReduce && form.root != group.rank())
+  if (form.kind == Collective::kReduce && form.root.rank != group.rank())
     spec.outputs = {};
   if (leaves.sparse.empty() && options.axis) {
     Adapt(AdaptAxis(leaves.dense, spec.outputs, options.op, *options.axis,
@@ -94,18 +97,18 @@ CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
   return spec;
 }
 
-CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
+CallSpec SpecOf(const Group& group, const Leaves& leaves, const CallForm& form,
                 const BroadcastOptions& options) {
   CallSpec spec = SpecOfLeaves(leaves, form, options);
-  spec.descriptor.set_shape_only(form.root != group.rank());
+  spec.descriptor.set_shape_only(form.root.rank != group.rank());
   return spec;
 }
 
-CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
+CallSpec SpecOf(const Group& group, const Leaves& leaves, const CallForm& form,
                 const ScatterOptions& options) {
   CallSpec spec = SpecOfLeaves(leaves, form, options);
   spec.descriptor.set_shape_only(form.kind == Collective::kScatter &&
-                                 form.root != group.rank());
+                                 form.root.rank != group.rank());
   spec.descriptor.set_axis(options.axis);
   spec.descriptor.mutable_splits()->Add(options.splits.begin(),
                                         options.splits.end());
@@ -114,17 +117,30 @@ CallSpec SpecOf(const Group& group, const Leaves& leaves, CallForm form,
   return spec;
 }
 
-CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves, CallForm form,
-                const SendOptions& options) {
+CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves,
+                const CallForm& form, const SendOptions& options) {
   return SpecOfLeaves(leaves, form, options);
 }
 
-CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves, CallForm form,
-                const RecvOptions& options) {
+CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves,
+                const CallForm& form, const RecvOptions& options) {
   CallSpec spec = SpecOfLeaves(leaves, form, options);
   spec.descriptor.set_shape_only(true);
   spec.source = options.source;
   return spec;
+}
+
+CallSpec SpecOf(const Group& /*group*/, const Leaves& leaves,
+                const CallForm& form, const ScanOptions& options) {
+  CallSpec spec = SpecOfLeaves(leaves, form, options);
+  spec.descriptor.set_exclusive(options.exclusive);
+  return spec;
+}
+
+absl::Status NoSuchMember(absl::string_view name) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the group has no member named \"",
+      collectives::Printable(name, collectives::kMaxNameBytes), "\""));
 }
 
 absl::Status DescribeParts(absl::Span<const TensorView> parts, int size,

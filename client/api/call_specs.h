@@ -11,9 +11,14 @@
 
 namespace muster::client {
 
+// In place of a root that could not be made out. It is no Recv's "any" either.
+inline constexpr int kNoRank = -2;
+
+absl::Status NoSuchMember(absl::string_view name);
+
 // Takes those of the options that several collectives have.
 template <typename Options>
-CallSpec SpecOf(internal::CallForm form, const Options& options) {
+CallSpec SpecOf(const internal::CallForm& form, const Options& options) {
   CallSpec spec{.name = options.name,
                 .timeout = options.timeout,
                 .awaited = form.waits,
@@ -31,6 +36,8 @@ CallSpec SpecOf(internal::CallForm form, const Options& options) {
   }
   if constexpr (requires { options.op; }) {
     spec.descriptor.set_op(static_cast<v1::ReduceOp>(options.op));
+  }
+  if constexpr (requires { options.compression; }) {
     if (options.compression) {
       spec.descriptor.set_compression(
           static_cast<v1::DType>(*options.compression));
@@ -42,19 +49,22 @@ CallSpec SpecOf(internal::CallForm form, const Options& options) {
 // Each is for the collectives that take those options, and the first for
 // CheckEqual.
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
-                internal::CallForm form, const CallOptions& options);
+                const internal::CallForm& form, const CallOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
-                internal::CallForm form, const GatherOptions& options);
+                const internal::CallForm& form, const GatherOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
-                internal::CallForm form, const ReduceOptions& options);
+                const internal::CallForm& form, const ReduceOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
-                internal::CallForm form, const BroadcastOptions& options);
+                const internal::CallForm& form,
+                const BroadcastOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
-                internal::CallForm form, const ScatterOptions& options);
+                const internal::CallForm& form, const ScatterOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
-                internal::CallForm form, const SendOptions& options);
+                const internal::CallForm& form, const SendOptions& options);
 CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
-                internal::CallForm form, const RecvOptions& options);
+                const internal::CallForm& form, const RecvOptions& options);
+CallSpec SpecOf(const Group& group, const internal::Leaves& leaves,
+                const internal::CallForm& form, const ScanOptions& options);
 
 // Describes the parts as the one tensor that they would make if joined.
 absl::Status DescribeParts(absl::Span<const TensorView> parts, int size,

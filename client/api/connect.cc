@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/api/attach_request.h"
 #include "client/channel/daemon_address.h"
 #include "client/channel/find_worker.h"
 #include "client/launch/host_daemon.h"
@@ -25,9 +26,11 @@ using Attached = absl::StatusOr<std::shared_ptr<Session>>;
 class Connector {
  public:
   // The options have their defaults filled in. `spent` of the timeout is gone.
-  Connector(ConnectOptions options, DaemonAddress address, ExtraChecks checks,
-            const cluster::Environment& environment, absl::Duration spent)
+  Connector(ConnectOptions options, v1::Attach attach, DaemonAddress address,
+            ExtraChecks checks, const cluster::Environment& environment,
+            absl::Duration spent)
       : options_(std::move(options)),
+        attach_(std::move(attach)),
         address_(std::move(address)),
         checks_(checks),
         environment_(environment),
@@ -36,10 +39,9 @@ class Connector {
   Attached Connect() {
     for (;;) {
       Attached attached = TryChannels();
-      const absl::Duration patience = !answered_ ? kDaemonPatience
-                                      : absl::IsAlreadyExists(attached.status())
-                                          ? kDevicePatience
-                                          : absl::ZeroDuration();
+      const absl::Duration patience = !answered_       ? kDaemonPatience
+                                      : may_ask_again_ ? kDevicePatience
+                                                       : absl::ZeroDuration();
       if (waited() + kRetryPeriod >= std::min(patience, *options_.timeout)) {
         return attached;
       }
@@ -98,21 +100,24 @@ class Connector {
     }
     std::shared_ptr<Session> session = Session::Create(
         std::move(channel), options_.address, *options_.timeout, checks_);
-    const absl::Status status = session->Attach(
-        options_.device, options_.label,
-        std::max(*options_.timeout - spent_ - waited(), kRetryPeriod));
+    attach_.set_timeout_seconds(absl::ToDoubleSeconds(
+        std::max(*options_.timeout - spent_ - waited(), kRetryPeriod)));
+    const absl::Status status = session->Attach(attach_);
+    may_ask_again_ = session->may_ask_again();
     answered_ = session->heard();
     if (!status.ok()) return status;
     return session;
   }
 
   const ConnectOptions options_;
+  v1::Attach attach_;
   DaemonAddress address_;
   const ExtraChecks checks_;
   const cluster::Environment& environment_;
   const absl::Duration spent_;
   const absl::Time start_ = cluster::MonotonicNow();
   bool answered_ = false;  // Whether the last try would fare no better again.
+  bool may_ask_again_ = false;  // Whether it might all the same.
 };
 
 }  // namespace
@@ -121,8 +126,6 @@ Attached Connect(const ConnectOptions& given) {
   ConnectOptions options = given;
   if (options.address.empty())
     options.address = cluster::GetVariable("MUSTER_ADDRESS");
-  if (options.device.empty())
-    options.device = cluster::GetVariable("MUSTER_DEVICE");
   MUSTER_ASSIGN_OR_RETURN(const absl::Duration timeout,
                           TimeoutOrDefault(options.timeout));
   options.timeout = timeout;
@@ -132,31 +135,42 @@ Attached Connect(const ConnectOptions& given) {
   cluster::Environment environment = cluster::Environment::OfThisProcess();
   environment.Override("MUSTER_TOKEN", options.token);
   environment.Override("MUSTER_TLS_DIR", options.tls_dir);
+  MUSTER_ASSIGN_OR_RETURN(v1::Attach attach, MakeAttach(options, environment));
+  // Otherwise its group is whatever the environment describes.
+  const bool has_own_terms =
+      !options.job.empty() || options.size || options.min_size || options.rank;
 
   const absl::Time start = cluster::MonotonicNow();
   absl::StatusOr<std::optional<HostDaemon>> host = std::nullopt;
-  if (options.address.empty()) host = JoinHostDaemon(environment, timeout);
+  if (options.address.empty() && has_own_terms && !attach.job().empty() &&
+      HasNoCluster(environment)) {
+    host = JoinJobDaemon(environment, attach.job(), timeout);
+  } else if (options.address.empty()) {
+    host = JoinHostDaemon(environment, timeout);
+  }
   if (!host.ok()) return host.status();
   const absl::Duration spent = cluster::MonotonicNow() - start;
-  const bool chose_device = !options.device.empty();
-  std::shared_ptr<LocalCluster> own_cluster;
+  const bool chose_device = !attach.device().empty();
+  std::shared_ptr<void> kept;
   if (const std::optional<HostDaemon>& daemon = *host) {
     options.address = daemon->address;
-    if (!chose_device) options.device = daemon->device;
+    if (!chose_device) attach.set_device(daemon->device);
+    kept = daemon->lease;
   } else if (options.address.empty()) {
     MUSTER_ASSIGN_OR_RETURN(const std::string device, LoneDevice(environment));
     MUSTER_ASSIGN_OR_RETURN(LocalCluster started,
                             LocalCluster::Start({.named_devices = {device}}));
-    own_cluster = std::make_shared<LocalCluster>(std::move(started));
-    options.address = NearestWayTo(own_cluster->OptionsFor(0).address);
+    options.address = NearestWayTo(started.OptionsFor(0).address);
+    kept = std::make_shared<LocalCluster>(std::move(started));
   }
   MUSTER_ASSIGN_OR_RETURN(DaemonAddress address,
                           DaemonAddress::Parse(options.address));
-  Attached attached = Connector(std::move(options), std::move(address), checks,
-                                environment, spent)
+  Attached attached = Connector(std::move(options), std::move(attach),
+                                std::move(address), checks, environment, spent)
                           .Connect();
   if (!attached.ok()) return attached;
-  (*attached)->Own(std::move(own_cluster));
+  (*attached)->Own(std::move(kept));
+  if (has_own_terms) return attached;
   if (const std::optional<HostDaemon>& daemon = *host) {
     const Position position = (*attached)->position();
     MUSTER_RETURN_IF_ERROR(daemon->CheckSize(position.size));

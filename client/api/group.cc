@@ -1,5 +1,6 @@
 #include "muster/group.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <utility>
 #include <vector>
@@ -7,6 +8,7 @@
 #include "client/api/call_specs.h"
 #include "client/api/connect.h"
 #include "client/session/session.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/base/text.h"
@@ -44,6 +46,20 @@ int64_t Group::epoch() const {
   return subgroup_ ? subgroup_->epoch : session_->position().epoch;
 }
 
+std::vector<std::string> Group::members() const {
+  return subgroup_ ? subgroup_->members : session_->members();
+}
+
+std::string Group::job() const { return session_->job(); }
+
+absl::StatusOr<int> Group::RankOf(const RankOrName& member) const {
+  if (!member.name) return member.rank;
+  const std::vector<std::string> names = members();
+  const auto found = std::ranges::find(names, *member.name);
+  if (found == names.end()) return client::NoSuchMember(*member.name);
+  return static_cast<int>(found - names.begin());
+}
+
 int64_t Group::committed() const { return session_->position().committed; }
 std::string Group::device() const { return session_->device(); }
 std::optional<Gpu> Group::gpu() const { return session_->gpu(); }
@@ -63,6 +79,7 @@ absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
   open.set_label(
       collectives::Printable(options.label, collectives::kMaxNameBytes));
   open.set_site(client::TextOf(site));
+  open.set_keep_order(options.keep_order);
   const int count = size();
   for (const int member : ranks.subspan(0, 2 * static_cast<size_t>(count))) {
     const bool exists = member >= 0 && member < count;
@@ -74,6 +91,30 @@ absl::StatusOr<Group> Group::Subgroup(absl::Span<const int> ranks,
       auto opened,
       session_->Open(subgroup_.get(), std::move(open), options.timeout));
   return Group(session_, std::move(opened));
+}
+
+absl::StatusOr<Group> Group::Split(std::optional<int64_t> color, int64_t key,
+                                   const SubgroupOptions& options,
+                                   CallSite site) {
+  const std::vector<int64_t> own = {color.has_value(), color.value_or(0), key};
+  MUSTER_ASSIGN_OR_RETURN(
+      const Tensor gathered,
+      AllGather(own, {.name = "split", .timeout = options.timeout}, site));
+  const absl::Span<const int64_t> all = gathered.values<int64_t>();
+  const auto row_of = [&](int member) {
+    return all.subspan(member * own.size(), own.size());
+  };
+  std::vector<int> ranks;
+  for (int member = 0; member < size(); ++member) {
+    if (color ? row_of(member)[0] != 0 && row_of(member)[1] == *color
+              : member == rank())
+      ranks.push_back(member);
+  }
+  std::ranges::stable_sort(ranks, {},
+                           [&](int member) { return row_of(member)[2]; });
+  SubgroupOptions ordered = options;
+  ordered.keep_order = true;
+  return Subgroup(ranks, ordered, site);
 }
 
 absl::StatusOr<Group> Group::Assemble(int64_t group_key, int group_size,
@@ -100,8 +141,13 @@ AnyFuture Group::Start(client::CallSpec spec) {
 template <typename Options>
 AnyFuture Group::Start(const Leaves& leaves, Form form,
                        const Options& options) {
-  return Start(client::SpecOf(*this, leaves, form, options));
+  const absl::StatusOr<int> root = RankOf(form.root);
+  form.root = root.value_or(client::kNoRank);
+  client::CallSpec spec = client::SpecOf(*this, leaves, form, options);
+  if (!root.ok()) spec.refusal = root.status();
+  return Start(std::move(spec));
 }
+template AnyFuture Group::Start(const Leaves&, Form, const ScanOptions&);
 template AnyFuture Group::Start(const Leaves&, Form, const CallOptions&);
 template AnyFuture Group::Start(const Leaves&, Form, const GatherOptions&);
 template AnyFuture Group::Start(const Leaves&, Form, const ReduceOptions&);
@@ -173,8 +219,21 @@ absl::StatusOr<int64_t> Group::Reform(const ReformOptions& options) {
     return absl::InvalidArgumentError(
         "Reform's min_size and timeout must be positive.");
   }
-  MUSTER_RETURN_IF_ERROR(
-      session_->Reform(options.min_size.value_or(0), options.timeout));
+  std::vector<int> excluded;
+  for (const RankOrName& member : options.exclude) {
+    const absl::StatusOr<int> other = RankOf(member);
+    if (!other.ok())
+      return collectives::Invalid(
+          "Bad argument in reform: ", other.status().message(), ".");
+    if (*other < 0 || *other >= size() || *other == rank()) {
+      return collectives::Invalid("Bad argument in reform: rank ", *other,
+                                  " is no other member of a group of ", size(),
+                                  ", and cannot be excluded.");
+    }
+    excluded.push_back(*other);
+  }
+  MUSTER_RETURN_IF_ERROR(session_->Reform(options.min_size.value_or(0),
+                                          options.timeout, excluded));
   return committed();
 }
 

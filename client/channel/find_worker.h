@@ -17,7 +17,7 @@ namespace muster::client {
 // How long to wait for a daemon that may still be starting, and for a device
 // whose last replica's end the daemon may not have noticed yet.
 inline constexpr absl::Duration kDaemonPatience = absl::Seconds(10);
-inline constexpr absl::Duration kDevicePatience = absl::Seconds(1);
+inline constexpr absl::Duration kDevicePatience = absl::Seconds(2);
 inline constexpr absl::Duration kRetryPeriod = absl::Milliseconds(50);
 
 // Only TCP needs any, so only it is held up by a bad file.

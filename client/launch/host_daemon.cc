@@ -100,27 +100,47 @@ class Joiner {
 
   absl::StatusOr<HostDaemon> Join(absl::Duration timeout) && {
     MUSTER_RETURN_IF_ERROR(found_.launch ? ForLauncher() : ForTask());
-    terms_.timeout = timeout;
-    terms_.name = absl::StrCat(
-        "@muster-job/", geteuid(), "/",
-        absl::Hex(collectives::StableHash(absl::StrCat(
-            found_.spec.Fingerprint(), environment_.host_name(), key_))));
-    const absl::StatusOr<std::string> socket =
-        TakeLease(terms_, [this](int listener) { return Start(listener); });
-    if (!socket.ok()) return socket.status();
-    // Anyone can take an abstract name, so another's daemon must show who it
-    // is.
-    daemon_.address = socket->empty() ? key_ : "unix:" + *socket;
+    MUSTER_ASSIGN_OR_RETURN(const bool is_own,
+                            Lease(absl::StrCat(found_.spec.Fingerprint(),
+                                               environment_.host_name(), key_),
+                                  timeout));
     if (!found_.launch) {
-      MUSTER_ASSIGN_OR_RETURN(
-          const std::vector<std::string> devices,
-          socket->empty() ? AdoptDaemon() : ListedDevices());
+      MUSTER_ASSIGN_OR_RETURN(const std::vector<std::string> devices,
+                              is_own ? ListedDevices() : AdoptDaemon());
       MUSTER_RETURN_IF_ERROR(FollowLauncher(devices));
     }
     return std::move(daemon_);
   }
 
+  absl::StatusOr<HostDaemon> JoinNamed(const std::string& job,
+                                       absl::Duration timeout) && {
+    const cluster::Devices devices = environment_.Has("MUSTER_DEVICES")
+                                         ? found_.spec.devices
+                                         : cluster::kMaxDevicesPerWorker;
+    flags_ = {"--devices", devices.ToString()};
+    terms_.lasts_for_process = false;
+    MUSTER_RETURN_IF_ERROR(KeepToThisHost());
+    MUSTER_RETURN_IF_ERROR(Lease("job " + job, timeout).status());
+    return std::move(daemon_);
+  }
+
  private:
+  // Returns false if somebody else's daemon is in its place.
+  absl::StatusOr<bool> Lease(absl::string_view identity,
+                             absl::Duration timeout) {
+    terms_.timeout = timeout;
+    terms_.name = absl::StrCat("@muster-job/", geteuid(), "/",
+                               absl::Hex(collectives::StableHash(identity)));
+    MUSTER_ASSIGN_OR_RETURN(
+        Tenancy tenancy,
+        TakeLease(terms_, [this](int listener) { return Start(listener); }));
+    // Anyone can take an abstract name, so another's daemon must show who it
+    // is.
+    daemon_.address = tenancy.socket.empty() ? key_ : "unix:" + tenancy.socket;
+    daemon_.lease = std::move(tenancy.lease);
+    return !tenancy.socket.empty();
+  }
+
   // Of a list of workers that somebody wrote, and may have started too.
   absl::Status ForTask() {
     MUSTER_ASSIGN_OR_RETURN(self_, found_.FindSelf(environment_));
@@ -309,6 +329,26 @@ absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
   MUSTER_ASSIGN_OR_RETURN(HostDaemon daemon,
                           Joiner(environment, *std::move(job)).Join(timeout));
   return daemon;
+}
+
+bool HasNoCluster(const cluster::Environment& environment) {
+  if (environment.Has("MUSTER_CLUSTER")) return false;
+  const absl::StatusOr<cluster::Discovery> found =
+      cluster::Discover(environment);
+  return found.ok() && (found->source == cluster::kDefaultSource ||
+                        (found->launch && found->launch->on_one_host()));
+}
+
+absl::StatusOr<HostDaemon> JoinJobDaemon(cluster::Environment environment,
+                                         const std::string& job,
+                                         absl::Duration timeout) {
+  environment.Set(cluster::kGivenVariables, ",");
+  environment.Set("MUSTER_TASK", "");
+  // Several jobs may be on this host.
+  environment.Set("MUSTER_PORT", "");
+  MUSTER_ASSIGN_OR_RETURN(cluster::Discovery found,
+                          cluster::Discover(environment));
+  return Joiner(environment, std::move(found)).JoinNamed(job, timeout);
 }
 
 absl::StatusOr<HostDaemon> JoinGivenJob(

@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -29,6 +30,8 @@ struct HostDaemon {
   int job_size = 1;
   // Which variable says so, if muster does not know that launcher.
   std::string job_evidence;
+  // If set, the daemon is kept by this, and not by the process.
+  std::shared_ptr<void> lease;
 };
 
 // Returns nothing if the process is on its own. It is an error if the
@@ -36,6 +39,15 @@ struct HostDaemon {
 // processes would quietly get a group of one.
 absl::StatusOr<std::optional<HostDaemon>> JoinHostDaemon(
     const cluster::Environment& environment, absl::Duration timeout);
+
+// Whether nothing lists workers, and no launcher has other hosts.
+bool HasNoCluster(const cluster::Environment& environment);
+
+// The daemon of a named job whose replicas are all on this host. It has a
+// device for as many as may come.
+absl::StatusOr<HostDaemon> JoinJobDaemon(cluster::Environment environment,
+                                         const std::string& job,
+                                         absl::Duration timeout);
 
 // For a caller that has learnt of its job in another way, as from PyTorch's
 // store, and describes it with torchrun's `variables`. Of the process's own

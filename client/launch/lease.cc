@@ -105,12 +105,12 @@ class LeaseTaker {
         start_(start),
         address_(*proto::SocketAddress::Parse(terms.name)) {}
 
-  absl::StatusOr<std::string> Take() {
+  absl::StatusOr<Tenancy> Take() {
     const absl::Time began = cluster::MonotonicNow();
     collectives::WarningTimer warning(began);
     for (;;) {
       MUSTER_RETURN_IF_ERROR(lease_ ? Listen() : Apply());
-      if (socket_) return *socket_;
+      if (socket_) return Tenancy{*socket_, std::move(lease_)};
       if (Interruption::HasCome()) return Interrupted();
       const absl::Duration waited = cluster::MonotonicNow() - began;
       if (waited >= terms_.timeout) {
@@ -180,7 +180,8 @@ class LeaseTaker {
         return absl::OkStatus();
       case proto::LeaseNews::kReady:
         socket_ = text;
-        HeldLeases::OfThisProcess().Keep(terms_.name, std::move(lease_));
+        if (terms_.lasts_for_process)
+          HeldLeases::OfThisProcess().Keep(terms_.name, std::move(lease_));
         return absl::OkStatus();
       default:
         return absl::UnavailableError(
@@ -201,7 +202,7 @@ class LeaseTaker {
 
 }  // namespace
 
-absl::StatusOr<std::string> TakeLease(
+absl::StatusOr<Tenancy> TakeLease(
     const LeaseTerms& terms,
     absl::FunctionRef<absl::StatusOr<Process>(int listener)> start) {
   return LeaseTaker(terms, start).Take();

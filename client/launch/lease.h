@@ -1,9 +1,10 @@
 // A process's end of proto/shm/lease.h: starts the daemon of a name unless it
-// runs already, and keeps it running until this process ends. Thread-safe.
+// runs already, and keeps it running. Thread-safe.
 
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -22,12 +23,19 @@ struct LeaseTerms {
   // It is asked only while no daemon has `name`.
   std::function<bool()> is_forestalled;
   absl::Duration timeout;
+  bool lasts_for_process = true;
 };
 
-// Returns the name of the daemon's Unix socket once it takes replicas, or an
-// empty one if it is forestalled. `start` hands the daemon the socket that it
-// is given.
-absl::StatusOr<std::string> TakeLease(
+struct Tenancy {
+  // The name of the daemon's Unix socket, or empty if it is forestalled.
+  std::string socket;
+  // Null if the lease lasts as long as the process.
+  std::shared_ptr<void> lease;
+};
+
+// Returns once the daemon takes replicas. `start` hands the daemon the socket
+// that it is given.
+absl::StatusOr<Tenancy> TakeLease(
     const LeaseTerms& terms,
     absl::FunctionRef<absl::StatusOr<Process>(int listener)> start);
 

@@ -35,6 +35,7 @@ struct Subgroup {
   int64_t epoch = 0;
   int rank = 0;
   std::vector<int> ranks;  // Every member's in the group that connected.
+  std::vector<std::string> members;  // Their names.
   int64_t inline_bytes = 0;
   mutable std::atomic<bool> closed = false;
 };

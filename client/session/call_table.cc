@@ -26,6 +26,7 @@ absl::Status Abandon(Call& call, const absl::Status& error) {
 void CallTable::OnJoined(const v1::Joined& joined) {
   position_ = {joined.rank(), joined.size(), joined.epoch(),
                joined.committed()};
+  members_.assign(joined.members().begin(), joined.members().end());
   inline_bytes_ = joined.inline_bytes();
 }
 
@@ -183,6 +184,10 @@ void CallTable::OnOpened(const v1::GroupOpened& opened) {
   subgroup->epoch = position_.epoch;
   subgroup->rank = opened.rank();
   subgroup->ranks.assign(opened.ranks().begin(), opened.ranks().end());
+  for (const int rank : opened.ranks()) {
+    if (rank >= 0 && rank < std::ssize(members_))
+      subgroup->members.push_back(members_[rank]);
+  }
   subgroup->inline_bytes = opened.inline_bytes();
   call->subgroup = subgroup;
 }

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -39,6 +40,7 @@ class CallTable {
 
   void OnJoined(const v1::Joined& joined);
   const Position& position() const { return position_; }
+  const std::vector<std::string>& members() const { return members_; }
   // Why the group can take no more calls, if it cannot. Here and below, a null
   // `subgroup` stands for the group that connected.
   absl::Status ErrorOf(const Subgroup* subgroup) const;
@@ -96,6 +98,7 @@ class CallTable {
   Connection& connection_;
   const std::function<void()> on_release_;
   Position position_;
+  std::vector<std::string> members_;  // Their names.
   int64_t inline_bytes_ = 0;
   SiteTable sites_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;

@@ -65,20 +65,17 @@ absl::Status Session::CheckProcess() const {
       "child.");
 }
 
-absl::Status Session::Attach(const std::string& device,
-                             const std::string& label, absl::Duration timeout) {
-  v1::Request request;
-  v1::Attach& attach = *request.mutable_attach();
-  attach.set_device(collectives::Printable(device, collectives::kMaxNameBytes));
-  attach.set_timeout_seconds(absl::ToDoubleSeconds(timeout));
+absl::Status Session::Attach(v1::Attach attach) {
   attach.set_host(
       collectives::Printable(cluster::HostName(), collectives::kMaxNameBytes));
   attach.set_pid(getpid());
   attach.set_pulses(true);
   attach.set_stacks(true);
-  attach.set_label(collectives::Printable(label, collectives::kMaxNameBytes));
+  v1::Request request;
+  *request.mutable_attach() = std::move(attach);
   const MutexLock lock(connection_.mutex);
   absl::Status status = Join(request);
+  job_ = joined_.job();
   device_ = joined_.device();
   if (!joined_.gpu_bus_id().empty())
     gpu_ = GpuMemoryClient::Open(connection_, joined_);
@@ -86,9 +83,12 @@ absl::Status Session::Attach(const std::string& device,
 }
 
 absl::Status Session::Reform(int min_size,
-                             std::optional<absl::Duration> timeout) {
+                             std::optional<absl::Duration> timeout,
+                             absl::Span<const int> excluded) {
   MUSTER_RETURN_IF_ERROR(CheckProcess());
   v1::Request request;
+  request.mutable_reform()->mutable_exclude()->Add(excluded.begin(),
+                                                   excluded.end());
   request.mutable_reform()->set_min_size(min_size);
   request.mutable_reform()->set_timeout_seconds(
       absl::ToDoubleSeconds(timeout.value_or(timeout_)));
@@ -124,6 +124,11 @@ absl::Status Session::Join(v1::Request& request) {
   return Interrupted();
 }
 
+bool Session::may_ask_again() {
+  const MutexLock lock(connection_.mutex);
+  return may_ask_again_;
+}
+
 bool Session::heard() {
   const MutexLock lock(connection_.mutex);
   return connection_.heard();
@@ -138,6 +143,12 @@ Position Session::position() {
   if (!CheckProcess().ok()) return ABSL_TS_UNCHECKED_READ(calls_).position();
   const MutexLock lock(connection_.mutex);
   return calls_.position();
+}
+
+std::vector<std::string> Session::members() {
+  if (!CheckProcess().ok()) return ABSL_TS_UNCHECKED_READ(calls_).members();
+  const MutexLock lock(connection_.mutex);
+  return calls_.members();
 }
 
 std::optional<Gpu> Session::gpu() const {
@@ -364,6 +375,7 @@ void Session::OnReply(const v1::Reply& reply) {
     const v1::Joined& joined = reply.joined();
     join_result_ =
         joined.has_error() ? Decode(joined.error()) : absl::OkStatus();
+    may_ask_again_ = joined.transient();
     if (join_result_.ok()) calls_.OnJoined(joined_ = joined);
   } else if (reply.has_stack_query()) {
     stack_responder_.OnQuery();

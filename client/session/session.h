@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -31,14 +32,18 @@ class Session final : private Connection::Handler {
                                          absl::Duration timeout,
                                          ExtraChecks checks);
 
-  absl::Status Attach(const std::string& device, const std::string& label,
-                      absl::Duration timeout);
+  // It adds what concerns the process, and the session itself.
+  absl::Status Attach(v1::Attach attach);
+  // After that has failed, as v1::Joined::transient.
+  bool may_ask_again();
   // Whether any reply has come, and so a daemon took the channel.
   bool heard();
   // Keeps `daemons` until the session closes.
   void Own(std::shared_ptr<void> daemons);
 
   Position position();
+  std::vector<std::string> members();
+  const std::string& job() const { return job_; }
   const std::string& device() const { return device_; }
   std::optional<Gpu> gpu() const;
 
@@ -61,7 +66,8 @@ class Session final : private Connection::Handler {
 
   // As the methods of Group.
   absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype);
-  absl::Status Reform(int min_size, std::optional<absl::Duration> timeout);
+  absl::Status Reform(int min_size, std::optional<absl::Duration> timeout,
+                      absl::Span<const int> excluded);
   absl::StatusOr<int> CountJoiners();
   void Close();
 
@@ -100,7 +106,8 @@ class Session final : private Connection::Handler {
   const ExtraChecks checks_;
   Connection connection_;
   HostMemoryClient host_;
-  // These two are constant once it has attached. The second may be null.
+  // These three are constant once it has attached. The last may be null.
+  std::string job_;
   std::string device_;
   std::unique_ptr<GpuMemoryClient> gpu_;
 
@@ -109,6 +116,7 @@ class Session final : private Connection::Handler {
   StackResponder stack_responder_ ABSL_GUARDED_BY(connection_.mutex);
   v1::Joined joined_ ABSL_GUARDED_BY(connection_.mutex);
   absl::Status join_result_ ABSL_GUARDED_BY(connection_.mutex);
+  bool may_ask_again_ ABSL_GUARDED_BY(connection_.mutex) = false;
   bool joining_ ABSL_GUARDED_BY(connection_.mutex) = false;
   // The daemon answers a request even if the wait for it was interrupted.
   int joins_unanswered_ ABSL_GUARDED_BY(connection_.mutex) = 0;

@@ -1,9 +1,13 @@
 #include "client/strategy/attachment.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <mutex>
 #include <numeric>
+#include <random>
 #include <set>
 #include <utility>
 
@@ -27,29 +31,40 @@ std::vector<int> Range(int count) {
   return numbers;
 }
 
-// Makes groups at the same time, since each waits for the others.
+// Makes groups at the same time, since each waits for the others. So the first
+// that fails interrupts the rest.
 template <typename Make>
 absl::Status MakeGroups(size_t count, std::vector<Group>& groups, Make make) {
   std::vector<std::future<absl::StatusOr<Group>>> futures;
   futures.reserve(count);
   std::atomic<bool> interrupted = false;
+  absl::Status first_error;
+  std::once_flag failed;
   for (size_t i = 0; i < count; ++i) {
     futures.push_back(std::async(std::launch::async, [&, i] {
       const Interruption interruption([&] { return interrupted.load(); });
-      return make(i);
+      absl::StatusOr<Group> group = make(i);
+      if (group.ok()) return group;
+      std::call_once(failed, [&] { first_error = group.status(); });
+      interrupted = true;
+      return group;
     }));
   }
-  absl::Status status;
   for (auto& future : futures) {
     while (future.wait_for(absl::ToChronoNanoseconds(Interruption::kPeriod)) ==
            std::future_status::timeout) {
-      interrupted = Interruption::HasCome();
+      if (Interruption::HasCome()) interrupted = true;
     }
     absl::StatusOr<Group> group = future.get();
-    status.Update(group.status());
     if (group.ok()) groups.push_back(*std::move(group));
   }
-  return status;
+  return first_error;
+}
+
+// For a job of this process alone.
+std::string NewJobName() {
+  return absl::StrCat("strategy-", absl::Hex(std::random_device()()), "-",
+                      getpid());
 }
 
 // The slots in rising order, or all if none is named.
@@ -110,7 +125,7 @@ absl::Status CheckOptions(const StrategyOptions& options) {
       return invalid(
           "takes no devices. Choose \"one_device\" or \"mirrored\".");
     case Arrangement::kOneDevice:
-      if (options.devices.size() == 1) break;
+      if (options.devices.size() == 1) return absl::OkStatus();
       return invalid("needs exactly one device.");
     case Arrangement::kMirrored:
     case Arrangement::kCentralStorage:
@@ -132,9 +147,10 @@ class Attacher {
 
   absl::StatusOr<Attachment> Attach() && {
     for (const auto step :
-         {&Attacher::FillInOptions, &Attacher::StartDaemon, &Attacher::Survey,
-          &Attacher::Connect, &Attacher::CompareWithLauncher,
-          &Attacher::FormGroups, &Attacher::CountPipelines}) {
+         {&Attacher::FillInOptions, &Attacher::FindDevicesWorker,
+          &Attacher::StartDaemon, &Attacher::Survey, &Attacher::Connect,
+          &Attacher::CompareWithLauncher, &Attacher::FormGroups,
+          &Attacher::CountPipelines}) {
       MUSTER_RETURN_IF_ERROR((this->*step)());
     }
     return std::move(attachment_);
@@ -161,6 +177,39 @@ class Attacher {
     MUSTER_ASSIGN_OR_RETURN(options_.timeout,
                             TimeoutOrDefault(options_.timeout));
     return CheckOptions(options_);
+  }
+
+  // A single device may be on any worker of the cluster that the address or the
+  // environment describes. Without an address, the first worker is a daemon of
+  // this process's own.
+  absl::Status FindDevicesWorker() {
+    if (options_.arrangement != Arrangement::kOneDevice)
+      return absl::OkStatus();
+    MUSTER_ASSIGN_OR_RETURN(
+        const cluster::DeviceName name,
+        cluster::DeviceName::Parse(options_.devices.front()));
+    const cluster::Task wanted = {name.job.value_or("worker"),
+                                  name.task.value_or(0)};
+    if (options_.address.empty() ? wanted == cluster::Task{"worker", 0}
+                                 : !name.job && !name.task)
+      return absl::OkStatus();
+    if (options_.address.empty())
+      options_.address = cluster::GetVariable("MUSTER_ADDRESS");
+    if (options_.address.empty()) {
+      MUSTER_ASSIGN_OR_RETURN(
+          const std::optional<HostDaemon> host,
+          JoinHostDaemon(cluster::Environment::OfThisProcess(),
+                         *options_.timeout));
+      if (!host) return absl::OkStatus();
+      options_.address = host->address;
+    }
+    MUSTER_ASSIGN_OR_RETURN(const v1::WorkerStatus status,
+                            FindWorker(options_.address, *options_.timeout));
+    for (const v1::WorkerStatus::Peer& peer : status.workers()) {
+      if (peer.task() == wanted.ToString() && peer.task() != status.task())
+        options_.address = peer.address();
+    }
+    return absl::OkStatus();
   }
 
   absl::Status StartDaemon() {
@@ -225,42 +274,26 @@ class Attacher {
 
     MUSTER_ASSIGN_OR_RETURN(
         used_, ParseSlots(options_.devices, placement().worker, devices));
-    taken_ = shares_cluster() ? used_ : Range(status.devices_size());
-    return CheckFree(status);
+    return absl::OkStatus();
   }
 
-  // Whether other processes may hold the rest of the cluster's devices.
+  // Whether other processes have replicas in its job.
   bool shares_cluster() const {
     return multi_worker() && !attachment_.own_cluster;
   }
 
-  // If Connect were left to refuse one device, the others would wait on.
-  absl::Status CheckFree(v1::WorkerStatus status) const {
-    for (int tries = 0;; ++tries) {
-      const auto held =
-          std::find_if(taken_.begin(), taken_.end(), [&](int slot) {
-            return slot < status.devices_size() &&
-                   status.devices(slot).state() != v1::DeviceStatus::FREE;
-          });
-      if (held == taken_.end()) return absl::OkStatus();
-      if (tries == kDevicePatience / kRetryPeriod) {
-        const v1::DeviceStatus& device = status.devices(*held);
-        return absl::AlreadyExistsError(
-            absl::StrCat(device.name(), " is taken by pid ", device.pid(),
-                         " on ", device.host(), "."));
-      }
-      absl::SleepFor(kRetryPeriod);
-      MUSTER_ASSIGN_OR_RETURN(status,
-                              FindWorker(options_.address, *options_.timeout));
-    }
-  }
-
   absl::Status Connect() {
-    return MakeGroups(taken_.size(), attachment_.connections, [&](size_t i) {
-      return Group::Connect({.address = options_.address,
-                             .device = absl::StrCat(taken_[i]),
+    ConnectOptions common = {.address = options_.address,
                              .timeout = options_.timeout,
-                             .shared_memory = !remote()});
+                             .shared_memory = !remote()};
+    if (!shares_cluster()) {
+      common.job = attachment_.own_cluster ? "strategy" : NewJobName();
+      common.size = static_cast<int>(used_.size());
+    }
+    return MakeGroups(used_.size(), attachment_.connections, [&](size_t i) {
+      ConnectOptions options = common;
+      options.device = absl::StrCat(used_[i]);
+      return Group::Connect(options);
     });
   }
 
@@ -277,11 +310,9 @@ class Attacher {
   absl::Status FormGroups() {
     std::vector<Group>& connections = attachment_.connections;
     std::vector<Group>& control = attachment_.control;
-    const std::vector<int> ranks =
-        shares_cluster() ? Range(connections.front().size()) : used_;
+    const std::vector<int> ranks = Range(connections.front().size());
     absl::Status status = MakeGroups(used_.size(), control, [&](size_t i) {
-      return connections[shares_cluster() ? i : used_[i]].Subgroup(
-          ranks, {.name = "strategy"}, CallSite());
+      return connections[i].Subgroup(ranks, {.name = "strategy"}, CallSite());
     });
     if (!status.ok()) return status;
     for (const Group& group : control) {
@@ -318,7 +349,6 @@ class Attacher {
   bool chose_devices_ = false;
   // Slots, in rising order.
   std::vector<int> used_;
-  std::vector<int> taken_;
   Attachment attachment_;
 };
 

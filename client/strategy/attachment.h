@@ -29,8 +29,6 @@ struct Placement {
 // The members end in the reverse of their order here, as they must.
 struct Attachment {
   std::optional<LocalCluster> own_cluster;
-  // No group forms until all of a worker's devices are taken, so a strategy
-  // that has a worker to itself also holds those that it does not use.
   std::vector<Group> connections;
   // By local rank: the group of the strategy's replicas, on which they agree
   // how things stand, and a subgroup of the same for the user's calls.

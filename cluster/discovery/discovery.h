@@ -22,6 +22,8 @@ inline constexpr char kDefaultSource[] = "default";
 struct Launch {
   bool on_one_host() const { return local_size == size; }
 
+  // The same for all of its processes, and through their restarts.
+  std::string id;
   int rank = 0;
   int size = 1;
   int local_rank = 0;

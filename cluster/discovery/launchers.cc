@@ -100,21 +100,43 @@ Launch ReadTorchrunRanks(VariableReader& reader) {
   if (launch.local_rank == 0) {
     launch.local_rank = TrueLocalRank(reader.environment(), launch);
   }
+  // Hosts may spell MASTER_ADDR differently, and count restarts differently.
+  const std::string job =
+      absl::StrCat(reader.environment().Get("MASTER_PORT"), "-",
+                   reader.environment().Get("TORCHELASTIC_RUN_ID"));
+  launch.id = ClusterNameFor("torchrun", absl::StripSuffix(job, "-"));
   return launch;
 }
 
 Launch ReadDeepSpeedRanks(VariableReader& reader) {
-  return ReadRanks(reader, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE");
+  Launch launch =
+      ReadRanks(reader, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE");
+  launch.id =
+      ClusterNameFor("deepspeed", reader.environment().Get("MASTER_PORT"));
+  return launch;
 }
 
 Launch ReadOpenMpiRanks(VariableReader& reader) {
-  return ReadRanks(reader, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                   "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
+  Launch launch =
+      ReadRanks(reader, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
+  launch.id =
+      ClusterNameFor("mpirun", reader.environment().Get("PMIX_NAMESPACE"));
+  return launch;
 }
 
 Launch ReadHydraRanks(VariableReader& reader) {
-  return ReadRanks(reader, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
-                   "MPI_LOCALNRANKS");
+  Launch launch = ReadRanks(reader, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
+                            "MPI_LOCALNRANKS");
+  // A job has one proxy on each host. MPICH puts no id in the environment, but
+  // tells each proxy where the job's mpiexec listens.
+  const Ancestor proxy = FindAncestor("pmi_proxy");
+  launch.host_key =
+      absl::StrCat(proxy.pid, " ", reader.environment().Get("PMI_HOSTNAME"));
+  std::string job = proxy.ValueOf("--control-port");
+  if (job.empty()) job = reader.environment().Get("I_MPI_HYDRA_UUID");
+  launch.id = ClusterNameFor("mpiexec", job);
+  return launch;
 }
 
 // Whether a launcher other than `muster run` has set PyTorch's variables. Batch
@@ -147,9 +169,9 @@ Address ReadFirstWorker(VariableReader& reader, absl::string_view job,
 }
 
 // For a launcher that lists no hosts. `first_rank` is this host's, if known.
-Discovery Meet(VariableReader& reader, std::string name, Launch launch,
+Discovery Meet(VariableReader& reader, Launch launch,
                std::optional<int> first_rank) {
-  Discovery found{.spec = {.name = std::move(name)}};
+  Discovery found{.spec = {.name = launch.id}};
   const std::string& job = found.spec.name;
   launch.enrolls = !launch.on_one_host();
   const Address first = launch.enrolls
@@ -173,8 +195,8 @@ Discovery Meet(VariableReader& reader, std::string name, Launch launch,
 
 // For a launcher that gives each node a run of ranks. The variables `node` and
 // `nodes` hold this node's place and their number, if they are set.
-Discovery MeetInOrder(VariableReader& reader, std::string name, Launch launch,
-                      const char* node, const char* nodes) {
+Discovery MeetInOrder(VariableReader& reader, Launch launch, const char* node,
+                      const char* nodes) {
   const int first_rank = launch.rank - launch.local_rank;
   reader.Require(
       first_rank >= 0 && first_rank + launch.local_size <= launch.size, "RANK ",
@@ -183,8 +205,7 @@ Discovery MeetInOrder(VariableReader& reader, std::string name, Launch launch,
   launch.consecutive = true;
   absl::StrAppend(&launch.host_key, first_rank);
   const bool enrolls = !launch.on_one_host();
-  Discovery found =
-      Meet(reader, std::move(name), std::move(launch), first_rank);
+  Discovery found = Meet(reader, std::move(launch), first_rank);
   if (enrolls && reader.environment().Has(nodes)) {
     const int hosts = reader.Number(nodes, 2, kMaxWorkers);
     for (int index = 1; index < hosts; ++index) {
@@ -197,14 +218,13 @@ Discovery MeetInOrder(VariableReader& reader, std::string name, Launch launch,
 
 // An mpiexec may deal ranks out to the hosts in turn, so only the first process
 // on each can tell which rank is the lowest there.
-Discovery MeetInAnyOrder(VariableReader& reader, std::string name,
-                         Launch launch) {
+Discovery MeetInAnyOrder(VariableReader& reader, Launch launch) {
   reader.Require(launch.rank > 0 || launch.local_rank == 0,
                  "rank 0 has the local rank ", launch.local_rank,
                  "; in a job of several hosts it must be the first on its own");
   std::optional<int> first_rank;
   if (launch.local_rank == 0) first_rank = launch.rank;
-  return Meet(reader, std::move(name), std::move(launch), first_rank);
+  return Meet(reader, std::move(launch), first_rank);
 }
 
 // The tasks on each of a step's nodes.
@@ -239,12 +259,8 @@ absl::StatusOr<Discovery> ReadTorchrun(const Environment& environment) {
   Launch launch = ReadTorchrunRanks(reader);
   launch.host_key =
       JoinValues(environment, {"MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT"});
-  // Hosts may spell MASTER_ADDR differently, and count restarts differently.
-  const std::string job = absl::StrCat(environment.Get("MASTER_PORT"), "-",
-                                       environment.Get("TORCHELASTIC_RUN_ID"));
-  return reader.Finish(MeetInOrder(
-      reader, ClusterNameFor("torchrun", absl::StripSuffix(job, "-")),
-      std::move(launch), "GROUP_RANK", "GROUP_WORLD_SIZE"));
+  return reader.Finish(
+      MeetInOrder(reader, std::move(launch), "GROUP_RANK", "GROUP_WORLD_SIZE"));
 }
 
 bool IsDeepSpeed(const Environment& environment) {
@@ -257,9 +273,8 @@ absl::StatusOr<Discovery> ReadDeepSpeed(const Environment& environment) {
   // Nothing need listen at MASTER_PORT, so two jobs may have the same.
   launch.host_key = absl::StrCat(FindAncestor("deepspeed.launcher.launch").pid,
                                  " ", JoinValues(environment, {"MASTER_ADDR"}));
-  return reader.Finish(MeetInOrder(
-      reader, ClusterNameFor("deepspeed", environment.Get("MASTER_PORT")),
-      std::move(launch), "CROSS_RANK", "CROSS_SIZE"));
+  return reader.Finish(
+      MeetInOrder(reader, std::move(launch), "CROSS_RANK", "CROSS_SIZE"));
 }
 
 bool IsOpenMpi(const Environment& environment) {
@@ -272,9 +287,7 @@ absl::StatusOr<Discovery> ReadOpenMpi(const Environment& environment) {
   // Where Open MPI's own daemon for this host listens, in versions 4 and 5.
   launch.host_key =
       JoinValues(environment, {"PMIX_SERVER_URI2", "PMIX_SERVER_URI4"});
-  return reader.Finish(MeetInAnyOrder(
-      reader, ClusterNameFor("mpirun", environment.Get("PMIX_NAMESPACE")),
-      std::move(launch)));
+  return reader.Finish(MeetInAnyOrder(reader, std::move(launch)));
 }
 
 bool IsHydra(const Environment& environment) {
@@ -284,16 +297,7 @@ bool IsHydra(const Environment& environment) {
 
 absl::StatusOr<Discovery> ReadHydra(const Environment& environment) {
   VariableReader reader(environment);
-  Launch launch = ReadHydraRanks(reader);
-  // A job has one proxy on each host. MPICH puts no id in the environment, but
-  // tells each proxy where the job's mpiexec listens.
-  const Ancestor proxy = FindAncestor("pmi_proxy");
-  launch.host_key =
-      absl::StrCat(proxy.pid, " ", environment.Get("PMI_HOSTNAME"));
-  std::string job = proxy.ValueOf("--control-port");
-  if (job.empty()) job = environment.Get("I_MPI_HYDRA_UUID");
-  return reader.Finish(MeetInAnyOrder(reader, ClusterNameFor("mpiexec", job),
-                                      std::move(launch)));
+  return reader.Finish(MeetInAnyOrder(reader, ReadHydraRanks(reader)));
 }
 
 bool IsSlurm(const Environment& environment) {
@@ -325,6 +329,7 @@ absl::StatusOr<Discovery> ReadSlurm(const Environment& environment) {
   }
 
   Launch& launch = found.launch.emplace();
+  launch.id = found.spec.name;
   launch.size = std::accumulate(counts.begin(), counts.end(), 0);
   launch.rank = reader.Number("SLURM_PROCID", 0, launch.size - 1);
   // Counting holds only for srun's default distribution, so what srun says of

@@ -27,7 +27,7 @@ absl::StatusOr<Discovery> ReadHydra(const Environment& environment);
 bool IsSlurm(const Environment& environment);
 absl::StatusOr<Discovery> ReadSlurm(const Environment& environment);
 
-// The ranks and sizes alone, from the innermost of those, for when
+// The id, the ranks and the sizes alone, from the innermost of those, for when
 // another source lists the workers. Nothing if they cannot be made out.
 std::optional<Launch> FindLaunch(const Environment& environment);
 

@@ -16,7 +16,7 @@ namespace muster::collectives {
 namespace {
 
 // Indexed by Collective.
-constexpr std::array<Traits, 15> kTraits = {{
+constexpr std::array<Traits, 16> kTraits = {{
     {.name = "call"},
     {.name = "barrier"},
     {.name = "commit"},
@@ -32,6 +32,7 @@ constexpr std::array<Traits, 15> kTraits = {{
     {.name = "recv", .point_to_point = true},
     {.name = "the creation"},
     {.name = "check_equal", .compares = true},
+    {.name = "scan", .reduces = true, .scans = true},
 }};
 
 absl::Status PastLimit(absl::string_view what, int64_t value, int64_t limit) {
@@ -58,11 +59,13 @@ absl::Status ValidateSizes(absl::Span<const TensorSpec> specs) {
 absl::Status ValidateInput(const Descriptor& descriptor,
                            const TensorSpec& input) {
   const Traits& traits = descriptor.traits();
-  const auto dimensions = static_cast<int>(input.shape.size());
+  const int dimensions =
+      static_cast<int>(input.shape.size()) + descriptor.stack;
   const bool needs_axis = traits.has_axis() && !descriptor.shape_only;
   if (needs_axis && dimensions == 0) {
     return Invalid(ToString(input), " is a scalar, which has no axis for ",
-                   traits.name, "; reshape it to [1]");
+                   traits.name, "; reshape it to [1]",
+                   traits.cuts ? "" : ", or ask for stack");
   }
   if (needs_axis &&
       (descriptor.axis < -dimensions || descriptor.axis >= dimensions)) {
@@ -198,6 +201,8 @@ absl::Status Validate(const Descriptor& descriptor) {
   }
   if (descriptor.op > ReduceOp::kXor) return Invalid("unknown reduction");
   if (descriptor.hint > Hint::kNccl) return Invalid("unknown hint");
+  if (descriptor.stack && (!traits.joins || traits.cuts))
+    return Invalid("only a gather can stack");
   if (descriptor.name.size() > kMaxNameBytes) {
     return PastLimit("the name's length in bytes",
                      static_cast<int64_t>(descriptor.name.size()),
@@ -292,8 +297,9 @@ int64_t BytesOf(absl::Span<const TensorSpec> specs) {
 }
 
 int AxisOf(const Descriptor& descriptor, const TensorSpec& input) {
-  return descriptor.axis +
-         (descriptor.axis < 0 ? static_cast<int>(input.shape.size()) : 0);
+  if (descriptor.axis >= 0) return descriptor.axis;
+  return descriptor.axis + static_cast<int>(input.shape.size()) +
+         descriptor.stack;
 }
 
 int64_t InputBytesOf(const Descriptor& descriptor) {

@@ -48,6 +48,8 @@ struct Traits {
   bool point_to_point = false;
   // Compares the inputs by their `digests`, and takes none of their bytes.
   bool compares = false;
+  // Reduces for each rank only the inputs up to its own.
+  bool scans = false;
 
   bool has_axis() const { return joins || cuts; }
   bool has_root() const { return from_root || to_root || point_to_point; }
@@ -120,6 +122,10 @@ struct Descriptor {
   // Whether the replica wants all to make the call at one site.
   bool same_site = false;
   std::vector<uint64_t> digests;  // By input.
+  // Of a gather: whether `axis` is a new one.
+  bool stack = false;
+  // Of a scan: whether a rank's own input is left out.
+  bool exclusive = false;
 
   size_t num_dense() const { return inputs.size() - 2 * dense_rows.size(); }
   const Traits& traits() const { return TraitsOf(collective); }
@@ -142,6 +148,7 @@ Descriptor Refusing(const Descriptor& descriptor, const absl::Status& reason);
 
 // These take what has passed Validate.
 int64_t BytesOf(absl::Span<const TensorSpec> specs);
+// Counted in the result, which differs for a gather that stacks.
 int AxisOf(const Descriptor& descriptor, const TensorSpec& input);
 // The bytes that the replica brings to the call.
 int64_t InputBytesOf(const Descriptor& descriptor);

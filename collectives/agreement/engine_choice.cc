@@ -64,6 +64,7 @@ std::string WhyNotNccl(const GroupView& view, const Table& table) {
                         " come through host memory");
   }
   const Descriptor& call = FirstOf(table);
+  if (call.traits().scans) return "NCCL has no scan";
   for (size_t i = 0; call.traits().reduces && i < call.num_dense(); ++i) {
     const DType dtype = call.inputs[i].dtype;
     if (!NcclReduces(dtype, call.op)) {

@@ -79,7 +79,7 @@ struct Contribution {
 };
 
 // Bounds on the integers in the result, from those of the numbers.
-IntegerRange RangeOfResult(const std::vector<Contribution>& numbers,
+IntegerRange RangeOfResult(absl::Span<const Contribution> numbers,
                            ReduceOp op) {
   if (op == ReduceOp::kProd) {
     // No dtype holds this much, so the product need grow no further.
@@ -103,6 +103,17 @@ IntegerRange RangeOfResult(const std::vector<Contribution>& numbers,
                                std::max(range.most, most)};
   }
   return range;
+}
+
+// The same for all results of a scan.
+IntegerRange RangeOfPrefixes(absl::Span<const Contribution> numbers,
+                             ReduceOp op) {
+  IntegerRange all;
+  for (size_t count = 1; count <= numbers.size(); ++count) {
+    const auto [least, most] = RangeOfResult(numbers.first(count), op);
+    all = {std::min(all.least, least), std::max(all.most, most)};
+  }
+  return all;
 }
 
 // Gives the flexible ones among `column` the dtype that all can share. Returns
@@ -129,7 +140,9 @@ std::string AdaptDType(const std::vector<Contribution>& column,
       return "";
     // A call that only moves its inputs has their own range, as a maximum has.
     const ReduceOp op = call.traits().reduces ? call.op : ReduceOp::kMax;
-    const IntegerRange range = RangeOfResult(numbers, op);
+    const IntegerRange range = call.traits().scans
+                                   ? RangeOfPrefixes(numbers, op)
+                                   : RangeOfResult(numbers, op);
     const bool integral = LevelOf(dtype) == 1;
     if (integral && fixed == nullptr) {
       dtype = range.most > INT64_MAX ? DType::kUInt64 : DType::kInt64;
@@ -173,7 +186,7 @@ void AdaptShape(const std::vector<Contribution>& column,
       [](const Contribution& each) { return !each.Is(Flexibility::kEmpty); });
   if (full == column.end()) return;
   Shape shape = full->spec->shape;
-  if (call.traits().has_axis()) {
+  if (call.traits().has_axis() && !call.stack) {
     const int axis = AxisOf(call, *full->spec);
     if (axis < 0 || axis >= std::ssize(shape)) return;
     shape[axis] = 0;

@@ -1,7 +1,6 @@
 #include "collectives/agreement/group_view.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -12,12 +11,20 @@
 namespace muster::collectives {
 
 void GroupView::Add(WorkerId id, std::string task, Member member) {
-  if (workers.empty() || workers.back().id != id) {
-    workers.push_back(
-        {.id = id, .task = std::move(task), .first_rank = size()});
+  auto worker = std::ranges::lower_bound(workers, id, {}, &Worker::id);
+  member.worker = static_cast<int>(worker - workers.begin());
+  if (worker == workers.end()) {
+    worker = workers.insert(worker, {id, std::move(task)});
+  } else if (worker->id != id) {
+    worker = workers.insert(worker, {id, std::move(task)});
+    for (Member& other : members) other.worker += other.worker >= member.worker;
   }
-  ++workers.back().ranks;
-  member.worker = num_workers() - 1;
+  member.local = worker->size();
+  worker->ranks.push_back(size());
+  by_world_rank.insert(
+      std::ranges::lower_bound(by_world_rank, member.world_rank, {},
+                               [this](int rank) { return ToWorld(rank); }),
+      size());
   members.push_back(std::move(member));
 }
 
@@ -29,12 +36,6 @@ int GroupView::FindWorker(WorkerId id) const {
   return static_cast<int>(found - workers.begin());
 }
 
-std::vector<int> GroupView::RanksOn(int worker) const {
-  std::vector<int> ranks(workers[worker].ranks);
-  std::iota(ranks.begin(), ranks.end(), workers[worker].first_rank);
-  return ranks;
-}
-
 std::vector<int> GroupView::WorldRanks() const {
   std::vector<int> ranks;
   ranks.reserve(members.size());
@@ -44,11 +45,9 @@ std::vector<int> GroupView::WorldRanks() const {
 }
 
 int GroupView::FromWorld(WorldRank rank) const {
-  const auto found = std::partition_point(
-      members.begin(), members.end(),
-      [rank](const Member& member) { return member.world_rank < rank; });
-  if (found == members.end() || found->world_rank != rank) return -1;
-  return static_cast<int>(found - members.begin());
+  const auto found = std::ranges::lower_bound(
+      by_world_rank, rank, {}, [this](int each) { return ToWorld(each); });
+  return found != by_world_rank.end() && ToWorld(*found) == rank ? *found : -1;
 }
 
 std::vector<int> GroupView::MembersAmong(
@@ -58,11 +57,12 @@ std::vector<int> GroupView::MembersAmong(
     if (const int rank = FromWorld(WorldRank{world_rank}); rank >= 0)
       ranks.push_back(rank);
   }
+  std::ranges::sort(ranks);
   return ranks;
 }
 
 int64_t GroupView::InlineLimit(int worker) const {
-  return inline_bytes / num_workers() / workers[worker].ranks;
+  return inline_bytes / num_workers() / workers[worker].size();
 }
 
 std::string GroupView::Describe(absl::Span<const int> ranks) const {
@@ -73,7 +73,8 @@ std::string GroupView::Describe(absl::Span<const int> ranks) const {
   std::vector<absl::string_view> tasks;
   for (const int rank : ranks) {
     const std::string& task = workers[members[rank].worker].task;
-    if (tasks.empty() || tasks.back() != task) tasks.emplace_back(task);
+    if (tasks.size() <= kMostTasks && std::ranges::count(tasks, task) == 0)
+      tasks.emplace_back(task);
   }
   if (tasks.size() > kMostTasks) {
     tasks.resize(kMostTasks);

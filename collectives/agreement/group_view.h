@@ -18,14 +18,16 @@ namespace muster::collectives {
 struct GroupView {
   // A worker with members in the group.
   struct Worker {
+    int size() const { return static_cast<int>(ranks.size()); }
+
     WorkerId id{};
     std::string task;
-    int first_rank = 0;
-    int ranks = 0;
+    std::vector<int> ranks;  // In rising order.
   };
 
   struct Member {
     int worker = 0;
+    int local = 0;      // Its place among that worker's ranks.
     std::string label;  // "worker:1 CPU:0, node-b, pid 4711".
     WorldRank world_rank{};
     // If its device is a GPU: as in cluster::GpuInfo.
@@ -34,8 +36,7 @@ struct GroupView {
     int nccl_version = 0;
   };
 
-  // Adds the next rank, and fills in its `worker`. Workers must come in rising
-  // order of id.
+  // Adds the next rank, and fills in its `worker` and `local`.
   void Add(WorkerId id, std::string task, Member member);
 
   int size() const { return static_cast<int>(members.size()); }
@@ -43,8 +44,8 @@ struct GroupView {
   const Worker& local() const { return workers[self]; }
   bool IsLocal(int rank) const { return members[rank].worker == self; }
   // These two convert between a local replica's rank and its place here.
-  int LocalOf(int rank) const { return rank - local().first_rank; }
-  int RankOfLocal(int index) const { return local().first_rank + index; }
+  int LocalOf(int rank) const { return members[rank].local; }
+  int RankOfLocal(int index) const { return local().ranks[index]; }
   // Whether a number from a peer is the rank of a member on that worker.
   bool IsOn(int worker, int rank) const {
     return rank >= 0 && rank < size() && members[rank].worker == worker;
@@ -55,7 +56,9 @@ struct GroupView {
   int FromWorld(WorldRank rank) const;
   // The worker with this id, or -1.
   int FindWorker(WorkerId id) const;
-  std::vector<int> RanksOn(int worker) const;
+  const std::vector<int>& RanksOn(int worker) const {
+    return workers[worker].ranks;
+  }
   // The ranks here of those in an error of the world that are members.
   std::vector<int> MembersAmong(absl::Span<const int> world_ranks) const;
 
@@ -86,8 +89,9 @@ struct GroupView {
   const GroupView* parent = nullptr;  // Of a subgroup, which it outlives.
   uint64_t key = 0;
   int64_t epoch = 0;
-  std::vector<Worker> workers;
+  std::vector<Worker> workers;  // In rising order of id.
   std::vector<Member> members;
+  std::vector<int> by_world_rank;  // The ranks, in the order of the world's.
   int self = 0;
   int64_t segment_bytes = 0;
   int64_t inline_bytes = 0;

@@ -49,7 +49,7 @@ std::string ShowStructure(D d, size_t from) {
 }
 
 // In the order in which a difference makes the headline.
-constexpr std::array<Field, 13> kFields = {{
+constexpr std::array<Field, 15> kFields = {{
     {"Collective", "collectives",
      [](D a, D b) {
        return a.collective == b.collective ||
@@ -114,6 +114,10 @@ constexpr std::array<Field, 13> kFields = {{
        return absl::StrCat(d.padded ? "padded" : "not padded", " and ",
                            d.strict ? "strict" : "not strict");
      }},
+    {"Option", "options", [](D a, D b) { return a.stack == b.stack; },
+     [](D d) { return std::string(d.stack ? "stacked" : "not stacked"); }},
+    {"Option", "options", [](D a, D b) { return a.exclusive == b.exclusive; },
+     [](D d) { return std::string(d.exclusive ? "exclusive" : "inclusive"); }},
     {"Path", "paths", [](D a, D b) { return a.check_only == b.check_only; },
      [](D d) {
        return std::string(d.check_only ? "through the delegate"
@@ -128,9 +132,9 @@ constexpr int kNone = -1;
 int UnequalDimension(D a, D b, size_t tensor) {
   const TensorSpec& x = a.inputs[tensor];
   const TensorSpec& y = b.inputs[tensor];
-  const int free = tensor >= a.num_dense()         ? 0
-                   : a.traits().joins && !a.strict ? AxisOf(a, x)
-                                                   : kNone;
+  const int free = tensor >= a.num_dense()                     ? 0
+                   : a.traits().joins && !a.strict && !a.stack ? AxisOf(a, x)
+                                                               : kNone;
   for (int i = 0; i < static_cast<int>(x.shape.size()); ++i) {
     if (i != free && x.shape[i] != y.shape[i]) return i;
   }

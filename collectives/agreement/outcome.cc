@@ -23,9 +23,11 @@ void Join(const Table& table, Outcome& outcome) {
   for (size_t i = 0; i < outcome.outputs.size(); ++i) {
     TensorSpec& output = outcome.outputs[i];
     const int axis = AxisOf(*table[0], output);
+    const bool stacks = table[0]->stack;
+    if (stacks) output.shape.insert(output.shape.begin() + axis, 0);
     output.shape[axis] = 0;
     for (const auto& descriptor : table) {
-      outcome.lengths.push_back(descriptor->inputs[i].shape[axis]);
+      outcome.lengths.push_back(stacks ? 1 : descriptor->inputs[i].shape[axis]);
       output.shape[axis] += outcome.lengths.back();
     }
   }
@@ -97,6 +99,9 @@ absl::InlinedVector<Outcome, 1> OutcomesOf(const Table& table, Path path) {
   const Descriptor& lead = *table[traits.from_root ? table[0]->root : 0];
   if (traits.cuts) return Cut(table, lead);
   if (traits.compares) return {Outcome()};
+  // The shapes are equal, but a single outcome would stand for equal values.
+  if (traits.scans)
+    return absl::InlinedVector<Outcome, 1>(table.size(), {ReducedSpecs(lead)});
 
   absl::InlinedVector<Outcome, 1> outcomes(traits.to_root ? table.size() : 1);
   Outcome& outcome = outcomes[traits.to_root ? lead.root : 0];

@@ -1,5 +1,6 @@
 #include "collectives/base/errors.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/strings/cord.h"
@@ -31,7 +32,9 @@ absl::Status Fault(absl::StatusCode code, absl::string_view message,
                    absl::Span<const int> ranks) {
   absl::Status status(code, message);
   if (!ranks.empty()) {
-    status.SetPayload(kRanksPayload, absl::Cord(absl::StrJoin(ranks, ",")));
+    std::vector<int> sorted(ranks.begin(), ranks.end());
+    std::ranges::sort(sorted);
+    status.SetPayload(kRanksPayload, absl::Cord(absl::StrJoin(sorted, ",")));
   }
   return status;
 }

@@ -10,7 +10,7 @@
 
 namespace muster::collectives {
 
-// An error for which RanksAtFault returns `ranks`.
+// An error for which RanksAtFault returns `ranks`, in rising order.
 absl::Status Fault(absl::StatusCode code, absl::string_view message,
                    absl::Span<const int> ranks);
 

@@ -15,7 +15,7 @@
 
 namespace muster::collectives {
 
-// "rank 2" or "ranks 0-1, 4", for ranks in rising order.
+// "rank 2" or "ranks 0-1, 4". It keeps their order.
 std::string FormatRanks(absl::Span<const int> ranks);
 
 // "1st", "12th".

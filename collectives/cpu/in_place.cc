@@ -4,6 +4,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "collectives/kernels/fold.h"
+#include "collectives/kernels/identity.h"
 
 namespace muster::collectives {
 namespace {
@@ -41,7 +42,7 @@ class Spaces {
   }
 
   bool Hold(const Block& block) const {
-    for (const CallBuffers::Mapped& source : Of(block.source)) {
+    for (const CallBuffers::Mapped& source : SourcesOf(block)) {
       if (block.from.size() > 0 && source.input.empty()) return false;
     }
     for (const CallBuffers::Mapped& target : Of(block.target)) {
@@ -59,20 +60,27 @@ class Spaces {
         block.to.Slice(begin * pass.output_unit(), end * pass.output_unit());
     if (to.size() == 0) return;  // It is past the block's end, or all padding.
     Operands operands;
-    for (const CallBuffers::Mapped& source : Of(block.source))
+    for (const CallBuffers::Mapped& source : SourcesOf(block))
       operands.push_back({.bytes = from.Extract({source.input, nullptr})});
+    if (operands.empty()) {
+      operands.push_back({.bytes = Identities(pass.kernel->input, pass.op,
+                                              to.size() / pass.output_unit())});
+    }
     absl::InlinedVector<std::byte*, 8> outputs;
     for (const CallBuffers::Mapped& target : Of(block.target))
       outputs.push_back(target.output);
     if (pass.kernel == nullptr) {
       for (std::byte* output : outputs) to.Spread(operands[0].bytes, output);
     } else {
-      FoldInto(*pass.kernel, operands, static_cast<int>(mapped_.size()), to,
-               outputs);
+      FoldInto(*pass.kernel, operands, block.operands, to, outputs);
     }
   }
 
  private:
+  absl::Span<const CallBuffers::Mapped> SourcesOf(const Block& block) const {
+    return block.source == kAll ? Of(kAll).first(block.operands)
+                                : Of(block.source);
+  }
   absl::Span<const CallBuffers::Mapped> Of(int rank) const {
     if (rank == kAll) return mapped_;
     return {&mapped_[rank], 1};

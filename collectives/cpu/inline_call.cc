@@ -3,18 +3,25 @@
 #include <utility>
 
 #include "collectives/kernels/fold.h"
+#include "collectives/kernels/identity.h"
 
 namespace muster::collectives {
 namespace {
 
-void Reduce(const GroupView& view, const Call& call, const Kernel& kernel,
+void Reduce(const GroupView& view, const Call& call, const Pass& pass,
             const Block& block, std::byte* output) {
   Operands operands;
-  for (int rank = 0; rank < view.size(); ++rank) {
-    operands.push_back({.worker = view.members[rank].worker,
-                        .bytes = block.from.Extract(*call.inputs[rank])});
+  for (int worker = 0; worker < view.num_workers(); ++worker) {
+    for (const int rank : view.RanksOn(worker)) {
+      if (rank >= block.operands) break;
+      operands.push_back(
+          {.worker = worker, .bytes = block.from.Extract(*call.inputs[rank])});
+    }
   }
-  FoldInto(kernel, operands, view.size(), block.to, {output});
+  if (operands.empty())
+    operands.push_back(
+        {.bytes = Identities(pass.kernel->input, pass.op, block.length)});
+  FoldInto(*pass.kernel, operands, block.operands, block.to, {output});
 }
 
 }  // namespace
@@ -26,7 +33,7 @@ Bytes RunInline(const GroupView& view, const Call& call, const Plan& plan,
     for (const Block& block : pass.blocks) {
       if (block.target != kAll && block.target != rank) continue;
       if (block.source == kAll) {
-        Reduce(view, call, *pass.kernel, block, output.data);
+        Reduce(view, call, pass, block, output.data);
       } else {
         block.to.Spread(block.from.Extract(*call.inputs[block.source]),
                         output.data);

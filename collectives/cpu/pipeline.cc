@@ -32,7 +32,7 @@ constexpr int64_t kBytesPerAdvance = int64_t{256} << 10;
 int64_t SegmentLength(const GroupView& view, const Pass& pass) {
   int64_t devices = 1;
   for (const GroupView::Worker& worker : view.workers) {
-    devices = std::max<int64_t>(devices, worker.ranks);
+    devices = std::max<int64_t>(devices, worker.size());
   }
   // Of all_to_all's blocks, each worker sees only a row and a column.
   const int64_t blocks =
@@ -48,7 +48,7 @@ int64_t SegmentLength(const GroupView& view, const Pass& pass) {
 int64_t MostEarlyBytes(const GroupView& view, int worker) {
   return kCreditStripes * 2 *
          (kStripeBytes +
-          2 * kLeastSegmentBytes * view.size() * view.workers[worker].ranks);
+          2 * kLeastSegmentBytes * view.size() * view.workers[worker].size());
 }
 
 int64_t FootprintOf(const Segment& segment) {

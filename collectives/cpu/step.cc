@@ -5,11 +5,14 @@
 #include <cstring>
 #include <utility>
 
+#include "collectives/kernels/identity.h"
+
 namespace muster::collectives {
 namespace {
 
-bool IsSourcedHere(const GroupView& view, const Block& block) {
-  return block.source == kAll || view.IsLocal(block.source);
+bool IsProducedHere(const GroupView& view, const Block& block) {
+  if (block.source != kAll) return view.IsLocal(block.source);
+  return view.local().ranks.front() < block.operands || block.home == view.self;
 }
 
 // Whether these float32 values may travel as `narrow`. float16 rounds 65520 to
@@ -40,7 +43,7 @@ bool FitIn(DType narrow, const std::byte* floats, int64_t count) {
 
 bool Step::IsNeeded(const GroupView& view, const Block& block,
                     const Role& role) {
-  return IsSourcedHere(view, block) || role.copy_from != kNobody;
+  return IsProducedHere(view, block) || role.copy_from != kNobody;
 }
 
 Step::Step(const GroupView& view, const Call& call, const Pass& pass,
@@ -52,16 +55,18 @@ Step::Step(const GroupView& view, const Call& call, const Pass& pass,
       role_(role),
       begin_(begin),
       length_(end - begin),
-      must_produce_(IsSourcedHere(view, block)),
+      must_produce_(IsProducedHere(view, block)),
       must_relay_(role.copy_from != kNobody) {
   if (!must_produce_) return;
   const Layout input =
       block.from.Slice(begin * pass.input_unit(), end * pass.input_unit());
   if (input.size() == 0) return;  // All padding.
-  for (const Call::LocalParticipant& participant :
-       ParticipantsOf(block.source)) {
+  absl::Span<const Call::LocalParticipant> sources =
+      ParticipantsOf(block.source);
+  if (block.source == kAll)
+    sources = sources.first(block.CountOperands(view.local().ranks));
+  for (const Call::LocalParticipant& participant : sources)
     inputs_.push_back(participant.buffers->ReadInput(input));
-  }
 }
 
 bool Step::Accept(int worker, Segment::Form form, Bytes bytes) {
@@ -126,7 +131,7 @@ int64_t Step::Run(Sender send) {
 absl::Span<const Call::LocalParticipant> Step::ParticipantsOf(int rank) const {
   if (rank == kAll) return call_.participants;
   if (!view_.IsLocal(rank)) return {};
-  return {&call_.participants[rank - view_.local().first_rank], 1};
+  return {&call_.participants[view_.LocalOf(rank)], 1};
 }
 
 Layout Step::OutputLayout() const {
@@ -176,6 +181,9 @@ void Step::Reduce(Sender send) {
   for (const CallBuffers::PendingInput& input : inputs_) {
     place = operands.insert(place, {view_.self, false, **input}) + 1;
   }
+  if (operands.empty())
+    operands.push_back(
+        {.bytes = Identities(pass_.kernel->input, pass_.op, length_)});
 
   if (role_.combine_to == kNobody) {
     Conclude(operands, send);
@@ -197,7 +205,7 @@ void Step::Conclude(const Operands& operands, Sender send) {
       ParticipantsOf(block_.target);
   if (targets.empty() || pass_.codec != nullptr) {
     Buffer result = Buffer::Allocate(output.size());
-    FoldFinal(*pass_.kernel, operands, length_, view_.size(), {result.data});
+    FoldFinal(*pass_.kernel, operands, length_, block_.operands, {result.data});
     // Local replicas get the compressed result too, so that all have the same
     // bits.
     return Distribute(Compress(std::move(result).Seal()), send);
@@ -208,15 +216,15 @@ void Step::Conclude(const Operands& operands, Sender send) {
   absl::InlinedVector<Bytes, 8> results;
   absl::InlinedVector<std::byte*, 8> places;
   for (const Call::LocalParticipant& participant : targets) {
-    const Bytes& input = **inputs_[&participant - call_.participants.data()];
+    const size_t local = &participant - call_.participants.data();
     std::optional<Buffer> place;
-    if (input.size() == output.size())
-      place = participant.buffers->Reclaim(input);
+    if (local < inputs_.size() && (*inputs_[local])->size() == output.size())
+      place = participant.buffers->Reclaim(**inputs_[local]);
     if (!place && places.empty()) place = participant.buffers->Reserve(output);
     if (place) places.push_back(place->data);
     results.push_back(place ? std::move(*place).Seal() : results.front());
   }
-  FoldFinal(*pass_.kernel, operands, length_, view_.size(), places);
+  FoldFinal(*pass_.kernel, operands, length_, block_.operands, places);
   for (size_t i = 0; i < targets.size(); ++i)
     targets[i].buffers->WriteOutput(output, results[i]);
   SendOn(results.front(), send);

@@ -57,7 +57,7 @@ class Step {
   Bytes Expand(Bytes narrow) const;
   void Move(Sender send);
   void Reduce(Sender send);
-  // Of operands that cover the whole group.
+  // Of operands that cover all of the block's.
   void Conclude(const Operands& operands, Sender send);
   void Distribute(const Bytes& result, Sender send);
   void SendOn(const Bytes& result, Sender send) const;

@@ -13,15 +13,16 @@ void Submission::TurnAway(const absl::Status& error) const {
 }
 
 int Call::Caller(const GroupView& view) const {
-  int rank = view.local().first_rank;
-  while (table[rank] == nullptr) ++rank;
-  return rank;
+  return *std::ranges::find_if(
+      view.local().ranks, [this](int rank) { return table[rank] != nullptr; });
 }
 
 const Descriptor& Call::AnyDescriptor(const GroupView& view) const {
-  int rank = view.local().first_rank;
-  while (table[rank] == nullptr) rank = (rank + 1) % view.size();
-  return *table[rank];
+  for (const int rank : view.local().ranks) {
+    if (table[rank] != nullptr) return *table[rank];
+  }
+  return **std::ranges::find_if(
+      table, [](const auto& each) { return each != nullptr; });
 }
 
 absl::Duration Call::Waited(absl::Time now) const {

@@ -58,7 +58,7 @@ struct Call {
   // How long the first local replica that is still in the call has waited.
   absl::Duration Waited(absl::Time now) const;
   bool HasRow(const GroupView::Worker& worker) const {
-    return table[worker.first_rank] != nullptr;
+    return table[worker.ranks.front()] != nullptr;
   }
 
   // Whether the rank takes part in the call, or may come to.

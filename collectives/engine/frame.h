@@ -165,6 +165,9 @@ struct Frame {
   uint64_t group_key = 0;
   int64_t epoch = 0;
   Body body;
+  // As cluster::JobIdOf and cluster::View::run. Both are 0 without a name.
+  uint64_t job = 0;
+  uint64_t run = 0;
 };
 
 // A state machine's way out. No method blocks, fails or calls back into it.

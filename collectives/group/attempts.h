@@ -58,7 +58,8 @@ class Attempts {
     absl::Status failure;
   };
 
-  // The same on every machine. `ranks` are the world's, in rising order.
+  // The same on every machine. `ranks` are the world's, in the subgroup's
+  // order.
   static uint64_t KindOf(uint64_t parent, const std::vector<int>& ranks,
                          absl::string_view name);
 

@@ -9,14 +9,14 @@ namespace muster::collectives {
 
 void CallFinisher::Succeed(Call& call, absl::Time now, Tell tell) {
   ++completed_[static_cast<int>(call.engine)];
-  for (int local = 0; local < view_.local().ranks; ++local)
+  for (int local = 0; local < view_.local().size(); ++local)
     SucceedFor(call, local, now, tell);
   roll_call_.Drop(call);
 }
 
 void CallFinisher::SucceedIfFinished(Call& call, absl::Time now) {
   bool goes_on = false;
-  for (int local = 0; local < view_.local().ranks; ++local) {
+  for (int local = 0; local < view_.local().size(); ++local) {
     const auto& buffers = call.participants[local].buffers;
     if (buffers != nullptr && buffers->progress() != Progress::kFinished) {
       goes_on = true;
@@ -49,7 +49,7 @@ void CallFinisher::Fail(Call& call, const absl::Status& error, absl::Time now) {
                   [](const auto& each) { return each.buffers != nullptr; })) {
     recorder_.NoteFailure(view_, told, launched || !IsRefusal(error));
   }
-  for (int local = 0; local < view_.local().ranks; ++local) {
+  for (int local = 0; local < view_.local().size(); ++local) {
     End(call, local, error.code(), now, [&](int rank, CallBuffers& buffers) {
       buffers.Fail(NoteError(rank, call.table[rank]->collective,
                              call.participants[local].asynchronous, told, now));

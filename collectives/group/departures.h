@@ -50,7 +50,7 @@ class Departures {
   // of the replica's calls.
   bool AllOn(int worker) const {
     return said_goodbye(worker) ||
-           by_worker_[worker].left == view_.workers[worker].ranks;
+           by_worker_[worker].left == view_.workers[worker].size();
   }
 
   // Why collectives fail, if anyone has left.

@@ -33,9 +33,11 @@ struct InputsSummary {
   int count = 0;
 };
 
-// The calls that ended last on a worker, in whichever epoch.
+// The calls that ended last in one job on a worker, in whichever epoch.
 class FlightRecorder {
  public:
+  static constexpr size_t kCapacity = 4096;
+
   struct Entry {
     std::string group;
     int64_t epoch = 0;
@@ -93,8 +95,6 @@ class FlightRecorder {
   int64_t successes() const { return successes_; }
 
  private:
-  static constexpr size_t kCapacity = 4096;
-
   Observer observer_;
   FailureObserver failure_observer_;
   int64_t successes_ = 0;

@@ -31,9 +31,8 @@ GroupView WithNccl(GroupView view, const GroupContext& context) {
 
 void Begin(const GroupView& view, const Call& call,
            const Agreement& agreement) {
-  int rank = view.local().first_rank;
-  for (const Call::LocalParticipant& participant : call.participants)
-    participant.buffers->Begin(agreement.For(rank++));
+  for (const int rank : view.local().ranks)
+    call.participants[view.LocalOf(rank)].buffers->Begin(agreement.For(rank));
 }
 
 template <typename... Kinds>
@@ -325,7 +324,7 @@ void GroupState::Depart(const Departure& departure, absl::string_view how,
       point_to_point_.CheckPartner(call, now);
     } else if (worker == view_.self ? call.missing_locals > 0
                                     : !call.HasRow(view_.workers[worker])) {
-      error_told_ |= call.missing_locals < view_.local().ranks;
+      error_told_ |= call.missing_locals < view_.local().size();
       finisher_.Fail(call, error(), now);
     }
   }
@@ -344,9 +343,9 @@ void GroupState::LoseWorker(WorkerId id, absl::string_view why,
 void GroupState::LoseLink(WorkerId id, absl::string_view why, absl::Time now) {
   const int worker = view_.FindWorker(id);
   if (worker < 0 || departures_.AllOn(worker)) return;
-  std::vector<int> ranks = view_.RanksOn(std::min(worker, view_.self));
-  for (const int rank : view_.RanksOn(std::max(worker, view_.self)))
-    ranks.push_back(rank);
+  std::vector<int> ranks;
+  std::ranges::merge(view_.RanksOn(worker), view_.local().ranks,
+                     std::back_inserter(ranks));
   Break(view_.Blame(Code::kUnavailable, "Link stalled", ranks,
                     absl::StrCat("cannot reach each other, as ", why)),
         now);
@@ -443,10 +442,11 @@ absl::Status GroupState::On(int worker, Row row, absl::Time now) {
   if (departures_.AnyOn(worker))
     return view_.BlameBadFrame(worker, "a row after its last");
   engines_.cpu().PipelineOf(row.instance).ReceiveCredit(worker, row.credit);
-  const int latest = view_.workers[worker].first_rank + row.latest;
+  const int latest = row.latest;
   const absl::StatusOr<Call*> call = roll_call_.AddRow(worker, std::move(row));
   if (!call.ok()) return view_.BlameBadFrame(worker, call.status().message());
-  recorder_.RecordWait(view_.ToWorld(latest), (*call)->Waited(now));
+  recorder_.RecordWait(view_.ToWorld(view_.RanksOn(worker)[latest]),
+                       (*call)->Waited(now));
   if ((*call)->missing_rows == 0) Conclude(**call, now);
   return absl::OkStatus();
 }

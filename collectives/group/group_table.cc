@@ -32,7 +32,7 @@ absl::Status PastLimit(const Parts&... parts) {
 }  // namespace
 
 GroupTable::GroupTable(GroupView world, const GroupContext& context)
-    : context_(context), attempts_(world.local().ranks) {
+    : context_(context), attempts_(world.local().size()) {
   Add(0, std::move(world));
 }
 
@@ -71,7 +71,7 @@ std::optional<GroupTable::Answer> GroupTable::Open(WorldRank rank,
   const GroupState& parent = *found->second.state;
   std::vector<int> ranks = spec.ranks;
   absl::Status refusal = spec.refusal;
-  refusal.Update(RepairRanks(parent.view(), rank, ranks));
+  refusal.Update(RepairRanks(parent.view(), rank, spec.keeps_order, ranks));
   Attempts::Request request{
       .local = world().view().LocalOf(ToInt(rank)),
       .kind = Attempts::KindOf(parent.view().key, ranks, spec.name),
@@ -214,7 +214,7 @@ void GroupTable::Depart(uint64_t key, WorldRank rank, Departure departure,
   state.Leave(departure.rank, departure.event, now);
   group.present.erase(rank);
   if (key == 0 || !group.present.empty()) return;
-  if (group.opened < state.view().local().ranks)
+  if (group.opened < state.view().local().size())
     attempts_.NoteFailure(key, {state.error(), now});
   group.parent->children.erase(key);
   groups_.erase(key);

@@ -1,7 +1,7 @@
 // One worker's groups for one epoch: the world, which all replicas connect to,
 // and its subgroups. It routes calls and frames to the right GroupState, and
 // tells all of them when a replica or a worker is gone. It is a state machine,
-// as they are, and a Worker owns it.
+// as they are, and a Job owns it.
 //
 // A subgroup needs no resolver, as its members work out the same key by
 // themselves (attempts.h). A replica that leaves a group leaves all subgroups

@@ -19,9 +19,9 @@ bool TakesOthersInputs(const Descriptor& descriptor) {
 
 RollCall::RollCall(const GroupView& view)
     : view_(view),
-      activity_(view.local().ranks),
-      loads_(view.local().ranks),
-      unmatched_(view.local().ranks),
+      activity_(view.local().size()),
+      loads_(view.local().size()),
+      unmatched_(view.local().size()),
       row_bytes_(view.num_workers()) {}
 
 Call& RollCall::Enter(int rank, Submission submission, absl::Time now) {
@@ -74,13 +74,13 @@ void RollCall::AddLocal(Call& call, int rank, Submission submission,
 }
 
 Row RollCall::MakeRow(Call& call) {
-  const int first = view_.local().first_rank;
-  const int end = first + view_.local().ranks;
+  const std::vector<int>& ranks = view_.local().ranks;
   int64_t bytes = 0;
-  for (int rank = first; rank < end; ++rank) {
-    if (rank > first && *call.table[rank] == *call.table[rank - 1]) {
-      call.table[rank] = call.table[rank - 1];
-    }
+  int previous = -1;
+  for (const int rank : ranks) {
+    if (previous >= 0 && *call.table[rank] == *call.table[previous])
+      call.table[rank] = call.table[previous];
+    previous = rank;
     call.is_inline &= call.inputs[rank].has_value();
     if (call.is_inline) bytes += call.inputs[rank]->size();
   }
@@ -88,14 +88,15 @@ Row RollCall::MakeRow(Call& call) {
 
   Row row{.instance = call.instance};
   if (view_.num_workers() == 1) return row;
-  row.descriptors.assign(call.table.begin() + first, call.table.begin() + end);
+  row.descriptors.reserve(ranks.size());
+  for (const int rank : ranks) row.descriptors.push_back(call.table[rank]);
   // Once any worker's inputs stay behind, the rest have no use for these.
-  if (call.is_inline && end == first + 1) {
-    row.inputs = call.inputs[first];
+  if (call.is_inline && ranks.size() == 1) {
+    row.inputs = call.inputs[ranks.front()];
   } else if (call.is_inline) {
     Buffer joined = Buffer::Allocate(bytes);
     std::byte* at = joined.data;
-    for (int rank = first; rank < end; ++rank) {
+    for (const int rank : ranks) {
       call.inputs[rank]->CopyTo(at);
       at += call.inputs[rank]->size();
     }
@@ -106,7 +107,7 @@ Row RollCall::MakeRow(Call& call) {
 
 absl::StatusOr<Call*> RollCall::AddRow(int worker, Row row) {
   const GroupView::Worker& peer = view_.workers[worker];
-  if (std::cmp_not_equal(row.descriptors.size(), peer.ranks)) {
+  if (std::cmp_not_equal(row.descriptors.size(), peer.size())) {
     return absl::InternalError("a row with the wrong number of replicas");
   }
   for (const auto& descriptor : row.descriptors) {
@@ -115,13 +116,13 @@ absl::StatusOr<Call*> RollCall::AddRow(int worker, Row row) {
   }
   // A peer can be ahead by what its replicas have in flight, and by what they
   // have finished with the help of rows that are still on their way here.
-  if (row_bytes_[worker] > 4 * kMaxBytesInFlight * peer.ranks) {
+  if (row_bytes_[worker] > 4 * kMaxBytesInFlight * peer.size()) {
     return absl::InternalError("more rows than it may have in flight");
   }
   Queue& queue = QueueOf(row.instance.key);
   Call& call = CallAt(queue, row.instance.key, queue.heard[worker]++);
-  std::move(row.descriptors.begin(), row.descriptors.end(),
-            call.table.begin() + peer.first_rank);
+  for (int local = 0; local < peer.size(); ++local)
+    call.table[peer.ranks[local]] = std::move(row.descriptors[local]);
   if (call.instance != row.instance) {
     return absl::InternalError("a row out of order");
   }
@@ -130,8 +131,7 @@ absl::StatusOr<Call*> RollCall::AddRow(int worker, Row row) {
   if (row.inputs) {
     const Bytes inputs = row.inputs->Copy();
     int64_t offset = 0;
-    for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks;
-         ++rank) {
+    for (const int rank : peer.ranks) {
       const Descriptor& descriptor = *call.table[rank];
       const int64_t size =
           Validate(descriptor).ok() ? InputBytesOf(descriptor) : 0;
@@ -178,7 +178,7 @@ bool RollCall::IsAbsent(int local, const Instance& instance) const {
 
 RollCall::Queue& RollCall::QueueOf(std::optional<int64_t> key) {
   Queue& queue = key ? keyed_[*key] : ordered_;
-  queue.entered.resize(view_.local().ranks);
+  queue.entered.resize(view_.local().size());
   queue.heard.resize(view_.num_workers());
   return queue;
 }
@@ -189,7 +189,7 @@ Call& RollCall::CallAt(Queue& queue, std::optional<int64_t> key,
   if (place < queue.calls.size()) return *queue.calls[place];
   Call& call = NewCall();
   call.instance = {.key = key, .number = key ? 0 : index + 1};
-  call.missing_locals = view_.local().ranks;
+  call.missing_locals = view_.local().size();
   call.missing_rows = view_.num_workers();
   queue.calls.push_back(&call);
   return call;
@@ -201,7 +201,7 @@ Call& RollCall::NewCall() {
   call.position = std::prev(calls_.end());
   call.table.resize(view_.size());
   call.inputs.resize(view_.size());
-  call.participants.resize(view_.local().ranks);
+  call.participants.resize(view_.local().size());
   return call;
 }
 
@@ -223,8 +223,7 @@ void RollCall::CountRow(Call& call) {
 int64_t RollCall::RowFootprint(const Call& call, int worker) const {
   const GroupView::Worker& peer = view_.workers[worker];
   int64_t bytes = 0;
-  for (int rank = peer.first_rank; rank < peer.first_rank + peer.ranks;
-       ++rank) {
+  for (const int rank : peer.ranks) {
     bytes += FootprintOf(*call.table[rank]) +
              (call.inputs[rank] ? call.inputs[rank]->size() : 0);
   }

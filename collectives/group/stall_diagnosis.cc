@@ -204,6 +204,7 @@ absl::Status StallDiagnosis::ToError(absl::string_view headline,
     (member >= 0 ? members : outsiders)
         .push_back({member >= 0 ? member : rank, is_at_fault, Describe(rank)});
   }
+  std::ranges::sort(members, {}, &Finding::rank);
   std::vector<Finding> callers;
   for (const int rank : group_.view().WorldRanks()) {
     std::string text =

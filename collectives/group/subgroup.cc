@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 #include <utility>
 #include <variant>
 
@@ -27,7 +28,7 @@ bool IsCreation(const Frame::Body& body) {
 }
 
 absl::Status RepairRanks(const GroupView& parent, WorldRank caller,
-                         std::vector<int>& ranks) {
+                         bool keeps_order, std::vector<int>& ranks) {
   absl::Status status;
   const auto in_parent = [&](int rank) {
     return parent.FromWorld(WorldRank{rank});
@@ -41,13 +42,14 @@ absl::Status RepairRanks(const GroupView& parent, WorldRank caller,
                           parent.FromWorld(caller)));
     ranks.push_back(ToInt(caller));
   }
-  std::sort(ranks.begin(), ranks.end());
-  if (const auto twice = std::adjacent_find(ranks.begin(), ranks.end());
-      twice != ranks.end()) {
+  if (!keeps_order) std::ranges::sort(ranks, {}, in_parent);
+  std::set<int> seen;
+  std::erase_if(ranks, [&](int rank) {
+    if (seen.insert(rank).second) return false;
     status.Update(Invalid("a subgroup takes different ranks, but ",
-                          in_parent(*twice), " was given twice"));
-  }
-  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+                          in_parent(rank), " was given twice"));
+    return true;
+  });
   return status;
 }
 

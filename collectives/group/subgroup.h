@@ -33,6 +33,8 @@ struct SubgroupSpec {
   // What to call it in place of its name, if this is its first member here.
   std::string label;
   Site site;
+  // Whether its ranks go in the order of `ranks`, and not in the parent's.
+  bool keeps_order = false;
 };
 
 // The call in which a subgroup's members meet. Each submits it after Open.
@@ -41,9 +43,10 @@ Submission CreationOf(const Opening& opening, const Site& site = {});
 bool IsCreation(const Frame::Body& body);
 
 // Makes `ranks`, which are the world's, the members that the caller most likely
-// meant, so that they can be told. Returns what was wrong with them.
+// meant, so that they can be told, and puts them in order. Returns what was
+// wrong with them.
 absl::Status RepairRanks(const GroupView& parent, WorldRank caller,
-                         std::vector<int>& ranks);
+                         bool keeps_order, std::vector<int>& ranks);
 
 // The view of the subgroup with those ranks, all but its key.
 GroupView ViewOfSubgroup(const GroupView& world, const GroupView& parent,

@@ -41,7 +41,7 @@ class Watchers {
       : view_(view),
         departures_(departures),
         outbox_(outbox),
-        locals_(view.local().ranks),
+        locals_(view.local().size()),
         workers_(view.num_workers()) {}
 
   // It takes the place of the replica's earlier one.

@@ -1,5 +1,5 @@
 // Reduces operands where they lie, in the one order that the bits depend on:
-// each worker's devices from left to right, and then the workers likewise.
+// each worker's ranks from left to right, and then the workers likewise.
 
 #pragma once
 

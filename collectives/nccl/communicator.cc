@@ -39,7 +39,7 @@ absl::Status Communicator::Launch(std::unique_ptr<LaunchQueue::Turn> turn,
   std::vector<Nccl::Work> work;
   for (Part& part : parts) {
     const Nccl::Endpoint& endpoint =
-        endpoints_[part.rank - endpoints_.front().rank];
+        *std::ranges::find(endpoints_, part.rank, &Nccl::Endpoint::rank);
     launch.ranks.push_back({&endpoint, std::move(part.tensors)});
     MUSTER_ASSIGN_OR_RETURN(std::vector<NcclOp> ops,
                             Prepare(plan, op, launch.ranks.back(), now));

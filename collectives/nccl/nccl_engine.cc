@@ -81,7 +81,7 @@ bool NcclEngine::OnId(int worker, const NcclId& nccl) {
 
 bool NcclEngine::OnVote(int worker, const NcclVote& vote) {
   // Two for each call that a local replica is in, from each worker.
-  const int64_t most = int64_t{2} * kMaxCallsInFlight * view_.local().ranks *
+  const int64_t most = int64_t{2} * kMaxCallsInFlight * view_.local().size() *
                        view_.num_workers();
   if (unused_votes_ > most || (vote.stamp != NcclVote::kFinished &&
                                !LaunchQueue::IsStamp(vote.stamp))) {
@@ -141,7 +141,7 @@ bool NcclEngine::Propose(Job& job) {
   if (tally.jobs[tally.proposed].get() != &job) return false;
   std::vector<Communicator::Part> parts;
   std::vector<int> gpus;
-  for (int local = 0; local < view_.local().ranks; ++local) {
+  for (int local = 0; local < view_.local().size(); ++local) {
     const std::shared_ptr<CallBuffers>& buffers =
         job.call->participants[local].buffers;
     if (buffers == nullptr) continue;
@@ -220,7 +220,7 @@ void NcclEngine::CloseRounds(const CallId& id) {
 }
 
 bool NcclEngine::LaunchNext(absl::Time now) {
-  for (int local = 0; local < view_.local().ranks && !settled_.empty();
+  for (int local = 0; local < view_.local().size() && !settled_.empty();
        ++local) {
     const int gpu = *view_.members[view_.RankOfLocal(local)].gpu;
     const auto first = settled_.find(gpus_.queue().First(gpu).value_or(0));

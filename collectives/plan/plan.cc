@@ -56,7 +56,9 @@ class Planner {
         size_(view.size()) {}
 
   Plan Make() && {
-    if (traits_.reduces) {
+    if (traits_.scans) {
+      PlanScan();
+    } else if (traits_.reduces) {
       traits_.cuts ? PlanReduceScatter() : PlanReduction();
     } else if (traits_.cuts) {
       PlanExchange();
@@ -66,7 +68,8 @@ class Planner {
       PlanBroadcast();
     }
     for (Pass& pass : plan_) {
-      pass.ring = lead_.hint == Hint::kRing;
+      pass.op = lead_.op;
+      pass.ring = lead_.hint == Hint::kRing && !traits_.scans;
       std::erase_if(pass.blocks,
                     [](const Block& block) { return block.length == 0; });
     }
@@ -109,7 +112,7 @@ class Planner {
   void JoinInto(const Outcome& joined, LayoutOf layout_of) const {
     Cursor cursor;
     for (size_t i = 0; i < joined.outputs.size(); ++i) {
-      cursor.Slabs(joined.outputs[i], AxisOf(lead_, joined.outputs[i]),
+      cursor.Slabs(joined.outputs[i], AxisOf(lead_, lead_.inputs[i]),
                    absl::MakeSpan(joined.lengths).subspan(i * size_, size_),
                    [&](size_t rank, const Region& slab) {
                      layout_of(rank).Append(slab);
@@ -166,7 +169,7 @@ class Planner {
     Pass& pass = plan_.emplace_back();
     pass.kernel = kernel;
     pass.codec = codec;
-    pass.blocks.resize(blocks, {.target = target_});
+    pass.blocks.resize(blocks, {.target = target_, .operands = size_});
     return pass;
   }
 
@@ -192,6 +195,23 @@ class Planner {
                     pass.blocks[rank].target = rank;
                     pass.blocks[rank].home = WorkerOf(rank);
                   });
+    }
+  }
+
+  // Each rank's result is reduced at its own worker.
+  void PlanScan() {
+    Cursor input;
+    Cursor output;
+    for (size_t i = 0; i < lead_.inputs.size(); ++i) {
+      Pass& pass = PassFor(FindKernel(lead_.inputs[i].dtype, lead_.op), size_);
+      const Region from = input.Whole(lead_.inputs[i]);
+      const Region to = output.Whole(outcome().outputs[i]);
+      for (int rank = 0; rank < size_; ++rank) {
+        Extend(pass, rank, from, to);
+        pass.blocks[rank].target = rank;
+        pass.blocks[rank].home = WorkerOf(rank);
+        pass.blocks[rank].operands = lead_.exclusive ? rank : rank + 1;
+      }
     }
   }
 
@@ -249,7 +269,8 @@ class Planner {
            .to = whole.to.Slice(begin * pass.output_unit(),
                                 end * pass.output_unit()),
            .length = end - begin,
-           .home = spared != kNobody && share >= spared ? share + 1 : share});
+           .home = spared != kNobody && share >= spared ? share + 1 : share,
+           .operands = whole.operands});
     }
   }
 
@@ -288,8 +309,11 @@ Schedule ScheduleOf(const GroupView& view, const Pass& pass) {
   std::vector<Route> routes;
   routes.reserve(pass.blocks.size());
   for (const Block& block : pass.blocks) {
-    routes.push_back(
-        {worker_of(block.source), block.home, worker_of(block.target)});
+    Route& route = routes.emplace_back(
+        Route{worker_of(block.source), block.home, worker_of(block.target)});
+    if (block.source != kAll || block.operands == view.size()) continue;
+    for (const GroupView::Worker& worker : view.workers)
+      route.lacks_part.push_back(block.CountOperands(worker.ranks) == 0);
   }
   return pass.ring ? RingSchedule(view.num_workers(), routes)
                    : DirectSchedule(view.num_workers(), routes);

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -17,7 +18,13 @@
 namespace muster::collectives {
 
 struct Block {
-  // The rank whose input holds the block, or kAll if it is reduced from all.
+  // How many of these ranks, which are in rising order, it is reduced from.
+  int CountOperands(absl::Span<const int> ranks) const {
+    return static_cast<int>(std::ranges::lower_bound(ranks, operands) -
+                            ranks.begin());
+  }
+
+  // The rank whose input holds the block, or kAll if it is reduced.
   int source = kAll;
   Layout from;
   // The rank whose output takes it, or kAll.
@@ -27,6 +34,8 @@ struct Block {
   int64_t length = 0;
   // The worker at which it is reduced, or through which it is relayed.
   int home = 0;
+  // If it is reduced: from the ranks below this. With none, it is the identity.
+  int operands = 0;
 };
 
 // Blocks that are treated alike. A list takes one pass for each dtype that it
@@ -39,6 +48,7 @@ struct Pass {
   // If set, float32 travels as this kernel's 16-bit type.
   const Kernel* codec = nullptr;
   std::vector<Block> blocks;
+  ReduceOp op = ReduceOp::kSum;
 
   // Bytes per unit.
   int64_t input_unit() const { return kernel ? SizeOf(kernel->input) : 1; }

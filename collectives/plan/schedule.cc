@@ -36,10 +36,13 @@ class BlockRouter {
 Schedule DirectSchedule(int workers, absl::Span<const Route> routes) {
   Schedule schedule;
   for (int block = 0; block < static_cast<int>(routes.size()); ++block) {
-    const auto& [origin, home, destination] = routes[block];
+    const auto& [origin, home, destination, lacks_part] = routes[block];
     BlockRouter router(schedule, block, routes[block]);
     if (origin == kAll) {
-      for (int from = 0; from < workers; ++from) router.Combine(0, from, home);
+      for (int from = 0; from < workers; ++from) {
+        if (lacks_part.empty() || !lacks_part[from])
+          router.Combine(0, from, home);
+      }
     } else {
       router.Copy(0, origin, home);
     }
@@ -62,7 +65,7 @@ Schedule DirectSchedule(int workers, absl::Span<const Route> routes) {
 Schedule RingSchedule(int workers, absl::Span<const Route> routes) {
   Schedule schedule;
   for (int block = 0; block < static_cast<int>(routes.size()); ++block) {
-    const auto& [origin, home, destination] = routes[block];
+    const auto& [origin, home, destination, lacks_part] = routes[block];
     BlockRouter router(schedule, block, routes[block]);
     const int start = origin == kAll ? home : origin;
     const auto after = [&](int steps) { return (start + steps) % workers; };

@@ -25,6 +25,8 @@ struct Route {
   // The worker at which it is reduced, or through which it is relayed.
   int home = 0;
   int destination = kAll;
+  // By worker, if it is reduced from only some. A ring cannot do that.
+  std::vector<bool> lacks_part = {};
 };
 
 struct Transfer {

@@ -19,6 +19,8 @@ x-worker: &worker
 x-settings: &settings
   MUSTER_CLUSTER: /etc/muster/cluster.yaml
   MUSTER_TLS_DIR: /etc/muster/tls
+  # With more, several jobs can run at once; see docs/jobs.md.
+  MUSTER_DEVICES: ${MUSTER_DEVICES:-1}
 
 services:
   # Makes one certificate for all, once, and throws the authority's key away.

@@ -137,6 +137,8 @@ void Encode(const collectives::Descriptor& descriptor,
   message.set_hint(static_cast<v1::Hint>(descriptor.hint));
   message.set_padded(descriptor.padded);
   message.set_strict(descriptor.strict);
+  message.set_stack(descriptor.stack);
+  message.set_exclusive(descriptor.exclusive);
   message.set_vote(descriptor.vote);
   if (!descriptor.name.empty()) message.set_name(descriptor.name);
   if (!descriptor.refusal.ok()) {
@@ -217,7 +219,9 @@ collectives::Descriptor Decode(const v1::Descriptor& message) {
                          message.receive_splits().end()},
       .site = collectives::Site(message.site()),
       .same_site = message.same_site(),
-      .digests = {message.digests().begin(), message.digests().end()}};
+      .digests = {message.digests().begin(), message.digests().end()},
+      .stack = message.stack(),
+      .exclusive = message.exclusive()};
 }
 
 void Encode(const collectives::Stack& stack, v1::Stack& message) {

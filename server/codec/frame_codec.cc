@@ -301,6 +301,8 @@ WireMessage EncodeFrame(const c::Frame& frame) {
   Scratch<v1::Frame> message;
   message->set_group_key(frame.group_key);
   message->set_epoch(frame.epoch);
+  message->set_job(frame.job);
+  message->set_run(frame.run);
   BodyEncoder encoder{*message};
   std::visit(encoder, frame.body);
   return Serialize(*message, std::move(encoder.data));
@@ -312,7 +314,8 @@ std::optional<c::Frame> DecodeFrame(const c::Bytes& wire) {
   if (!data) return std::nullopt;
   std::optional<c::Frame::Body> body = DecodeBody(*message, *std::move(data));
   if (!body) return std::nullopt;
-  return c::Frame{message->group_key(), message->epoch(), *std::move(body)};
+  return c::Frame{message->group_key(), message->epoch(), *std::move(body),
+                  message->job(), message->run()};
 }
 
 }  // namespace muster::server

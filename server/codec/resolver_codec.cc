@@ -1,8 +1,11 @@
 #include "server/codec/resolver_codec.h"
 
+#include <memory>
 #include <utility>
+#include <variant>
 
 #include "muster/v1/resolver.pb.h"
+#include "server/codec/call_codec.h"
 
 namespace muster::server {
 namespace {
@@ -15,6 +18,7 @@ void Encode(const cluster::Member& member, v1::Member& message) {
   message.set_ticket(member.ticket);
   message.set_host(member.host);
   message.set_pid(member.pid);
+  message.set_name(member.name);
   if (!member.gpu) return;
   message.mutable_gpu()->set_index(member.gpu->index);
   message.mutable_gpu()->set_identity(member.gpu->identity);
@@ -33,7 +37,8 @@ cluster::Member Decode(const v1::Member& message) {
           .gpu = message.has_gpu()
                      ? std::optional(cluster::GpuInfo{
                            gpu.index(), gpu.identity(), gpu.nccl_version()})
-                     : std::nullopt};
+                     : std::nullopt,
+          .name = message.name()};
 }
 
 void Encode(const cluster::View& view, v1::View& message) {
@@ -44,6 +49,10 @@ void Encode(const cluster::View& view, v1::View& message) {
   message.set_committed(view.committed);
   message.set_segment_bytes(view.tuning.segment_bytes);
   message.set_inline_bytes(view.tuning.inline_bytes);
+  message.set_job(view.job);
+  message.set_run(view.run);
+  message.set_size(view.size);
+  message.set_min_size(view.min_size);
 }
 
 std::shared_ptr<const cluster::View> Decode(const v1::View& message) {
@@ -55,7 +64,57 @@ std::shared_ptr<const cluster::View> Decode(const v1::View& message) {
   }
   view->committed = message.committed();
   view->tuning = {message.segment_bytes(), message.inline_bytes()};
+  view->job = message.job();
+  view->run = message.run();
+  view->size = message.size();
+  view->min_size = message.min_size();
   return view;
+}
+
+void Encode(const cluster::Terms& terms, v1::Terms& message) {
+  message.set_size(terms.size);
+  message.set_min_size(terms.min_size);
+  if (terms.rank) message.set_rank(*terms.rank);
+  message.set_are_launchers(terms.are_launchers);
+}
+
+cluster::Terms Decode(const v1::Terms& message) {
+  return {message.size(), message.min_size(),
+          message.has_rank() ? std::optional(message.rank()) : std::nullopt,
+          message.are_launchers()};
+}
+
+void Encode(const cluster::JoinStatus& status, v1::JoinStatus& message) {
+  message.set_job(status.job);
+  message.set_joiners(status.joiners);
+  message.set_missing(status.missing);
+  message.mutable_missing_ranks()->Add(status.missing_ranks.begin(),
+                                       status.missing_ranks.end());
+  for (const cluster::PendingGroup& group : status.pending_groups) {
+    v1::PendingGroup& entry = *message.add_pending_groups();
+    entry.set_key(group.key);
+    entry.mutable_ranks()->Add(group.ranks.begin(), group.ranks.end());
+    entry.mutable_sizes()->Add(group.sizes.begin(), group.sizes.end());
+  }
+  message.set_group_key(status.group_key);
+}
+
+std::optional<cluster::JoinStatus> Decode(const v1::JoinStatus& message) {
+  cluster::JoinStatus status{.job = message.job(),
+                             .joiners = message.joiners(),
+                             .missing = message.missing(),
+                             .missing_ranks = {message.missing_ranks().begin(),
+                                               message.missing_ranks().end()},
+                             .group_key = message.group_key()};
+  for (const v1::PendingGroup& entry : message.pending_groups()) {
+    if (entry.ranks().empty() || entry.ranks_size() != entry.sizes_size())
+      return std::nullopt;
+    status.pending_groups.push_back(
+        {entry.key(),
+         {entry.ranks().begin(), entry.ranks().end()},
+         {entry.sizes().begin(), entry.sizes().end()}});
+  }
+  return status;
 }
 
 }  // namespace
@@ -78,8 +137,12 @@ WireMessage EncodeReport(const cluster::Report& report) {
       encoded.set_key(join_request.key);
       encoded.set_size(join_request.size);
     }
+    entry.set_job(replica.job);
+    Encode(replica.terms, *entry.mutable_terms());
+    entry.mutable_excluded()->Add(replica.excluded.begin(),
+                                  replica.excluded.end());
   }
-  if (report.view) Encode(*report.view, *out.mutable_view());
+  for (const auto& view : report.views) Encode(*view, *out.add_views());
   return Serialize(message);
 }
 
@@ -94,48 +157,43 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
   cluster::Report report{
       .devices = {in.cpus(), {in.gpus().begin(), in.gpus().end()}}};
   for (const v1::Report::Replica& entry : in.replicas()) {
-    report.replicas.push_back({Decode(entry.member()), entry.waiting(),
-                               entry.min_size(), entry.epoch(),
-                               entry.committed()});
+    report.replicas.push_back(
+        {Decode(entry.member()),
+         entry.waiting(),
+         entry.min_size(),
+         entry.epoch(),
+         entry.committed(),
+         {},
+         entry.job(),
+         Decode(entry.terms()),
+         {entry.excluded().begin(), entry.excluded().end()}});
     for (const v1::JoinRequest& join_request : entry.join_requests()) {
       report.replicas.back().join_requests.push_back(
           {join_request.key(), join_request.size()});
     }
   }
-  if (in.has_view()) report.view = Decode(in.view());
+  for (const v1::View& view : in.views()) report.views.push_back(Decode(view));
   if (!Validate(report, worker, spec).ok()) return std::nullopt;
   return report;
 }
 
-WireMessage EncodeView(const cluster::View& view) {
+WireMessage EncodeAnnouncement(const cluster::Announcement& news) {
   v1::ResolverMessage message;
-  Encode(view, *message.mutable_view());
-  return Serialize(message);
-}
-
-WireMessage EncodeJoinStatus(const cluster::JoinStatus& join_status) {
-  v1::ResolverMessage message;
-  v1::JoinStatus& out = *message.mutable_join_status();
-  out.mutable_devices()->Add(join_status.devices.begin(),
-                             join_status.devices.end());
-  out.set_joiners(join_status.joiners);
-  out.set_missing(join_status.missing);
-  out.mutable_missing_ranks()->Add(join_status.missing_ranks.begin(),
-                                   join_status.missing_ranks.end());
-  for (const cluster::PendingGroup& pending_group :
-       join_status.pending_groups) {
-    v1::PendingGroup& entry = *out.add_pending_groups();
-    entry.set_key(pending_group.key);
-    entry.mutable_ranks()->Add(pending_group.ranks.begin(),
-                               pending_group.ranks.end());
-    entry.mutable_sizes()->Add(pending_group.sizes.begin(),
-                               pending_group.sizes.end());
+  if (const auto* status = std::get_if<cluster::ClusterStatus>(&news)) {
+    v1::ClusterStatus& out = *message.mutable_status();
+    out.mutable_devices()->Add(status->devices.begin(), status->devices.end());
+    for (const cluster::JoinStatus& job : status->jobs)
+      Encode(job, *out.add_jobs());
+  } else if (const auto* rejection = std::get_if<cluster::Rejection>(&news)) {
+    Encode(rejection->member, *message.mutable_rejection()->mutable_member());
+    Encode(rejection->error, *message.mutable_rejection()->mutable_error());
+  } else {
+    Encode(*std::get<0>(news), *message.mutable_view());
   }
-  out.set_group_key(join_status.group_key);
   return Serialize(message);
 }
 
-std::optional<Announcement> DecodeAnnouncement(
+std::optional<cluster::Announcement> DecodeAnnouncement(
     const collectives::Bytes& wire, const cluster::ClusterSpec& spec) {
   v1::ResolverMessage message;
   if (!Parse(wire, wire.size(), message)) return std::nullopt;
@@ -144,25 +202,21 @@ std::optional<Announcement> DecodeAnnouncement(
     if (!Validate(*view, spec).ok()) return std::nullopt;
     return view;
   }
-  const v1::JoinStatus& in = message.join_status();
-  if (std::cmp_not_equal(in.devices_size(), spec.workers.size())) {
+  if (message.has_rejection()) {
+    return cluster::Rejection{Decode(message.rejection().member()),
+                              Decode(message.rejection().error())};
+  }
+  const v1::ClusterStatus& in = message.status();
+  if (std::cmp_not_equal(in.devices_size(), spec.workers.size()))
     return std::nullopt;
+  cluster::ClusterStatus status{
+      .devices = {in.devices().begin(), in.devices().end()}};
+  for (const v1::JoinStatus& entry : in.jobs()) {
+    std::optional<cluster::JoinStatus> job = Decode(entry);
+    if (!job) return std::nullopt;
+    status.jobs.push_back(*std::move(job));
   }
-  cluster::JoinStatus join_status{
-      .devices = {in.devices().begin(), in.devices().end()},
-      .joiners = in.joiners(),
-      .missing = in.missing(),
-      .missing_ranks = {in.missing_ranks().begin(), in.missing_ranks().end()},
-      .group_key = in.group_key()};
-  for (const v1::PendingGroup& entry : in.pending_groups()) {
-    if (entry.ranks().empty() || entry.ranks_size() != entry.sizes_size())
-      return std::nullopt;
-    join_status.pending_groups.push_back(
-        {entry.key(),
-         {entry.ranks().begin(), entry.ranks().end()},
-         {entry.sizes().begin(), entry.sizes().end()}});
-  }
-  return join_status;
+  return status;
 }
 
 }  // namespace muster::server

@@ -3,9 +3,7 @@
 
 #pragma once
 
-#include <memory>
 #include <optional>
-#include <variant>
 
 #include "cluster/resolver/view.h"
 #include "cluster/spec/spec.h"
@@ -19,12 +17,8 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
                                             int worker,
                                             const cluster::ClusterSpec& spec);
 
-using Announcement =
-    std::variant<std::shared_ptr<const cluster::View>, cluster::JoinStatus>;
-
-WireMessage EncodeView(const cluster::View& view);
-WireMessage EncodeJoinStatus(const cluster::JoinStatus& join_status);
-std::optional<Announcement> DecodeAnnouncement(
+WireMessage EncodeAnnouncement(const cluster::Announcement& news);
+std::optional<cluster::Announcement> DecodeAnnouncement(
     const collectives::Bytes& wire, const cluster::ClusterSpec& spec);
 
 }  // namespace muster::server

@@ -98,6 +98,7 @@ absl::StatusOr<DaemonConfig> Configure(const DaemonFlags& flags) {
   }
 
   DaemonConfig config{.spec = found.spec,
+                      .has_launcher = found.launch.has_value(),
                       .socket = flags.socket,
                       .dump_dir = environment.Get("MUSTER_DUMP_DIR")};
   MUSTER_ASSIGN_OR_RETURN(const cluster::Address own,

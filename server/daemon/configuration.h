@@ -40,6 +40,8 @@ struct DaemonConfig {
   // Set, with its enrollment, if the workers and the index are yet to be learnt
   // from the first worker.
   std::optional<cluster::Launch> launch;
+  // Whether a launcher has described the cluster.
+  bool has_launcher = false;
   cluster::Address listen;
   // Where it tells its peers that it listens. The worker is not filled in.
   Contact contact;

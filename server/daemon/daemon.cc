@@ -66,7 +66,8 @@ class Daemon {
   Mesh::Routes ChooseRoutes() const;
   absl::Status NotHere(absl::string_view why) const;
   void AcceptSession(Stream stream);
-  v1::WorkerStatus Describe(const v1::StatusRequest& request);
+  v1::WorkerStatus Describe(const v1::StatusRequest& request,
+                            const Job* only = nullptr);
   void AnswerStatus(const v1::StatusRequest& request, StatusRelay::Reply reply);
   void Tick();
   void Turn();
@@ -85,7 +86,7 @@ class Daemon {
   // These five, unless it is only the resolver.
   Identity identity_;
   std::optional<Mesh> mesh_;
-  std::optional<Worker> worker_;
+  std::optional<Node> node_;
   std::optional<StatusRelay> relay_;
   std::optional<StackRequests> stack_requests_;
   // These two, if they are asked for.
@@ -145,7 +146,7 @@ absl::Status Daemon::Start() {
         loop(), config_,
         Bootstrap::Events{.waiting =
                               [this](const std::string& why) {
-                                if (!worker_) lifetime_.OnWaiting(why);
+                                if (!node_) lifetime_.OnWaiting(why);
                               },
                           .listed = std::bind_front(&Daemon::OnListed, this)});
   } else {
@@ -176,7 +177,7 @@ RpcServer::Handlers Daemon::MakeHandlers() {
 
 // The error for a call to a part that this daemon does not have, or not yet.
 absl::Status Daemon::NotHere(absl::string_view why) const {
-  if (worker_ || resolver_ || !bootstrap_)
+  if (node_ || resolver_ || !bootstrap_)
     return absl::FailedPreconditionError(why);
   return absl::UnavailableError("it waits for the list of workers: " +
                                 bootstrap_->awaited());
@@ -184,7 +185,7 @@ absl::Status Daemon::NotHere(absl::string_view why) const {
 
 void Daemon::OnListed(std::vector<cluster::WorkerSpec> workers, int self) {
   if (stopping_) return;
-  if (!worker_) {
+  if (!node_) {
     config_.spec.workers = std::move(workers);
     config_.index = self;
     failure_ = TakePlace();
@@ -216,7 +217,7 @@ absl::Status Daemon::TakePlace() {
     handlers.channel = [this](proto::UniqueFd fd, auto mapping) {
       if (sessions_.size() >= kMostSessions) return;
       sessions_.push_back(std::make_unique<LocalSession>(
-          loop(), *worker_, gpus_.get(), std::move(fd), std::move(mapping)));
+          loop(), *node_, gpus_.get(), std::move(fd), std::move(mapping)));
     };
   }
   listener_.emplace(loop(), *socket_, config_.acl, incarnation_,
@@ -231,28 +232,29 @@ absl::Status Daemon::TakePlace() {
 absl::Status Daemon::StartWorker() {
   identity_ = Identify();
   mesh_.emplace(loop(), identity_, ChooseRoutes(), config_.credentials);
-  mesh_->Start(worker_.emplace(identity_, *mesh_));
+  mesh_->Start(node_.emplace(identity_, *mesh_));
   relay_.emplace(loop(), identity_.spec,
                  std::bind_front(&Mesh::CandidatesOf, &*mesh_),
                  config_.credentials);
-  stack_requests_.emplace(worker_->stacks());
+  stack_requests_.emplace(node_->stacks());
   if (!config_.dump_dir.empty()) {
     MUSTER_ASSIGN_OR_RETURN(
         std::unique_ptr<DumpFile> file,
         DumpFile::Open(config_.dump_dir, identity_.task().ToString()));
     dumper_.emplace(
-        loop(), *worker_, *stack_requests_, [this] { return Describe({}); },
-        std::move(file));
+        loop(), *node_, *stack_requests_,
+        [this](const Job& job) { return Describe({}, &job); }, std::move(file));
   }
   if (!config_.metrics) return absl::OkStatus();
   MUSTER_ASSIGN_OR_RETURN(
-      metrics_, Metrics::Serve(*config_.metrics, *worker_, mesh_->traffic()));
+      metrics_, Metrics::Serve(*config_.metrics, *node_, mesh_->traffic()));
   return absl::OkStatus();
 }
 
 Identity Daemon::Identify() const {
   Identity self{config_.spec, config_.index, incarnation_,
                 config_.spec.devices};
+  self.serves_one_launch = config_.has_launcher && lifetime_.leased();
   if (gpus_ == nullptr) return self;
   const auto& nccl = gpus_->nccl();
   for (const int index : self.devices.gpus)
@@ -282,7 +284,7 @@ Mesh::Routes Daemon::ChooseRoutes() const {
 }
 
 void Daemon::AcceptSession(Stream stream) {
-  if (!worker_) {
+  if (!node_) {
     stream.Finish(
         NotHere("This daemon is only the resolver. Connect to a worker."));
   } else if (sessions_.size() >= kMostSessions) {
@@ -290,15 +292,17 @@ void Daemon::AcceptSession(Stream stream) {
         absl::StrCat("The daemon has ", kMostSessions, " sessions already.")));
   } else {
     sessions_.push_back(std::make_unique<RemoteSession>(
-        loop(), *worker_, gpus_.get(), std::move(stream)));
+        loop(), *node_, gpus_.get(), std::move(stream)));
   }
 }
 
-v1::WorkerStatus Daemon::Describe(const v1::StatusRequest& request) {
+v1::WorkerStatus Daemon::Describe(const v1::StatusRequest& request,
+                                  const Job* only) {
   v1::WorkerStatus status =
       DescribeDaemon(config_.spec, incarnation_, config_.socket);
-  if (worker_) {
-    DescribeWorker(*worker_, mesh_->traffic(), loop().now(), status, request);
+  if (node_) {
+    DescribeWorker(*node_, mesh_->traffic(), loop().now(), status, request,
+                   only);
   } else {
     DescribeResolver(resolver_->resolver(), status);
   }
@@ -311,9 +315,9 @@ void Daemon::AnswerStatus(const v1::StatusRequest& request,
     v1::WorkerStatus echo;
     echo.set_echo(request.echo());
     reply(std::move(echo));
-  } else if (request.relay_to().empty() && request.stacks() && worker_) {
+  } else if (request.relay_to().empty() && request.stacks() && node_) {
     stack_requests_->Add(Describe(request), std::move(reply), loop().now());
-  } else if (request.relay_to().empty() && (worker_ || resolver_)) {
+  } else if (request.relay_to().empty() && (node_ || resolver_)) {
     reply(Describe(request));
   } else if (relay_) {
     relay_->Ask(request, std::move(reply));
@@ -342,7 +346,7 @@ void Daemon::Turn() {
   bool settling = false;
   if (gpus_) gpus_->Advance();
   for (const auto& session : sessions_) worked |= session->Poll();
-  worked |= worker_ && worker_->Advance(loop().now());
+  worked |= node_ && node_->Advance(loop().now());
   for (const auto& session : sessions_) {
     session->Flush();
     settling |= session->settling();
@@ -356,7 +360,7 @@ void Daemon::Turn() {
                                             [](const auto& session) {
                                               return session->PrepareToSleep();
                                             });
-  const bool in_call = worker_ && worker_->in_call();
+  const bool in_call = node_ && node_->in_call();
   const bool happened = server_->Poll(!sleeps    ? absl::ZeroDuration()
                                       : settling ? absl::Milliseconds(1)
                                                  : kTick);
@@ -396,11 +400,11 @@ void Daemon::Stop() {
     }
   };
   end_sessions();
-  if (worker_) {
+  if (node_) {
     stack_requests_->Tick(loop().now());
-    worker_->SayGoodbye();
+    node_->SayGoodbye();
     const absl::Time limit = loop().now() + kGoodbyeTimeout;
-    while (!worker_->MayExit() && loop().now() < limit) Turn();
+    while (!node_->MayExit() && loop().now() < limit) Turn();
     end_sessions();
   }
   loop().SetTick(kTick, nullptr);
@@ -408,7 +412,7 @@ void Daemon::Stop() {
   dumper_.reset();
   metrics_.reset();
   relay_.reset();
-  worker_.reset();
+  node_.reset();
   mesh_.reset();
   resolver_.reset();
   // All that is owed has been done. gRPC's threads cannot be stopped, and

@@ -7,13 +7,14 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <optional>
+#include <map>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "cluster/host/background_thread.h"
+#include "cluster/resolver/view.h"
 #include "cluster/spec/environment.h"
 #include "cluster/spec/stall_clock.h"
 #include "collectives/base/mutex.h"
@@ -64,21 +65,22 @@ struct DumpFile::Shared {
   void WriteUntilClosed() {
     const MutexLock lock(mutex);
     for (;;) {
-      while (!next && !closed) changed.Wait(mutex);
-      if (!next) break;
-      const v1::Dump dump = *std::exchange(next, std::nullopt);
+      while (next.empty() && !closed) changed.Wait(mutex);
+      if (next.empty()) break;
+      const auto entry = next.extract(next.begin());
       const MutexUnlock unlock(mutex);
-      if (const absl::Status status = Replace(path, dump); !status.ok())
+      if (const absl::Status status = Replace(entry.key(), entry.mapped());
+          !status.ok())
         LogError(status.message());
     }
     ended = true;
     changed.NotifyAll();
   }
 
-  fs::path path;
+  fs::path stem;
   Mutex mutex;
   CondVar changed;
-  std::optional<v1::Dump> next ABSL_GUARDED_BY(mutex);
+  std::map<fs::path, v1::Dump> next ABSL_GUARDED_BY(mutex);
   bool closed ABSL_GUARDED_BY(mutex) = false;
   bool ended ABSL_GUARDED_BY(mutex) = false;
 };
@@ -91,14 +93,13 @@ absl::StatusOr<std::unique_ptr<DumpFile>> DumpFile::Open(
   MUSTER_RETURN_IF_ERROR(MakeFolder(whole));
   // Several clusters, and several runs of one, may share the folder.
   const std::string name = absl::StrReplaceAll(
-      absl::StrCat("muster-", task, "-", cluster::HostName(), "-", getpid(),
-                   ".json"),
+      absl::StrCat("muster-", task, "-", cluster::HostName(), "-", getpid()),
       {{":", "-"}, {"/", "-"}});
   return std::unique_ptr<DumpFile>(new DumpFile(whole / name));
 }
 
-DumpFile::DumpFile(fs::path path) : shared_(std::make_shared<Shared>()) {
-  shared_->path = std::move(path);
+DumpFile::DumpFile(fs::path stem) : shared_(std::make_shared<Shared>()) {
+  shared_->stem = std::move(stem);
   cluster::StartBackgroundThread([shared = shared_] {
     shared->WriteUntilClosed();
   }).detach();
@@ -113,9 +114,13 @@ DumpFile::~DumpFile() {
     shared_->changed.Wait(shared_->mutex, limit - cluster::MonotonicNow());
 }
 
-void DumpFile::Write(v1::Dump dump) {
+void DumpFile::Write(const std::string& job, v1::Dump dump) {
+  fs::path path = shared_->stem;
+  // A job's name may be none that a file can have.
+  if (!job.empty()) path += absl::StrCat("-", absl::Hex(cluster::JobIdOf(job)));
+  path += ".json";
   const MutexLock lock(shared_->mutex);
-  shared_->next = std::move(dump);
+  shared_->next[path] = std::move(dump);
   shared_->changed.NotifyAll();
 }
 

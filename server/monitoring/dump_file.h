@@ -1,5 +1,5 @@
-// The file in which a worker leaves its last dump. A thread of its own writes
-// it, as a disk may take long, and nobody ever finds half of it.
+// The files in which a worker leaves each job's last dump. A thread of its own
+// writes them, as a disk may take long, and nobody ever finds half of one.
 //
 // One thread may call it.
 
@@ -7,6 +7,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -22,13 +23,14 @@ class DumpFile {
   // Waits a short while for the last write.
   ~DumpFile();
 
-  // It takes the place of one that has yet to be written.
-  void Write(v1::Dump dump);
+  // It takes the place of one of that job that has yet to be written.
+  void Write(const std::string& job, v1::Dump dump);
 
  private:
   struct Shared;
 
-  explicit DumpFile(std::filesystem::path path);
+  // The files' paths start with `stem`.
+  explicit DumpFile(std::filesystem::path stem);
 
   const std::shared_ptr<Shared> shared_;
 };

@@ -17,31 +17,37 @@ constexpr absl::Duration kReaction = absl::Minutes(1);
 
 }  // namespace
 
-Dumper::Dumper(const EventLoop& loop, Worker& worker,
-               StackRequests& stack_requests,
-               std::function<v1::WorkerStatus()> describe,
+Dumper::Dumper(const EventLoop& loop, Node& node, StackRequests& stack_requests,
+               std::function<v1::WorkerStatus(const Job&)> describe,
                std::unique_ptr<DumpFile> file)
     : loop_(loop),
-      worker_(worker),
+      node_(node),
       stack_requests_(stack_requests),
       describe_(std::move(describe)),
       file_(std::move(file)) {
-  worker.recorder().SetFailureObserver(
-      std::bind_front(&Dumper::OnFailure, this));
+  node.AddObserver(*this);
 }
 
-bool Dumper::Replaces(const Failure& failure) const {
-  if (!last_ || !last_->broke || last_->world_key != failure.world_key)
+void Dumper::OnJobBegins(Job& job) {
+  job.recorder().SetFailureObserver(std::bind_front(
+      &Dumper::OnFailure, this, std::cref(job), std::make_shared<Dumps>()));
+}
+
+bool Dumper::Replaces(const Failure& failure,
+                      const std::optional<Failure>& last) {
+  if (!last || !last->broke || last->world_key != failure.world_key)
     return true;
-  return failure.broke && failure.error.message() != last_->error.message() &&
-         (failure.successes != last_->successes ||
-          failure.time - last_->time > kReaction);
+  return failure.broke && failure.error.message() != last->error.message() &&
+         (failure.successes != last->successes ||
+          failure.time - last->time > kReaction);
 }
 
-void Dumper::OnFailure(const absl::Status& error, bool broke) {
-  const Failure failure = {error, broke, worker_.membership().view()->group_key,
-                           worker_.recorder().successes(), loop_.now()};
-  if (!Replaces(failure)) return;
+void Dumper::OnFailure(const Job& job, const std::shared_ptr<Dumps>& dumps,
+                       const absl::Status& error, bool broke) {
+  std::optional<Failure>& last = dumps->last;
+  const Failure failure = {error, broke, job.membership().view()->group_key,
+                           job.recorder().successes(), loop_.now()};
+  if (!Replaces(failure, last)) return;
   v1::Dump dump;
   dump.set_version(kDumpVersion);
   dump.set_time(absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(),
@@ -49,26 +55,26 @@ void Dumper::OnFailure(const absl::Status& error, bool broke) {
   Encode(error, *dump.mutable_error());
   dump.set_broke(broke);
   // A replica may die of a mismatch, and a reform may lead to one.
-  if (last_ && (last_->broke ? !broke
-                             : absl::IsUnavailable(error) &&
-                                   last_->successes == failure.successes)) {
-    Encode(last_->error, *dump.mutable_earlier_error());
+  if (last && (last->broke ? !broke
+                           : absl::IsUnavailable(error) &&
+                                 last->successes == failure.successes)) {
+    Encode(last->error, *dump.mutable_earlier_error());
   }
-  last_ = failure;
+  last = failure;
 
   // The job may end before its replicas have answered.
-  *dump.mutable_status() = describe_();
+  *dump.mutable_status() = describe_(job);
   stack_requests_.AddKnown(loop_.now() - kRecentStack, loop_.now(),
                            *dump.mutable_status());
-  file_->Write(dump);
+  file_->Write(job.name(), dump);
   v1::WorkerStatus status = std::move(*dump.mutable_status());
   stack_requests_.Add(
       std::move(status),
-      [this, dump = std::move(dump),
-       number = ++dumps_](v1::WorkerStatus with_stacks) mutable {
-        if (number != dumps_) return;
+      [this, dump = std::move(dump), name = job.name(), dumps,
+       number = ++dumps->count](v1::WorkerStatus with_stacks) mutable {
+        if (number != dumps->count) return;
         *dump.mutable_status() = std::move(with_stacks);
-        file_->Write(std::move(dump));
+        file_->Write(name, std::move(dump));
       },
       loop_.now());
 }

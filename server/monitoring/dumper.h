@@ -1,4 +1,4 @@
-// Decides which of a worker's failures earn a dump, and makes that.
+// Decides which of each job's failures on a worker earn a dump, and makes that.
 //
 // One failure mostly leads to more, as replicas that are told of it exit. The
 // dump is to show the first.
@@ -18,18 +18,18 @@
 #include "server/loop/event_loop.h"
 #include "server/monitoring/dump_file.h"
 #include "server/monitoring/stack_requests.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 
 namespace muster::server {
 
-class Dumper {
+class Dumper final : private Node::Observer {
  public:
-  // `describe` gives the worker's status. `stack_requests` must not be ticked
+  // `describe` gives a job's status. `stack_requests` must not be ticked
   // after it has been destroyed, and the other references must outlive it.
-  Dumper(const EventLoop& loop, Worker& worker, StackRequests& stack_requests,
-         std::function<v1::WorkerStatus()> describe,
+  Dumper(const EventLoop& loop, Node& node, StackRequests& stack_requests,
+         std::function<v1::WorkerStatus(const Job&)> describe,
          std::unique_ptr<DumpFile> file);
-  ~Dumper() { worker_.recorder().SetFailureObserver(nullptr); }
+  ~Dumper() override { node_.RemoveObserver(*this); }
 
  private:
   struct Failure {
@@ -40,16 +40,26 @@ class Dumper {
     absl::Time time;
   };
 
-  void OnFailure(const absl::Status& error, bool broke);
-  bool Replaces(const Failure& failure) const;
+  // Of one job.
+  struct Dumps {
+    std::optional<Failure> last;
+    int64_t count = 0;
+  };
+
+  void OnJobBegins(Job& job) override;
+  void OnJobEnds(Job& job) override {
+    job.recorder().SetFailureObserver(nullptr);
+  }
+  void OnFailure(const Job& job, const std::shared_ptr<Dumps>& dumps,
+                 const absl::Status& error, bool broke);
+  static bool Replaces(const Failure& failure,
+                       const std::optional<Failure>& last);
 
   const EventLoop& loop_;
-  Worker& worker_;
+  Node& node_;
   StackRequests& stack_requests_;
-  const std::function<v1::WorkerStatus()> describe_;
+  const std::function<v1::WorkerStatus(const Job&)> describe_;
   const std::unique_ptr<DumpFile> file_;
-  std::optional<Failure> last_;  // That of the last dump.
-  int64_t dumps_ = 0;
 };
 
 }  // namespace muster::server

@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "cluster/spec/address.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 
 namespace muster::server {
 
@@ -19,7 +19,7 @@ class Metrics {
  public:
   // Counts the worker's calls from now on. Both references must outlive it.
   static absl::StatusOr<std::unique_ptr<Metrics>> Serve(
-      const cluster::Address& address, Worker& worker, const Traffic& traffic);
+      const cluster::Address& address, Node& node, const Traffic& traffic);
 
   virtual ~Metrics() = default;
 

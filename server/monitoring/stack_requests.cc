@@ -10,14 +10,17 @@ namespace muster::server {
 using collectives::Stack;
 
 void StackRequests::Add(v1::WorkerStatus status, Done done, absl::Time now) {
-  for (int device = 0; device < status.devices_size(); ++device)
-    stacks_.AskDevice(device, now);
+  for (int device = 0; device < status.devices_size(); ++device) {
+    if (status.devices(device).state() != v1::DeviceStatus::FREE)
+      stacks_.AskDevice(device, now);
+  }
   requests_.push_back({std::move(status), std::move(done), now});
 }
 
 void StackRequests::AddKnown(absl::Time since, absl::Time now,
                              v1::WorkerStatus& status) const {
   for (int device = 0; device < status.devices_size(); ++device) {
+    if (status.devices(device).state() == v1::DeviceStatus::FREE) continue;
     if (const std::optional<Stack> stack =
             stacks_.KnownSince(device, since, now))
       Encode(*stack, *status.mutable_devices(device)->mutable_stack());

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
+#include <vector>
 
 #include "cluster/spec/device.h"
 #include "cluster/spec/environment.h"
@@ -15,6 +17,8 @@ namespace {
 
 constexpr int kMostPendingCalls = 100;
 constexpr size_t kUsualRecentCalls = 256;
+// With more jobs, each has fewer recent calls in a status.
+constexpr size_t kJobsInFull = 4;
 
 void DescribeInputs(const collectives::InputsSummary& inputs, v1::Inputs& out) {
   Encode(inputs.first, *out.mutable_first());
@@ -30,11 +34,11 @@ void DescribeMadeCall(const collectives::MadeCall& call, absl::Time now,
   out.set_started_seconds_ago(absl::ToDoubleSeconds(now - call.started));
 }
 
-void DescribeMember(const Worker& worker, collectives::WorldRank rank,
-                    absl::Time now, v1::DeviceStatus& out) {
-  const auto groups = worker.groups()->All();
+void DescribeMember(const Job& job, collectives::WorldRank rank, absl::Time now,
+                    v1::DeviceStatus& out) {
+  const auto groups = job.groups()->All();
   const std::vector<collectives::OpenCall> open = OpenCallsOf(rank, groups);
-  const auto last = LastCallsOf(rank, groups, open, worker.recorder());
+  const auto last = LastCallsOf(rank, groups, open, job.recorder());
   if (!last.empty())
     DescribeMadeCall(last.back(), now, *out.mutable_last_call());
   if (open.empty()) return;
@@ -46,23 +50,26 @@ void DescribeMember(const Worker& worker, collectives::WorldRank rank,
   out.mutable_current_call()->set_awaited(awaited != open.end());
 }
 
-void DescribeDevices(const Worker& worker, absl::Time now,
+void DescribeDevices(const Node& node, const Job* only, absl::Time now,
                      v1::WorkerStatus& status) {
-  const cluster::Devices& devices = worker.self().devices;
+  const cluster::Devices& devices = node.self().devices;
   for (int device = 0; device < devices.size(); ++device) {
     v1::DeviceStatus& out = *status.add_devices();
-    out.set_name(cluster::FullDeviceName(worker.self().task(), device,
+    out.set_name(cluster::FullDeviceName(node.self().task(), device,
                                          devices.GpuAt(device)));
-    const auto& replica = worker.membership().replicas()[device];
-    if (!replica) continue;
+    const auto& replica = node.devices()[device];
+    if (!replica || (only != nullptr && only != &node.JobOf(device))) continue;
+    const Job& job = node.JobOf(device);
+    out.set_job(job.name());
+    out.set_member(replica->state.member.name);
     out.set_host(replica->state.member.host);
     out.set_pid(replica->state.member.pid);
     if (replica->rank.ok()) out.set_rank(*replica->rank);
     out.set_state(replica->state.waiting ? v1::DeviceStatus::WAITING
                   : replica->rank.ok()   ? v1::DeviceStatus::MEMBER
                                          : v1::DeviceStatus::LEFT_OUT);
-    if (replica->rank.ok() && worker.groups() != nullptr)
-      DescribeMember(worker, collectives::WorldRank{*replica->rank}, now, out);
+    if (replica->rank.ok() && job.groups() != nullptr)
+      DescribeMember(job, collectives::WorldRank{*replica->rank}, now, out);
   }
 }
 
@@ -132,7 +139,7 @@ void DescribeStall(const FailureDetector& peers,
                    v1::WorkerStatus::Stall& out) {
   out.set_control(stall.control);
   out.set_seconds_ago(absl::ToDoubleSeconds(peers.AgeOf(stall)));
-  out.set_in_this_epoch(stall.group_key == peers.group_key());
+  out.set_in_this_epoch(peers.IsRecent(stall));
 }
 
 void DescribeCall(const collectives::FlightRecorder::Entry& entry,
@@ -155,6 +162,43 @@ void DescribeCall(const collectives::FlightRecorder::Entry& entry,
   if (entry.engine != collectives::EngineKind::kNone) {
     call.set_roll_call_seconds(
         absl::ToDoubleSeconds(entry.agreed - entry.started));
+  }
+}
+
+void DescribeGroups(const Job& job, absl::Time now, v1::WorkerStatus& status) {
+  if (job.groups() == nullptr) return;
+  const int world = status.groups_size();
+  for (const collectives::GroupState* group : job.groups()->All()) {
+    v1::GroupStatus& added = *status.add_groups();
+    added.set_job(job.name());
+    DescribeGroup(*group, now, added);
+  }
+  status.mutable_groups(world)->set_joiners(
+      job.membership().join_status().joiners);
+}
+
+// The last `most` of each job, and of those that have ended, oldest first.
+void DescribeRecentCalls(const std::vector<const Job*>& jobs,
+                         const Node::EndedCalls& ended, size_t most,
+                         absl::Time now, v1::WorkerStatus& status) {
+  std::vector<
+      std::pair<const std::string*, const collectives::FlightRecorder::Entry*>>
+      calls;
+  for (size_t i = ended.size() - std::min(ended.size(), most); i < ended.size();
+       ++i)
+    calls.emplace_back(&ended[i].first, &ended[i].second);
+  for (const Job* job : jobs) {
+    const auto& entries = job->recorder().entries();
+    for (size_t i = entries.size() - std::min(entries.size(), most);
+         i < entries.size(); ++i)
+      calls.emplace_back(&job->name(), &entries[i]);
+  }
+  std::ranges::stable_sort(calls, {},
+                           [](const auto& call) { return call.second->ended; });
+  for (const auto& [job, entry] : calls) {
+    v1::RecentCall& added = *status.add_recent_calls();
+    added.set_job(*job);
+    DescribeCall(*entry, now, added);
   }
 }
 
@@ -185,45 +229,43 @@ void DescribeResolver(const cluster::Resolver& resolver,
   status.set_task("resolver");
   status.set_resolver_connected(true);
   for (int index = 0; index < status.workers_size(); ++index) {
-    status.mutable_workers(index)->set_connected(resolver.connected(index));
-    status.mutable_workers(index)->set_devices(
-        resolver.join_status().devices[index]);
+    const cluster::Census::Worker& worker = resolver.census().workers[index];
+    status.mutable_workers(index)->set_connected(worker.connected);
+    status.mutable_workers(index)->set_devices(worker.devices.size());
   }
 }
 
-void DescribeWorker(const Worker& worker, const Traffic& traffic,
-                    absl::Time now, v1::WorkerStatus& status,
-                    const v1::StatusRequest& request) {
-  status.set_task(worker.self().task().ToString());
-  const cluster::JoinStatus& join_status = worker.membership().join_status();
-  status.set_resolver_connected(worker.membership().resolver_connected());
+void DescribeWorker(const Node& node, const Traffic& traffic, absl::Time now,
+                    v1::WorkerStatus& status, const v1::StatusRequest& request,
+                    const Job* only) {
+  status.set_task(node.self().task().ToString());
+  status.set_resolver_connected(node.resolver().connected());
   status.set_frames_sent(traffic.frames);
   status.set_tensor_bytes_sent(traffic.tensor_bytes);
   for (int index = 0; index < status.workers_size(); ++index) {
     v1::WorkerStatus::Peer& peer = *status.mutable_workers(index);
-    const bool is_self = index == worker.self().index;
-    peer.set_connected(is_self || worker.peers().connected(index));
-    if (const auto& stall = worker.peers().last_stall(index)) {
-      DescribeStall(worker.peers(), *stall, *peer.mutable_stall());
+    const bool is_self = index == node.self().index;
+    peer.set_connected(is_self || node.peers().connected(index));
+    if (const auto& stall = node.peers().last_stall(index)) {
+      DescribeStall(node.peers(), *stall, *peer.mutable_stall());
     }
-    peer.set_devices(is_self ? worker.self().devices.size()
-                     : join_status.devices.empty()
-                         ? 0
-                         : join_status.devices[index]);
+    peer.set_devices(is_self ? node.self().devices.size()
+                             : node.resolver().device_counts()[index]);
   }
-  DescribeDevices(worker, now, status);
-  if (worker.groups() != nullptr) {
-    for (const collectives::GroupState* group : worker.groups()->All())
-      DescribeGroup(*group, now, *status.add_groups());
-    status.mutable_groups(0)->set_joiners(join_status.joiners);
+  DescribeDevices(node, only, now, status);
+  std::vector<const Job*> jobs;
+  for (const auto& [id, job] : node.jobs()) {
+    if (only != nullptr && only != &job) continue;
+    jobs.push_back(&job);
+    DescribeGroups(job, now, status);
   }
-  const auto& entries = worker.recorder().entries();
-  const size_t count = request.all_recent_calls()
-                           ? entries.size()
-                           : std::min(entries.size(), kUsualRecentCalls);
-  for (size_t i = entries.size() - count; i < entries.size(); ++i) {
-    DescribeCall(entries[i], now, *status.add_recent_calls());
-  }
+  const size_t most = request.all_recent_calls()
+                          ? collectives::FlightRecorder::kCapacity
+                          : kUsualRecentCalls;
+  const Node::EndedCalls none;
+  DescribeRecentCalls(jobs, only != nullptr ? none : node.ended_calls(),
+                      most * kJobsInFull / std::max(jobs.size(), kJobsInFull),
+                      now, status);
 }
 
 }  // namespace muster::server

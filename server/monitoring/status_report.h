@@ -8,7 +8,7 @@
 #include "absl/time/time.h"
 #include "cluster/resolver/resolver.h"
 #include "muster/v1/status.pb.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 
 namespace muster::server {
 
@@ -20,8 +20,9 @@ v1::WorkerStatus DescribeDaemon(const cluster::ClusterSpec& spec,
 // Each adds to that.
 void DescribeResolver(const cluster::Resolver& resolver,
                       v1::WorkerStatus& status);
-void DescribeWorker(const Worker& worker, const Traffic& traffic,
-                    absl::Time now, v1::WorkerStatus& status,
-                    const v1::StatusRequest& request);
+// With `only`, the other jobs are left out, and their devices show as free.
+void DescribeWorker(const Node& node, const Traffic& traffic, absl::Time now,
+                    v1::WorkerStatus& status, const v1::StatusRequest& request,
+                    const Job* only);
 
 }  // namespace muster::server

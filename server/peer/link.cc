@@ -97,18 +97,23 @@ void Link::GoUp(uint64_t incarnation) {
   up_ = true;
   incarnation_ = incarnation;
   if (dialer_) dialer_->OnAnswered();
-  for (WireMessage& message : std::exchange(waiting_, {})) {
+  for (auto& [tag, message] : std::exchange(waiting_, {})) {
     stream_.Write(std::move(message));
   }
   events_.up();
 }
 
-void Link::Send(WireMessage message) {
+void Link::Send(WireMessage message, uint64_t tag) {
   if (up_) {
     stream_.Write(std::move(message));
   } else {
-    waiting_.push_back(std::move(message));
+    waiting_.emplace_back(tag, std::move(message));
   }
+}
+
+void Link::DropWaiting(uint64_t tag) {
+  std::erase_if(waiting_,
+                [tag](const auto& entry) { return entry.first == tag; });
 }
 
 void Link::Reset() {

@@ -10,6 +10,7 @@
 #include <list>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -55,11 +56,11 @@ class Link final : private Stream::Handler {
   // Takes over a stream that the other side dialled. The link must be down.
   void Adopt(Stream stream, uint64_t incarnation);
 
-  // Holds the message until the link is up.
-  void Send(WireMessage message);
+  // Holds the message until the link is up. `tag` is for DropWaiting.
+  void Send(WireMessage message, uint64_t tag = 0);
   // Closes the link and drops what waits, with no event.
   void Reset();
-  void DropWaiting() { waiting_.clear(); }
+  void DropWaiting(uint64_t tag);
   void Tick();
 
   // How long ago bytes last arrived on this link, which is up, or longer.
@@ -85,7 +86,7 @@ class Link final : private Stream::Handler {
   absl::Time opened_;
   bool up_ = false;
   uint64_t incarnation_ = 0;
-  std::vector<WireMessage> waiting_;
+  std::vector<std::pair<uint64_t, WireMessage>> waiting_;
 
   std::optional<Dialer> dialer_;
 };

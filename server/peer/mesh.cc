@@ -3,7 +3,6 @@
 #include <functional>
 #include <optional>
 #include <utility>
-#include <variant>
 
 #include "server/codec/frame_codec.h"
 #include "server/codec/methods.h"
@@ -26,7 +25,6 @@ struct Mesh::Peer {
   Link data;
   Link control;
   Contact contact;
-  int64_t epoch = 0;  // Of the last frame sent.
 };
 
 Mesh::Mesh(EventLoop& loop, const Identity& self, Routes routes,
@@ -43,8 +41,8 @@ Mesh::Mesh(EventLoop& loop, const Identity& self, Routes routes,
 
 Mesh::~Mesh() = default;
 
-void Mesh::Start(Worker& owner) {
-  worker_ = &owner;
+void Mesh::Start(Node& owner) {
+  node_ = &owner;
   resolver_.Dial({{routes_.resolver}, kRegisterMethod}, credentials_);
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
     if (worker == self_.index) continue;
@@ -91,10 +89,10 @@ void Mesh::NoteSlowData() {
   if (loop_.now() < next_sample_) return;
   std::optional<TcpActivity> activity;
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
-    if (!worker_->peers().IsDataLate(worker)) continue;
+    if (!node_->peers().IsDataLate(worker)) continue;
     if (!activity) activity = TcpActivity::Sample();
     if (const auto silence = peers_[worker]->data.SilenceIn(*activity)) {
-      worker_->OnDataBytes(worker, *silence);
+      node_->OnDataBytes(worker, *silence);
     }
   }
   if (activity) {
@@ -104,7 +102,7 @@ void Mesh::NoteSlowData() {
 
 void Mesh::Tick() {
   NoteSlowData();
-  worker_->Tick(loop_.now());
+  node_->Tick(loop_.now());
   resolver_.Tick();
   for (const std::unique_ptr<Peer>& peer : peers_) {
     if (peer == nullptr) continue;
@@ -121,15 +119,15 @@ Link::Events Mesh::PeerEvents(int worker, bool control) {
                 if (peer.data.incarnation() != peer.control.incarnation()) {
                   return Lose(worker);
                 }
-                worker_->OnLinksUp(worker, peer.data.incarnation());
+                node_->OnLinksUp(worker, peer.data.incarnation());
               },
           .message =
               [this, worker, control](const collectives::Bytes& message) {
                 std::optional<collectives::Frame> frame = DecodeFrame(message);
                 if (!frame) return false;
-                worker_->OnFrame(worker,
-                                 peers_[worker]->link(control).incarnation(),
-                                 *std::move(frame), loop_.now());
+                node_->OnFrame(worker,
+                               peers_[worker]->link(control).incarnation(),
+                               *std::move(frame), loop_.now());
                 return true;
               },
           .down =
@@ -139,28 +137,23 @@ Link::Events Mesh::PeerEvents(int worker, bool control) {
 }
 
 Link::Events Mesh::ResolverEvents() {
-  return {
-      .up =
-          [this] {
-            resolver_.Send(EncodeContacts({routes_.contact}));
-            worker_->OnResolverUp();
-          },
-      .message =
-          [this](const collectives::Bytes& message) {
-            std::optional<Announcement> news =
-                DecodeAnnouncement(message, self_.spec);
-            if (!news) return OnContacts(message);
-            if (auto* join_status = std::get_if<cluster::JoinStatus>(&*news)) {
-              worker_->OnJoinStatus(std::move(*join_status), loop_.now());
-            } else {
-              worker_->OnView(std::get<0>(*std::move(news)), loop_.now());
-            }
-            return true;
-          },
-      .down =
-          [this](absl::string_view refusal) {
-            worker_->OnResolverDown(refusal);
-          }};
+  return {.up =
+              [this] {
+                resolver_.Send(EncodeContacts({routes_.contact}));
+                node_->OnResolverUp();
+              },
+          .message =
+              [this](const collectives::Bytes& message) {
+                const std::optional<cluster::Announcement> news =
+                    DecodeAnnouncement(message, self_.spec);
+                if (!news) return OnContacts(message);
+                node_->OnAnnouncement(*news, loop_.now());
+                return true;
+              },
+          .down =
+              [this](absl::string_view refusal) {
+                node_->OnResolverDown(refusal);
+              }};
 }
 
 absl::Status Mesh::Admit(const Hello& hello, Stream& stream) {
@@ -183,19 +176,15 @@ absl::Status Mesh::Admit(const Hello& hello, Stream& stream) {
 
 void Mesh::Lose(int worker) {
   ResetLinks(worker);
-  worker_->OnLinksDown(worker, loop_.now());
+  node_->OnLinksDown(worker, loop_.now());
 }
 
 void Mesh::Send(collectives::WorkerId worker, collectives::Frame frame) {
   Peer& peer = *peers_[ToInt(worker)];
-  if (std::exchange(peer.epoch, frame.epoch) != frame.epoch) {
-    peer.data.DropWaiting();
-    peer.control.DropWaiting();
-  }
   WireMessage message = EncodeFrame(frame);
   ++traffic_.frames;
   traffic_.tensor_bytes += message.data.size();
-  peer.link(frame.urgent()).Send(std::move(message));
+  peer.link(frame.urgent()).Send(std::move(message), frame.job);
 }
 
 void Mesh::Log(absl::string_view message) { LogInfo(message); }
@@ -203,6 +192,11 @@ void Mesh::Log(absl::string_view message) { LogInfo(message); }
 void Mesh::ResetLinks(int worker) {
   peers_[worker]->data.Reset();
   peers_[worker]->control.Reset();
+}
+
+void Mesh::DropWaiting(int worker, uint64_t job) {
+  peers_[worker]->data.DropWaiting(job);
+  peers_[worker]->control.DropWaiting(job);
 }
 
 void Mesh::SendReport(const cluster::Report& report) {

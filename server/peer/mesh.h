@@ -17,7 +17,7 @@
 #include "server/peer/link.h"
 #include "server/transport/stream.h"
 #include "server/worker/network.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 
 namespace muster::server {
 
@@ -40,7 +40,7 @@ class Mesh final : public Network {
 
   // Begins to dial, and from then on tells `owner` all that happens on the
   // links. It comes before any other call.
-  void Start(Worker& owner);
+  void Start(Node& owner);
   // Takes a stream of the Peer service.
   void Accept(Stream stream) { acceptor_.Add(std::move(stream)); }
   void Tick();
@@ -56,6 +56,7 @@ class Mesh final : public Network {
   void Send(collectives::WorkerId worker, collectives::Frame frame) override;
   void Log(absl::string_view message) override;
   void ResetLinks(int worker) override;
+  void DropWaiting(int worker, uint64_t job) override;
   void SendReport(const cluster::Report& report) override;
   void ResetResolverLink() override { resolver_.Reset(); }
 
@@ -71,7 +72,7 @@ class Mesh final : public Network {
   const Identity& self_;
   const Routes routes_;
   const cluster::Credentials& credentials_;
-  Worker* worker_ = nullptr;
+  Node* node_ = nullptr;
   std::vector<std::unique_ptr<Peer>> peers_;  // Null for this worker.
   Link resolver_;
   LinkAcceptor acceptor_;

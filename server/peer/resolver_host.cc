@@ -77,15 +77,9 @@ void ResolverHost::SendContacts(int worker) {
   if (!news.empty()) links_[worker].Send(EncodeContacts(news));
 }
 
-void ResolverHost::SendView(int worker,
-                            std::shared_ptr<const cluster::View> view) {
+void ResolverHost::Announce(int worker, cluster::Announcement news) {
   SendContacts(worker);
-  links_[worker].Send(EncodeView(*view));
-}
-
-void ResolverHost::SendJoinStatus(int worker,
-                                  const cluster::JoinStatus& join_status) {
-  links_[worker].Send(EncodeJoinStatus(join_status));
+  links_[worker].Send(EncodeAnnouncement(news));
 }
 
 }  // namespace muster::server

@@ -31,9 +31,7 @@ class ResolverHost final : private cluster::Resolver::Outbox {
   const cluster::Resolver& resolver() const { return resolver_; }
 
  private:
-  void SendView(int worker, std::shared_ptr<const cluster::View> view) override;
-  void SendJoinStatus(int worker,
-                      const cluster::JoinStatus& join_status) override;
+  void Announce(int worker, cluster::Announcement news) override;
   void Disconnect(int worker) override { links_[worker].Reset(); }
 
   Link::Events EventsOf(int worker);

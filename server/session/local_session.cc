@@ -17,10 +17,10 @@ constexpr size_t kMostPerTurn = 64;
 
 }  // namespace
 
-LocalSession::LocalSession(EventLoop& loop, Worker& worker,
-                           collectives::Gpus* gpus, proto::UniqueFd socket,
+LocalSession::LocalSession(EventLoop& loop, Node& node, collectives::Gpus* gpus,
+                           proto::UniqueFd socket,
                            std::shared_ptr<const proto::Mapping> channel)
-    : Session(loop, worker, gpus, std::make_shared<Staging>(channel),
+    : Session(loop, node, gpus, std::make_shared<Staging>(channel),
               &reinterpret_cast<proto::Channel*>(channel->data())->abandoned),
       socket_(std::move(socket)),
       mapping_(std::move(channel)),

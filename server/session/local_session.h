@@ -17,7 +17,7 @@ namespace muster::server {
 class LocalSession final : public Session {
  public:
   // `channel` maps all of proto::kChannelBytes.
-  LocalSession(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+  LocalSession(EventLoop& loop, Node& node, collectives::Gpus* gpus,
                proto::UniqueFd socket,
                std::shared_ptr<const proto::Mapping> channel);
 

@@ -8,9 +8,9 @@
 
 namespace muster::server {
 
-RemoteSession::RemoteSession(EventLoop& loop, Worker& worker,
+RemoteSession::RemoteSession(EventLoop& loop, Node& node,
                              collectives::Gpus* gpus, Stream stream)
-    : Session(loop, worker, gpus, /*staging=*/nullptr),
+    : Session(loop, node, gpus, /*staging=*/nullptr),
       stream_(std::move(stream)) {
   stream_.SetHandler(*this);
 }

@@ -11,7 +11,7 @@ namespace muster::server {
 
 class RemoteSession final : public Session, private Stream::Handler {
  public:
-  RemoteSession(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+  RemoteSession(EventLoop& loop, Node& node, collectives::Gpus* gpus,
                 Stream stream);
 
   void Tick() override;

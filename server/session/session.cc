@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -31,6 +32,22 @@ absl::StatusOr<absl::Duration> DecodeTimeout(double seconds) {
   return seconds == 0 ? collectives::kDefaultTimeout : absl::Seconds(seconds);
 }
 
+AttachRequest RequestOf(const v1::Attach& attach, absl::Duration timeout) {
+  const v1::Attach::Launch& launch = attach.launch();
+  return {.device = attach.device(),
+          .host = attach.host(),
+          .pid = attach.pid(),
+          .timeout = timeout,
+          .label = attach.label(),
+          .job = attach.job(),
+          .name = attach.name(),
+          .terms = {attach.size(), attach.min_size(),
+                    attach.has_rank() ? std::optional(attach.rank())
+                                      : std::nullopt},
+          .launch = {launch.id(), launch.size(), launch.rank(),
+                     launch.on_one_host(), launch.one_replica_each()}};
+}
+
 // Whether the call has an input, and that has no bytes.
 bool IsEmpty(const collectives::Descriptor& descriptor) {
   return !descriptor.shape_only && Validate(descriptor).ok() &&
@@ -39,11 +56,11 @@ bool IsEmpty(const collectives::Descriptor& descriptor) {
 
 }  // namespace
 
-Session::Session(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+Session::Session(EventLoop& loop, Node& node, collectives::Gpus* gpus,
                  std::shared_ptr<Staging> staging,
                  const std::atomic<uint32_t>* abandoned)
     : loop_(loop),
-      worker_(worker),
+      node_(node),
       gpus_(gpus),
       transfer_(loop, *this, std::move(staging)),
       abandoned_(abandoned),
@@ -93,7 +110,7 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
           call != calls_.end()) {
         request.cancel().overdue()
             ? call->second->SetOverdue()
-            : worker_.Cancel(*device_, *call->second, loop_.now());
+            : job().Cancel(*device_, *call->second, loop_.now());
       }
       break;
     case v1::Request::kAbort:
@@ -115,7 +132,7 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
       return Open(request.open_group());
     case v1::Request::kCloseGroup:
       watchers_.erase(request.close_group().group());
-      worker_.Close(
+      job().Close(
           *device_, request.close_group().group(),
           request.close_group().failed() ? "failed" : collectives::kLeft,
           loop_.now());
@@ -123,7 +140,7 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
     case v1::Request::kCountJoiners: {
       v1::Reply reply;
       reply.mutable_joiners()->set_count(
-          worker_.membership().join_status().joiners);
+          job().membership().join_status().joiners);
       transfer_.Send(reply);
       break;
     }
@@ -157,18 +174,17 @@ absl::Status Session::Attach(const v1::Attach& attach) {
                           DecodeTimeout(attach.timeout_seconds()));
   if (attach.pulses()) SendPulse();
   answers_stack_queries_ = attach.stacks();
-  const absl::StatusOr<int> device = worker_.Attach(
-      {attach.device(), attach.host(), attach.pid(), timeout, attach.label()},
-      *this, loop_.now());
+  const auto [device, transient] =
+      node_.Attach(RequestOf(attach, timeout), *this, loop_.now());
   if (device.ok()) {
     device_ = *device;
     state_ = State::kAttaching;
-    const std::optional<int> gpu = worker_.self().devices.GpuAt(*device);
+    const std::optional<int> gpu = node_.self().devices.GpuAt(*device);
     if (gpu && abandoned_ != nullptr)
       gpu_ = std::make_unique<GpuShares>(gpus_->at(*gpu), local_pid(),
                                          transfer_, *abandoned_);
   } else {
-    OnJoined(device.status());
+    Refuse(device.status(), transient);
     End(device.status(), "left");
   }
   return absl::OkStatus();
@@ -207,7 +223,7 @@ absl::Status Session::Submit(const v1::Call& call, Bytes data) {
     buffers->LeaveOutputsUnlisted();
   if (call.asynchronous()) buffers->SetAsynchronous();
   submission.buffers = buffers;
-  worker_.Submit(*device_, std::move(submission), loop_.now());
+  job().Submit(*device_, std::move(submission), loop_.now());
   return absl::OkStatus();
 }
 
@@ -268,7 +284,8 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
                                        : absl::InvalidArgumentError(
                                              "the timeout must be positive"),
                .label = open.label(),
-               .site = collectives::Site(open.site())},
+               .site = collectives::Site(open.site()),
+               .keeps_order = open.keep_order()},
       .timeout = timeout.value_or(collectives::kDefaultTimeout)};
   if (open.has_group_key()) {
     request.spec.parent = 0;
@@ -285,14 +302,14 @@ absl::Status Session::Open(const v1::OpenGroup& open) {
     opened.set_inline_bytes(opening.inline_bytes);
     transfer_.Send(reply);
   };
-  worker_.Open(*device_, std::move(request), loop_.now());
+  job().Open(*device_, std::move(request), loop_.now());
   return absl::OkStatus();
 }
 
 void Session::Abort(const v1::Abort& abort) {
   if (!abort.leaves())
-    return worker_.Abort(*device_, abort.group(), abort.reason(), loop_.now());
-  if (const auto member = worker_.FindMember(*device_, abort.group()))
+    return job().Abort(*device_, abort.group(), abort.reason(), loop_.now());
+  if (const auto member = job().FindMember(*device_, abort.group()))
     member->group.AnnounceLeaving(member->rank, loop_.now());
 }
 
@@ -302,7 +319,7 @@ void Session::OnProgress(const v1::Progress& progress) {
   if (call == calls_.end()) return;
   call->second->Advance(progress.finished() ? kFinished : kLaunched);
   if (!progress.finished()) return;
-  if (const auto member = worker_.FindMember(*device_, progress.group()))
+  if (const auto member = job().FindMember(*device_, progress.group()))
     member->group.OnFinished(member->rank, *call->second, loop_.now());
 }
 
@@ -310,7 +327,7 @@ void Session::Watch(const v1::Watch& watch) {
   const auto watcher = std::make_shared<ClientWatcher>(
       watch.id(), transfer_,
       [this] { return next_pulse_ && silence_ > kFrozenAfter; });
-  const auto member = worker_.FindMember(*device_, watch.group());
+  const auto member = job().FindMember(*device_, watch.group());
   if (!member) {
     return watcher->OnBroken(
         absl::UnavailableError("The group has ended for this replica."),
@@ -326,7 +343,7 @@ void Session::OnHeard(const v1::Heard& heard) {
   const auto watcher =
       found == watchers_.end() ? nullptr : found->second.lock();
   if (watcher == nullptr || watcher->id() != heard.watch()) return;
-  if (const auto member = worker_.FindMember(*device_, heard.group()))
+  if (const auto member = job().FindMember(*device_, heard.group()))
     member->group.OnHeard(member->rank);
 }
 
@@ -344,7 +361,7 @@ void Session::OnStackAnswer(const v1::StackAnswer& answer) {
     if (const auto call = calls_.find(id); call != calls_.end())
       call->second->SetAwaited(true);
   }
-  worker_.OnStack(*device_, Decode(answer.stack()), loop_.now());
+  node_.OnStack(*device_, Decode(answer.stack()), loop_.now());
 }
 
 absl::Status Session::Locate(const v1::Place& place,
@@ -367,13 +384,20 @@ absl::Status Session::Reform(const v1::Reform& reform) {
   if (reform.min_size() < 0) {
     return absl::InvalidArgumentError("A Reform came with a negative size.");
   }
+  ReformRequest request = {reform.min_size(), timeout};
+  const auto& view = job().membership().view();
+  for (const int rank :
+       std::set<int>(reform.exclude().begin(), reform.exclude().end())) {
+    if (rank >= 0 && rank < std::ssize(view->members))
+      request.excluded.push_back(rank);
+  }
   if (state_ == State::kReforming)
     OnJoined(absl::CancelledError("A later Reform took its place."));
   state_ = State::kReforming;
   if (reform.repeats()) {
-    worker_.RepeatReform(*device_, reform.min_size(), timeout, loop_.now());
+    job().RepeatReform(*device_, request, loop_.now());
   } else {
-    worker_.Reform(*device_, reform.min_size(), timeout, loop_.now());
+    job().Reform(*device_, request, loop_.now());
   }
   return absl::OkStatus();
 }
@@ -395,30 +419,36 @@ void Session::Share(uint64_t id, proto::UniqueFd fd) {
   transfer_.Send(reply);
 }
 
+void Session::Refuse(const absl::Status& error, bool transient) {
+  state_ = state_ == State::kReforming ? State::kJoined : State::kRefused;
+  if (state_ == State::kRefused) end_status_ = error;
+  v1::Reply reply;
+  Encode(error, *reply.mutable_joined()->mutable_error());
+  reply.mutable_joined()->set_transient(transient);
+  transfer_.Send(reply);
+}
+
 void Session::OnJoined(const absl::StatusOr<JoinResult>& result) {
-  state_ = result.ok() || state_ == State::kReforming ? State::kJoined
-                                                      : State::kRefused;
+  if (!result.ok()) return Refuse(result.status(), /*transient=*/false);
+  state_ = State::kJoined;
   v1::Reply reply;
   v1::Joined& joined = *reply.mutable_joined();
-  if (!result.ok()) {
-    Encode(result.status(), *joined.mutable_error());
-    if (state_ == State::kRefused) end_status_ = result.status();
-    return transfer_.Send(reply);
-  }
   const cluster::View& view = *result->view;
   joined.set_rank(result->rank);
   joined.set_size(static_cast<int>(view.members.size()));
   joined.set_epoch(view.epoch);
   joined.set_group_key(view.group_key);
-  const std::optional<int> gpu = worker_.self().devices.GpuAt(*device_);
+  const std::optional<int> gpu = node_.self().devices.GpuAt(*device_);
   joined.set_device(
-      cluster::FullDeviceName(worker_.self().task(), *device_, gpu));
+      cluster::FullDeviceName(node_.self().task(), *device_, gpu));
   if (gpu) joined.set_gpu_bus_id(gpus_->at(*gpu).bus_id);
   joined.set_committed(view.committed);
-  joined.set_task(worker_.self().task().ToString());
+  joined.set_task(node_.self().task().ToString());
   joined.set_inline_bytes(result->inline_bytes);
+  joined.set_job(view.job);
   for (int rank = 0; rank < joined.size(); ++rank) {
-    if (view.members[rank].worker == worker_.self().index) {
+    joined.add_members(NameOf(view.members[rank], node_.self().spec));
+    if (view.members[rank].worker == node_.self().index) {
       joined.add_local_ranks(rank);
     }
   }
@@ -437,7 +467,7 @@ bool Session::Poll() {
   bool progressed = false;
   if (gpu_ != nullptr) {
     for (const auto& [group, error] : gpu_->TakeFaults())
-      worker_.Abort(*device_, group, error.message(), loop_.now());
+      job().Abort(*device_, group, error.message(), loop_.now());
   }
   while ((state_ == State::kJoined || state_ == State::kReforming) &&
          !held_.empty()) {
@@ -473,20 +503,20 @@ void Session::Tick() {
   // A client that asked for pulses gives up a daemon that is silent for this
   // long. One that is still there was stopped with it, as by Ctrl-Z.
   const absl::Duration gap = loop_.now() - std::exchange(ticked_, loop_.now());
-  if (gap > worker_.self().spec.heartbeat_timeout && next_pulse_ && device_ &&
+  if (gap > node_.self().spec.heartbeat_timeout && next_pulse_ && device_ &&
       !ended()) {
-    worker_.ExtendTimeouts(*device_, gap);
+    job().ExtendTimeouts(*device_, gap);
   }
   silence_ += kTick;
   if (!ended() && next_pulse_ && loop_.now() >= *next_pulse_) SendPulse();
 }
 
 bool Session::IsSilent() const {
-  return next_pulse_ && silence_ > worker_.self().spec.heartbeat_timeout;
+  return next_pulse_ && silence_ > node_.self().spec.heartbeat_timeout;
 }
 
 void Session::SendPulse() {
-  const cluster::ClusterSpec& spec = worker_.self().spec;
+  const cluster::ClusterSpec& spec = node_.self().spec;
   const absl::Duration interval = cluster::HeartbeatInterval(spec);
   next_pulse_ =
       loop_.now() +
@@ -511,7 +541,7 @@ absl::Status Session::MalformedRequest() {
 void Session::End(const absl::Status& status, absl::string_view how) {
   if (ended()) return;
   state_ = State::kEnding;
-  if (device_) worker_.Detach(*device_, how, loop_.now());
+  if (device_) node_.Detach(*device_, how, loop_.now());
   end_status_ = status;
   HangUpOnceSettled();
 }

@@ -27,7 +27,7 @@
 #include "server/session/host_buffers.h"
 #include "server/session/segment_transfer.h"
 #include "server/session/shared_buffer.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 
 namespace muster::server {
 
@@ -68,7 +68,7 @@ class Session : protected ReplyWriter, private Listener {
  protected:
   // `gpus` is null on a worker without any. The last two are from the channel
   // that it shares with a local client, or null.
-  Session(EventLoop& loop, Worker& worker, collectives::Gpus* gpus,
+  Session(EventLoop& loop, Node& node, collectives::Gpus* gpus,
           std::shared_ptr<Staging> staging,
           const std::atomic<uint32_t>* abandoned = nullptr);
 
@@ -108,6 +108,10 @@ class Session : protected ReplyWriter, private Listener {
   void OnWaiting(absl::string_view message) override;
   bool AskForStack() override;
 
+  // It needs a device.
+  Job& job() { return node_.JobOf(*device_); }
+  // Answers an Attach or a Reform.
+  void Refuse(const absl::Status& error, bool transient);
   absl::Status Dispatch(const v1::Request& request, collectives::Bytes data);
   absl::Status Attach(const v1::Attach& attach);
   absl::Status Submit(const v1::Call& call, collectives::Bytes data);
@@ -132,7 +136,7 @@ class Session : protected ReplyWriter, private Listener {
       const v1::Call& call, const collectives::Submission& submission);
 
   EventLoop& loop_;
-  Worker& worker_;
+  Node& node_;
   collectives::Gpus* const gpus_;
   SegmentTransfer transfer_;
   const std::atomic<uint32_t>* const abandoned_;

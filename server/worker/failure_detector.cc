@@ -6,13 +6,6 @@
 #include "collectives/base/text.h"
 
 namespace muster::server {
-namespace {
-
-// A member whose links closed before the view came has most likely died, which
-// is owed to its peers within a second. This leaves it time to connect again.
-constexpr absl::Duration kReconnectGrace = absl::Milliseconds(800);
-
-}  // namespace
 
 FailureDetector::FailureDetector(const Identity& self,
                                  const cluster::StallClock& clock)
@@ -27,22 +20,15 @@ void FailureDetector::OnLinksUp(int worker, uint64_t incarnation) {
 
 void FailureDetector::OnLinksDown(int worker) {
   peers_[worker].connected = false;
-  peers_[worker].awaited = false;
   peers_[worker].stalled = false;
 }
 
-void FailureDetector::OnFrame(int worker, uint64_t group_key, bool control) {
+void FailureDetector::OnFrame(int worker, bool control) {
   Peer& peer = peers_[worker];
   peer.link(control) = {.heard = clock_.awake()};
   if (LinkState& other = peer.link(!control);
       !other.left_behind && IsLongSilent(other)) {
     other.left_behind = clock_.awake();
-  }
-  // Once it is not awaited, only silence on both links gives it away. A worker
-  // that has restarted knows the view too, but is not the one in it.
-  if (group_key == group_key_ && peer.connected &&
-      peer.incarnation == peer.in_view) {
-    peer.awaited = false;
   }
 }
 
@@ -54,7 +40,7 @@ void FailureDetector::OnDataBytes(int worker, absl::Duration ago) {
 
 void FailureDetector::OnStall(int worker, bool control) {
   peers_[worker].stalled = true;
-  peers_[worker].last_stall = Stall{control, clock_.awake(), group_key_};
+  peers_[worker].last_stall = Stall{control, clock_.awake(), epochs_};
 }
 
 bool FailureDetector::IsDataLate(int worker) const {
@@ -99,50 +85,21 @@ std::vector<int> FailureDetector::TakeStalls() {
   return stalls;
 }
 
-void FailureDetector::OnView(const cluster::View& view) {
-  group_key_ = view.group_key;
-  view_since_ = clock_.awake();
-  for (Peer& peer : peers_) {
-    peer.in_view.reset();
-    peer.awaited = false;
-  }
-  for (const cluster::Member& member : view.members) {
-    peers_[member.worker].in_view = member.worker_incarnation;
-    peers_[member.worker].awaited = member.worker != self_.index;
-  }
-}
-
 std::vector<FailureDetector::Loss> FailureDetector::TakeLosses() {
   const absl::Duration timeout = self_.spec.heartbeat_timeout;
-  const absl::Duration waited = clock_.awake() - view_since_;
   std::vector<Loss> losses;
   for (int worker = 0; worker < static_cast<int>(peers_.size()); ++worker) {
     Peer& peer = peers_[worker];
-    std::string why;
     const absl::Duration heard = std::max(peer.data.heard, peer.control.heard);
     if (peer.connected &&
         (peer.stalled ? AgeOf(*peer.last_stall) > 2 * interval()
                       : clock_.awake() - heard > timeout)) {
-      why = absl::StrCat("has been silent for ",
-                         collectives::FormatSeconds(timeout),
-                         "; it is frozen or cut off");
       peer.connected = false;
-    } else if (!peer.awaited) {
-      continue;
-    } else if (peer.connected && peer.incarnation > peer.in_view) {
-      why = "has restarted";
-    } else if (peer.connected && waited > timeout) {
-      why = "has not heard of this epoch from the resolver";
-    } else if (!peer.connected &&
-               (waited > timeout || (peer.incarnation == peer.in_view &&
-                                     waited > kReconnectGrace))) {
-      why = absl::StrCat("at ", self_.spec.workers[worker].address.ToString(),
-                         " has no connection with ", self_.task().ToString());
-    } else {
-      continue;
+      losses.push_back(
+          {worker, absl::StrCat("has been silent for ",
+                                collectives::FormatSeconds(timeout),
+                                "; it is frozen or cut off")});
     }
-    peer.awaited = false;
-    losses.push_back({worker, std::move(why)});
   }
   return losses;
 }

@@ -1,5 +1,5 @@
 // Decides when another worker counts as lost, or one of the links to it as
-// stalled, from what is and is not heard on them. A state machine; a Worker
+// stalled, from what is and is not heard on them. A state machine; a Node
 // owns it.
 
 #pragma once
@@ -27,8 +27,8 @@ class FailureDetector {
   // shown that the worker is alive.
   struct Stall {
     bool control = false;
-    absl::Duration found;    // On the stall clock.
-    uint64_t group_key = 0;  // Of the view at that time.
+    absl::Duration found;  // On the stall clock.
+    int64_t epochs = 0;    // That had begun by then.
   };
 
   // Both must outlive it.
@@ -36,13 +36,13 @@ class FailureDetector {
 
   void OnLinksUp(int worker, uint64_t incarnation);
   void OnLinksDown(int worker);
-  void OnFrame(int worker, uint64_t group_key, bool control);
+  void OnFrame(int worker, bool control);
   // Part of a frame arrived on the data link that long ago.
   void OnDataBytes(int worker, absl::Duration ago);
   // The worker has found the stall itself.
   void OnStall(int worker, bool control);
-  // Each worker of the view must soon show that it has the view too.
-  void OnView(const cluster::View& view);
+  // Of any job.
+  void OnEpoch() { ++epochs_; }
 
   // The workers with a link that has just stalled. Each is to be told of that
   // on the other link, and close both. One that does not becomes a Loss.
@@ -64,13 +64,10 @@ class FailureDetector {
   }
   // The last stall, as a clause that both workers word alike.
   std::string DescribeStall(int worker) const;
-  uint64_t group_key() const { return group_key_; }
-  // Whether the worker has yet to show that it has the view.
-  bool awaited(int worker) const { return peers_[worker].awaited; }
-  // Whether frames of this incarnation of the worker belong in the view.
-  bool IsInView(int worker, uint64_t incarnation) const {
-    return peers_[worker].in_view == incarnation;
-  }
+  // Whether no epoch has begun since.
+  bool IsRecent(const Stall& stall) const { return stall.epochs == epochs_; }
+  // Of the latest links.
+  uint64_t incarnation(int worker) const { return peers_[worker].incarnation; }
 
  private:
   // Times are on the stall clock.
@@ -88,8 +85,6 @@ class FailureDetector {
     LinkState control;
     bool stalled = false;
     std::optional<Stall> last_stall;
-    std::optional<uint64_t> in_view;  // Its incarnation there.
-    bool awaited = false;
   };
 
   absl::Duration interval() const {
@@ -101,8 +96,7 @@ class FailureDetector {
   const Identity& self_;
   const cluster::StallClock& clock_;
   std::vector<Peer> peers_;
-  uint64_t group_key_ = 0;
-  absl::Duration view_since_;
+  int64_t epochs_ = 0;
 };
 
 }  // namespace muster::server

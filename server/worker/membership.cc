@@ -4,9 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "cluster/spec/device.h"
 #include "collectives/base/errors.h"
-#include "collectives/base/status_macros.h"
 #include "collectives/base/text.h"
 
 namespace muster::server {
@@ -26,106 +24,62 @@ bool IsWorse(const cluster::JoinStatus& later,
          std::includes(more.begin(), more.end(), fewer.begin(), fewer.end());
 }
 
-std::optional<cluster::GpuInfo> DescribeGpu(const Identity& self, int device) {
-  const std::optional<int> index = self.devices.GpuAt(device);
-  return index ? std::optional(self.gpus.at(*index)) : std::nullopt;
-}
-
 }  // namespace
 
-Membership::Membership(const Identity& self, const cluster::StallClock& clock,
-                       Network& network)
-    : self_(self),
-      clock_(clock),
-      network_(network),
-      replicas_(self.devices.size()) {}
-
-absl::StatusOr<int> Membership::Attach(const AttachRequest& request,
-                                       Listener& listener, absl::Time now) {
-  constexpr size_t kMostHostBytes = 255;
-  MUSTER_ASSIGN_OR_RETURN(const int device, ChooseDevice(request.device));
-  Replica& replica = replicas_[device].emplace();
-  replica.state.member = {
-      .worker = self_.index,
-      .worker_incarnation = self_.incarnation,
-      .device = device,
-      .incarnation = ++incarnations_,
-      .host = collectives::Printable(request.host, kMostHostBytes),
-      .pid = request.pid,
-      .gpu = DescribeGpu(self_, device)};
-  replica.listener = &listener;
-  replica.label =
-      collectives::Printable(request.label, collectives::kMaxNameBytes);
-  replica.rank =
-      absl::FailedPreconditionError("The replica has not joined yet.");
+void Membership::Add(int device, absl::Time now) {
+  devices_.insert(device);
+  Replica& replica = *table_[device];
   // It joins an epoch of any size, but only members can start one without all.
-  Ask(replica, 1, request.timeout, now);
-  return device;
+  Ask(replica,
+      {std::max(replica.state.terms.min_size, 1), replica.request.timeout},
+      now);
 }
 
-absl::StatusOr<int> Membership::ChooseDevice(const std::string& wanted) const {
-  if (wanted.empty()) {
-    const auto free =
-        std::find(replicas_.begin(), replicas_.end(), std::nullopt);
-    if (free != replicas_.end())
-      return static_cast<int>(free - replicas_.begin());
-    return absl::AlreadyExistsError(absl::StrCat(
-        "Every device of ", self_.task().ToString(),
-        " has a replica already; it has ", self_.devices.size(), "."));
-  }
-  absl::StatusOr<int> device =
-      cluster::ParseDevice(wanted, self_.task(), self_.devices);
-  if (device.ok() && replicas_[*device]) {
-    return absl::AlreadyExistsError(absl::StrCat(
-        "The device has a replica already: ",
-        cluster::Describe(replicas_[*device]->state.member, self_.spec), "."));
-  }
-  return device;
-}
-
-void Membership::Detach(int device) {
-  replicas_[device].reset();
-  SendReport();
-}
-
-void Membership::Reform(int device, int min_size, absl::Duration timeout,
+void Membership::Reform(int device, const ReformRequest& request,
                         int64_t committed, absl::Time now) {
-  NoteCommitted(*replicas_[device], committed);
-  Ask(*replicas_[device], min_size, timeout, now);
+  NoteCommitted(*table_[device], committed);
+  Ask(*table_[device], request, now);
+  resolver_.Report();
 }
 
-void Membership::Ask(Replica& replica, int min_size, absl::Duration timeout,
+void Membership::Ask(Replica& replica, const ReformRequest& request,
                      absl::Time now) {
   ++replica.state.member.ticket;
   replica.state.waiting = true;
   replica.repeats = false;
-  replica.state.min_size = min_size;
+  replica.state.min_size = request.min_size;
+  replica.state.excluded = request.excluded;
   replica.asked = now;
-  replica.timeout = timeout;
+  replica.timeout = request.timeout;
   replica.warning = collectives::WarningTimer(now);
-  SendReport();
 }
 
-void Membership::Repeat(int device, int min_size, absl::Duration timeout,
+void Membership::Repeat(int device, const ReformRequest& request,
                         absl::Time now) {
-  Replica& replica = *replicas_[device];
+  Replica& replica = *table_[device];
   replica.repeats = true;
-  replica.state.min_size = min_size;
+  replica.state.min_size = request.min_size;
   replica.asked = now;
-  replica.timeout = timeout;
-  SendReport();
+  replica.timeout = request.timeout;
+  resolver_.Report();
 }
 
 void Membership::Confirm(int device, int64_t inline_bytes) {
-  Replica& replica = *replicas_[device];
+  Replica& replica = *table_[device];
   replica.repeats = false;
   replica.listener->OnJoined(JoinResult{*replica.rank, view_, inline_bytes});
 }
 
+void Membership::Reject(int device, const absl::Status& error) {
+  Replica& replica = *table_[device];
+  replica.state.waiting = replica.repeats = replica.contested = false;
+  replica.listener->OnJoined(error);
+}
+
 void Membership::SetJoinRequests(
     int device, std::vector<cluster::JoinRequest> join_requests) {
-  replicas_[device]->state.join_requests = std::move(join_requests);
-  SendReport();
+  table_[device]->state.join_requests = std::move(join_requests);
+  resolver_.Report();
 }
 
 void Membership::NoteCommitted(Replica& replica, int64_t committed) const {
@@ -133,10 +87,11 @@ void Membership::NoteCommitted(Replica& replica, int64_t committed) const {
 }
 
 void Membership::Dismiss(const absl::Status& error, int64_t committed) {
-  for (std::optional<Replica>& replica : replicas_) {
-    if (!replica || !replica->rank.ok()) continue;
-    NoteCommitted(*replica, committed);
-    replica->rank = error;
+  for (const int device : devices_) {
+    Replica& replica = *table_[device];
+    if (!replica.rank.ok()) continue;
+    NoteCommitted(replica, committed);
+    replica.rank = error;
   }
 }
 
@@ -148,15 +103,14 @@ std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
     const cluster::Member& member = view_->members[rank];
     if (member.worker != self_.index) continue;
     Replica* replica =
-        member.device < self_.devices.size() && replicas_[member.device]
-            ? &*replicas_[member.device]
-            : nullptr;
+        devices_.contains(member.device) ? &*table_[member.device] : nullptr;
     if (replica == nullptr || !replica->state.waiting ||
         replica->state.member != member) {
       vacant.push_back(rank);
       continue;
     }
-    replica->state.waiting = false;
+    replica->state.waiting = replica->contested = false;
+    replica->state.excluded.clear();
     replica->state.epoch = view_->epoch;
     replica->state.committed = view_->committed;
     replica->rank = rank;
@@ -165,20 +119,8 @@ std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
   // The resolver's next join status is on its way; this one counted those
   // admitted.
   join_status_.joiners = 0;
-  SendReport();
+  resolver_.Report();
   return vacant;
-}
-
-void Membership::OnResolverUp() {
-  resolver_connected_ = true;
-  refusal_.clear();
-  resolver_heard_ = clock_.awake();
-  SendReport(/*with_view=*/true);
-}
-
-void Membership::OnResolverDown(absl::string_view refusal) {
-  resolver_connected_ = false;
-  refusal_ = std::string(refusal);
 }
 
 void Membership::OnJoinStatus(cluster::JoinStatus join_status, absl::Time now) {
@@ -188,75 +130,47 @@ void Membership::OnJoinStatus(cluster::JoinStatus join_status, absl::Time now) {
   }
   join_status_ = std::move(join_status);
   join_status_time_ = now;
-  resolver_heard_ = clock_.awake();
 }
 
 void Membership::Tick(absl::Time now) {
-  if (resolver_connected_ &&
-      clock_.awake() - resolver_heard_ > self_.spec.heartbeat_timeout) {
-    resolver_connected_ = false;
-    network_.ResetResolverLink();
-  }
-  bool must_report =
-      clock_.awake() - reported_ >= cluster::HeartbeatInterval(self_.spec);
-  for (std::optional<Replica>& replica : replicas_) {
-    if (!replica || !replica->state.waiting) continue;
-    const absl::string_view call =
-        replica->state.epoch == 0 ? "connect" : "reform";
-    if (now - replica->asked >= replica->timeout) {
-      replica->state.waiting = false;
-      must_report = true;
-      replica->listener->OnJoined(
-          ExplainWait(*replica,
-                      absl::StrCat("Timeout in ", call, " after ",
-                                   FormatSeconds(replica->timeout), "."),
-                      now));
-      replica->repeats = false;
-    } else if (replica->warning.IsDue(now)) {
+  for (const int device : devices_) {
+    Replica& replica = *table_[device];
+    if (!replica.state.waiting) continue;
+    const absl::string_view call = replica.has_joined() ? "reform" : "connect";
+    if (now - replica.asked >= replica.timeout) {
+      Reject(device,
+             ExplainWait(replica,
+                         absl::StrCat("Timeout in ", call, " after ",
+                                      FormatSeconds(replica.timeout), "."),
+                         now));
+      resolver_.Report();
+    } else if (replica.warning.IsDue(now)) {
       const absl::Status warning =
-          ExplainWait(*replica,
+          ExplainWait(replica,
                       absl::StrCat(call, " has waited ",
-                                   FormatSeconds(now - replica->asked), ":"),
+                                   FormatSeconds(now - replica.asked), ":"),
                       now);
       network_.Log(warning.message());
-      replica->listener->OnWaiting(warning.message());
+      replica.listener->OnWaiting(warning.message());
     }
   }
-  if (must_report) SendReport();
 }
 
 void Membership::ExtendTimeout(int device, absl::Duration by) {
-  replicas_[device]->timeout += by;
-  replicas_[device]->warning.Postpone(by);
-}
-
-void Membership::SendReport(bool with_view) {
-  reported_ = clock_.awake();
-  if (!resolver_connected_) return;
-  cluster::Report report{.devices = self_.devices,
-                         .view = with_view ? view_ : nullptr};
-  for (const std::optional<Replica>& replica : replicas_) {
-    if (replica) report.replicas.push_back(replica->state);
-  }
-  network_.SendReport(report);
+  table_[device]->timeout += by;
+  table_[device]->warning.Postpone(by);
 }
 
 absl::Status Membership::ExplainWait(const Replica& replica,
                                      absl::string_view headline,
                                      absl::Time now) const {
-  const cluster::ClusterSpec& spec = self_.spec;
   // The resolver answers every new request at once, and then at every
   // heartbeat.
-  if (!resolver_connected_ ||
+  if (!resolver_.connected() ||
       (join_status_time_ < replica.asked && !replica.repeats) ||
-      now - join_status_time_ > 3 * cluster::HeartbeatInterval(spec)) {
-    return absl::DeadlineExceededError(absl::StrCat(
-        headline, "\n  the resolver (",
-        spec.resolver ? spec.resolver->ToString()
-                      : absl::StrCat("in ", spec.workers[0].task.ToString(),
-                                     ", ", spec.workers[0].address.ToString()),
-        refusal_.empty() ? ") does not answer" : ") refuses this worker: ",
-        refusal_));
+      now - join_status_time_ > 3 * cluster::HeartbeatInterval(self_.spec)) {
+    return absl::DeadlineExceededError(
+        absl::StrCat(headline, "\n  ", resolver_.DescribeSilence()));
   }
   const bool just_worsened = worsened_ > replica.asked &&
                              now - worsened_ < kMoment &&

@@ -28,6 +28,8 @@ struct Identity {
   std::map<int, cluster::GpuInfo> gpus;
   // Null unless it has both GPUs and NCCL.
   collectives::EngineFactory make_nccl_engine;
+  // Whether it was started for one launch, which then needs no name.
+  bool serves_one_launch = false;
 };
 
 // What a worker has sent to the others.
@@ -42,6 +44,8 @@ class Network : public collectives::Outbox {
  public:
   // Closes both links to the worker, and drops the frames that wait for them.
   virtual void ResetLinks(int worker) = 0;
+  // Drops those of one job alone. `job` is as in Frame.
+  virtual void DropWaiting(int worker, uint64_t job) = 0;
 
   // Only while the resolver is connected.
   virtual void SendReport(const cluster::Report& report) = 0;

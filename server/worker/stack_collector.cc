@@ -14,7 +14,7 @@ constexpr absl::Duration kFresh = absl::Milliseconds(20);
 
 void StackCollector::AskDevice(int device, absl::Time now) {
   Entry& entry = entries_[device];
-  const auto& replica = membership_.replicas()[device];
+  const auto& replica = devices_[device];
   if (!replica || now - entry.asked <= kFresh) return;
   entry.asked = now;
   if (!replica->listener->AskForStack()) OnAnswer(device, {}, now);
@@ -24,8 +24,7 @@ std::optional<Stack> StackCollector::FindDevice(int device, absl::Time asked,
                                                 absl::Time now) const {
   const Entry& entry = entries_[device];
   if (entry.answered >= asked - kFresh) return entry.stack;
-  if (!membership_.replicas()[device] || entry.asked < asked - kFresh)
-    return Stack();
+  if (!devices_[device] || entry.asked < asked - kFresh) return Stack();
   if (now - asked < collectives::kStackPatience) return std::nullopt;
   return Stack{entry.heard >= asked - kFresh ? Stack::State::kHoldsGil
                                              : Stack::State::kStopped};

@@ -1,5 +1,5 @@
 // Asks a worker's replicas where their programs are, and keeps the answers.
-// Many who want to know at once share one question. A state machine; a Worker
+// Many who want to know at once share one question. A state machine; a Node
 // owns it.
 
 #pragma once
@@ -10,17 +10,17 @@
 #include "absl/time/time.h"
 #include "collectives/base/stack.h"
 #include "collectives/group/stack_source.h"
-#include "server/worker/membership.h"
+#include "server/worker/device_table.h"
 
 namespace muster::server {
 
-class StackCollector final : public collectives::StackSource {
+class StackCollector {
  public:
   using Stack = collectives::Stack;
 
-  // `membership` must outlive it.
-  explicit StackCollector(const Membership& membership)
-      : membership_(membership), entries_(membership.replicas().size()) {}
+  // `devices` must outlive it.
+  explicit StackCollector(const DeviceTable& devices)
+      : devices_(devices), entries_(devices.size()) {}
 
   // These two are as those of StackSource. A free device has no frames.
   void AskDevice(int device, absl::Time now);
@@ -34,14 +34,6 @@ class StackCollector final : public collectives::StackSource {
   // The device has a new replica.
   void Forget(int device) { entries_[device] = {}; }
 
-  void Ask(collectives::WorldRank rank, absl::Time now) override {
-    AskDevice(DeviceOf(rank), now);
-  }
-  std::optional<Stack> Find(collectives::WorldRank rank, absl::Time asked,
-                            absl::Time now) const override {
-    return FindDevice(DeviceOf(rank), asked, now);
-  }
-
  private:
   struct Entry {
     absl::Time asked = absl::InfinitePast();
@@ -51,11 +43,7 @@ class StackCollector final : public collectives::StackSource {
     Stack stack;
   };
 
-  int DeviceOf(collectives::WorldRank rank) const {
-    return membership_.view()->members[ToInt(rank)].device;
-  }
-
-  const Membership& membership_;
+  const DeviceTable& devices_;
   std::vector<Entry> entries_;  // By device.
 };
 

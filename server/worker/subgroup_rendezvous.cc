@@ -69,7 +69,7 @@ void SubgroupRendezvous::Ask(int device, collectives::WorldRank rank,
                            " cannot be assembled from ", size, " replicas."),
               {ToInt(rank)}));
   }
-  if (membership_.replicas()[device]->state.join_requests.size() >=
+  if (membership_.replica(device).state.join_requests.size() >=
       cluster::kMaxJoinRequests) {
     return request.buffers->Fail(
         Fault(Code::kResourceExhausted,

@@ -1,7 +1,7 @@
 // Where a worker's replicas ask for subgroups. One that gives a key and a size
 // waits here until the resolver has found the members. One that names its ranks
 // opens at once, unless it must wait for the reasons in
-// collectives/group/attempts.h. A state machine; a Worker owns one for each
+// collectives/group/attempts.h. A state machine; a Job owns one for each
 // epoch.
 
 #pragma once

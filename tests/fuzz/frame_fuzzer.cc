@@ -22,7 +22,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "server/codec/frame_codec.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 #include "tests/sim/memory_buffers.h"
 #include "tests/sim/script.h"
 
@@ -87,12 +87,12 @@ class Host final : private Network, private Listener {
       : self_(self),
         script_(sim::RandomScript(script, kSize, /*most_length=*/24)),
         sent_(sent),
-        worker_({Spec(), self, kIncarnation, DevicesOf(self)}, *this) {
+        node_({Spec(), self, kIncarnation, DevicesOf(self)}, *this) {
     for (int device = 0; device < DevicesOf(self); ++device) {
-      Require(worker_.Attach({}, *this, now_).ok());
+      Require(node_.Attach({}, *this, now_).device.ok());
     }
     for (int peer = 0; peer < kWorkers; ++peer) {
-      if (peer != self) worker_.OnLinksUp(peer, kIncarnation);
+      if (peer != self) node_.OnLinksUp(peer, kIncarnation);
     }
     BeginEpoch();
   }
@@ -107,12 +107,11 @@ class Host final : private Network, private Listener {
           view->members.push_back({worker, kIncarnation, device});
           continue;
         }
-        if (epoch_ > 1) worker_.Reform(device, 0, absl::Minutes(1), now_);
-        view->members.push_back(
-            worker_.membership().replicas()[device]->state.member);
+        if (epoch_ > 1) node_.JobOf(device).Reform(device, {}, now_);
+        view->members.push_back(node_.devices()[device]->state.member);
       }
     }
-    worker_.OnView(view, now_);
+    node_.OnAnnouncement(view, now_);
     for (int device = 0; device < DevicesOf(self_); ++device) {
       for (const sim::Operation& operation : script_.operations) {
         Submit(device, operation, view->RankAt(self_, device));
@@ -127,13 +126,13 @@ class Host final : private Network, private Listener {
     const std::string again = Flatten(EncodeFrame(*frame));
     const auto same = DecodeFrame(Bytes::Adopt(again));
     Require(same && Flatten(EncodeFrame(*same)) == again);
-    worker_.OnFrame(from, kIncarnation, *std::move(frame), now_);
+    node_.OnFrame(from, kIncarnation, *std::move(frame), now_);
     Advance();
   }
 
   void Tick() {
     now_ += kTimeout;
-    worker_.Tick(now_);
+    node_.Tick(now_);
     Advance();
   }
 
@@ -155,11 +154,11 @@ class Host final : private Network, private Listener {
         operation, rank, [this](const auto& /*output*/) { --in_flight_; });
     submission.timeout = kTimeout;
     ++in_flight_;
-    worker_.Submit(device, std::move(submission), now_);
+    node_.JobOf(device).Submit(device, std::move(submission), now_);
   }
 
   void Advance() {
-    while (worker_.Advance(now_)) {
+    while (node_.Advance(now_)) {
     }
   }
 
@@ -172,6 +171,7 @@ class Host final : private Network, private Listener {
   void Log(absl::string_view /*message*/) override {}
   void ResetLinks(int /*worker*/) override {}
   void SendReport(const cluster::Report& /*report*/) override {}
+  void DropWaiting(int /*worker*/, uint64_t /*job*/) override {}
   void ResetResolverLink() override {}
   void OnJoined(const absl::StatusOr<JoinResult>& result) override {
     Require(result.ok());
@@ -184,7 +184,7 @@ class Host final : private Network, private Listener {
   absl::Time now_ = absl::UnixEpoch();
   int64_t epoch_ = 0;
   int in_flight_ = 0;
-  Worker worker_;
+  Node node_;
 };
 
 void Fuzz(absl::string_view input) {

@@ -42,6 +42,8 @@ Audit::Audit(const Scenario& scenario, const Timeline& timeline)
     : scenario_(scenario),
       timeline_(timeline),
       spec_(scenario.Spec()),
+      // A latecomer to a job that has started small may find it over.
+      harmed_(scenario.start_small),
       linked_(scenario.hosts(), std::vector<bool>(scenario.hosts())) {}
 
 void Audit::OnFault(const Fault& fault) {
@@ -90,7 +92,12 @@ void Audit::OnJoined(int pid, absl::Time asked,
                      const absl::StatusOr<server::JoinResult>& result) {
   CheckTime(pid, asked + kJoinTimeout + kPromptly, "connect or reform");
   if (!result.ok()) {
-    if (!harmed_ || !absl::IsDeadlineExceeded(result.status())) {
+    const bool is_evicted =
+        scenario_.evictions &&
+        absl::StrContains(result.status().message(), "was evicted");
+    tally_.evictions += is_evicted;
+    if (!harmed_ ||
+        !(is_evicted || absl::IsDeadlineExceeded(result.status()))) {
       Violate("Needless failure: " + result.status().ToString());
     }
     return;
@@ -107,6 +114,8 @@ void Audit::OnJoined(int pid, absl::Time asked,
     Violate(absl::StrCat("Wrong group: r", pid, " is rank ", result->rank,
                          " of ", size));
   }
+  CheckRanks(view, replica);
+  tally_.small_starts += view.epoch == 1 && size < scenario_.replicas();
   if (view.committed != epoch.committed) {
     Violate(absl::StrCat("Split verdict: r", pid, " is told of ",
                          view.committed, " commits, but the members saw ",
@@ -118,11 +127,41 @@ void Audit::OnJoined(int pid, absl::Time asked,
     ++tally_.late_verdicts;
   }
   replica.epoch = view.epoch;
+  replica.run = view.run;
+  newest_run_ = std::max(newest_run_, view.run);
   replica.committed = view.committed;
   epoch.joined_promptly[result->rank] =
       timeline_.now() - epoch.granted < kPromptly;
   newest_joined_ = std::max(newest_joined_, epoch.serial);
   if (++epoch.joined == size) CheckRivals(epoch);
+}
+
+void Audit::OnReform(int pid, const cluster::View& view,
+                     const std::vector<int>& excluded) {
+  replicas_[pid].excluded.clear();
+  for (const int rank : excluded)
+    replicas_[pid].excluded.push_back(view.members[rank].pid);
+}
+
+// Members are in the order of the ranks that they have asked for, and those
+// that `replica` has excluded from the next epoch are not in it.
+void Audit::CheckRanks(const cluster::View& view, const Replica& replica) {
+  std::optional<int> previous;
+  for (const cluster::Member& member : view.members) {
+    const int devices = scenario_.devices[member.worker];
+    const std::optional<int> asked =
+        scenario_
+            .TermsOf(member.device / devices, member.worker,
+                     member.device % devices)
+            .rank;
+    if (scenario_.NameOf(member.device / devices) != view.job ||
+        (asked && asked <= previous))
+      Violate(absl::StrCat("Wrong group: r", member.pid, " is out of place"));
+    previous = asked;
+    if (view.run == replica.run && view.epoch == replica.epoch + 1 &&
+        std::ranges::count(replica.excluded, member.pid) > 0)
+      Violate(absl::StrCat("Wrong group: r", member.pid, " was excluded"));
+  }
 }
 
 // An epoch's number is given twice only if the whole cluster has forgotten it.
@@ -131,6 +170,7 @@ void Audit::CheckRivals(const GroupState& epoch) {
   const int64_t number = epoch.view->epoch;
   for (const auto& [key, other] : epochs_) {
     if (&other == &epoch || other.view->epoch != number ||
+        other.view->run != epoch.view->run ||
         std::cmp_less(other.joined, other.view->members.size())) {
       continue;
     }
@@ -149,7 +189,8 @@ void Audit::CheckRivals(const GroupState& epoch) {
 void Audit::OnSubmit(Receipt& receipt) {
   receipt.submitted = timeline_.now();
   GroupState& epoch = epochs_.at(receipt.group_key);
-  if (epoch.serial >= newest_joined_) {
+  // A run that is cut off may go on beside the next that has taken its name.
+  if (epoch.serial >= newest_joined_ || epoch.view->run != newest_run_) {
     epoch.last_step = std::max(epoch.last_step, receipt.step);
   }
 }
@@ -251,8 +292,7 @@ void Audit::CheckBlame(const Receipt& receipt, const absl::Status& error) {
   for (int rank = 0; std::cmp_less(rank, view.members.size()); ++rank) {
     named |=
         MayBlame(receipt, rank) && !receipt.members.empty() &&
-        !std::binary_search(receipt.members.begin(), receipt.members.end(),
-                            rank) &&
+        std::ranges::count(receipt.members, rank) == 0 &&
         absl::StrContains(error.message(),
                           absl::StrCat("worker:", view.members[rank].worker));
   }
@@ -381,7 +421,8 @@ void Audit::CheckTime(int pid, absl::Time deadline, absl::string_view what) {
 // Whether enough is left, or comes back, for some replica to finish the job.
 bool Audit::MustFinish() const {
   if (!harmed_) return true;
-  if (faults_.size() > 1 || scenario_.fragile) return false;
+  if (faults_.size() != 1 || scenario_.fragile || scenario_.start_small)
+    return false;
   const Fault& fault = faults_.front();
   if (fault.lasts < kJoinTimeout - kPromptly) return true;
   const int resolver = scenario_.resolver_host();

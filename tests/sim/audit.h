@@ -1,6 +1,7 @@
-// Holds a run to the contract in docs/failures.md. It knows which faults were
-// injected and what each replica was told, and nothing of the workers' state.
-// A run owns it. Replicas are known by the pid with which they attach.
+// Holds one job of a run to the contract in docs/failures.md. It knows which
+// faults were injected and what each replica was told, and nothing of the
+// workers' state. A run owns it. Replicas are known by the pid with which they
+// attach.
 
 #pragma once
 
@@ -65,6 +66,8 @@ struct Tally {
   int overdue_checks = 0;
   int broken_by_mismatch = 0;
   int all_heard = 0;
+  int evictions = 0;
+  int small_starts = 0;
 };
 
 class Audit {
@@ -83,6 +86,9 @@ class Audit {
   void Suspect(int pid) { replicas_[pid].suspect = true; }
   void OnJoined(int pid, absl::Time asked,
                 const absl::StatusOr<server::JoinResult>& result);
+  // `excluded` are ranks of the view.
+  void OnReform(int pid, const cluster::View& view,
+                const std::vector<int>& excluded);
   void OnJobDone() { job_done_ = true; }
 
   void OnSubmit(Receipt& receipt);
@@ -130,6 +136,8 @@ class Audit {
     // The last epoch that it joined, and the steps that it knows committed.
     int64_t epoch = 0;
     int64_t committed = 0;
+    uint64_t run = 0;
+    std::vector<int> excluded;  // Pids, by its last reform.
   };
 
   struct VoteTally {
@@ -159,6 +167,7 @@ class Audit {
   bool MustFinish() const;
   absl::Duration NoticeOf(const Fault& fault, const Receipt& receipt) const;
   void CheckRivals(const GroupState& epoch);
+  void CheckRanks(const cluster::View& view, const Replica& replica);
   void CheckTime(int pid, absl::Time deadline, absl::string_view what);
   void CheckEnd(const Receipt& receipt, bool succeeded);
 
@@ -181,6 +190,7 @@ class Audit {
   std::vector<Replica> replicas_ = {{}};   // By pid, from 1.
   std::map<uint64_t, GroupState> epochs_;  // By group key.
   int newest_joined_ = 0;                  // A serial.
+  uint64_t newest_run_ = 0;
   bool resolver_exited_ = false;
   bool job_done_ = false;
 

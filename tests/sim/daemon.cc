@@ -5,20 +5,20 @@
 
 namespace muster::sim {
 
-Daemon::Daemon(const Scenario& scenario, Wire& wire, Audit& audit, int host,
+Daemon::Daemon(const Scenario& scenario, Wire& wire, Audits& audits, int host,
                uint64_t incarnation)
     : scenario_(scenario),
       wire_(wire),
       timeline_(wire.timeline()),
-      audit_(audit),
+      audits_(audits),
       host_(host) {
   const auto hello = [&](Channel channel) {
     return Hello{host, channel, incarnation};
   };
   if (host < scenario.workers()) {
-    worker_.emplace(server::Identity{scenario.Spec(), host, incarnation,
-                                     scenario.devices[host]},
-                    static_cast<server::Network&>(*this));
+    node_.emplace(server::Identity{scenario.Spec(), host, incarnation,
+                                   scenario.devices[host] * scenario.jobs()},
+                  static_cast<server::Network&>(*this));
     to_resolver_.emplace(wire, *this, hello(Channel::kToResolver),
                          scenario.resolver_host(), /*dials=*/true);
     for (int peer = 0; peer < scenario.workers(); ++peer) {
@@ -26,7 +26,6 @@ Daemon::Daemon(const Scenario& scenario, Wire& wire, Audit& audit, int host,
       control_.emplace_back(wire, *this, hello(Channel::kControl), peer,
                             peer < host);
     }
-    last_epoch_sent_.resize(scenario.workers());
   }
   if (host == scenario.resolver_host()) {
     resolver_.emplace(scenario.Spec(), incarnation,
@@ -48,28 +47,28 @@ void Daemon::KeepTicking() {
 }
 
 void Daemon::Tick() {
-  if (worker_) {
-    worker_->Tick(now());
+  if (node_) {
+    node_->Tick(now());
     to_resolver_->Tick();
     for (Link& link : data_) link.Tick();
     for (Link& link : control_) link.Tick();
-    if (worker_->in_call() || stop_by_) Wake();
+    if (node_->in_call() || stop_by_) Wake();
   }
   if (resolver_) resolver_->Tick(now());
 }
 
 void Daemon::Wake() {
-  if (!worker_ || std::exchange(awake_, true)) return;
+  if (!node_ || std::exchange(awake_, true)) return;
   timeline_.Soon(&process_, [this] { Turn(); });
 }
 
 void Daemon::Turn() {
   awake_ = false;
-  if (worker_->Advance(now())) Wake();
+  if (node_->Advance(now())) Wake();
   if (scenario_.fragile && !stop_by_) return wire_.CountAsArrival();
-  if (!stop_by_ || (!worker_->MayExit() && now() < *stop_by_)) return;
+  if (!stop_by_ || (!node_->MayExit() && now() < *stop_by_)) return;
   timeline_.Trace("h", host_, " exits");
-  audit_.OnExit(host_, worker_->MayExit());
+  for (Audit& audit : audits_) audit.OnExit(host_, node_->MayExit());
   Crash();
 }
 
@@ -88,7 +87,7 @@ void Daemon::Crash() {
 
 void Daemon::Stop() {
   stop_by_ = now() + server::kGoodbyeTimeout;
-  worker_->SayGoodbye();
+  node_->SayGoodbye();
   Wake();
 }
 
@@ -117,46 +116,60 @@ bool Daemon::Admit(const Hello& hello, Socket& socket) {
 
 void Daemon::OnUp(Link& link) {
   if (link.channel() == Channel::kFromResolver) return;
-  if (link.channel() == Channel::kToResolver) return worker_->OnResolverUp();
+  if (link.channel() == Channel::kToResolver) return node_->OnResolverUp();
   const int peer = link.peer();
   if (!data_[peer].up() || !control_[peer].up()) return;
   if (data_[peer].incarnation() != control_[peer].incarnation()) {
     return Lose(peer);
   }
-  audit_.OnLinked(host_, peer);
-  worker_->OnLinksUp(peer, link.incarnation());
+  for (Audit& audit : audits_) audit.OnLinked(host_, peer);
+  node_->OnLinksUp(peer, link.incarnation());
 }
 
 void Daemon::OnMessage(Link& link, Message message) {
   const Tap& tap = scenario_.tap;
   if (auto* frame = std::get_if<collectives::Frame>(&message)) {
-    const cluster::View* view = worker_->membership().view().get();
+    const auto job = node_->jobs().find(frame->job);
+    const cluster::View* view = job != node_->jobs().end()
+                                    ? job->second.membership().view().get()
+                                    : nullptr;
     if (tap.frame && !tap.frame(link.peer(), view, *frame)) return;
-    worker_->OnFrame(link.peer(), link.incarnation(), std::move(*frame), now());
+    node_->OnFrame(link.peer(), link.incarnation(), std::move(*frame), now());
   } else if (auto* report = std::get_if<cluster::Report>(&message)) {
-    audit_.ExpectOk(Validate(*report, link.peer(), audit_.spec()));
+    audits_[0].ExpectOk(Validate(*report, link.peer(), audits_[0].spec()));
     resolver_->OnReport(link.peer(), std::move(*report), now());
-  } else if (auto* join_status = std::get_if<cluster::JoinStatus>(&message)) {
-    worker_->OnJoinStatus(std::move(*join_status), now());
+  } else if (const auto& news = std::get<cluster::Announcement>(message);
+             news.index() == 0) {
+    OnView(*std::get<0>(news));
   } else {
-    auto view = std::make_shared<cluster::View>(
-        *std::get<std::shared_ptr<const cluster::View>>(message));
-    audit_.ExpectOk(Validate(*view, audit_.spec()));
-    if (tap.view) tap.view(host_, *view);
-    audit_.OnGrant(view);
-    worker_->OnView(std::move(view), now());
+    node_->OnAnnouncement(news, now());
   }
   Wake();
+}
+
+void Daemon::OnView(const cluster::View& sent) {
+  auto view = std::make_shared<cluster::View>(sent);
+  Audit& audit = AuditOf(sent);
+  audit.ExpectOk(Validate(sent, audit.spec()));
+  if (scenario_.tap.view) scenario_.tap.view(host_, *view);
+  audit.OnGrant(view);
+  node_->OnAnnouncement(std::move(view), now());
+}
+
+Audit& Daemon::AuditOf(const cluster::View& view) {
+  int job = 0;
+  while (scenario_.NameOf(job) != view.job) ++job;
+  return audits_[job];
 }
 
 void Daemon::OnDown(Link& link) {
   if (link.channel() == Channel::kFromResolver) {
     resolver_->OnDisconnect(link.peer(), now());
   } else if (link.channel() == Channel::kToResolver) {
-    worker_->OnResolverDown();
+    node_->OnResolverDown();
   } else {
     if (!data_[link.peer()].up() && !control_[link.peer()].up()) {
-      audit_.OnHalfLinkDown(link.peer());
+      for (Audit& audit : audits_) audit.OnHalfLinkDown(link.peer());
     }
     Lose(link.peer());
   }
@@ -164,16 +177,12 @@ void Daemon::OnDown(Link& link) {
 
 void Daemon::Lose(int worker) {
   ResetLinks(worker);
-  worker_->OnLinksDown(worker, now());
+  node_->OnLinksDown(worker, now());
   Wake();
 }
 
 void Daemon::Send(collectives::WorkerId id, collectives::Frame frame) {
   const int worker = ToInt(id);
-  if (std::exchange(last_epoch_sent_[worker], frame.epoch) != frame.epoch) {
-    data_[worker].DropWaiting();
-    control_[worker].DropWaiting();
-  }
   Link& link = (frame.urgent() ? control_ : data_)[worker];
   link.Send(std::move(frame));
 }
@@ -187,18 +196,18 @@ void Daemon::ResetLinks(int worker) {
   control_[worker].Reset();
 }
 
+void Daemon::DropWaiting(int worker, uint64_t job) {
+  data_[worker].DropWaiting(job);
+  control_[worker].DropWaiting(job);
+}
+
 void Daemon::SendReport(const cluster::Report& report) {
   to_resolver_->Send(report);
 }
 
-void Daemon::SendView(int worker, std::shared_ptr<const cluster::View> view) {
-  audit_.OnGrant(view);
-  from_resolver_[worker].Send(std::move(view));
-}
-
-void Daemon::SendJoinStatus(int worker,
-                            const cluster::JoinStatus& join_status) {
-  from_resolver_[worker].Send(join_status);
+void Daemon::Announce(int worker, cluster::Announcement news) {
+  if (const auto* view = std::get_if<0>(&news)) AuditOf(**view).OnGrant(*view);
+  from_resolver_[worker].Send(std::move(news));
 }
 
 }  // namespace muster::sim

@@ -1,4 +1,4 @@
-// A simulated musterd: the production Worker and Resolver, driven as
+// A simulated musterd: the production Node and Resolver, driven as
 // server/peer/mesh.cc, resolver_host.cc and daemon.cc drive them. Change it
 // when those change. A run owns it, and keeps it after its death.
 
@@ -12,7 +12,7 @@
 
 #include "cluster/resolver/resolver.h"
 #include "server/worker/network.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 #include "tests/sim/audit.h"
 #include "tests/sim/scenario.h"
 #include "tests/sim/timeline.h"
@@ -20,11 +20,14 @@
 
 namespace muster::sim {
 
+// By job.
+using Audits = std::deque<Audit>;
+
 class Daemon final : public Station,
                      private server::Network,
                      private cluster::Resolver::Outbox {
  public:
-  Daemon(const Scenario& scenario, Wire& wire, Audit& audit, int host,
+  Daemon(const Scenario& scenario, Wire& wire, Audits& audits, int host,
          uint64_t incarnation);
 
   // Has the worker move what data it can, soon. Call it after any event.
@@ -35,7 +38,7 @@ class Daemon final : public Station,
   void Stop();
 
   int host() const { return host_; }
-  server::Worker& worker() { return *worker_; }
+  server::Node& node() { return *node_; }
   Process& process() override { return process_; }
   bool stopping() const { return process_.alive && stop_by_.has_value(); }
 
@@ -48,15 +51,16 @@ class Daemon final : public Station,
   void Send(collectives::WorkerId id, collectives::Frame frame) override;
   void Log(absl::string_view message) override;
   void ResetLinks(int worker) override;
+  void DropWaiting(int worker, uint64_t job) override;
   void SendReport(const cluster::Report& report) override;
   void ResetResolverLink() override { to_resolver_->Reset(); }
 
-  void SendView(int worker, std::shared_ptr<const cluster::View> view) override;
-  void SendJoinStatus(int worker,
-                      const cluster::JoinStatus& join_status) override;
+  void Announce(int worker, cluster::Announcement news) override;
   void Disconnect(int worker) override { from_resolver_[worker].Reset(); }
 
   absl::Time now() const { return timeline_.now(); }
+  Audit& AuditOf(const cluster::View& view);
+  void OnView(const cluster::View& sent);
   void Tick();
   void KeepTicking();
   void Turn();
@@ -65,16 +69,15 @@ class Daemon final : public Station,
   const Scenario& scenario_;
   Wire& wire_;
   Timeline& timeline_;
-  Audit& audit_;
+  Audits& audits_;
   const int host_;
   Process process_;
 
-  std::optional<server::Worker> worker_;
+  std::optional<server::Node> node_;
   std::optional<Link> to_resolver_;
   // By worker.
   std::deque<Link> data_;
   std::deque<Link> control_;
-  std::vector<int64_t> last_epoch_sent_;
 
   std::optional<cluster::Resolver> resolver_;
   std::deque<Link> from_resolver_;  // By worker.

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <utility>
+#include <vector>
 
 #include "absl/time/time.h"
 
@@ -32,6 +34,11 @@ class Random {
   template <typename T>
   T Pick(std::initializer_list<T> choices) {
     return choices.begin()[Below(choices.size())];
+  }
+  template <typename T>
+  void Shuffle(std::vector<T>& items) {
+    for (int64_t left = std::ssize(items); left > 1; --left)
+      std::swap(items[left - 1], items[Below(left)]);
   }
 
  private:

@@ -13,6 +13,7 @@
 #include "collectives/group/attempts.h"
 #include "collectives/group/roll_call.h"
 #include "collectives/group/watchers.h"
+#include "muster/error.h"
 
 namespace muster::sim {
 namespace {
@@ -165,6 +166,11 @@ class Replica::CallBuffers final
     receipt_.held_up = operation_.check_only &&
                        (replica_.process_.freezes > 0 ||
                         replica_.process_.thawed > receipt_.submitted);
+    if (replica_.scenario_.evictions && absl::IsDeadlineExceeded(error) &&
+        !receipt_.in_subgroup) {
+      replica_.to_evict_ = RanksAtFault(error);
+      std::erase(replica_.to_evict_, receipt_.rank);
+    }
     replica_.told_of_loss_ |= absl::IsUnavailable(error);
     replica_.audit_.OnError(receipt_, operation_, error);
     Tell(absl::IsInvalidArgument(error), error.message());
@@ -231,7 +237,7 @@ class Replica::CallBuffers final
       return InDaemon([this] {
         progress_ = collectives::Progress::kFinished;
         if (const auto member =
-                replica_.daemon_.worker().FindMember(replica_.device_, group_))
+                replica_.job().FindMember(replica_.device_, group_))
           member->group.OnFinished(member->rank, *this,
                                    replica_.timeline_.now());
       });
@@ -294,8 +300,7 @@ class Replica::Watcher final : public collectives::Watcher {
         [&replica = replica_, key = group_key_] {
           replica.audit_.delegates().trusting(key).erase(replica.pid_);
           replica.Request([&replica, key] {
-            const auto member =
-                replica.daemon_.worker().FindMember(replica.device_, 0);
+            const auto member = replica.job().FindMember(replica.device_, 0);
             if (member && member->group.view().key == key)
               member->group.OnHeard(member->rank);
           });
@@ -330,12 +335,16 @@ Replica::Replica(const Scenario& scenario, Timeline& timeline, Audit& audit,
   Request([this] {
     asked_ = timeline_.now();
     timeline_.Trace("r", pid_, " attaches at h", daemon_.host(), ".", device_);
-    audit_.ExpectOk(daemon_.worker()
-                        .Attach({.device = absl::StrCat("cpu:", device_),
-                                 .pid = pid_,
-                                 .timeout = kJoinTimeout},
-                                *this, asked_)
-                        .status());
+    const int devices = scenario_.devices[daemon_.host()];
+    const server::AttachRequest request = {
+        .device = absl::StrCat("cpu:", device_),
+        .pid = pid_,
+        .timeout = kJoinTimeout,
+        .job = scenario_.NameOf(device_ / devices),
+        .terms = scenario_.TermsOf(device_ / devices, daemon_.host(),
+                                   device_ % devices)};
+    audit_.ExpectOk(
+        daemon_.node().Attach(request, *this, asked_).device.status());
   });
 }
 
@@ -344,7 +353,7 @@ void Replica::Request(Action action) {
   timeline_.Soon(&daemon_.process(), [this] {
     const Action next = std::move(requests_.front());
     requests_.pop_front();
-    next();
+    if (!detached_) next();
     daemon_.Wake();
   });
 }
@@ -386,14 +395,14 @@ void Replica::OnJoined(const absl::StatusOr<server::JoinResult>& result) {
 
 bool Replica::AskForStack() {
   timeline_.Soon(&process_, [this] {
-    Request([this] { daemon_.worker().OnStack(device_, {}, timeline_.now()); });
+    Request([this] { daemon_.node().OnStack(device_, {}, timeline_.now()); });
   });
   return true;
 }
 
 void Replica::Watch() {
   Request([this, watcher = watcher_ = std::make_shared<Watcher>(*this)] {
-    const auto member = daemon_.worker().FindMember(device_, 0);
+    const auto member = job().FindMember(device_, 0);
     if (!member) return;
     member->group.Watch(member->rank, watcher);
     watcher->OnWatching();
@@ -416,17 +425,19 @@ void Replica::Reform() {
     audit_.Suspect(pid_);
     return Leave();
   }
-  Request([this] {
-    asked_ = timeline_.now();
-    timeline_.Trace("r", pid_, " reforms");
-    daemon_.worker().Reform(device_, scenario_.min_size, kJoinTimeout, asked_);
-    if (!scenario_.interruptions || !timeline_.random().OneIn(3)) return;
-    timeline_.Trace("r", pid_, " repeats that");
-    audit_.Allow(cluster::kReformGrace + server::kTick);
-    audit_.Count(&Tally::repeated_reforms);
-    daemon_.worker().RepeatReform(device_, scenario_.min_size, kJoinTimeout,
-                                  asked_);
-  });
+  Request(
+      [this, request = server::ReformRequest{scenario_.min_size, kJoinTimeout,
+                                             std::exchange(to_evict_, {})}] {
+        asked_ = timeline_.now();
+        timeline_.Trace("r", pid_, " reforms");
+        audit_.OnReform(pid_, *place_->view, request.excluded);
+        job().Reform(device_, request, asked_);
+        if (!scenario_.interruptions || !timeline_.random().OneIn(3)) return;
+        timeline_.Trace("r", pid_, " repeats that");
+        audit_.Allow(cluster::kReformGrace + server::kTick);
+        audit_.Count(&Tally::repeated_reforms);
+        job().RepeatReform(device_, request, asked_);
+      });
 }
 
 void Replica::BeginStep() {
@@ -441,6 +452,9 @@ void Replica::BeginStep() {
   script_ =
       scenario_.script ? *scenario_.script : RandomScript(seed, size, length);
   if (scenario_.subgroups) AddSubgroups(seed, size, length, script_);
+  for (Subgroup& subgroup : script_.subgroups) {
+    if (scenario_.any_order) Random(seed).Shuffle(subgroup.ranks);
+  }
   if (scenario_.rings) AddRing(seed, size, length, seed % 4 != 0, script_);
   if (scenario_.delegates) Delegate(seed, script_);
   // A job that ends at once could take the resolver with it, before every
@@ -476,7 +490,8 @@ void Replica::Open(int subgroup, bool first_attempt) {
       Operation{.collective = Collective::kSubgroup, .subgroup = subgroup});
   server::SubgroupRequest request{
       .spec = {.parent = wanted.parent ? keys_.at(*wanted.parent) : 0,
-               .ranks = wanted.ranks},
+               .ranks = wanted.ranks,
+               .keeps_order = true},
       .timeout = kCallTimeout,
       .buffers = buffers,
       .on_opened = [this, subgroup](const collectives::Opening& opening) {
@@ -493,8 +508,8 @@ void Replica::Open(int subgroup, bool first_attempt) {
     if (dissents) audit_.Allow(collectives::kRefusalDelay + server::kTick);
     audit_.OnSubmit(buffers->receipt());
     if (key != 0)
-      daemon_.worker().Close(device_, key, collectives::kLeft, timeline_.now());
-    daemon_.worker().Open(device_, request, timeline_.now());
+      job().Close(device_, key, collectives::kLeft, timeline_.now());
+    job().Open(device_, request, timeline_.now());
   });
 }
 
@@ -502,7 +517,7 @@ void Replica::EndStep() {
   // Children first, so that each closes by itself.
   for (auto made = keys_.rbegin(); made != keys_.rend(); ++made) {
     Request([this, key = made->second] {
-      daemon_.worker().Close(device_, key, collectives::kLeft, timeline_.now());
+      job().Close(device_, key, collectives::kLeft, timeline_.now());
     });
   }
   keys_.clear();
@@ -561,12 +576,11 @@ void Replica::Submit(const Operation& operation) {
     timeline_.Trace("r", pid_, " calls ", descriptor.traits().name);
     audit_.OnSubmit(buffers->receipt());
     if (descriptor.collective == Collective::kCommit) {
-      const bool joiners =
-          daemon_.worker().membership().join_status().joiners > 0;
+      const bool joiners = job().membership().join_status().joiners > 0;
       descriptor.vote &= step_ok_ && !(joiners && ++welcomes_ <= kMostWelcomes);
       audit_.OnVote(buffers->receipt(), descriptor.vote);
     }
-    daemon_.worker().Submit(device_, std::move(submission), timeline_.now());
+    job().Submit(device_, std::move(submission), timeline_.now());
   });
 }
 
@@ -607,7 +621,8 @@ void Replica::Detach(absl::string_view how) {
   process_.alive = false;
   Request([this, how] {
     timeline_.Trace("r", pid_, " has ", how);
-    daemon_.worker().Detach(device_, how, timeline_.now());
+    daemon_.node().Detach(device_, how, timeline_.now());
+    detached_ = true;
     left_ = true;
     on_left_();
   });
@@ -616,14 +631,16 @@ void Replica::Detach(absl::string_view how) {
 void Replica::Abort() {
   const bool own = scenario_.fragile && !keys_.empty() && pid_ % 2 == 0;
   Request([this, key = own ? keys_.begin()->second : 0] {
-    daemon_.worker().Abort(device_, key, "fault", timeline_.now());
+    job().Abort(device_, key, "fault", timeline_.now());
   });
 }
 
 void Replica::Crash() {
   process_.alive = false;
-  Request(
-      [this] { daemon_.worker().Detach(device_, "died", timeline_.now()); });
+  Request([this] {
+    daemon_.node().Detach(device_, "died", timeline_.now());
+    detached_ = true;
+  });
 }
 
 }  // namespace muster::sim

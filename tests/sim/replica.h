@@ -53,6 +53,7 @@ class Replica final : private server::Listener {
   void OnWaiting(absl::string_view /*message*/) override {}
   bool AskForStack() override;
 
+  server::Job& job() { return daemon_.node().JobOf(device_); }
   // Has the daemon do something, after all that it was asked before.
   void Request(Action action);
   void Watch();
@@ -84,6 +85,7 @@ class Replica final : private server::Listener {
   Process process_;
 
   std::list<Action> requests_;
+  bool detached_ = false;
   bool left_ = false;
   // Inputs that it has yet to supply, and outputs that it has yet to take.
   int owed_ = 0;
@@ -95,6 +97,7 @@ class Replica final : private server::Listener {
   int64_t committed_ = 0;
   int setbacks_ = 0;
   int welcomes_ = 0;
+  std::vector<int> to_evict_;
 
   Script script_;  // What is left of the step.
   int next_subgroup_ = 0;

@@ -31,6 +31,23 @@ int Scenario::replicas() const {
   return std::accumulate(devices.begin(), devices.end(), 0);
 }
 
+std::string Scenario::NameOf(int job) const {
+  return named_jobs > 0 ? absl::StrCat("job-", job) : "";
+}
+
+cluster::Terms Scenario::TermsOf(int job, int worker, int device) const {
+  if (named_jobs == 0) return {};
+  cluster::Terms terms = {.size = replicas(),
+                          .min_size = start_small ? min_size : 0};
+  if (!any_order) return terms;
+  std::vector<int> ranks(replicas());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  Random(Mix(seed, job)).Shuffle(ranks);
+  terms.rank =
+      ranks[std::accumulate(devices.begin(), devices.begin() + worker, device)];
+  return terms;
+}
+
 cluster::ClusterSpec Scenario::Spec() const {
   cluster::ClusterSpec spec;
   for (int worker = 0; worker < workers(); ++worker) {
@@ -49,7 +66,9 @@ std::string Scenario::ToString() const {
       resolver_host(), "; segments of ", tuning.segment_bytes, " B; inline to ",
       tuning.inline_bytes, " B; ", steps, " steps; min_size ", min_size,
       subgroups ? "; subgroups" : "", rings ? "; rings" : "",
-      delegates ? "; delegates" : "", fragile ? "; fragile" : "");
+      delegates ? "; delegates" : "", fragile ? "; fragile" : "", "; ",
+      named_jobs, " named jobs", any_order ? "; any order" : "",
+      start_small ? "; start small" : "", evictions ? "; evictions" : "");
   for (const Fault& fault : faults) {
     absl::StrAppend(&text, "\n  ", sim::ToString(fault));
   }
@@ -65,7 +84,7 @@ std::string ToString(const Fault& fault) {
   std::string text =
       absl::StrCat(kNames[static_cast<int>(fault.kind)], " h", fault.host);
   if (fault.hits_replica()) {
-    absl::StrAppend(&text, ".", fault.device);
+    absl::StrAppend(&text, ".", fault.device, " of job ", fault.job);
   } else if (fault.hits_pair()) {
     absl::StrAppend(&text, " from h", fault.other);
   }
@@ -106,6 +125,7 @@ Fault MakeFault(const Scenario& scenario, Fault::Kind kind,
   if (fault.hits_replica()) {
     fault.host = random.Below(scenario.workers());
     fault.device = random.Below(scenario.devices[fault.host]);
+    if (scenario.jobs() > 1) fault.job = random.Below(scenario.jobs());
   } else {
     fault.host = random.Below(scenario.hosts());
     fault.other = scenario.hosts() > 1 ? random.Below(scenario.hosts() - 1) : 0;

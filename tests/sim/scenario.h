@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -66,7 +67,8 @@ struct Fault {
   int64_t at_message = 0;
   // Worker n runs on host n, and a resolver that is alone on the host after.
   int host = 0;
-  int device = 0;
+  int job = 0;
+  int device = 0;  // Among that job's.
   int other = 0;
   // Until the restart, the thaw or the repair. A freeze always ends, and an
   // abort or a reset takes no time.
@@ -92,12 +94,30 @@ struct Scenario {
   int workers() const { return static_cast<int>(devices.size()); }
   int hosts() const { return workers() + (resolver_alone ? 1 : 0); }
   int resolver_host() const { return resolver_alone ? workers() : 0; }
+  // In each job.
   int replicas() const;
+  int jobs() const { return std::max(named_jobs, 1); }
+  std::string NameOf(int job) const;
+  // The worker's slot for that of the job's devices there.
+  int SlotOf(int job, int worker, int device) const {
+    return job * devices[worker] + device;
+  }
+  // What the replica on that device says of its job.
+  cluster::Terms TermsOf(int job, int worker, int device) const;
   cluster::ClusterSpec Spec() const;
   std::string ToString() const;
 
   uint64_t seed = 0;
-  std::vector<int> devices;  // By worker.
+  std::vector<int> devices;  // By worker, for each job.
+  // With none, there is the one job without a name.
+  int named_jobs = 0;
+  // Whether their replicas ask for ranks, and the members of subgroups for an
+  // order, that do not go by worker.
+  bool any_order = false;
+  // Whether they start once they have their min_size.
+  bool start_small = false;
+  // Whether a reform after a timeout evicts those that it blames.
+  bool evictions = false;
   bool resolver_alone = false;
   cluster::Tuning tuning;
   absl::Duration latency = absl::Microseconds(100);

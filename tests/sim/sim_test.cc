@@ -188,6 +188,37 @@ TEST(Sim, SeveralFaultsAtRandom) {
   campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins});
 }
 
+Scenario WithJobs(uint64_t seed) {
+  Scenario scenario = RandomScenario(seed, 1 + static_cast<int>(seed % 4));
+  Random random(Mix(seed, 1));
+  scenario.named_jobs = 2 + random.Below(3);
+  scenario.any_order = !random.OneIn(3);
+  scenario.subgroups = random.OneIn(3);
+  scenario.evictions = scenario.min_size > 0 && random.OneIn(2);
+  return scenario;
+}
+
+TEST(Sim, JobsShareDaemonsAndNoFailure) {
+  Campaign campaign([](uint64_t seed) {
+    return WithFaults(WithJobs(seed), static_cast<int>(seed / 4 % 4));
+  });
+  campaign.Run(0, Scaled(700));
+  campaign.ExpectSome(
+      {&Tally::failures, &Tally::timeouts, &Tally::rejoins, &Tally::evictions});
+}
+
+TEST(Sim, JobsStartSmallAndGrow) {
+  Campaign campaign([](uint64_t seed) {
+    Scenario scenario = WithJobs(seed);
+    scenario.min_size = std::max(scenario.min_size, 1);
+    scenario.start_small = true;
+    return WithFaults(scenario, static_cast<int>(seed / 4 % 3));
+  });
+  campaign.Run(0, Scaled(300));
+  campaign.ExpectSome(
+      {&Tally::small_starts, &Tally::rejoins, &Tally::failures});
+}
+
 TEST(Sim, SubgroupsAcrossEpochs) {
   Campaign campaign([](uint64_t seed) {
     Scenario scenario = Small(seed);

@@ -23,10 +23,12 @@ class Simulation {
   Simulation(const Scenario& scenario, std::ostream* trace)
       : scenario_(scenario),
         timeline_(scenario.seed, scenario.latency, trace),
-        audit_(scenario, timeline_),
         wire_(timeline_, scenario.hosts(), scenario.lag,
               [this](int64_t count) { OnArrival(count); }),
-        hosts_(scenario.hosts()) {}
+        hosts_(scenario.hosts()) {
+    for (int job = 0; job < scenario.jobs(); ++job)
+      audits_.emplace_back(scenario, timeline_);
+  }
 
   Findings Run();
 
@@ -34,7 +36,7 @@ class Simulation {
   // What runs there now, or ran there last.
   struct Host {
     Daemon* daemon = nullptr;
-    std::vector<Replica*> replicas;  // By device.
+    std::vector<Replica*> replicas;  // By slot.
   };
 
   // The run does not end before it, unless it is infinitely far off.
@@ -44,6 +46,8 @@ class Simulation {
   void StartReplica(int host, int device);
   void RestartReplica(Replica& old, Daemon& daemon, int device);
   bool IsBusy();
+  // The first job's that has any.
+  const std::string& Violation() const;
 
   void OnArrival(int64_t count);
   // Each returns false if the victim is not there to be struck.
@@ -55,7 +59,7 @@ class Simulation {
 
   const Scenario& scenario_;
   Timeline timeline_;
-  Audit audit_;
+  Audits audits_;
   Wire wire_;
   std::deque<Daemon> daemons_;
   std::deque<Replica> replicas_;
@@ -69,16 +73,24 @@ Findings Simulation::Run() {
          [this, host] { StartDaemon(host); });
   }
   const absl::Time horizon = timeline_.now() + kHorizon;
-  while (audit_.violation().empty() && IsBusy()) {
+  while (Violation().empty() && IsBusy()) {
     // Looking for the end costs more than an event does.
     const absl::Time next_look = timeline_.now() + server::kTick;
-    while (audit_.violation().empty() && timeline_.now() < next_look &&
+    while (Violation().empty() && timeline_.now() < next_look &&
            timeline_.Step()) {
     }
-    if (timeline_.now() > horizon) audit_.Violate("Hang: the run does not end");
+    if (timeline_.now() > horizon)
+      audits_[0].Violate("Hang: the run does not end");
   }
-  audit_.OnEnd();
-  return {audit_.violation(), wire_.arrivals(), audit_.tally()};
+  for (Audit& audit : audits_) audit.OnEnd();
+  return {Violation(), wire_.arrivals(), audits_[0].tally()};
+}
+
+const std::string& Simulation::Violation() const {
+  for (const Audit& audit : audits_) {
+    if (!audit.violation().empty()) return audit.violation();
+  }
+  return audits_[0].violation();
 }
 
 bool Simulation::IsBusy() {
@@ -99,11 +111,12 @@ void Simulation::Plan(absl::Duration delay, Action action) {
 }
 
 void Simulation::StartDaemon(int host) {
-  hosts_[host].daemon = &daemons_.emplace_back(scenario_, wire_, audit_, host,
-                                               daemons_.size() + 1);
+  hosts_[host].daemon = &daemons_.emplace_back(
+      scenario_, wire_, audits_, host, (daemons_.size() + 1) * 1'000'000);
   if (host == scenario_.workers()) return;
-  hosts_[host].replicas.resize(scenario_.devices[host]);
-  for (int device = 0; device < scenario_.devices[host]; ++device) {
+  hosts_[host].replicas.resize(static_cast<size_t>(scenario_.devices[host]) *
+                               scenario_.jobs());
+  for (int device = 0; device < std::ssize(hosts_[host].replicas); ++device) {
     StartReplica(host, device);
   }
 }
@@ -125,7 +138,8 @@ void Simulation::StartReplica(int host, int device) {
     });
   };
   here.replicas[device] = &replicas_.emplace_back(
-      scenario_, timeline_, audit_, *here.daemon, device, stop_after_last);
+      scenario_, timeline_, audits_[device / scenario_.devices[host]],
+      *here.daemon, device, stop_after_last);
 }
 
 void Simulation::RestartReplica(Replica& old, Daemon& daemon, int device) {
@@ -151,7 +165,11 @@ void Simulation::OnArrival(int64_t count) {
     const auto strike = [this, &fault] {
       if (!Strike(fault)) return;
       timeline_.Trace("FAULT ", ToString(fault));
-      audit_.OnFault(fault);
+      // Another job's replica is no excuse for anything.
+      for (int job = 0; job < scenario_.jobs(); ++job) {
+        if (!fault.hits_replica() || job == fault.job)
+          audits_[job].OnFault(fault);
+      }
     };
     fault.delay > absl::ZeroDuration() ? Plan(fault.delay, strike) : strike();
   }
@@ -170,15 +188,16 @@ bool Simulation::Strike(const Fault& fault) {
 bool Simulation::StrikeReplica(const Fault& fault) {
   Daemon* daemon = hosts_[fault.host].daemon;
   if (daemon == nullptr) return false;
-  Replica& replica = *hosts_[fault.host].replicas[fault.device];
+  const int slot = scenario_.SlotOf(fault.job, fault.host, fault.device);
+  Replica& replica = *hosts_[fault.host].replicas[slot];
   if (!replica.process().alive) return false;
-  audit_.Suspect(replica.pid());
+  audits_[fault.job].Suspect(replica.pid());
   if (fault.kind == Kind::kAbort) {
     replica.Abort();
   } else if (fault.kind == Kind::kCrashReplica) {
     fault.orderly ? replica.Leave() : replica.Crash();
-    Plan(fault.lasts, [this, &replica, daemon, device = fault.device] {
-      RestartReplica(replica, *daemon, device);
+    Plan(fault.lasts, [this, &replica, daemon, slot] {
+      RestartReplica(replica, *daemon, slot);
     });
   } else {
     ++replica.process().freezes;

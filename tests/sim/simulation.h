@@ -1,4 +1,4 @@
-// Runs a job on a simulated cluster, in one thread and with a fake clock.
+// Runs jobs on a simulated cluster, in one thread and with a fake clock.
 //
 // The workers and the resolver are the ones in musterd. Only what surrounds
 // them is simulated: the network (wire.h), the daemon's event loop (daemon.h)
@@ -20,7 +20,7 @@ struct Findings {
   // The first breach of the contract, at which the run stopped, or empty.
   std::string violation;
   int64_t messages = 0;
-  Tally tally;
+  Tally tally;  // Of the first job.
 };
 
 // Writes a line for each event to `trace`, unless that is null.

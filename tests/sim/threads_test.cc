@@ -29,7 +29,7 @@
 #include "collectives/cpu/thread_pool.h"
 #include "muster/error.h"
 #include "proto/shm/local_channel.h"
-#include "server/worker/worker.h"
+#include "server/worker/node.h"
 #include "tests/sim/memory_buffers.h"
 #include "tests/sim/random.h"
 #include "tests/sim/script.h"
@@ -198,10 +198,10 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
       hosts_.emplace_back(*this, self);
     }
     for (int self = 0; self < kWorkers; ++self) {
-      Post(self, [self](server::Worker& worker) {
-        worker.OnResolverUp();
+      Post(self, [self](server::Node& node) {
+        node.OnResolverUp();
         for (int peer = 0; peer < kWorkers; ++peer) {
-          if (peer != self) worker.OnLinksUp(peer, kIncarnation);
+          if (peer != self) node.OnLinksUp(peer, kIncarnation);
         }
       });
     }
@@ -209,7 +209,7 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
     for (Host& host : hosts_) {
       threads_.emplace_back([&host] {
         host.inbox.Serve([&host] {
-          while (host.worker.Advance(kNow)) {
+          while (host.node.Advance(kNow)) {
           }
         });
       });
@@ -221,9 +221,9 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
     for (Host& host : hosts_) host.inbox.Post(nullptr);
   }
 
-  void Post(int worker, std::function<void(server::Worker&)> task) {
+  void Post(int worker, std::function<void(server::Node&)> task) {
     Host& host = hosts_[worker];
-    host.inbox.Post([&host, task = std::move(task)] { task(host.worker); });
+    host.inbox.Post([&host, task = std::move(task)] { task(host.node); });
   }
 
  private:
@@ -233,7 +233,7 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
     Host(ThreadedCluster& owner, int index)
         : all(owner),
           self(index),
-          worker({Spec(), index, kIncarnation, kDevices}, *this) {}
+          node({Spec(), index, kIncarnation, kDevices}, *this) {}
 
     void Send(collectives::WorkerId id, collectives::Frame frame) override {
       const int to = ToInt(id);
@@ -247,7 +247,7 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
         Unshare(ack->error);
       }
       all.Post(to, [from = self,
-                    frame = std::move(frame)](server::Worker& peer) mutable {
+                    frame = std::move(frame)](server::Node& peer) mutable {
         peer.OnFrame(from, kIncarnation, std::move(frame), kNow);
       });
     }
@@ -257,11 +257,12 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
     }
     void Log(absl::string_view /*message*/) override {}
     void ResetLinks(int /*worker*/) override { ADD_FAILURE(); }
+    void DropWaiting(int /*worker*/, uint64_t /*job*/) override {}
     void ResetResolverLink() override { ADD_FAILURE(); }
 
     ThreadedCluster& all;
     const int self;
-    server::Worker worker;
+    server::Node node;
     Inbox inbox;
   };
 
@@ -274,12 +275,9 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
     return spec;
   }
 
-  void SendView(int to, std::shared_ptr<const cluster::View> view) override {
-    Post(to, [view](server::Worker& worker) { worker.OnView(view, kNow); });
-  }
-  void SendJoinStatus(int to, const cluster::JoinStatus& join_status) override {
-    Post(to, [join_status](server::Worker& worker) {
-      worker.OnJoinStatus(join_status, kNow);
+  void Announce(int to, cluster::Announcement news) override {
+    Post(to, [news = std::move(news)](server::Node& node) {
+      node.OnAnnouncement(news, kNow);
     });
   }
   void Disconnect(int /*worker*/) override { ADD_FAILURE(); }
@@ -300,12 +298,12 @@ class ThreadedReplica final : private server::Listener {
 
   // Attaches the first time, and reforms after that.
   void Join(int epoch) {
-    Post([this, epoch](server::Worker& worker) {
+    Post([this, epoch](server::Node& node) {
       if (epoch > 1) {
-        return worker.Reform(device(), 0, absl::Minutes(1), kNow);
+        return node.JobOf(device()).Reform(device(), {}, kNow);
       }
       const server::AttachRequest request = {absl::StrCat("cpu:", device())};
-      EXPECT_TRUE(worker.Attach(request, *this, kNow).ok());
+      EXPECT_TRUE(node.Attach(request, *this, kNow).device.ok());
     });
     joined_.Serve([] {});
   }
@@ -325,13 +323,15 @@ class ThreadedReplica final : private server::Listener {
                                        RanksAtFault(end.status()));
             }
             result->set_value(std::move(end));
-          })](server::Worker& worker) { worker.Submit(device(), call, kNow); });
+          })](server::Node& node) {
+      node.JobOf(device()).Submit(device(), call, kNow);
+    });
     return future;
   }
 
   void Abort() {
-    Post([this](server::Worker& worker) {
-      worker.Abort(device(), 0, "", kNow);
+    Post([this](server::Node& node) {
+      node.JobOf(device()).Abort(device(), 0, "", kNow);
     });
   }
 
@@ -345,7 +345,7 @@ class ThreadedReplica final : private server::Listener {
   void OnWaiting(absl::string_view /*message*/) override {}
 
   int device() const { return rank_ % ThreadedCluster::kDevices; }
-  void Post(std::function<void(server::Worker&)> task) {
+  void Post(std::function<void(server::Node&)> task) {
     cluster_.Post(rank_ / ThreadedCluster::kDevices, std::move(task));
   }
 

@@ -34,10 +34,16 @@ struct Describer {
   }
   std::string operator()(
       const std::shared_ptr<const cluster::View>& view) const {
-    return absl::StrCat("view ", view->epoch);
+    return absl::StrCat("view ", view->epoch, " ", view->job);
   }
-  std::string operator()(const cluster::JoinStatus& join_status) const {
-    return absl::StrCat("join status with ", join_status.joiners, " joiners");
+  std::string operator()(const cluster::ClusterStatus& /*status*/) const {
+    return "status";
+  }
+  std::string operator()(const cluster::Rejection& rejection) const {
+    return absl::StrCat("rejection: ", rejection.error.message());
+  }
+  std::string operator()(const cluster::Announcement& news) const {
+    return std::visit(*this, news);
   }
   std::string operator()(const c::Frame& frame) const {
     return absl::StrCat("epoch ", frame.epoch, " ",
@@ -224,6 +230,12 @@ void Link::Send(Message message) {
   } else {
     waiting_.push_back(std::move(message));
   }
+}
+
+void Link::DropWaiting(uint64_t job) {
+  std::erase_if(waiting_, [job](const Message& message) {
+    return std::get<c::Frame>(message).job == job;
+  });
 }
 
 void Link::Reset() {

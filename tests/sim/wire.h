@@ -29,9 +29,8 @@ struct Hello {
   uint64_t incarnation = 0;
 };
 struct Hangup {};
-using Message =
-    std::variant<Hello, Hangup, collectives::Frame, cluster::Report,
-                 std::shared_ptr<const cluster::View>, cluster::JoinStatus>;
+using Message = std::variant<Hello, Hangup, collectives::Frame, cluster::Report,
+                             cluster::Announcement>;
 
 class Link;
 
@@ -119,7 +118,7 @@ class Link {
   void Adopt(Socket& socket, uint64_t incarnation);
   void Send(Message message);
   void Reset();
-  void DropWaiting() { waiting_.clear(); }
+  void DropWaiting(uint64_t job);
   void Tick();
   void Receive(Message message);
 

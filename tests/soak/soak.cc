@@ -3,16 +3,20 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <iostream>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "tests/support/process.h"
 #include "tests/support/testbed.h"
@@ -20,6 +24,7 @@
 ABSL_FLAG(int64_t, calls, 1'000'000, "Calls to make, each with a fresh key");
 ABSL_FLAG(int64_t, cycles, 200,
           "Times to kill a replica or a worker, and take it back");
+ABSL_FLAG(int64_t, jobs, 10'000, "Jobs to run in turn");
 
 namespace muster::test {
 namespace {
@@ -184,14 +189,72 @@ TEST(Soak, KillAndRejoin) {
   watch.ExpectFlat();
 }
 
+// Half of them have one name, and each of the others a new one.
+TEST(Soak, JobsInTurn) {
+  const int64_t jobs = absl::GetFlag(FLAGS_jobs);
+  const Testbed testbed({.devices = {2, 2}});
+  const auto run = [&](int64_t first, int64_t end) {
+    for (int64_t job = first; job < end && !HasFailure(); ++job) {
+      const ConnectOptions options = {
+          .job = absl::StrCat("job-", job % 2 * job), .size = 2};
+      Groups groups = JoinAll({testbed.At(0, options), testbed.At(1, options)});
+      EXPECT_EQ(groups[0].epoch(), 1);
+      // Two, so that the first quarter fills the daemons' record of calls.
+      for (int call = 0; call < 2; ++call) {
+        for (const Sum& sum : StartSums(groups, kSmall)) EXPECT_OK(sum.Wait());
+      }
+    }
+  };
+  run(0, jobs / 4);
+  const Watch watch({{"worker:0", testbed.pid(0)},
+                     {"worker:1", testbed.pid(1)},
+                     {"replicas", getpid()}});
+  run(jobs / 4, jobs);
+  watch.ExpectFlat();
+}
+
+TEST(Soak, TwentyJobsWhileOneIsKilled) {
+  constexpr int kJobs = 20;
+  const Testbed testbed({.devices = {kJobs + 1, kJobs + 1}});
+  std::atomic<bool> over = false;
+  std::vector<std::jthread> bystanders;
+  for (int job = 1; job < kJobs; ++job) {
+    const ConnectOptions options = {.job = absl::StrCat("job-", job),
+                                    .size = 2};
+    bystanders.emplace_back(
+        [&, groups = JoinAll(
+                {testbed.At(0, options), testbed.At(1, options)})]() mutable {
+          for (int64_t call = 0; !over; ++call) {
+            for (const Sum& sum :
+                 StartSums(groups, call % 50 == 0 ? kMedium : kSmall))
+              ASSERT_OK(sum.Wait());
+          }
+        });
+  }
+  const absl::Cleanup stop = [&] { over = true; };
+  for (int64_t cycle = 0; cycle < absl::GetFlag(FLAGS_cycles) && !HasFailure();
+       ++cycle) {
+    Replica victim(testbed.At(1, {}), {"MUSTER_JOB=victim"});
+    Group survivor =
+        Group::Connect(testbed.At(0, {.job = "victim", .size = 2})).value();
+    EXPECT_EQ(victim.Answer().value(), 1);
+    victim.Tell("sum", kMedium);
+    EXPECT_OK(Sum(survivor, kMedium).Wait());
+    const Sum doomed(survivor, kMedium);
+    victim.Kill();
+    EXPECT_TRUE(Failed(doomed.Wait(), Code::kUnavailable, {1}));
+  }
+}
+
 }  // namespace
 }  // namespace muster::test
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   if (absl::ParseCommandLine(argc, argv).size() > 1 ||
-      absl::GetFlag(FLAGS_calls) < 0 || absl::GetFlag(FLAGS_cycles) < 0) {
-    std::cerr << "Usage: soak [--calls=N] [--cycles=N]\n";
+      absl::GetFlag(FLAGS_calls) < 0 || absl::GetFlag(FLAGS_cycles) < 0 ||
+      absl::GetFlag(FLAGS_jobs) < 0) {
+    std::cerr << "Usage: soak [--calls=N] [--cycles=N] [--jobs=N]\n";
     return 2;
   }
   return RUN_ALL_TESTS();

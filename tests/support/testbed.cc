@@ -39,6 +39,13 @@ ConnectOptions Testbed::OptionsFor(int rank) const {
   return options;
 }
 
+ConnectOptions Testbed::At(int worker, ConnectOptions options) const {
+  options.address = daemons_->spec().workers[worker].address.ToString();
+  options.token = daemons_->credentials().token;
+  options.timeout = kPatience;
+  return options;
+}
+
 Groups Testbed::Connect(const std::set<int>& elsewhere) const {
   std::vector<std::future<absl::StatusOr<Group>>> connecting;
   for (int rank = 0; rank < size(); ++rank) {
@@ -174,6 +181,21 @@ void Job::ExpectWorking() {
   test::ExpectWorking(groups);
   EXPECT_OK(replica->Answer().status());
   EXPECT_OK(replica->Answer().status());
+}
+
+Joining Join(const ConnectOptions& options) {
+  return std::async(std::launch::async,
+                    [options] { return Group::Connect(options); });
+}
+
+Groups JoinAll(const std::vector<ConnectOptions>& replicas) {
+  std::vector<Joining> joining;
+  joining.reserve(replicas.size());
+  for (const ConnectOptions& options : replicas)
+    joining.push_back(Join(options));
+  Groups groups;
+  for (Joining& each : joining) groups.push_back(each.get().value());
+  return groups;
 }
 
 void OnEach(Groups& groups, absl::FunctionRef<void(Group&)> each) {

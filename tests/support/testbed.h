@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <future>
 #include <memory>
 #include <optional>
 #include <set>
@@ -67,6 +68,8 @@ class Testbed {
   int size() const { return daemons_->size(); }
   pid_t pid(int worker) const { return daemons_->pid(worker); }
   ConnectOptions OptionsFor(int rank) const;
+  // For any free device of the worker.
+  ConnectOptions At(int worker, ConnectOptions options) const;
 
   // Connects, in this process, every replica that is not `elsewhere`.
   Groups Connect(const std::set<int>& elsewhere = {}) const;
@@ -117,6 +120,12 @@ struct Job {
   // The others.
   Groups groups;
 };
+
+using Joining = std::future<absl::StatusOr<Group>>;
+
+// These two connect on threads of their own.
+Joining Join(const ConnectOptions& options);
+Groups JoinAll(const std::vector<ConnectOptions>& replicas);
 
 // Runs `each` for every group at once, on threads of their own.
 void OnEach(Groups& groups, absl::FunctionRef<void(Group&)> each);

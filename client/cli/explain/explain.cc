@@ -93,6 +93,7 @@ std::string FormatExplanation(const std::vector<Failure>& failures) {
   const Failure& failure = failures.front();
   const v1::Dump& first = failure.dumps.front();
   const ClusterState state = StateAt(failure);
+  const std::string& job = first.status().groups(0).job();
   std::string text =
       absl::StrCat(Summarize(failure), "\n\n",
                    PrintableLines(first.error().message()), "\n");
@@ -100,7 +101,8 @@ std::string FormatExplanation(const std::vector<Failure>& failures) {
     absl::StrAppend(&text, "Before that: ",
                     PrintableLines(first.earlier_error().message()), "\n");
   }
-  absl::StrAppend(&text, "\nCluster \"", OneLine(state.name), "\", at ",
+  absl::StrAppend(&text, "\nCluster \"", OneLine(state.name), "\"",
+                  job.empty() ? "" : ", job \"" + OneLine(job) + "\"", ", at ",
                   FormatUtc(failure.time), "\n");
   if (const auto missing = WorkersWithoutDump(state); !missing.empty()) {
     absl::StrAppend(&text, "  No dump from ",

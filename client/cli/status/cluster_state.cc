@@ -34,6 +34,7 @@ std::optional<v1::MemberCall> CurrentCall(const v1::WorkerStatus& worker,
                                           int rank) {
   for (const v1::DeviceStatus& device : worker.devices()) {
     if (device.has_current_call() && rank < group.world_ranks_size() &&
+        device.job() == group.job() &&
         device.rank() == group.world_ranks(rank)) {
       return device.current_call();
     }
@@ -88,6 +89,7 @@ GroupSummary MergeGroup(const std::vector<Account>& accounts,
                         const std::vector<Answer>& daemons) {
   const v1::GroupStatus& first = *accounts.front().group;
   GroupSummary group = {
+      .job = first.job(),
       .name = first.name(),
       .key = first.key(),
       .epoch = first.epoch(),
@@ -139,17 +141,18 @@ GroupSummary MergeGroup(const std::vector<Account>& accounts,
 std::vector<GroupSummary> MergeGroups(const std::vector<Answer>& daemons) {
   // A worker that was cut off may still be in an older epoch, which comes
   // later. Within an epoch, subgroups follow their parent.
-  std::map<std::tuple<int64_t, bool, std::string, uint64_t>,
+  std::map<std::tuple<std::string, int64_t, bool, std::string, uint64_t>,
            std::vector<Account>>
       accounts_of_epoch;
   std::map<uint64_t, std::string> names;  // Workers may differ in these.
   for (const Answer& daemon : daemons) {
     if (!daemon.status.ok()) continue;
+    std::set<std::string> jobs;
     for (const v1::GroupStatus& group : daemon.status->groups()) {
-      const bool is_subgroup = &group != &daemon.status->groups(0);
+      const bool is_subgroup = !jobs.insert(group.job()).second;
       names.try_emplace(group.key(), group.name());
-      accounts_of_epoch[{-group.epoch(), is_subgroup, names[group.key()],
-                         group.key()}]
+      accounts_of_epoch[{group.job(), -group.epoch(), is_subgroup,
+                         names[group.key()], group.key()}]
           .push_back({&*daemon.status, &group});
     }
   }

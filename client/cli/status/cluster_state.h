@@ -47,6 +47,7 @@ struct CallState {
 };
 
 struct GroupSummary {
+  std::string job;
   std::string name;
   uint64_t key = 0;
   int64_t epoch = 0;

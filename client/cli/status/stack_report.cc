@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -60,31 +61,38 @@ std::string AtSite(const std::string& site) {
   return site.empty() ? "" : " at " + SafeName(site);
 }
 
+std::string OfJob(const std::string& job) {
+  return job.empty() ? "" : absl::StrCat(" of job \"", SafeName(job), "\"");
+}
+
 std::string DescribeCall(const v1::MemberCall& call) {
   return absl::StrCat(SafeName(call.title()), " of group \"",
                       SafeName(call.group()), "\"", AtSite(call.site()));
 }
 
 std::string FormatStacks(const ClusterState& cluster) {
-  std::map<std::string, std::vector<int>> ranks_by_place;
+  std::map<std::pair<std::string, std::string>, std::vector<int>>
+      ranks_by_place;
   for (const Answer& daemon : cluster.daemons) {
     if (!daemon.status.ok()) continue;
     for (const v1::DeviceStatus& device : daemon.status->devices()) {
       if (device.has_stack() && device.has_rank())
-        ranks_by_place[DescribePlace(device)].push_back(device.rank());
+        ranks_by_place[{device.job(), DescribePlace(device)}].push_back(
+            device.rank());
     }
   }
-  std::vector<std::pair<std::vector<int>, std::string>> paragraphs;
+  std::vector<std::tuple<std::string, std::vector<int>, std::string>>
+      paragraphs;
   for (auto& [place, ranks] : ranks_by_place) {
     std::ranges::sort(ranks);
-    paragraphs.emplace_back(ranks, place);
+    paragraphs.emplace_back(place.first, ranks, place.second);
   }
   std::ranges::sort(paragraphs);
   std::string text =
       paragraphs.empty() ? "" : "  Stacks, innermost frame first:\n";
-  for (const auto& [ranks, place] : paragraphs)
-    absl::StrAppend(&text, "    ", collectives::FormatRanks(ranks), ": ", place,
-                    "\n");
+  for (const auto& [job, ranks, place] : paragraphs)
+    absl::StrAppend(&text, "    ", collectives::FormatRanks(ranks), OfJob(job),
+                    ": ", place, "\n");
   return text;
 }
 

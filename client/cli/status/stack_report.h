@@ -16,6 +16,8 @@ collectives::Stack StackOf(const v1::DeviceStatus& device);
 
 // " at train.py:26", or nothing.
 std::string AtSite(const std::string& site);
+// ` of job "run-17"`, or nothing.
+std::string OfJob(const std::string& job);
 // `barrier #1 of group "pair" at train.py:26`.
 std::string DescribeCall(const v1::MemberCall& call);
 

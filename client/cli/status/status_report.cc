@@ -89,15 +89,24 @@ void AppendDaemon(const Answer& daemon, std::string& text) {
                           LinkName(peer.stall()), peer.task(),
                           peer.stall().seconds_ago());
   }
+  size_t free = 0;
   for (const v1::DeviceStatus& device : status.devices()) {
+    if (device.state() == v1::DeviceStatus::FREE && ++free > kMostListed)
+      continue;
     absl::StrAppend(&text, "    ", device.name(), "  ",
                     absl::StrReplaceAll(StateName(device), {{"_", " "}}));
+    if (!device.job().empty())
+      absl::StrAppend(&text, ", job \"", device.job(), "\"");
     if (device.has_rank()) absl::StrAppend(&text, ", rank ", device.rank());
+    if (!device.member().empty())
+      absl::StrAppend(&text, ", \"", device.member(), "\"");
     if (device.pid() != 0) {
       absl::StrAppend(&text, " (", device.host(), ", pid ", device.pid(), ")");
     }
     text += '\n';
   }
+  if (free > kMostListed)
+    absl::StrAppend(&text, "    and ", free - kMostListed, " more free\n");
 }
 
 // It ends the line of those that have arrived.
@@ -157,8 +166,9 @@ void AppendCall(const CallState& call, const GroupSummary& group,
 }
 
 void AppendGroup(const GroupSummary& group, std::string& text) {
-  absl::StrAppendFormat(&text, "  Group \"%s\", epoch %d: size %d, %s",
-                        group.name, group.epoch, group.members.size(),
+  absl::StrAppendFormat(&text, "  Group \"%s\"%s, epoch %d: size %d, %s",
+                        group.name, OfJob(group.job), group.epoch,
+                        group.members.size(),
                         group.error.has_value() ? "BROKEN" : "not broken");
   if (group.joiners > 0) {
     absl::StrAppend(&text, ", ", group.joiners, " waiting to join");
@@ -227,6 +237,8 @@ Json DaemonJson(const Answer& daemon) {
          {"host", device.host().empty() ? Json() : Json(device.host())},
          {"pid", device.pid() == 0 ? Json() : Json(device.pid())}});
     Json& added = json["devices"].back();
+    if (!device.job().empty()) added["job"] = device.job();
+    if (!device.member().empty()) added["member"] = device.member();
     if (device.has_current_call())
       added["current_call"] = MemberCallJson(device.current_call());
     if (device.has_last_call())
@@ -269,6 +281,7 @@ Json GroupJson(const GroupSummary& group) {
   Json pending = Json::array();
   for (const CallState& call : group.pending) pending.push_back(CallJson(call));
   return {{"name", group.name},
+          {"job", group.job.empty() ? Json() : Json(group.job)},
           // As text, since many readers of JSON keep only 53 bits of a number.
           {"key", absl::StrFormat("%016x", group.key)},
           {"epoch", group.epoch},

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/status/cluster_state.h"
+#include "client/cli/status/stack_report.h"
 #include "client/cli/status/trace_timeline.h"
 #include "collectives/base/text.h"
 
@@ -63,13 +64,14 @@ class EventWriter {
 
   // Slices on one thread must nest, so calls that overlap take further ones.
   int ThreadFor(int process, const TracedCall& call) {
-    std::vector<Track>& tracks = tracks_[{process, call.group, call.rank}];
+    const std::string group =
+        Printable(call.group, kMostNameBytes) + OfJob(call.job);
+    std::vector<Track>& tracks = tracks_[{process, group, call.rank}];
     auto track = std::ranges::find_if(tracks, [&](const Track& other) {
       return other.free_from <= call.start;
     });
     if (track == tracks.end()) {
-      std::string name = absl::StrCat(Printable(call.group, kMostNameBytes),
-                                      ", rank ", call.rank);
+      std::string name = absl::StrCat(group, ", rank ", call.rank);
       if (!tracks.empty()) absl::StrAppend(&name, " (", tracks.size() + 1, ")");
       track = tracks.insert(track, {.thread = next_id_++});
       Write({{"ph", "M"},
@@ -108,6 +110,7 @@ class EventWriter {
       details["engine"] = EngineName(record->engine());
       details["input_bytes"] = record->bytes();
     }
+    if (!call.job.empty()) details["job"] = Printable(call.job, kMostNameBytes);
     if (!call.site.empty())
       details["site"] = Printable(call.site, kMostNameBytes);
     if (call.inputs != nullptr) AddInputs(*call.inputs, details);

@@ -47,7 +47,8 @@ std::set<InstanceKey> ReusedInstances(const ClusterState& cluster) {
 }
 
 TracedCall Ended(const v1::RecentCall& record) {
-  TracedCall call = {.group = record.group(),
+  TracedCall call = {.job = record.job(),
+                     .group = record.group(),
                      .epoch = record.epoch(),
                      .rank = record.rank(),
                      .title = record.title(),
@@ -92,7 +93,8 @@ void AddPending(const ClusterState& cluster, const v1::GroupStatus& group,
     for (const int rank : pending.arrived()) {
       if (std::find(local.begin(), local.end(), rank) == local.end()) continue;
       TracedCall& call = calls.emplace_back(
-          TracedCall{.group = group.name(),
+          TracedCall{.job = group.job(),
+                     .group = group.name(),
                      .epoch = group.epoch(),
                      .rank = rank,
                      .title = pending.title(),

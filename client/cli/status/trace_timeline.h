@@ -19,6 +19,7 @@ namespace muster::cli {
 // One replica's part in one call. Times are in microseconds after the answers.
 struct TracedCall {
   int daemon = 0;  // A place in ClusterState::daemons.
+  std::string job;
   std::string group;
   int64_t epoch = 0;
   int rank = 0;

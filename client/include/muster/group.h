@@ -54,27 +54,32 @@ struct CallForm {
   collectives::Collective kind;
   bool waits;  // Whether the caller will wait for the call straight away.
   CallSite site;
-  int root = 0;  // Or the other rank of a Send or a Recv.
+  RankOrName root = {};  // Or the other rank of a Send or a Recv.
 };
 }  // namespace internal
 
 class Group {
  public:
-  // Takes a device, and waits until every configured replica has. If the group
+  // Takes a device, and waits until all of the job's replicas have. If the job
   // is already running, waits until its members call Reform.
   //
-  // Returns UNAVAILABLE if no daemon answers for 10 s, ALREADY_EXISTS if the
-  // device is taken, and DEADLINE_EXCEEDED naming whoever never came.
+  // Returns UNAVAILABLE if no daemon answers for 10 s, ALREADY_EXISTS if others
+  // hold the devices, INVALID_ARGUMENT if the replicas' sizes, ranks or names
+  // do not go together, and DEADLINE_EXCEEDED naming whoever never came.
   static absl::StatusOr<Group> Connect(const ConnectOptions& options = {});
 
   Group(Group&&) noexcept = default;
   Group& operator=(Group&& other) noexcept;
   ~Group() { Close(); }
 
-  // These three change at Reform.
+  // These four change at Reform.
   int rank() const;
   int size() const;
   int64_t epoch() const;
+  // The members' names, by rank. A call takes one wherever it takes a rank.
+  std::vector<std::string> members() const;
+  // Empty for a job without a name.
+  std::string job() const;
   // "/job:worker/replica:0/task:1/device:CPU:0".
   std::string device() const;
   // That device as this process numbers it, with the default stream, if it is a
@@ -102,13 +107,13 @@ class Group {
 
   // The same for `root` alone. The others get empty tensors, and ignore `out`.
   template <typename T = TensorList>
-  absl::StatusOr<ResultOf<T>> Gather(const T& input, int root,
+  absl::StatusOr<ResultOf<T>> Gather(const T& input, const RankOrName& root,
                                      const GatherOptions& options = {},
                                      CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kGather, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
-  Future<ResultOf<T>> GatherAsync(const T& input, int root,
+  Future<ResultOf<T>> GatherAsync(const T& input, const RankOrName& root,
                                   const GatherOptions& options = {},
                                   CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kGather, !kWaits, site, root}, options);
@@ -132,28 +137,41 @@ class Group {
 
   // The same for `root` alone. The others get empty tensors, and ignore `out`.
   template <typename T = TensorList>
-  absl::StatusOr<ResultOf<T>> Reduce(const T& input, int root,
+  absl::StatusOr<ResultOf<T>> Reduce(const T& input, const RankOrName& root,
                                      const ReduceOptions& options = {},
                                      CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kReduce, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
-  Future<ResultOf<T>> ReduceAsync(const T& input, int root,
+  Future<ResultOf<T>> ReduceAsync(const T& input, const RankOrName& root,
                                   const ReduceOptions& options = {},
                                   CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kReduce, !kWaits, site, root}, options);
   }
 
+  // Gives each rank the reduction of its own tensors and of all lower ranks'.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> Scan(const T& input,
+                                   const ScanOptions& options = {},
+                                   CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kScan, kWaits, site}, options).Get();
+  }
+  template <typename T = TensorList>
+  Future<ResultOf<T>> ScanAsync(const T& input, const ScanOptions& options = {},
+                                CallSite site = CallSite::Here()) {
+    return Call(input, {Kind::kScan, !kWaits, site}, options);
+  }
+
   // Gives every replica the root's tensors. The others' must have the same
   // dtypes and shapes, and are not read.
   template <typename T = TensorList>
-  absl::StatusOr<ResultOf<T>> Broadcast(const T& input, int root,
+  absl::StatusOr<ResultOf<T>> Broadcast(const T& input, const RankOrName& root,
                                         const BroadcastOptions& options = {},
                                         CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kBroadcast, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
-  Future<ResultOf<T>> BroadcastAsync(const T& input, int root,
+  Future<ResultOf<T>> BroadcastAsync(const T& input, const RankOrName& root,
                                      const BroadcastOptions& options = {},
                                      CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kBroadcast, !kWaits, site, root}, options);
@@ -162,13 +180,13 @@ class Group {
   // Cuts the root's tensors along an axis, and gives each rank its part. The
   // others' say only how the result is structured, and may be empty.
   template <typename T = TensorList>
-  absl::StatusOr<ResultOf<T>> Scatter(const T& input, int root,
+  absl::StatusOr<ResultOf<T>> Scatter(const T& input, const RankOrName& root,
                                       const ScatterOptions& options = {},
                                       CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kScatter, kWaits, site, root}, options).Get();
   }
   template <typename T = TensorList>
-  Future<ResultOf<T>> ScatterAsync(const T& input, int root,
+  Future<ResultOf<T>> ScatterAsync(const T& input, const RankOrName& root,
                                    const ScatterOptions& options = {},
                                    CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kScatter, !kWaits, site, root}, options);
@@ -214,37 +232,66 @@ class Group {
   // A Send ends when its Recv has taken it, so that both hear of a mismatch:
   // two replicas that each send first need SendAsync.
   template <typename T = TensorList>
-  absl::Status Send(const T& input, int to, const SendOptions& options = {},
+  absl::Status Send(const T& input, const RankOrName& to,
+                    const SendOptions& options = {},
                     CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kSend, kWaits, site, to}, options).Wait();
   }
   template <typename T = TensorList>
-  AnyFuture SendAsync(const T& input, int to, const SendOptions& options = {},
+  AnyFuture SendAsync(const T& input, const RankOrName& to,
+                      const SendOptions& options = {},
                       CallSite site = CallSite::Here()) {
     return Call(input, {Kind::kSend, !kWaits, site, to}, options);
   }
 
   // Takes one tensor of any dtype and shape from a rank, or from kAnyRank.
-  absl::StatusOr<Tensor> Recv(int from, const RecvOptions& options = {},
+  absl::StatusOr<Tensor> Recv(const RankOrName& from,
+                              const RecvOptions& options = {},
                               CallSite site = CallSite::Here()) {
     return RecvLike(TensorView(), from, options, site);
   }
-  Future<Tensor> RecvAsync(int from, const RecvOptions& options = {},
+  Future<Tensor> RecvAsync(const RankOrName& from,
+                           const RecvOptions& options = {},
                            CallSite site = CallSite::Here()) {
     return RecvLikeAsync(TensorView(), from, options, site);
   }
   // Takes a nest with the structure of `like`, whose tensors may be empty.
   template <typename T = TensorList>
-  absl::StatusOr<ResultOf<T>> RecvLike(const T& like, int from,
+  absl::StatusOr<ResultOf<T>> RecvLike(const T& like, const RankOrName& from,
                                        const RecvOptions& options = {},
                                        CallSite site = CallSite::Here()) {
     return Call(like, {Kind::kRecv, kWaits, site, from}, options).Get();
   }
   template <typename T = TensorList>
-  Future<ResultOf<T>> RecvLikeAsync(const T& like, int from,
+  Future<ResultOf<T>> RecvLikeAsync(const T& like, const RankOrName& from,
                                     const RecvOptions& options = {},
                                     CallSite site = CallSite::Here()) {
     return Call(like, {Kind::kRecv, !kWaits, site, from}, options);
+  }
+
+  // Sends to one rank while it receives a nest of the same structure from
+  // another, as round a ring. Both may be this replica.
+  template <typename T = TensorList>
+  absl::StatusOr<ResultOf<T>> SendRecv(const T& input, const RankOrName& to,
+                                       const RankOrName& from,
+                                       const RecvOptions& options = {},
+                                       CallSite site = CallSite::Here()) {
+    if (IsSelf(to) && IsSelf(from)) {
+      if (options.source != nullptr) *options.source = rank();
+      return Copy(input, options.out, site);
+    }
+    const SendOptions sending = {options.tag, options.name, options.timeout};
+    // The output may be the input.
+    const bool copies = !options.out.tensors().empty();
+    const absl::StatusOr<ResultOf<T>> copy =
+        copies ? Copy(input, {}, site) : ResultOf<T>();
+    const AnyFuture sent = copies && copy.ok()
+                               ? SendAsync(*copy, to, sending, site)
+                               : SendAsync(input, to, sending, site);
+    absl::StatusOr<ResultOf<T>> received = RecvLike(input, from, options, site);
+    if (absl::Status status = sent.Wait(); received.ok() && !status.ok())
+      return status;
+    return received;
   }
 
   // Waits until every replica has called it.
@@ -272,13 +319,21 @@ class Group {
                       const CallOptions& options = {},
                       CallSite site = CallSite::Here());
 
-  // A group of some of this one's ranks, numbered in rising order. Its members
-  // call this, and nobody else; it waits for them all. Subgroups may overlap
-  // and work at the same time. A timeout or an abort breaks only its own group.
-  // A replica leaves its subgroups when it closes or reforms their parent.
+  // A group of some of this one's ranks, by default in rising order. Its
+  // members call this, and nobody else; it waits for them all. Subgroups may
+  // overlap and work at the same time. A timeout or an abort breaks only its
+  // own group. A replica leaves its subgroups when it closes or reforms their
+  // parent.
   absl::StatusOr<Group> Subgroup(absl::Span<const int> ranks,
                                  const SubgroupOptions& options = {},
                                  CallSite site = CallSite::Here());
+
+  // All replicas call it, and each gets the subgroup of those with its color.
+  // Their ranks go by `key`, and then by their ranks here. One that has no
+  // color gets a group of one.
+  absl::StatusOr<Group> Split(std::optional<int64_t> color, int64_t key = 0,
+                              const SubgroupOptions& options = {},
+                              CallSite site = CallSite::Here());
 
   // A subgroup of whichever `group_size` replicas call this with `group_key`,
   // as the resolver finds them. With a `key` on each call, this is the
@@ -304,9 +359,10 @@ class Group {
   int64_t committed() const;
 
   // Moves the group, broken or healthy, to its next epoch and renumbers the
-  // ranks. Waits for every configured replica or, given min_size, until every
-  // live one has called, or for 5 s more once that many have. Replicas that
-  // wait in Connect join. Returns committed(), on which all members then agree.
+  // ranks. Waits for all of the job's replicas or, given min_size here or at
+  // Connect, until every live one has called, or for 5 s more once that many
+  // have. Replicas that wait in Connect join. Returns committed(), on which all
+  // members then agree.
   //
   // After DEADLINE_EXCEEDED the group is broken, and it may be called again. On
   // a subgroup it returns FAILED_PRECONDITION.
@@ -338,7 +394,20 @@ class Group {
   Future<ResultOf<T>> Call(const T& input, Form form, const Options& options) {
     internal::Leaves leaves;
     ResultOf<T> blank = internal::Nest<T>::Flatten(input, leaves);
-    return {Start(leaves, form, options), std::move(blank)};
+    return {Start(leaves, std::move(form), options), std::move(blank)};
+  }
+  // With the checks and the results of any call.
+  template <typename T>
+  absl::StatusOr<ResultOf<T>> Copy(const T& input, const Outputs& out,
+                                   CallSite site) {
+    absl::StatusOr<Group> alone = Subgroup({rank()}, {}, site);
+    if (!alone.ok()) return alone.status();
+    return alone->Broadcast(input, 0, {.out = out}, site);
+  }
+  // A name that is no member's is an error. A rank is for the daemon to check.
+  absl::StatusOr<int> RankOf(const RankOrName& member) const;
+  bool IsSelf(const RankOrName& member) const {
+    return RankOf(member).value_or(-1) == rank();
   }
   template <typename Options>
   AnyFuture Start(const internal::Leaves& leaves, Form form,

@@ -39,6 +39,31 @@ struct ConnectOptions {
   std::string tls_dir;
   // What errors and status call the group, in place of "world".
   std::string label;
+
+  // The job to join; docs/jobs.md has the rules. The default is MUSTER_JOB, and
+  // without that a launcher's. Without an address, it meets on this host.
+  std::string job;
+  // How many replicas the job has. The default is one for each device of the
+  // cluster, or with `min_size`, as many as come.
+  std::optional<int> size;
+  // The default goes by worker, and then by device.
+  std::optional<int> rank;
+  // The job starts with this many, and others join at a Reform.
+  std::optional<int> min_size;
+  // What the other members know this replica by, in every epoch.
+  std::string name;
+};
+
+// A member of a group: its rank, or its name.
+struct RankOrName {
+  // NOLINTBEGIN(*-explicit-constructor)
+  RankOrName(int its_rank = 0) : rank(its_rank) {}
+  RankOrName(std::string its_name) : name(std::move(its_name)) {}
+  RankOrName(const char* its_name) : name(its_name) {}
+  // NOLINTEND(*-explicit-constructor)
+
+  int rank = 0;
+  std::optional<std::string> name;
 };
 
 // Where a call puts its results: nowhere in particular, in one tensor, or in
@@ -109,6 +134,19 @@ struct GatherOptions {
   std::vector<int64_t>* sizes = nullptr;
   // As in ReduceOptions.
   bool vote = false;
+  // Joins tensors of one shape, scalars too, along a new axis at `axis`.
+  bool stack = false;
+};
+
+struct ScanOptions {
+  ReduceOp op = ReduceOp::kSum;
+  // Leaves out the replica's own input. Rank 0 then gets the reduction's
+  // identity, such as 0 for a sum.
+  bool exclusive = false;
+  Outputs out;
+  std::string name;
+  std::optional<int64_t> key;
+  std::optional<absl::Duration> timeout;
 };
 
 struct BroadcastOptions {
@@ -169,12 +207,16 @@ struct SubgroupOptions {
   std::optional<absl::Duration> timeout;
   // Appears in place of the name. Members need not agree on it.
   std::string label;
+  // Numbers the members in the order in which they are given.
+  bool keep_order = false;
 };
 
 struct ReformOptions {
   // Go on without some replicas, as long as there are this many.
   std::optional<int> min_size;
   std::optional<absl::Duration> timeout;
+  // Members to evict. Nobody waits for them, and one member's word is enough.
+  std::vector<RankOrName> exclude;
 };
 
 }  // namespace muster

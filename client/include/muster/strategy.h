@@ -61,7 +61,7 @@ struct StrategyOptions {
   std::vector<std::string> devices;
   // The daemon, for kMultiWorkerMirrored and kRemoteWorker. The default is
   // MUSTER_ADDRESS. Without that, the first starts its host's daemon, as
-  // Connect does.
+  // Connect does. For kOneDevice, it is any of the cluster that has the device.
   std::string address;
   // As in ConnectOptions.
   std::optional<absl::Duration> timeout;

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
-from muster import _native, _uses
+from muster import _native, _tensors, _uses
 from muster._handle import Handle
 from muster._nest import Refusal, flatten, flatten_out, mark_written
 
 Seconds: TypeAlias = float | timedelta | None
+# A rank, or a member's name.
+Member: TypeAlias = int | str
 Options: TypeAlias = dict[str, object]
 # Makes what a call returns from the call and its tensors.
 Shaper: TypeAlias = Callable[[_native.Call, Any], Any]
@@ -24,9 +26,9 @@ def _with_source(call: _native.Call, result: Any) -> Any:
     return result, call.source
 
 
-def _required(value: object) -> object:
-    """None would stand for the option's default, so it goes as a bad value."""
-    return "None" if value is None else value
+class _Missing:
+    def __repr__(self) -> str:
+        return "None"
 
 
 def call_options(
@@ -84,10 +86,17 @@ class Collectives:
         call.check()
         return finish(call)
 
-    def _is_rank(self, rank: object) -> bool:
-        """It never raises, as a bad root must reach the roll call."""
+    def _rank_of(self, member: object) -> object:
+        """What is no member stays as it is, as a bad root must reach the roll call."""
+        if isinstance(member, str) and member in (members := self._group.members):
+            return members.index(member)
+        # None would stand for the option's default.
+        return _Missing() if member is None else member
+
+    def _is_rank(self, member: object) -> bool:
+        """It never raises, for the same reason."""
         try:
-            return bool(rank == self._group.rank)
+            return bool(self._rank_of(member) == self._group.rank)
         except Exception:
             return False
 
@@ -120,7 +129,7 @@ class Collectives:
     def reduce(
         self,
         x: Any,
-        root: int = 0,
+        root: Member = 0,
         op: str = "sum",
         out: Any = None,
         name: str | None = None,
@@ -138,7 +147,7 @@ class Collectives:
             key,
             timeout,
             hint,
-            root=_required(root),
+            root=self._rank_of(root),
             op=op,
             axis=axis,
             compression=compression,
@@ -153,6 +162,26 @@ class Collectives:
             receives=self._is_rank(root),
         )
 
+    def scan(
+        self,
+        x: Any,
+        op: str = "sum",
+        exclusive: bool = False,
+        out: Any = None,
+        name: str | None = None,
+        key: int | None = None,
+        timeout: Seconds = None,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Gives each rank the reduction of its own tensors and of all lower ranks'.
+
+        `exclusive` leaves out its own. Rank 0 then gets the reduction's identity, such
+        as 0 for a sum.
+        """
+        options = call_options(name, key, timeout, "auto", op=op, exclusive=exclusive)
+        return self._call("scan", _uses.ELEMENTWISE, x, out, options, async_op)
+
     def all_gather(
         self,
         x: Any,
@@ -165,20 +194,29 @@ class Collectives:
         hint: str = "auto",
         padded: bool = False,
         strict: bool = False,
+        stack: bool = False,
         return_sizes: bool = False,
         async_op: bool = False,
     ) -> Any:
         """Joins the replicas' tensors along `axis`, on which their lengths may differ.
 
         `return_sizes` adds each rank's length, for one tensor after another.
-        `strict` insists on equal shapes.
+        `strict` insists on equal shapes. With `stack`, tensors of one shape, or
+        scalars, are joined along a new axis.
         """
         options = call_options(
-            name, key, timeout, hint, axis=axis, padded=padded, strict=strict
+            name,
+            key,
+            timeout,
+            hint,
+            axis=axis,
+            padded=padded,
+            strict=strict,
+            stack=stack,
         )
         return self._call(
             "all_gather",
-            _uses.JOIN,
+            _uses.gather(stack),
             x,
             out,
             options,
@@ -189,7 +227,7 @@ class Collectives:
     def gather(
         self,
         x: Any,
-        root: int = 0,
+        root: Member = 0,
         axis: int = 0,
         out: Any = None,
         name: str | None = None,
@@ -199,6 +237,7 @@ class Collectives:
         hint: str = "auto",
         padded: bool = False,
         strict: bool = False,
+        stack: bool = False,
         return_sizes: bool = False,
         async_op: bool = False,
     ) -> Any:
@@ -208,14 +247,15 @@ class Collectives:
             key,
             timeout,
             hint,
-            root=_required(root),
+            root=self._rank_of(root),
             axis=axis,
             padded=padded,
             strict=strict,
+            stack=stack,
         )
         return self._call(
             "gather",
-            _uses.JOIN,
+            _uses.gather(stack),
             x,
             out,
             options,
@@ -227,7 +267,7 @@ class Collectives:
     def broadcast(
         self,
         x: Any,
-        root: int = 0,
+        root: Member = 0,
         out: Any = None,
         name: str | None = None,
         key: int | None = None,
@@ -240,7 +280,7 @@ class Collectives:
 
         Where they have None or other Python values, they take what the root has.
         """
-        options = call_options(name, key, timeout, hint, root=_required(root))
+        options = call_options(name, key, timeout, hint, root=self._rank_of(root))
         if self._is_rank(root):
             return self._call("broadcast", _uses.BROADCAST, x, out, options, async_op)
         like = out if x is None else x
@@ -251,7 +291,7 @@ class Collectives:
     def scatter(
         self,
         x: Any,
-        root: int = 0,
+        root: Member = 0,
         axis: int = 0,
         splits: Sequence[int] | None = None,
         out: Any = None,
@@ -268,7 +308,7 @@ class Collectives:
         may pass None, or a nest of the kind that they expect.
         """
         options = call_options(
-            name, key, timeout, hint, root=_required(root), axis=axis, splits=splits
+            name, key, timeout, hint, root=self._rank_of(root), axis=axis, splits=splits
         )
         if self._is_rank(root):
             return self._call("scatter", _uses.SCATTER, x, out, options, async_op)
@@ -345,7 +385,7 @@ class Collectives:
     def send(
         self,
         x: Any,
-        to: int,
+        to: Member,
         tag: int = 0,
         name: str | None = None,
         timeout: Seconds = None,
@@ -354,7 +394,7 @@ class Collectives:
     ) -> Any:
         """Ends when the recv has taken it. Sends match in order for each tag."""
         options: Options = {
-            "to": _required(to),
+            "to": self._rank_of(to),
             "tag": tag,
             "name": name,
             "timeout": timeout,
@@ -365,7 +405,7 @@ class Collectives:
 
     def recv(
         self,
-        source: int | None = None,
+        source: Member | None = None,
         tag: int = 0,
         out: Any = None,
         name: str | None = None,
@@ -381,7 +421,7 @@ class Collectives:
         is another kind.
         """
         options: Options = {
-            "source": _ANY_RANK if source is None else source,
+            "source": _ANY_RANK if source is None else self._rank_of(source),
             "tag": tag,
             "name": name,
             "timeout": timeout,
@@ -395,6 +435,41 @@ class Collectives:
             async_op,
             _with_source if return_source else None,
         )
+
+    def sendrecv(
+        self,
+        x: Any,
+        to: Member,
+        source: Member | None = None,
+        tag: int = 0,
+        out: Any = None,
+        name: str | None = None,
+        timeout: Seconds = None,
+    ) -> Any:
+        """Sends to one rank while it receives from another, as round a ring.
+
+        Both may be this replica. Without a `source`, it receives from any other.
+        """
+        if self._is_rank(to) and self._is_rank(source):
+            return self._copy(x, out)
+        sent = self.send(
+            self._copy(x) if out is x else x, to, tag, name, timeout, async_op=True
+        )
+        like = x if out is None and _tensors.is_torch_tensor(x) else None
+        try:
+            received = self.recv(source, tag, out, name, timeout, like=like)
+        finally:
+            sent.wait()
+        sent.result()
+        return received
+
+    def _copy(self, x: Any, out: Any = None) -> Any:
+        """With the checks and the results of any call."""
+        alone = self._group.subgroup([self._group.rank], "", None, "", False)
+        try:
+            return Collectives(alone).broadcast(x, out=out)
+        finally:
+            alone.close()
 
     def barrier(
         self,

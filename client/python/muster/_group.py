@@ -2,13 +2,14 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Self, SupportsIndex
 
 from muster import _native, _tensors
-from muster._collectives import Collectives, Seconds
-from muster._errors import text_of
+from muster._collectives import Member, Seconds
+from muster._errors import Mismatch, text_of
 from muster._exit import at_exit
+from muster._objects import ObjectCollectives
 
 
 def _rank_or_invalid(rank: Any) -> int:
@@ -17,7 +18,28 @@ def _rank_or_invalid(rank: Any) -> int:
     return operator.index(rank) if is_rank else -1
 
 
-class Group(Collectives):
+def _integer(name: str, value: Any, bits: int) -> int:
+    if isinstance(value, SupportsIndex) and -(2 ** (bits - 1)) <= operator.index(
+        value
+    ) < 2 ** (bits - 1):
+        return operator.index(value)
+    raise Mismatch(
+        f"{name} must be an integer of {bits} bits, not {text_of(repr(value))}",
+        "INVALID_ARGUMENT",
+    )
+
+
+def _name(name: str, value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return text_of(value or "")
+    raise Mismatch(f"{name} must be a string, not {value!r}", "INVALID_ARGUMENT")
+
+
+def _count(name: str, value: Any) -> int | None:
+    return None if value is None else _integer(name, value, 32)
+
+
+class Group(ObjectCollectives):
     """What `connect` returns. It is thread-safe, and closes as a context manager."""
 
     _parent: "Group | None" = None
@@ -34,6 +56,16 @@ class Group(Collectives):
     @property
     def epoch(self) -> int:
         return self._group.epoch
+
+    @property
+    def members(self) -> list[str]:
+        """Their names, by rank. A call takes one wherever it takes a rank."""
+        return self._group.members
+
+    @property
+    def job(self) -> str | None:
+        """The name of the job, if it has one."""
+        return self._group.job or None
 
     @property
     def committed(self) -> int:
@@ -68,19 +100,49 @@ class Group(Collectives):
 
     def subgroup(
         self,
-        ranks: Iterable[int],
+        ranks: Iterable[Member],
         name: str = "",
         timeout: Seconds = None,
         *,
         label: str = "",
+        keep_order: bool = False,
     ) -> "Group":
-        """A group of these ranks, in rising order. They call this, and no other.
+        """A group of these ranks. They call this, and no other.
 
+        They are numbered in rising order, or with `keep_order`, as they are given.
         They must agree on its `name`. Errors show that, or else a `label`, on which
         they need not.
         """
-        members: Sequence[int] = [_rank_or_invalid(rank) for rank in ranks]
-        return self._adopt(self._group.subgroup(members, name, timeout, text_of(label)))
+        members = [_rank_or_invalid(self._rank_of(rank)) for rank in ranks]
+        return self._adopt(
+            self._group.subgroup(
+                members, name, timeout, text_of(label), bool(keep_order)
+            )
+        )
+
+    def split(
+        self,
+        color: int | None,
+        key: int = 0,
+        timeout: Seconds = None,
+        *,
+        label: str = "",
+    ) -> "Group | None":
+        """All call it, and each gets the subgroup of those with its `color`.
+
+        Their ranks go by `key`, and then by their ranks here. One whose color is None
+        gets None.
+        """
+        try:
+            color = None if color is None else _integer("color", color, 64)
+            key = _integer("key", key, 64)
+        except Mismatch as error:
+            self.refuse(str(error), timeout=timeout)
+        subgroup = self._adopt(self._group.split(color, key, timeout, text_of(label)))
+        if color is not None:
+            return subgroup
+        subgroup.close()
+        return None
 
     def assemble(
         self, group_key: int, group_size: int, timeout: Seconds = None
@@ -103,15 +165,27 @@ class Group(Collectives):
         """
         return self._group.commit({"ok": ok, "name": name, "timeout": timeout})
 
-    def reform(self, min_size: int | None = None, timeout: Seconds = None) -> int:
+    def reform(
+        self,
+        min_size: int | None = None,
+        timeout: Seconds = None,
+        *,
+        exclude: Iterable[Member] = (),
+    ) -> int:
         """Moves the group to its next epoch, and returns `committed`.
 
-        It waits for every configured replica, or given `min_size`, for the live
-        ones. Ranks are renumbered, and subgroups end.
+        It waits for all of the job's replicas or, given `min_size` here or to
+        `connect`, for the live ones. Those in `exclude` are evicted, on one member's
+        word. Ranks are renumbered, and subgroups end.
         """
+        members = [exclude] if isinstance(exclude, str) else exclude
+        evicted = [
+            text_of(x) if isinstance(x, str) else _integer("a rank", x, 32)
+            for x in members
+        ]
         if self._before_reform is not None:
             self._before_reform(self)
-        return self._group.reform(min_size, timeout)
+        return self._group.reform(min_size, timeout, evicted)
 
     def count_joiners(self) -> int:
         """How many replicas wait to join at the next `reform`."""
@@ -151,27 +225,40 @@ def connect(
     device: str | int | None = None,
     timeout: Seconds = None,
     *,
+    job: str | None = None,
+    size: int | None = None,
+    rank: int | None = None,
+    min_size: int | None = None,
+    name: str | None = None,
     shared_memory: bool = True,
     token: str | None = None,
     tls_dir: str | None = None,
     label: str = "",
 ) -> Group:
-    """Takes a device, and waits until every replica has.
+    """Takes a device, and waits until all of the job's replicas have.
 
-    The defaults come from the environment. With nothing there, it starts a
+    Those that give one `job` make a group of `size`, or start with `min_size` and let
+    more in at `reform`. Each may ask for a `rank`, and have a `name`. Without an
+    `address` they meet on this host.
+
+    The defaults come from the environment. With nothing there and no job, it starts a
     daemon of its own, for a group of one. `timeout` is also every call's default.
     `label` is what errors call the group, in place of "world".
     """
-    name = "" if device is None else str(device)
     group = Group(
         _native.connect(
             address or "",
-            name,
+            "" if device is None else str(device),
             timeout,
             shared_memory,
             token or "",
             str(tls_dir or ""),
             text_of(label),
+            _name("job", job),
+            _count("size", size),
+            _count("rank", rank),
+            _count("min_size", min_size),
+            _name("name", name),
         )
     )
     _connected.add(group)

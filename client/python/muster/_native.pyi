@@ -58,6 +58,8 @@ class Details:
         is_list: bool,
         /,
     ) -> None: ...
+    @staticmethod
+    def of_bytes(length: int, /) -> Details: ...
 
 def from_plain_numpy(x: object, /) -> Tensor | Tensors | None: ...
 
@@ -79,6 +81,8 @@ class Group:
     rank: int
     size: int
     epoch: int
+    members: list[str]
+    job: str
     committed: int
     device: str
     gpu: int | None
@@ -97,10 +101,21 @@ class Group:
     def commit(self, options: _Options, /) -> bool: ...
     def empty(self, shape: Sequence[int], dtype: int, /) -> Tensor: ...
     def subgroup(
-        self, ranks: Sequence[int], name: str, timeout: _Timeout, label: str, /
+        self,
+        ranks: Sequence[int],
+        name: str,
+        timeout: _Timeout,
+        label: str,
+        keep_order: bool,
+        /,
+    ) -> Group: ...
+    def split(
+        self, color: int | None, key: int, timeout: _Timeout, label: str, /
     ) -> Group: ...
     def assemble(self, key: int, size: int, timeout: _Timeout, /) -> Group: ...
-    def reform(self, min_size: int | None, timeout: _Timeout, /) -> int: ...
+    def reform(
+        self, min_size: int | None, timeout: _Timeout, exclude: Sequence[int | str], /
+    ) -> int: ...
     def count_joiners(self) -> int: ...
     def abort(self, reason: str, /) -> None: ...
     def close(self) -> None: ...
@@ -206,6 +221,11 @@ def connect(
     token: str,
     tls_dir: str,
     label: str,
+    job: str,
+    size: int | None,
+    rank: int | None,
+    min_size: int | None,
+    name: str,
     /,
 ) -> Group: ...
 def join_daemon(

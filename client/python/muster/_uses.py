@@ -35,5 +35,13 @@ COMPARE = Use(moves=True, allows_constant=True)
 VARIABLE = Use(has_rows=True, joins=True)
 
 
+def gather(stack: object) -> Use:
+    """To stack lists takes the same of them as to cut them."""
+    try:
+        return CUT if stack else JOIN
+    except Exception:
+        return JOIN  # The call says what is wrong with it.
+
+
 def reduction(axis: object) -> Use:
     return ELEMENTWISE if axis is None else ALONG_AXIS

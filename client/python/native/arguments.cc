@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "client/api/call_specs.h"
 #include "client/memory/footprint.h"
 #include "client/python/native/tensors.h"
 #include "collectives/base/errors.h"
@@ -141,6 +142,10 @@ absl::Status Arguments::Read(absl::string_view option, nb::handle value) {
     return unless(ReadTruth(value, padded), "true or false");
   if (option == "strict")
     return unless(ReadTruth(value, strict), "true or false");
+  if (option == "stack")
+    return unless(ReadTruth(value, stack), "true or false");
+  if (option == "exclusive")
+    return unless(ReadTruth(value, exclusive), "true or false");
   if (option == "ok") return unless(ReadTruth(value, vote), "true or false");
   if (option == "timeout") {
     const auto read = TimeoutFrom(value);
@@ -148,13 +153,17 @@ absl::Status Arguments::Read(absl::string_view option, nb::handle value) {
     return read.status();
   }
   // As root, to or source. No send may go to rank 0 by mistake.
-  root = -2;
+  root = client::kNoRank;
+  // The caller has put ranks in place of the members' names.
+  if (std::string text; nb::try_cast(value, text))
+    return client::NoSuchMember(text);
   return unless(ReadInteger(value, root), "a rank");
 }
 
 GatherOptions Arguments::ForGather(std::vector<int64_t>* sizes) const {
-  return {axis.value_or(0), outputs, name, key, timeout, hint,
-          padded,           strict,  sizes};
+  return {
+      axis.value_or(0), outputs, name,           key,  timeout, hint, padded,
+      strict,           sizes,   /*vote=*/false, stack};
 }
 
 ReduceOptions Arguments::ForReduce() const {

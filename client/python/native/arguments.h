@@ -25,6 +25,9 @@ struct Arguments {
   CallOptions ForCall() const { return {name, key, timeout}; }
   GatherOptions ForGather(std::vector<int64_t>* sizes) const;
   ReduceOptions ForReduce() const;
+  ScanOptions ForScan() const {
+    return {op, exclusive, outputs, name, key, timeout};
+  }
   ScatterOptions ForScatter(std::vector<int64_t>* sizes) const;
 
   CallSite site = CallersSite();
@@ -44,6 +47,8 @@ struct Arguments {
   std::vector<int64_t> receive_splits;
   bool padded = false;
   bool strict = false;
+  bool stack = false;
+  bool exclusive = false;
   bool vote = false;
 
  private:

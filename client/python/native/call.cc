@@ -54,6 +54,7 @@ Future<Tree> Call::Start(Group& group, const std::string& collective,
     return start(Kind::kAllReduce, arguments.ForReduce());
   if (collective == "reduce")
     return start(Kind::kReduce, arguments.ForReduce());
+  if (collective == "scan") return start(Kind::kScan, arguments.ForScan());
   if (collective == "all_gather")
     return start(Kind::kAllGather, arguments.ForGather(&state.sizes));
   if (collective == "gather")

@@ -4,10 +4,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <map>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "client/launch/host_daemon.h"
@@ -31,10 +33,14 @@ GroupHandle MakeGroup(Make make) {
 GroupHandle Connect(const std::string& address, const std::string& device,
                     nb::handle timeout, bool shared_memory,
                     const std::string& token, const std::string& tls_dir,
-                    const std::string& label) {
+                    const std::string& label, const std::string& job,
+                    std::optional<int> size, std::optional<int> rank,
+                    std::optional<int> min_size, const std::string& name) {
   const ConnectOptions options = {
-      address, device, ValueOf(TimeoutFrom(timeout)), shared_memory, token,
-      tls_dir, label};
+      address,       device,   ValueOf(TimeoutFrom(timeout)),
+      shared_memory, token,    tls_dir,
+      label,         job,      size,
+      rank,          min_size, name};
   return MakeGroup([&] { return Group::Connect(options); });
 }
 
@@ -139,6 +145,11 @@ void BindMembership(nb::class_<GroupHandle>& group) {
           "epoch",
           [](const GroupHandle& handle) { return handle.Get()->epoch(); })
       .def_prop_ro(
+          "members",
+          [](const GroupHandle& handle) { return handle.Get()->members(); })
+      .def_prop_ro(
+          "job", [](const GroupHandle& handle) { return handle.Get()->job(); })
+      .def_prop_ro(
           "committed",
           [](const GroupHandle& handle) { return handle.Get()->committed(); })
       .def_prop_ro(
@@ -153,14 +164,25 @@ void BindMembership(nb::class_<GroupHandle>& group) {
           "subgroup",
           [](const GroupHandle& handle, const std::vector<int>& ranks,
              const std::string& name, nb::handle timeout,
-             const std::string& label) {
+             const std::string& label, bool keep_order) {
             const SubgroupOptions options = {
-                name, ValueOf(TimeoutFrom(timeout)), label};
+                name, ValueOf(TimeoutFrom(timeout)), label, keep_order};
             return MakeGroup([&, parent = handle.Get(), site = CallersSite()] {
               return parent->Subgroup(ranks, options, site);
             });
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def(
+          "split",
+          [](const GroupHandle& handle, std::optional<int64_t> color,
+             int64_t key, nb::handle timeout, const std::string& label) {
+            const SubgroupOptions options = {
+                .timeout = ValueOf(TimeoutFrom(timeout)), .label = label};
+            return MakeGroup([&, parent = handle.Get(), site = CallersSite()] {
+              return parent->Split(color, key, options, site);
+            });
+          },
+          nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
       .def(
           "assemble",
           [](const GroupHandle& handle, int64_t key, int size,
@@ -175,13 +197,18 @@ void BindMembership(nb::class_<GroupHandle>& group) {
       .def(
           "reform",
           [](const GroupHandle& handle, std::optional<int> min_size,
-             nb::handle timeout) {
-            const ReformOptions options = {min_size,
-                                           ValueOf(TimeoutFrom(timeout))};
+             nb::handle timeout,
+             const std::vector<std::variant<int, std::string>>& exclude) {
+            ReformOptions options = {min_size, ValueOf(TimeoutFrom(timeout))};
+            for (const auto& member : exclude) {
+              std::visit(
+                  [&](const auto& each) { options.exclude.emplace_back(each); },
+                  member);
+            }
             return ValueOf(
                 Ask(handle, [&](Group& own) { return own.Reform(options); }));
           },
-          nb::arg().none(), nb::arg().none())
+          nb::arg().none(), nb::arg().none(), nb::arg())
       .def("count_joiners",
            [](const GroupHandle& handle) {
              return ValueOf(Ask(handle, &Group::CountJoiners));
@@ -210,7 +237,8 @@ void BindGroups(nb::module_& module) {
   BindCalls(group);
   BindMembership(group);
   module.def("connect", Connect, nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg(), nb::arg(), nb::arg(), nb::arg());
+             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg());
   module.def("timeout_of_environment", TimeoutOfEnvironment);
   module.def("join_daemon", JoinDaemon, nb::arg(), nb::arg(), nb::arg().none());
 

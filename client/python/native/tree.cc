@@ -111,6 +111,13 @@ void MakeDetails(Details* self, std::string labels,
   new (self) Details{std::move(labels), nest, has_placeholders};
 }
 
+// For tensors of bytes that are to travel as one of this length.
+Details DetailsOfBytes(int64_t length) {
+  const auto nest = std::make_shared<client::NestDetails>();
+  client::AddSpec(DType::kUInt8, {length}, *nest->fields.mutable_inputs());
+  return {.nest = nest};
+}
+
 bool HasDetails(nb::handle object) {
   return nb::isinstance<nb::tuple>(object) && nb::len(object) == 2;
 }
@@ -167,7 +174,9 @@ void AddLeaves(const Tree& tree, nb::list& leaves) {
 }  // namespace
 
 void BindTrees(nb::module_& module) {
-  nb::class_<Details>(module, "Details").def("__init__", MakeDetails);
+  nb::class_<Details>(module, "Details")
+      .def("__init__", MakeDetails)
+      .def_static("of_bytes", DetailsOfBytes);
 }
 
 Tree TreeFrom(nb::handle object) {

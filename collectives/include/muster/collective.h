@@ -24,6 +24,7 @@ enum class Collective : uint8_t {
   // The meeting with which a subgroup begins. Only daemons call it.
   kSubgroup,
   kCheckEqual,
+  kScan,
 };
 
 }  // namespace muster::collectives

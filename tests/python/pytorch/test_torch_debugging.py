@@ -46,7 +46,8 @@ def cause_of_step(model, x=None, hook_lines=0):
     with pytest.raises(RuntimeError) as raised:
         step(model, x)
     cause = muster.torch.cause_of(raised.value)
-    assert str(raised.value).count("\n") <= str(cause).count("\n") + hook_lines
+    text = str(raised.value)
+    assert text.count("\n") <= str(cause).count("\n") + hook_lines, text
     return cause
 
 

@@ -116,11 +116,16 @@ def disagreements(odd):
     }
 
 
+def at_fault(text):
+    """Either rank of a pair may have the wrong splits."""
+    return [0, 1] if "which sends" in text else [1]
+
+
 @on_ranks(3, **GLOO)
 def test_a_blocking_mismatch_leaves_the_group_usable(job):
     job.init()
     for text, call in disagreements(job.rank == 1).items():
-        with fails(muster.Mismatch, [1], text):
+        with fails(muster.Mismatch, at_fault(text), text):
             call()
         x = torch.ones(1)
         dist.all_reduce(x)
@@ -132,9 +137,9 @@ def test_an_asynchronous_mismatch_breaks_the_group(job):
     job.init()
     for text, call in disagreements(job.rank == 1).items():
         group = dist.new_group()
-        with fails(muster.Mismatch, [1], text):
+        with fails(muster.Mismatch, at_fault(text), text):
             call(group=group, async_op=True).wait()
-        with fails(muster.Mismatch, [1], "the group is broken"):
+        with fails(muster.Mismatch, at_fault(text), "the group is broken"):
             dist.all_reduce(torch.ones(1), group=group)
         dist.destroy_process_group(group)
 

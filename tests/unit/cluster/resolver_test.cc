@@ -45,7 +45,8 @@ class ResolverTest : public testing::Test, private Resolver::Outbox {
     FakeWorker& fake = workers_[worker];
     Report report{.devices = 1};
     if (fake.replica) report.replicas = {*fake.replica};
-    if (!std::exchange(fake.connected, true)) report.view = fake.view;
+    if (!std::exchange(fake.connected, true) && fake.view)
+      report.views = {fake.view};
     ASSERT_TRUE(Validate(report, worker, spec_).ok());
     resolver_->OnReport(worker, std::move(report), now_);
   }
@@ -102,9 +103,15 @@ class ResolverTest : public testing::Test, private Resolver::Outbox {
   uint64_t incarnations_ = 0;
   std::vector<FakeWorker> workers_{3};
   std::optional<Resolver> resolver_;
+  JoinStatus status_;  // The last that any worker was sent.
 
  private:
-  void SendView(int worker, std::shared_ptr<const View> view) override {
+  void Announce(int worker, Announcement news) override {
+    if (const auto* status = std::get_if<ClusterStatus>(&news)) {
+      if (!status->jobs.empty()) status_ = status->jobs.front();
+      return;
+    }
+    std::shared_ptr<const View> view = std::get<0>(news);
     EXPECT_TRUE(Validate(*view, spec_).ok());
     std::optional<Report::Replica>& replica = workers_[worker].replica;
     const int rank = view->RankAt(worker, 0);
@@ -113,8 +120,6 @@ class ResolverTest : public testing::Test, private Resolver::Outbox {
     }
     workers_[worker].view = std::move(view);
   }
-  void SendJoinStatus(int /*worker*/,
-                      const JoinStatus& /*join_status*/) override {}
   void Disconnect(int worker) override { workers_[worker].connected = false; }
 };
 
@@ -123,12 +128,12 @@ TEST_F(ResolverTest, TheFirstEpochTakesEveryReplicaAndRanksThemByWorker) {
   Attach(0);
   Pass(absl::Minutes(1));
   EXPECT_EQ(ViewAt(0), "none");
-  EXPECT_EQ(resolver_->join_status().missing,
+  EXPECT_EQ(status_.missing,
             "\n  worker:1 (node:7070) is not in touch with the resolver");
   Speak(1);
-  EXPECT_EQ(resolver_->join_status().missing,
-            "\n  worker:1 CPU:0 has no replica");
-  EXPECT_THAT(resolver_->join_status().missing_ranks, ElementsAre(1));
+  Pass(absl::Milliseconds(50));
+  EXPECT_EQ(status_.missing, "\n  worker:1 CPU:0 has no replica");
+  EXPECT_THAT(status_.missing_ranks, ElementsAre(1));
   Attach(1);
   for (const int worker : {0, 1, 2}) EXPECT_EQ(ViewAt(worker), "1: 0 1 2");
 }
@@ -140,8 +145,7 @@ TEST_F(ResolverTest, AReformWithoutMinSizeWaitsForAll) {
   Reform(1, 0);
   Pass(absl::Minutes(1));
   EXPECT_EQ(ViewAt(0), "1: 0 1 2");
-  EXPECT_EQ(resolver_->join_status().missing,
-            "\n  worker:2 CPU:0 has not called reform");
+  EXPECT_EQ(status_.missing, "\n  worker:2 CPU:0 has not called reform");
   Reform(2, 0);
   EXPECT_EQ(ViewAt(0), "2: 0 1 2");
   EXPECT_NE(workers_[0].view->group_key, first_key);
@@ -182,11 +186,11 @@ TEST_F(ResolverTest, ARestartedReplicaWaitsForTheMembersNextReform) {
   Pass(absl::Minutes(1));
   EXPECT_EQ(ViewAt(1), "1: 0 1 2");
   EXPECT_TRUE(workers_[1].replica->waiting);
-  EXPECT_EQ(resolver_->join_status().joiners, 1);
+  EXPECT_EQ(status_.joiners, 1);
   Reform(0, 0);
   Reform(2, 0);
   EXPECT_EQ(ViewAt(1), "2: 0 1 2");
-  EXPECT_EQ(resolver_->join_status().joiners, 0);
+  EXPECT_EQ(status_.joiners, 0);
 }
 
 TEST_F(ResolverTest, OneLeftOutOfAnEpochCannotStartARivalOne) {
@@ -228,18 +232,18 @@ TEST_F(ResolverTest, TheLatestEpochsMembersDecideWhatWasCommitted) {
 TEST_F(ResolverTest, ASilentWorkerIsGivenUpAfterTheHeartbeatTimeout) {
   Begin();
   Pass(spec_.heartbeat_timeout, /*silent_worker=*/1);
-  EXPECT_TRUE(resolver_->connected(1));
+  EXPECT_TRUE(resolver_->census().workers[1].connected);
   Pass(absl::Milliseconds(100), /*silent_worker=*/1);
-  EXPECT_FALSE(resolver_->connected(1));
+  EXPECT_FALSE(resolver_->census().workers[1].connected);
   EXPECT_FALSE(workers_[1].connected);
-  EXPECT_TRUE(resolver_->connected(0));
+  EXPECT_TRUE(resolver_->census().workers[0].connected);
 }
 
 TEST_F(ResolverTest, ItsOwnFreezeIsNoSilenceOfTheWorkers) {
   Begin();
   Pass(absl::Seconds(1));
   resolver_->Tick(now_ + absl::Hours(1));
-  EXPECT_TRUE(resolver_->connected(0));
+  EXPECT_TRUE(resolver_->census().workers[0].connected);
 }
 
 TEST_F(ResolverTest, AfterARestartItWaitsForEveryWorkerOfTheNewestView) {

@@ -208,37 +208,56 @@ class ResolverCodecTest : public testing::Test {
   const cluster::ClusterSpec spec_ = {
       .workers = {{{"worker", 0}}, {{"worker", 1}}}};
   const cluster::Member member_ = {
-      1, 99, 1, 3, 4, "node-b", 4711, cluster::GpuInfo{2, "bus", 23000}};
+      1,        99, 1, 3, 4, "node-b", 4711, cluster::GpuInfo{2, "bus", 23000},
+      "trainer"};
   cluster::View view_ = {.group_key = 5,
                          .epoch = 6,
                          .members = {member_},
                          .committed = 7,
-                         .tuning = {4096, 128}};
+                         .tuning = {4096, 128},
+                         .job = "run",
+                         .run = 8,
+                         .size = 4,
+                         .min_size = 2};
 };
 
 TEST_F(ResolverCodecTest,
        AViewComesBackWholeUnlessItNamesNoWorkerOfTheCluster) {
   const auto view = std::get<0>(
-      DecodeAnnouncement(Received(EncodeView(view_)), spec_).value());
-  EXPECT_THAT(*view, testing::FieldsAre(5, 6, view_.members, 7, view_.tuning));
+      DecodeAnnouncement(Received(EncodeAnnouncement(
+                             std::make_shared<const cluster::View>(view_))),
+                         spec_)
+          .value());
+  EXPECT_THAT(*view, testing::FieldsAre(5, 6, view_.members, 7, view_.tuning,
+                                        "run", 8, 4, 2));
   view_.members[0].worker = 2;
-  EXPECT_FALSE(DecodeAnnouncement(Received(EncodeView(view_)), spec_));
+  EXPECT_FALSE(DecodeAnnouncement(
+      Received(
+          EncodeAnnouncement(std::make_shared<const cluster::View>(view_))),
+      spec_));
 }
 
 TEST_F(ResolverCodecTest, AReportComesBackWholeButOnlyFromItsOwnWorker) {
   const cluster::Report report = {
-      .devices = {1, {2}}, .replicas = {{member_, true, 2, 6, 7, {{-8, 2}}}}};
+      .devices = {1, {2}},
+      .replicas = {
+          {member_, true, 2, 6, 7, {{-8, 2}}, "run", {4, 2, 0, true}, {3}}}};
   const c::Bytes wire = Received(EncodeReport(report));
   EXPECT_TRUE(DecodeReport(wire, 1, spec_).value().replicas == report.replicas);
   EXPECT_FALSE(DecodeReport(wire, 0, spec_));
 }
 
-TEST_F(ResolverCodecTest, SoDoAJoinStatusAndContacts) {
-  const cluster::JoinStatus status = {
-      {1, 2}, 3, "\n  nobody", {0}, {{-8, {0, 1}, {2, 2}}}, 5};
-  EXPECT_TRUE(
-      std::get<1>(DecodeAnnouncement(Received(EncodeJoinStatus(status)), spec_)
-                      .value()) == status);
+TEST_F(ResolverCodecTest, SoDoAStatusARejectionAndContacts) {
+  const cluster::ClusterStatus status = {
+      {1, 2}, {{"run", 3, "\n  nobody", {0}, {{-8, {0, 1}, {2, 2}}}, 5}}};
+  EXPECT_TRUE(std::get<1>(DecodeAnnouncement(
+                              Received(EncodeAnnouncement(status)), spec_)
+                              .value()) == status);
+  const cluster::Rejection rejection = {member_, absl::UnavailableError("no")};
+  EXPECT_THAT(std::get<2>(DecodeAnnouncement(
+                              Received(EncodeAnnouncement(rejection)), spec_)
+                              .value()),
+              testing::FieldsAre(member_, rejection.error));
   const std::vector<Contact> contacts = {
       {1, {{"10.0.0.2", 7070}, {"::1", 1}}, true}};
   EXPECT_TRUE(DecodeContacts(Received(EncodeContacts(contacts)), 2) ==

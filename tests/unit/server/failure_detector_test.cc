@@ -34,8 +34,8 @@ class FailureDetectorTest : public testing::Test {
   void Pass(int tenths_of_a_second, Traffic traffic) {
     for (int i = 0; i < tenths_of_a_second; ++i) {
       clock_.Advance(now_ += absl::Milliseconds(100));
-      if (traffic.control) watch_.OnFrame(1, 0, /*control=*/true);
-      if (traffic.data) watch_.OnFrame(1, 0, /*control=*/false);
+      if (traffic.control) watch_.OnFrame(1, /*control=*/true);
+      if (traffic.data) watch_.OnFrame(1, /*control=*/false);
       if (traffic.trickle && watch_.IsDataLate(1)) {
         watch_.OnDataBytes(1, absl::Milliseconds(300));
       }

@@ -77,13 +77,16 @@ class Membership:
             label = f"process group {name}"
             if description not in (None, "", "undefined"):
                 label = str(description)
-        if world is not None and global_ranks == sorted(global_ranks):
+        if world is not None:
             group = world.group.subgroup(
-                global_ranks, f"process group {name}", timeout, label=label
+                global_ranks,
+                f"process group {name}",
+                timeout,
+                label=label,
+                keep_order=True,
             )
             nonce = world._nonce
         else:
-            # A subgroup's ranks rise with its parent's, so it needs its own daemons.
             group, nonce = _rendezvous.join(
                 store, name, label, global_ranks, rank, timeout
             )

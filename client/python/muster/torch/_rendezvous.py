@@ -9,6 +9,7 @@ import weakref
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from muster import _native
@@ -80,7 +81,17 @@ def join(
         is_extra = _is_second(records) or not _is_world(global_ranks)
         address, device = _native.join_daemon(variables, is_extra, timeout)
 
-    group = connect(address, device or local_rank, timeout, label=label)
+    if _may_share_daemons():
+        # A GPU's tensors need the device of that GPU.
+        if not device and torch.cuda.is_available():
+            device = str(local_rank)
+        job = os.environ.get("MUSTER_JOB") or "torch"
+        job += f"-{terms['nonce']}"
+        group = connect(
+            address, device or None, timeout, job=job, size=size, rank=rank, label=label
+        )
+    else:
+        group = connect(address, device or local_rank, timeout, label=label)
     if (group.rank, group.size) != (rank, size):
         found = f"rank {group.rank} of {group.size}"
         group.close()
@@ -92,6 +103,13 @@ def join(
         )
     _joined.add(group)
     return group, terms["nonce"]
+
+
+def _may_share_daemons() -> bool:
+    """Whether they may be other than those that were started for this group."""
+    if os.environ.get("MUSTER_ADDRESS") and not dist.is_initialized():
+        return not os.environ.get("MUSTER_DAEMON_PID")
+    return bool(os.environ.get("MUSTER_CLUSTER"))
 
 
 def leave(group: Group) -> None:
