@@ -378,9 +378,11 @@ std::string Title(const Descriptor& descriptor, const Instance& instance) {
   if (traits.point_to_point) {
     absl::StrAppend(
         &title, descriptor.collective == Collective::kSend ? " to " : " from ",
-        descriptor.root == kAll ? "any rank" : FormatRanks({descriptor.root}),
+        descriptor.root == kAll ? "any rank"
+        : descriptor.root < 0   ? "no rank"
+                                : FormatRanks({descriptor.root}),
         " (tag ", descriptor.tag, ")");
-  } else if (traits.has_root()) {
+  } else if (traits.has_root() && descriptor.root >= kAll) {
     absl::StrAppend(&title, " (root ", descriptor.root, ")");
   }
   if (traits.has_axis())

@@ -15,6 +15,8 @@ void PointToPoint::Submit(int rank, Submission submission, absl::Time now) {
   // With no partner, there is nobody else to tell.
   const Descriptor& descriptor = submission.descriptor;
   absl::Status status = ValidateRoot(descriptor, rank, view_.size());
+  // That may be why it has none, as for a name that is no member's.
+  if (!status.ok() && !descriptor.refusal.ok()) status = descriptor.refusal;
   if (submission.key) {
     status.Update(absl::InvalidArgumentError("it takes a tag, and no key"));
   }

@@ -49,7 +49,7 @@ absl::Status DeviceTable::ExplainHeld(const std::vector<int>& devices) const {
       holders, [](const auto* holder) { return holder->job.empty(); });
   return absl::AlreadyExistsError(absl::StrCat(
       std::ssize(devices) < size()
-          ? "The device has a replica already:"
+          ? "The device is taken, as it has a replica already:"
           : absl::StrCat("Every device of ", self_.task().ToString(),
                          " has a replica already; it has ", size(), "."),
       cluster::DescribeHolders(holders, self_.spec),

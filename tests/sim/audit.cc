@@ -248,6 +248,9 @@ void Audit::OnError(const Receipt& receipt, const Operation& operation,
     if (blamed != operation.Culprits()) complain("Wrong blame");
     return;
   }
+  if (absl::IsInvalidArgument(error) &&
+      epochs_.at(receipt.group_key).out_of_step)
+    return;
   const bool timeout = absl::IsDeadlineExceeded(error);
   ++(timeout ? tally_.timeouts : tally_.failures);
   const bool aborted =
@@ -269,9 +272,11 @@ void Audit::CheckBlame(const Receipt& receipt, const absl::Status& error) {
         absl::StrCat(kind, ": r", receipt.pid, " is told: ", error.message()));
   };
   const std::vector<int> blamed = BlamedInWorld(receipt, error);
-  // No script has one.
-  if (absl::StrContains(error.message(), "deadlock"))
+  // No script has one, as long as all follow it.
+  if (absl::StrContains(error.message(), "deadlock")) {
+    if (epochs_.at(receipt.group_key).out_of_step) return;
     complain("False deadlock");
+  }
   for (const int rank : blamed) {
     if (rank < 0) return complain("Wrong blame");
     if (!MayBlame(receipt, rank)) complain("Wrong blame");

@@ -109,6 +109,9 @@ class Audit {
   }
   void Count(int Tally::*count) { ++(tally_.*count); }
 
+  // A replica of that epoch skips the rest of a step, after an error that the
+  // others may not have had.
+  void OnSkip(uint64_t group_key) { epochs_.at(group_key).out_of_step = true; }
   // Some replica of that epoch has made a call that must break the world.
   void OnFatalMismatch(uint64_t group_key, std::vector<int> culprits);
   // A replica is free to abort, or has waited for that in vain.
@@ -158,6 +161,7 @@ class Audit {
     std::map<int64_t, VoteTally> tallies;  // By step.
     // Of each mismatch that breaks it.
     std::vector<std::vector<int>> culprits;
+    bool out_of_step = false;
   };
 
   bool Has(Fault::Kind kind) const;

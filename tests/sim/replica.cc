@@ -594,6 +594,7 @@ void Replica::OnCallEnded(const Operation& operation, bool ok) {
                     [this] { Quit(); });
   } else if (operation.collective != Collective::kCommit) {
     step_ok_ &= ok;
+    if (!ok && operation.subgroup) audit_.OnSkip(place_->view->group_key);
     if (in_flight_ == 0) Proceed();
   } else if (ok) {
     ++committed_;
