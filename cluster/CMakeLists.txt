@@ -7,6 +7,7 @@ muster_layer(file PUBLIC spec)
 muster_layer(resolver PUBLIC spec)
 muster_layer(discovery PUBLIC file host resolver)
 muster_layer(security PUBLIC file host PRIVATE OpenSSL::SSL)
+muster_layer(etcd PUBLIC security PRIVATE gRPC::grpc++)
 
 # The target gained its namespace in yaml-cpp 0.8.
 target_link_libraries(muster_cluster_file PRIVATE

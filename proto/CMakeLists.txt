@@ -45,7 +45,7 @@ function(muster_proto_library name)
 endfunction()
 
 muster_proto_library(muster_client_messages
-  STEMS muster/v1/call muster/v1/status muster/v1/worker)
+  STEMS etcd/etcd muster/v1/call muster/v1/status muster/v1/worker)
 muster_proto_library(muster_daemon_messages
   STEMS muster/v1/peer muster/v1/resolver grpc/health/v1/health)
 target_link_libraries(muster_daemon_messages PUBLIC muster_client_messages)

@@ -3,7 +3,7 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 
 muster_layer(worker PUBLIC cluster/resolver collectives/group)
 muster_layer(loop PUBLIC cluster/host proto/shm PRIVATE gRPC::grpc++)
-muster_layer(codec PUBLIC cluster/resolver collectives/engine muster_daemon_messages)
+muster_layer(codec PUBLIC cluster/etcd cluster/resolver collectives/engine muster_daemon_messages)
 muster_layer(transport PUBLIC codec loop cluster/security
   PRIVATE muster_services gRPC::grpc++ gRPC::grpc++_reflection)
 muster_layer(peer PUBLIC transport worker)

@@ -62,7 +62,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const ConnectOptions& options,
   attach.set_size(terms.size);
   attach.set_min_size(terms.min_size);
   if (terms.rank) attach.set_rank(*terms.rank);
-  if (options.job.empty()) DescribeLaunch(environment, attach);
+  DescribeLaunch(environment, attach);
   return attach;
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "client/api/call_specs.h"
 #include "client/api/connect.h"
 #include "client/session/session.h"
@@ -58,6 +59,18 @@ absl::StatusOr<int> Group::RankOf(const RankOrName& member) const {
   const auto found = std::ranges::find(names, *member.name);
   if (found == names.end()) return client::NoSuchMember(*member.name);
   return static_cast<int>(found - names.begin());
+}
+
+absl::Status Group::CheckPeers(const RankOrName& to,
+                               const RankOrName& from) const {
+  for (const RankOrName* peer : {&to, &from}) {
+    MUSTER_ASSIGN_OR_RETURN(const int rank, RankOf(*peer));
+    if ((rank < 0 || rank >= size()) && (peer == &to || rank != kAnyRank)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "There is no rank ", rank, " in a group of ", size(), "."));
+    }
+  }
+  return absl::OkStatus();
 }
 
 int64_t Group::committed() const { return session_->position().committed; }

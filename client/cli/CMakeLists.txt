@@ -8,7 +8,7 @@ muster_layer(files PUBLIC base npy)
 muster_layer(bench PUBLIC base)
 muster_layer(status PUBLIC base npy)
 muster_layer(explain PUBLIC status)
-muster_layer(doctor PUBLIC status collectives/nccl)
+muster_layer(doctor PUBLIC status cluster/etcd collectives/nccl)
 
 # The SDK has the name `muster`, so the command's target needs another.
 add_executable(muster_command certs.cc main.cc resolve.cc)

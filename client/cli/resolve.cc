@@ -54,13 +54,20 @@ std::string FormatResolutionJson(const cluster::Discovery& found,
   for (int slot = 0; slot < spec.devices.size(); ++slot) {
     devices.push_back(spec.devices.NameOf(slot));
   }
+  Json etcd = Json::array();
+  for (const cluster::EtcdMember& member : spec.etcd)
+    etcd.push_back(member.ToString());
   const Json all = {
       {"source", found.source},
       {"self", self ? Json(*self) : Json()},
       {"workers", workers},
       {"complete", !found.launch || !found.launch->enrolls},
       {"name", spec.name},
-      {"resolver", spec.resolver.value_or(spec.workers[0].address).ToString()},
+      {"resolver",
+       spec.elects_resolver()
+           ? Json()
+           : Json(spec.resolver.value_or(spec.workers[0].address).ToString())},
+      {"etcd", etcd},
       {"devices", devices},
       {"launch", launch},
       {"overruled", found.overruled}};
@@ -97,6 +104,10 @@ std::string FormatResolutionText(const cluster::Discovery& found,
   }
   if (spec.resolver) {
     absl::StrAppend(&text, "  the resolver at ", spec.resolver->ToString(),
+                    "\n");
+  }
+  if (!spec.etcd.empty()) {
+    absl::StrAppend(&text, "  the resolver is elected in ", spec.DescribeEtcd(),
                     "\n");
   }
   absl::StrAppend(&text, "Devices: ", spec.devices.ToString(), "\n");

@@ -406,6 +406,14 @@ absl::StatusOr<std::string> LoneDevice(
   return found.spec.devices.NameOf(0);
 }
 
+bool IsLaunched() {
+  const cluster::Environment environment =
+      cluster::Environment::OfThisProcess();
+  const std::optional<cluster::Launch> launch =
+      cluster::FindLaunch(environment);
+  return environment.Has("MUSTER_DAEMON_PID") || (launch && launch->size > 1);
+}
+
 bool IsPartOfJob() {
   const cluster::Environment environment =
       cluster::Environment::OfThisProcess();

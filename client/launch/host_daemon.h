@@ -68,5 +68,7 @@ absl::StatusOr<std::string> LoneDevice(const cluster::Environment& environment);
 
 // Whether Connect would do anything but start a group of one.
 bool IsPartOfJob();
+// Whether `muster run` has started this process, or a launcher of several.
+bool IsLaunched();
 
 }  // namespace muster::client

@@ -124,6 +124,21 @@ Environment ClusterFlags::ToEnvironment() const {
   return environment;
 }
 
+absl::Status ChooseEtcd(const Environment& environment, ClusterSpec& spec) {
+  if (!environment.Has("MUSTER_ETCD")) return absl::OkStatus();
+  const Location variable = {"MUSTER_ETCD"};
+  auto members = EtcdMember::ParseAll(environment.Get("MUSTER_ETCD"));
+  if (!members.ok()) return variable.Prefix(members.status());
+  if (members->empty()) return variable.Error("lists no address");
+  if (spec.resolver) {
+    return variable.Error(
+        "with etcd the workers elect their resolver; unset it, or remove "
+        "\"resolver\" from the cluster file");
+  }
+  spec.etcd = *std::move(members);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Discovery> Discover(const Environment& environment) {
   std::vector<const Source*> present;
   for (const Source& source : kSources) {
@@ -146,6 +161,7 @@ absl::StatusOr<Discovery> Discover(const Environment& environment) {
     }
     found.spec.devices = *std::move(devices);
   }
+  MUSTER_RETURN_IF_ERROR(ChooseEtcd(environment, found.spec));
   return found;
 }
 

@@ -66,6 +66,9 @@ struct ClusterFlags {
   Security security;
 };
 
+// Puts MUSTER_ETCD, if it is set, in place of the spec's own. Discover does.
+absl::Status ChooseEtcd(const Environment& environment, ClusterSpec& spec);
+
 absl::StatusOr<Discovery> Discover(const Environment& environment);
 
 }  // namespace muster::cluster

@@ -29,15 +29,15 @@ namespace {
 using Kind = Node::Kind;
 
 constexpr absl::string_view kKeys[] = {
-    "cluster", "name", "task", "devices", "resolver", "heartbeat_timeout",
-    "tuning", "security",
+    "cluster", "name", "task", "devices", "resolver", "etcd",
+    "heartbeat_timeout", "tuning", "security",
     // TF_CONFIG's, which are ignored.
     "rpc_layer", "session_master", "environment", "job"};
 constexpr absl::string_view kSettingKeys[] = {
-    "name", "devices", "heartbeat_timeout", "tuning", "security"};
+    "name", "devices", "etcd", "heartbeat_timeout", "tuning", "security"};
 constexpr absl::string_view kTuningKeys[] = {"segment_bytes", "inline_bytes"};
-constexpr absl::string_view kSecurityKeys[] = {"tls_dir", "token_file",
-                                               "insecure", "socket_users"};
+constexpr absl::string_view kSecurityKeys[] = {
+    "tls_dir", "token_file", "etcd_tls_dir", "insecure", "socket_users"};
 
 constexpr size_t kMaxNameBytes = 128;
 constexpr size_t kMaxPathBytes = 4095;
@@ -83,6 +83,27 @@ absl::Status ReadDevices(const Node* node, Devices& devices) {
   if (!parsed.ok()) return node->where.Prefix(parsed.status());
   devices = *parsed;
   return absl::OkStatus();
+}
+
+absl::Status ReadEtcd(const Node* node, ClusterSpec& spec) {
+  if (node == nullptr) return absl::OkStatus();
+  for (const Node& item : node->kind == Kind::kList
+                              ? absl::MakeConstSpan(node->children)
+                              : absl::MakeConstSpan(node, 1)) {
+    if (item.kind != Kind::kScalar) {
+      return item.where.Error(
+          "etcd must list addresses with no space after the colon, as in "
+          "[node-a:2379, node-b:2379], but has ",
+          item.Describe());
+    }
+    const auto members = EtcdMember::ParseAll(item.text);
+    if (!members.ok()) return item.where.Prefix(members.status());
+    spec.etcd.insert(spec.etcd.end(), members->begin(), members->end());
+  }
+  if (spec.etcd.empty() || !spec.resolver) return absl::OkStatus();
+  return node->where.Error(
+      "with etcd the workers elect their resolver; remove \"resolver\" or "
+      "\"etcd\"");
 }
 
 struct Quantity {
@@ -163,6 +184,8 @@ absl::Status ReadSecurity(const Node* node, Security& security) {
       ReadLine(node->Find("tls_dir"), kMaxPathBytes, security.tls_dir));
   status.Update(
       ReadLine(node->Find("token_file"), kMaxPathBytes, security.token_file));
+  status.Update(ReadLine(node->Find("etcd_tls_dir"), kMaxPathBytes,
+                         security.etcd_tls_dir));
   status.Update(ReadUsers(node->Find("socket_users"), security.socket_users));
   if (const Node* insecure = node->Find("insecure");
       insecure != nullptr &&
@@ -176,6 +199,7 @@ absl::Status ReadSecurity(const Node* node, Security& security) {
 absl::StatusOr<ClusterSpec> ReadSettings(const Node& root, ClusterSpec spec) {
   absl::Status status = ReadLine(root.Find("name"), kMaxNameBytes, spec.name);
   status.Update(ReadDevices(root.Find("devices"), spec.devices));
+  status.Update(ReadEtcd(root.Find("etcd"), spec));
   status.Update(ReadHeartbeatTimeout(root.Find("heartbeat_timeout"),
                                      spec.heartbeat_timeout));
   status.Update(ReadTuning(root.Find("tuning"), spec.tuning));
@@ -191,12 +215,11 @@ std::string YamlString(absl::string_view text) {
 
 std::string FormatSecurity(const Security& security) {
   std::string text;
-  if (!security.tls_dir.empty()) {
-    absl::StrAppend(&text, "  tls_dir: ", YamlString(security.tls_dir), "\n");
-  }
-  if (!security.token_file.empty()) {
-    absl::StrAppend(&text, "  token_file: ", YamlString(security.token_file),
-                    "\n");
+  for (const auto& [key, path] : {std::pair("tls_dir", &security.tls_dir),
+                                  {"token_file", &security.token_file},
+                                  {"etcd_tls_dir", &security.etcd_tls_dir}}) {
+    if (!path->empty())
+      absl::StrAppend(&text, "  ", key, ": ", YamlString(*path), "\n");
   }
   if (security.insecure) text += "  insecure: true\n";
   if (!security.socket_users.empty()) text += "  socket_users:\n";
@@ -255,7 +278,8 @@ void AnchorPaths(const std::string& path, Security& security) {
               !path.starts_with("/dev/")
           ? std::filesystem::path(path).parent_path()
           : "";
-  for (std::string* named : {&security.tls_dir, &security.token_file}) {
+  for (std::string* named :
+       {&security.tls_dir, &security.token_file, &security.etcd_tls_dir}) {
     if (!named->empty())
       *named = std::filesystem::absolute(folder / *named, ignored);
   }
@@ -276,6 +300,9 @@ std::string FormatClusterFile(const ClusterSpec& spec) {
     absl::StrAppend(&text, "resolver: ", YamlString(spec.resolver->ToString()),
                     "\n");
   }
+  if (!spec.etcd.empty()) text += "etcd:\n";
+  for (const EtcdMember& member : spec.etcd)
+    absl::StrAppend(&text, "  - ", YamlString(member.ToString()), "\n");
   if (spec.task) {
     absl::StrAppend(&text, "task: {type: ", spec.task->job,
                     ", index: ", spec.task->index, "}\n");

@@ -42,6 +42,7 @@ struct Census {
   const ClusterSpec spec;
   StallClock clock;
   std::vector<Worker> workers;
+  std::string store_fault;  // As in ClusterStatus.
 };
 
 // `job "run-17"`, or words for the one without a name.

@@ -39,22 +39,36 @@ Candidates Content(Candidates waiting,
 
 }  // namespace
 
+void JobResolver::Recall(std::shared_ptr<const View> view) {
+  Adopt(std::move(view));
+  is_recalled_ = is_stored_ = true;
+}
+
+void JobResolver::OnStored(const std::shared_ptr<const View>& view) {
+  if (view != proposed_) return;
+  caught_up_ = true;
+  Adopt(view);
+}
+
 void JobResolver::OnConnected(int worker, std::shared_ptr<const View> view) {
   if (view && (!newest_ || std::pair(view->run, view->epoch) >
                                std::pair(newest_->run, newest_->epoch))) {
-    Adopt(std::move(view));
-  } else if (newest_ && newest_->Supersedes(view.get())) {
-    host_.Announce(worker, newest_);
+    is_stored_ = false;  // If there is an etcd, it has lost some.
+    return Adopt(std::move(view));
   }
+  if (view && is_recalled_) AnnounceNewest();
+  if (newest_ && !is_recalled_ && newest_->Supersedes(view.get()))
+    host_.Announce(worker, newest_);
 }
 
 bool JobResolver::Decide(absl::Time now) {
   Candidates live = Survey();
+  if (is_recalled_) JudgeRecalled(live);
   bool is_running = IsRunning(live);
   waits_ = std::ranges::any_of(live, &Candidate::waiting);
   if (!waits_ || !is_running) quorum_since_.reset();
   if (!waits_ || is_running) crowded_since_.reset();
-  if (waits_) {
+  if (waits_ && !proposed_ && census_.store_fault.empty()) {
     is_running ? Reform(live, now) : Start(live);
     live = Survey();
     is_running = IsRunning(live);
@@ -110,9 +124,22 @@ JobResolver::Note JobResolver::Update(const Candidate& candidate) {
   return fresh;
 }
 
+void JobResolver::JudgeRecalled(const Candidates& live) {
+  if (std::ranges::any_of(live, IsMember)) return AnnounceNewest();
+  const auto is_here = [this](const Member& member) {
+    return census_.workers[member.worker].connected;
+  };
+  if (!std::ranges::all_of(newest_->members, is_here)) return;
+  // None of its workers knows of it, so its run is over.
+  is_recalled_ = is_stored_ = false;
+  newest_.reset();
+  ranks_.clear();
+}
+
 bool JobResolver::IsRunning(const Candidates& live) const {
   if (newest_ == nullptr) return false;
-  return name().empty() || std::ranges::any_of(live, IsMember) ||
+  return (name().empty() && !is_recalled_) ||
+         std::ranges::any_of(live, IsMember) ||
          std::ranges::any_of(newest_->members, [this](const Member& member) {
            return workers_.contains(member.worker) &&
                   !census_.workers[member.worker].connected &&
@@ -314,9 +341,15 @@ void JobResolver::Evict(const Candidate& evicted, int by) {
 
 // An earlier resolver may have granted an epoch after the newest that this one
 // has heard of. If so, a worker of that newest epoch knows, or it cannot run.
+// With a stored view there is none, but live workers need time to find this
+// resolver, and would otherwise be left out.
 bool JobResolver::HasHeardAll() {
+  const absl::Duration time_to_find =
+      std::min(HeartbeatInterval(census_.spec), kReformGrace) +
+      absl::Seconds(1);
   return caught_up_ =
              caught_up_ ||
+             (is_stored_ && census_.clock.awake() > time_to_find) ||
              std::ranges::all_of(
                  newest_->members, [this](const Member& member) {
                    return census_.workers[member.worker].has_reported();
@@ -332,29 +365,38 @@ void JobResolver::Grant(const Candidates& members, const Terms& terms,
                                           .size = terms.size,
                                           .min_size = terms.min_size});
   // A latecomer may have seen a step commit that the group has since decided
-  // against, so only those from the latest epoch have a say.
+  // against, so only those from the run's latest epoch have a say.
   std::pair<int64_t, int64_t> latest;
   for (const Candidate& each : InOrderOfRank(members)) {
     view->members.push_back(each.member());
-    latest = std::max(latest, {each.replica->epoch, each.replica->committed});
+    if (each.replica->run == run)
+      latest = std::max(latest, {each.replica->epoch, each.replica->committed});
   }
   view->epoch =
       1 + (newest_ && newest_->run == run ? newest_->epoch : latest.first);
   view->committed = latest.second;
-  caught_up_ = true;
-  Adopt(std::move(view));
+  proposed_ = view;
+  if (!host_.StoreFirst(view)) OnStored(view);
 }
 
 void JobResolver::Adopt(std::shared_ptr<const View> view) {
   newest_ = std::move(view);
+  proposed_.reset();
   ranks_.clear();
   for (const Member& member : newest_->members) {
     ranks_.try_emplace(PlaceOf(member), static_cast<int>(ranks_.size()));
-    if (!census_.workers[member.worker].has_reported())
+    // Also one whose replica has gone while the view was being stored.
+    if (const Census::Worker& worker = census_.workers[member.worker];
+        worker.connected || !worker.has_reported())
       workers_.insert(member.worker);
   }
   quorum_since_.reset();
   pending_groups_ = {};
+  AnnounceNewest();
+}
+
+void JobResolver::AnnounceNewest() {
+  is_recalled_ = false;
   for (int worker = 0; worker < std::ssize(census_.workers); ++worker) {
     if (census_.workers[worker].connected &&
         (name().empty() || workers_.contains(worker)))
@@ -384,6 +426,10 @@ JoinStatus JobResolver::MakeStatus(const Candidates& live, bool is_running) {
   if (std::ranges::any_of(live, &Candidate::waiting))
     DescribeAbsences(census_, terms, is_running ? newest_.get() : nullptr, live,
                      status);
+  if (proposed_) {
+    absl::StrAppend(&status.missing, "\n  ", census_.spec.DescribeEtcd(),
+                    " has yet to store the next epoch");
+  }
   return status;
 }
 

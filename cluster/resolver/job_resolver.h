@@ -38,6 +38,8 @@ class JobResolver {
    public:
     virtual ~Host() = default;
     virtual void Announce(int worker, Announcement news) = 0;
+    // Whether the view is to wait for OnStored.
+    virtual bool StoreFirst(const std::shared_ptr<const View>& view) = 0;
     // Each call gives a greater one than any resolver has before.
     virtual uint64_t NextRun() = 0;
     // It differs from every other view's.
@@ -51,6 +53,10 @@ class JobResolver {
   JobResolver(std::string name, const Census& census, Host& host)
       : census_(census), host_(host), status_{.job = std::move(name)} {}
 
+  // An earlier resolver has stored this view. It comes before all else.
+  void Recall(std::shared_ptr<const View> view);
+  // It is followed by Decide.
+  void OnStored(const std::shared_ptr<const View>& view);
   // A worker has connected, with this view of the job or with none. It is
   // followed by Decide.
   void OnConnected(int worker, std::shared_ptr<const View> view);
@@ -88,6 +94,7 @@ class JobResolver {
 
   Candidates Survey();
   Note Update(const Candidate& candidate);
+  void JudgeRecalled(const Candidates& live);
   bool IsRunning(const Candidates& live) const;
   void Reject(const Candidates& candidates, const absl::Status& error);
 
@@ -108,6 +115,7 @@ class JobResolver {
 
   void Grant(const Candidates& members, const Terms& terms, uint64_t run);
   void Adopt(std::shared_ptr<const View> view);
+  void AnnounceNewest();
   JoinStatus MakeStatus(const Candidates& live, bool is_running);
 
   const Census& census_;
@@ -116,6 +124,13 @@ class JobResolver {
 
   std::shared_ptr<const View> newest_;
   absl::flat_hash_map<Place, int> ranks_;  // In that.
+  // Whether that is from the store.
+  bool is_stored_ = false;
+  // Whether no worker has yet shown that it is of a run that goes on. Until
+  // then, none is told of it.
+  bool is_recalled_ = false;
+  // The next view, until it is stored.
+  std::shared_ptr<const View> proposed_;
   // Whether no worker can know of a view that this resolver does not.
   bool caught_up_ = false;
   std::optional<absl::Time> quorum_since_;

@@ -31,6 +31,32 @@ Resolver::Resolver(ClusterSpec spec, uint64_t incarnation, Outbox& outbox)
   FindOrAdd("");
 }
 
+void Resolver::UseStore(Store& store, const StoreRequest::Views& stored) {
+  store_ = &store;
+  for (const auto& [name, view] : stored) {
+    last_run_ = std::max(last_run_, view->run);
+    FindOrAdd(name).Recall(view);
+  }
+}
+
+bool Resolver::StoreFirst(const std::shared_ptr<const View>& view) {
+  if (store_ != nullptr) store_->Put(view->job, view);
+  return store_ != nullptr;
+}
+
+void Resolver::OnStored(const std::shared_ptr<const View>& view,
+                        absl::Time now) {
+  const auto job = jobs_.find(view->job);
+  if (job == jobs_.end()) return;
+  job->second.OnStored(view);
+  Decide({view->job}, now);
+}
+
+void Resolver::SetStoreFault(const std::string& fault) {
+  if (std::exchange(census_.store_fault, fault) != fault)
+    std::ranges::fill(next_status_, absl::InfinitePast());
+}
+
 void Resolver::OnReport(int worker, Report report, absl::Time now) {
   Census::Worker& entry = census_.workers[worker];
   entry.heard = census_.clock.awake();
@@ -143,12 +169,14 @@ void Resolver::Decide(const Names& names, absl::Time now) {
       for (const int worker : job->second.workers())
         next_status_[worker] = absl::InfinitePast();
     }
-    if (job->second.over() && !name.empty()) jobs_.erase(job);
+    if (!job->second.over() || name.empty()) continue;
+    jobs_.erase(job);
+    if (store_ != nullptr) store_->Put(name, nullptr);
   }
 }
 
 void Resolver::SendStatus(int worker) {
-  ClusterStatus status;
+  ClusterStatus status = {.store_fault = census_.store_fault};
   for (const Census::Worker& each : census_.workers)
     status.devices.push_back(each.devices.size());
   for (const auto& [name, job] : jobs_) {

@@ -138,6 +138,7 @@ struct Report {
     Terms terms;
     // The ranks of that epoch that it wants out of the next.
     std::vector<int> excluded;
+    uint64_t run = 0;  // That epoch's.
   };
 
   Devices devices;
@@ -167,6 +168,8 @@ struct ClusterStatus {
   std::vector<int> devices;  // By worker; 0 if it has never reported.
   // Of the jobs that have replicas on that worker.
   std::vector<JoinStatus> jobs;
+  // Why the resolver cannot reach etcd, while it cannot.
+  std::string store_fault;
 };
 
 // The end of one request to join, other than by a view.

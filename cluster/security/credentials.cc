@@ -143,6 +143,9 @@ absl::StatusOr<Security> ChooseSecurity(const Environment& environment,
   if (environment.Has("MUSTER_TOKEN_FILE")) {
     file.token_file = environment.Get("MUSTER_TOKEN_FILE");
   }
+  if (environment.Has("MUSTER_ETCD_TLS_DIR")) {
+    file.etcd_tls_dir = environment.Get("MUSTER_ETCD_TLS_DIR");
+  }
   if (environment.Has("MUSTER_SOCKET_USERS")) {
     file.socket_users =
         absl::StrSplit(environment.Get("MUSTER_SOCKET_USERS"),
@@ -165,6 +168,26 @@ absl::StatusOr<Credentials> ReadCredentials(const Environment& environment,
   if (security.tls_dir.empty()) return credentials;
   MUSTER_ASSIGN_OR_RETURN(credentials.tls, ReadTls(security.tls_dir));
   return credentials;
+}
+
+absl::StatusOr<Tls> ReadEtcdTls(const std::string& dir) {
+  const auto path = [&dir](const char* file) {
+    return (std::filesystem::path(dir) / file).string();
+  };
+  Tls tls{.dir = dir};
+  MUSTER_ASSIGN_OR_RETURN(tls.authorities, ReadText(path(kAuthorityFile),
+                                                    "authority's certificate"));
+  if (const auto expiry = ExpiryOf(tls.authorities); !expiry.ok())
+    return Location{path(kAuthorityFile)}.Prefix(expiry.status());
+  const auto certificate = ReadText(path(kCertificateFile), "certificate");
+  const auto key = ReadText(path(kKeyFile), "key");
+  if (absl::IsNotFound(certificate.status()) && absl::IsNotFound(key.status()))
+    return tls;
+  MUSTER_ASSIGN_OR_RETURN(tls.certificate, certificate);
+  MUSTER_ASSIGN_OR_RETURN(tls.key, key);
+  const absl::Status fits = VerifyKey(tls.key, tls.certificate);
+  if (!fits.ok()) return Location{path(kKeyFile)}.Prefix(fits);
+  return tls;
 }
 
 absl::StatusOr<Credentials> ReadOrMakeCredentials(

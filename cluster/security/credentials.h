@@ -57,6 +57,9 @@ absl::StatusOr<Security> ChooseSecurity(const Environment& environment,
 absl::StatusOr<Credentials> ReadCredentials(const Environment& environment,
                                             const Security& file = {});
 
+// Of Security::etcd_tls_dir. The certificate and the key may both be missing.
+absl::StatusOr<Tls> ReadEtcdTls(const std::string& dir);
+
 // For a cluster that starts in one place: the same, with a new token if there
 // is none.
 absl::StatusOr<Credentials> ReadOrMakeCredentials(

@@ -63,6 +63,43 @@ bool Task::InGroup() const {
   return job == "chief" || job == "master" || job == "worker";
 }
 
+absl::StatusOr<EtcdMember> EtcdMember::Parse(absl::string_view text) {
+  const std::string lower =
+      absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  absl::string_view rest = absl::StripSuffix(lower, "/");
+  const bool is_https = absl::ConsumePrefix(&rest, "https://");
+  MUSTER_ASSIGN_OR_RETURN(Address address,
+                          Address::Parse(absl::StripPrefix(rest, "http://")));
+  if (address.IsWildcard()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "address ", Quoted(text), " is a wildcard; name etcd's host"));
+  }
+  return EtcdMember{std::move(address), is_https};
+}
+
+absl::StatusOr<std::vector<EtcdMember>> EtcdMember::ParseAll(
+    absl::string_view text) {
+  std::vector<EtcdMember> members;
+  for (const absl::string_view each :
+       absl::StrSplit(text, absl::ByAnyChar(", \t\r\n"), absl::SkipEmpty())) {
+    MUSTER_ASSIGN_OR_RETURN(members.emplace_back(), Parse(each));
+  }
+  return members;
+}
+
+std::string EtcdMember::ToString() const {
+  return (is_https ? "https://" : "") + address.ToString();
+}
+
+std::string ClusterSpec::DescribeEtcd() const {
+  std::vector<std::string> addresses;
+  addresses.reserve(etcd.size());
+  for (const EtcdMember& member : etcd)
+    addresses.push_back(member.address.ToString());
+  std::ranges::sort(addresses);
+  return absl::StrCat("etcd (", absl::StrJoin(addresses, ", "), ")");
+}
+
 absl::StatusOr<int> ClusterSpec::IndexOf(const Task& wanted) const {
   for (size_t i = 0; i < workers.size(); ++i) {
     if (workers[i].task == wanted) return static_cast<int>(i);
@@ -92,7 +129,8 @@ uint64_t ClusterSpec::Fingerprint() const {
                     worker.address.ToString(), "\n");
   }
   absl::StrAppend(&text, resolver ? resolver->ToString() : "", "\n",
-                  absl::ToInt64Milliseconds(heartbeat_timeout));
+                  absl::ToInt64Milliseconds(heartbeat_timeout),
+                  elects_resolver() ? DescribeEtcd() : "");
   return collectives::StableHash(text);
 }
 

@@ -61,6 +61,8 @@ struct Security {
   // A folder with ca.crt, tls.crt and tls.key.
   std::string tls_dir;
   std::string token_file;
+  // The same for etcd, if that has another authority. Only ca.crt is needed.
+  std::string etcd_tls_dir;
   // Whether a daemon with neither may listen beyond loopback.
   bool insecure = false;
   // Who may use the Unix socket beside the daemon's user and root: names,
@@ -70,12 +72,29 @@ struct Security {
   bool operator==(const Security&) const = default;
 };
 
+struct EtcdMember {
+  // Takes an address, which may follow "http://" or "https://".
+  static absl::StatusOr<EtcdMember> Parse(absl::string_view text);
+  // Takes them with commas or white space between them.
+  static absl::StatusOr<std::vector<EtcdMember>> ParseAll(
+      absl::string_view text);
+
+  std::string ToString() const;
+
+  bool operator==(const EtcdMember&) const = default;
+
+  Address address;
+  bool is_https = false;
+};
+
 struct ClusterSpec {
   std::string name = "default";
   // Never empty. The chief, if there is one, comes first.
   std::vector<WorkerSpec> workers;
-  // Where the resolver runs alone. Without it, it runs in the first worker.
+  // Where the resolver runs alone. Without it, it runs in the first worker, or
+  // with etcd in whichever is elected.
   std::optional<Address> resolver;
+  std::vector<EtcdMember> etcd;
   // The task that the source says this process is. It may be outside the group.
   std::optional<Task> task;
   // Each worker's, unless it is started with others.
@@ -83,6 +102,11 @@ struct ClusterSpec {
   absl::Duration heartbeat_timeout = absl::Seconds(5);
   Tuning tuning;
   Security security;
+
+  // A lone worker has nobody to take over from it.
+  bool elects_resolver() const { return !etcd.empty() && workers.size() > 1; }
+  // "etcd (node-a:2379, node-b:2379)".
+  std::string DescribeEtcd() const;
 
   // The place of `wanted` in `workers`. The error lists the valid choices.
   absl::StatusOr<int> IndexOf(const Task& wanted) const;
@@ -92,8 +116,8 @@ struct ClusterSpec {
   absl::StatusOr<int> FindSelf(absl::string_view flag) const;
 
   // A hash of all that two daemons must agree on to work together: the name,
-  // the workers, the resolver and the heartbeat timeout. It is the same in
-  // every build and release.
+  // the workers, the resolver, etcd and the heartbeat timeout. It is the same
+  // in every build and release.
   uint64_t Fingerprint() const;
 
   bool operator==(const ClusterSpec&) const = default;

@@ -24,17 +24,35 @@ std::vector<cluster::Address> Contact::Candidates(
   return candidates;
 }
 
+void Encode(const Contact& contact, v1::Contacts_Contact& message) {
+  message.set_worker(contact.worker);
+  message.set_exclusive(contact.exclusive);
+  for (const cluster::Address& address : contact.addresses) {
+    message.add_addresses(address.ToString());
+  }
+}
+
+std::optional<Contact> Decode(const v1::Contacts_Contact& message,
+                              int workers) {
+  if (message.worker() < 0 || message.worker() >= workers ||
+      message.addresses_size() > Contact::kMostAddresses ||
+      (message.exclusive() && message.addresses().empty())) {
+    return std::nullopt;
+  }
+  Contact contact{.worker = message.worker(), .exclusive = message.exclusive()};
+  for (const std::string& text : message.addresses()) {
+    absl::StatusOr<cluster::Address> address = cluster::Address::Parse(text);
+    if (!address.ok()) return std::nullopt;
+    contact.addresses.push_back(*std::move(address));
+  }
+  return contact;
+}
+
 // A WorkerMessage and a ResolverMessage have this field under the same number.
 WireMessage EncodeContacts(const std::vector<Contact>& contacts) {
   v1::ResolverMessage message;
-  for (const Contact& contact : contacts) {
-    v1::Contacts::Contact& out = *message.mutable_contacts()->add_contacts();
-    out.set_worker(contact.worker);
-    out.set_exclusive(contact.exclusive);
-    for (const cluster::Address& address : contact.addresses) {
-      out.add_addresses(address.ToString());
-    }
-  }
+  for (const Contact& contact : contacts)
+    Encode(contact, *message.mutable_contacts()->add_contacts());
   return Serialize(message);
 }
 
@@ -44,17 +62,9 @@ std::vector<Contact> DecodeContacts(const collectives::Bytes& wire,
   if (!Parse(wire, wire.size(), message)) return {};
   std::vector<Contact> contacts;
   for (const v1::Contacts::Contact& in : message.contacts().contacts()) {
-    if (in.worker() < 0 || in.worker() >= workers ||
-        in.addresses_size() > Contact::kMostAddresses ||
-        (in.exclusive() && in.addresses().empty())) {
-      return {};
-    }
-    contacts.push_back({.worker = in.worker(), .exclusive = in.exclusive()});
-    for (const std::string& text : in.addresses()) {
-      absl::StatusOr<cluster::Address> address = cluster::Address::Parse(text);
-      if (!address.ok()) return {};
-      contacts.back().addresses.push_back(*std::move(address));
-    }
+    std::optional<Contact> contact = Decode(in, workers);
+    if (!contact) return {};
+    contacts.push_back(*std::move(contact));
   }
   return contacts;
 }

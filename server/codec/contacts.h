@@ -5,11 +5,16 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "cluster/spec/address.h"
 #include "collectives/base/bytes.h"
 #include "server/codec/wire_message.h"
+
+namespace muster::v1 {
+class Contacts_Contact;
+}  // namespace muster::v1
 
 namespace muster::server {
 
@@ -28,6 +33,10 @@ struct Contact {
   // Whether they take the place of the listed address, and do not follow it.
   bool exclusive = false;
 };
+
+void Encode(const Contact& contact, v1::Contacts_Contact& message);
+// Nothing if it makes no sense for that many workers.
+std::optional<Contact> Decode(const v1::Contacts_Contact& message, int workers);
 
 // From a worker to the resolver, or the other way.
 WireMessage EncodeContacts(const std::vector<Contact>& contacts);

@@ -119,6 +119,20 @@ std::optional<cluster::JoinStatus> Decode(const v1::JoinStatus& message) {
 
 }  // namespace
 
+std::string EncodeView(const cluster::View& view) {
+  v1::View message;
+  Encode(view, message);
+  return message.SerializeAsString();
+}
+
+std::shared_ptr<const cluster::View> DecodeView(
+    const std::string& bytes, const cluster::ClusterSpec& spec) {
+  v1::View message;
+  if (!message.ParseFromString(bytes)) return nullptr;
+  std::shared_ptr<const cluster::View> view = Decode(message);
+  return Validate(*view, spec).ok() ? view : nullptr;
+}
+
 WireMessage EncodeReport(const cluster::Report& report) {
   v1::WorkerMessage message;
   v1::Report& out = *message.mutable_report();
@@ -141,6 +155,7 @@ WireMessage EncodeReport(const cluster::Report& report) {
     Encode(replica.terms, *entry.mutable_terms());
     entry.mutable_excluded()->Add(replica.excluded.begin(),
                                   replica.excluded.end());
+    entry.set_run(replica.run);
   }
   for (const auto& view : report.views) Encode(*view, *out.add_views());
   return Serialize(message);
@@ -166,7 +181,8 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
          {},
          entry.job(),
          Decode(entry.terms()),
-         {entry.excluded().begin(), entry.excluded().end()}});
+         {entry.excluded().begin(), entry.excluded().end()},
+         entry.run()});
     for (const v1::JoinRequest& join_request : entry.join_requests()) {
       report.replicas.back().join_requests.push_back(
           {join_request.key(), join_request.size()});
@@ -184,6 +200,7 @@ WireMessage EncodeAnnouncement(const cluster::Announcement& news) {
     out.mutable_devices()->Add(status->devices.begin(), status->devices.end());
     for (const cluster::JoinStatus& job : status->jobs)
       Encode(job, *out.add_jobs());
+    out.set_store_fault(status->store_fault);
   } else if (const auto* rejection = std::get_if<cluster::Rejection>(&news)) {
     Encode(rejection->member, *message.mutable_rejection()->mutable_member());
     Encode(rejection->error, *message.mutable_rejection()->mutable_error());
@@ -210,7 +227,8 @@ std::optional<cluster::Announcement> DecodeAnnouncement(
   if (std::cmp_not_equal(in.devices_size(), spec.workers.size()))
     return std::nullopt;
   cluster::ClusterStatus status{
-      .devices = {in.devices().begin(), in.devices().end()}};
+      .devices = {in.devices().begin(), in.devices().end()},
+      .store_fault = in.store_fault()};
   for (const v1::JoinStatus& entry : in.jobs()) {
     std::optional<cluster::JoinStatus> job = Decode(entry);
     if (!job) return std::nullopt;

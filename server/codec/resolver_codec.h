@@ -3,7 +3,9 @@
 
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <string>
 
 #include "cluster/resolver/view.h"
 #include "cluster/spec/spec.h"
@@ -11,6 +13,10 @@
 #include "server/codec/wire_message.h"
 
 namespace muster::server {
+
+std::string EncodeView(const cluster::View& view);
+std::shared_ptr<const cluster::View> DecodeView(
+    const std::string& bytes, const cluster::ClusterSpec& spec);
 
 WireMessage EncodeReport(const cluster::Report& report);
 std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,

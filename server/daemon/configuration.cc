@@ -61,6 +61,11 @@ absl::Status Protect(const cluster::Environment& environment,
   MUSTER_ASSIGN_OR_RETURN(config.credentials,
                           cluster::ReadCredentials(environment, security));
   if (!security.insecure) config.credentials.local_users = config.acl;
+  if (config.spec.elects_resolver() || config.launch) {
+    MUSTER_ASSIGN_OR_RETURN(
+        config.etcd, cluster::EtcdConnection::ToAll(config.spec, security,
+                                                    config.credentials));
+  }
 
   if (const std::optional<cluster::Tls>& tls = config.credentials.tls) {
     const absl::Status serves = cluster::VerifyCertificate(

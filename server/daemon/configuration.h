@@ -5,9 +5,11 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cluster/discovery/discovery.h"
+#include "cluster/etcd/etcd_connection.h"
 #include "cluster/security/credentials.h"
 #include "cluster/security/socket_acl.h"
 #include "cluster/spec/address.h"
@@ -49,6 +51,7 @@ struct DaemonConfig {
   std::string socket;
   cluster::Credentials credentials;
   cluster::SocketAcl acl;
+  std::vector<cluster::EtcdConnection> etcd;
   std::optional<cluster::Address> metrics;
   std::string dump_dir;  // Empty for no dumps.
 };

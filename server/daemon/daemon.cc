@@ -23,6 +23,7 @@
 #include "server/monitoring/stack_requests.h"
 #include "server/monitoring/status_relay.h"
 #include "server/monitoring/status_report.h"
+#include "server/peer/elector.h"
 #include "server/peer/mesh.h"
 #include "server/peer/resolver_host.h"
 #include "server/session/local_session.h"
@@ -37,6 +38,8 @@ namespace {
 // said its goodbyes.
 constexpr absl::Duration kPortPatience = absl::Seconds(8);
 static_assert(kPortPatience > kGoodbyeTimeout);
+// If etcd has not heard by then that the office is free, the lease frees it.
+constexpr absl::Duration kResignationPatience = absl::Milliseconds(300);
 // Sessions that have yet to take a device count too.
 constexpr size_t kMostSessions = size_t{4} * cluster::kMaxDevicesPerWorker;
 
@@ -89,7 +92,8 @@ class Daemon {
   std::optional<Node> node_;
   std::optional<StatusRelay> relay_;
   std::optional<StackRequests> stack_requests_;
-  // These two, if they are asked for.
+  // These three, if they are asked for.
+  std::optional<Elector> elector_;
   std::unique_ptr<Metrics> metrics_;
   std::optional<Dumper> dumper_;
   std::vector<std::unique_ptr<Session>> sessions_;
@@ -165,7 +169,9 @@ RpcServer::Handlers Daemon::MakeHandlers() {
           .registration =
               [this](Stream stream) {
                 if (resolver_) return resolver_->Accept(std::move(stream));
-                stream.Finish(NotHere("This daemon is no resolver."));
+                stream.Finish(
+                    elector_ ? absl::UnavailableError("it is not in office")
+                             : NotHere("This daemon is no resolver."));
               },
           .enrollment =
               [this](Stream stream) {
@@ -207,7 +213,8 @@ absl::Status Daemon::TakePlace() {
       socket_,
       UnixSocket::Bind(config_.socket, /*open_to_all=*/!config_.acl.empty()));
 
-  if (config_.index == (config_.spec.resolver ? kResolverIndex : 0)) {
+  if (!spec.elects_resolver() &&
+      config_.index == (spec.resolver ? kResolverIndex : 0)) {
     resolver_.emplace(loop(), config_.spec, incarnation_);
   }
   UnixListener::Handlers handlers{
@@ -233,6 +240,8 @@ absl::Status Daemon::StartWorker() {
   identity_ = Identify();
   mesh_.emplace(loop(), identity_, ChooseRoutes(), config_.credentials);
   mesh_->Start(node_.emplace(identity_, *mesh_));
+  if (identity_.spec.elects_resolver())
+    elector_.emplace(loop(), config_.etcd, *node_, *mesh_, resolver_).Tick();
   relay_.emplace(loop(), identity_.spec,
                  std::bind_front(&Mesh::CandidatesOf, &*mesh_),
                  config_.credentials);
@@ -280,6 +289,7 @@ Mesh::Routes Daemon::ChooseRoutes() const {
     routes.resolver = bootstrap_->first_worker();
     routes.first_host = routes.resolver.host;
   }
+  if (spec.elects_resolver()) routes.resolver = config_.OwnAddress();
   return routes;
 }
 
@@ -335,6 +345,7 @@ void Daemon::Tick() {
   if (relay_) relay_->Tick();
   if (stack_requests_) stack_requests_->Tick(loop().now());
   if (metrics_) metrics_->Tick(loop().now());
+  if (elector_) elector_->Tick();
   if (resolver_) resolver_->Tick();
   if (gpus_) gpus_->Tick(loop().now());
   server_->Tick();
@@ -407,7 +418,14 @@ void Daemon::Stop() {
     while (!node_->MayExit() && loop().now() < limit) Turn();
     end_sessions();
   }
+  if (elector_) {
+    elector_->election().Resign();
+    const absl::Time limit = loop().now() + kResignationPatience;
+    while (!elector_->election().has_resigned() && loop().now() < limit) Turn();
+    end_sessions();
+  }
   loop().SetTick(kTick, nullptr);
+  elector_.reset();
   stack_requests_.reset();
   dumper_.reset();
   metrics_.reset();

@@ -214,8 +214,7 @@ v1::WorkerStatus DescribeDaemon(const cluster::ClusterSpec& spec,
   status.set_pid(getpid());
   status.set_incarnation(incarnation);
   status.set_socket(socket);
-  status.set_resolver_address(
-      spec.resolver.value_or(spec.workers[0].address).ToString());
+  if (spec.resolver) status.set_resolver_address(spec.resolver->ToString());
   for (const cluster::WorkerSpec& worker : spec.workers) {
     v1::WorkerStatus::Peer& peer = *status.add_workers();
     peer.set_task(worker.task.ToString());
@@ -239,6 +238,7 @@ void DescribeWorker(const Node& node, const Traffic& traffic, absl::Time now,
                     v1::WorkerStatus& status, const v1::StatusRequest& request,
                     const Job* only) {
   status.set_task(node.self().task().ToString());
+  status.set_resolver_address(node.resolver().address());
   status.set_resolver_connected(node.resolver().connected());
   status.set_frames_sent(traffic.frames);
   status.set_tensor_bytes_sent(traffic.tensor_bytes);
@@ -251,6 +251,12 @@ void DescribeWorker(const Node& node, const Traffic& traffic, absl::Time now,
     }
     peer.set_devices(is_self ? node.self().devices.size()
                              : node.resolver().device_counts()[index]);
+  }
+  if (const cluster::View* view = node.last_view(); view && only == nullptr) {
+    status.mutable_last_epoch()->set_run(view->run);
+    status.mutable_last_epoch()->set_epoch(view->epoch);
+    status.mutable_last_epoch()->set_size(
+        static_cast<int>(view->members.size()));
   }
   DescribeDevices(node, only, now, status);
   std::vector<const Job*> jobs;

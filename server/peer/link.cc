@@ -54,7 +54,8 @@ absl::StatusOr<Hello> ReadHello(const collectives::Bytes& message,
     return absl::FailedPreconditionError(absl::StrCat(
         "The daemons have different cluster files, though both say \"",
         spec.name,
-        "\": the workers, the resolver and the heartbeat timeout must match."));
+        "\": the workers, the resolver, etcd and the heartbeat timeout must "
+        "match."));
   }
   if (hello.from() < kResolverIndex ||
       std::cmp_greater_equal(hello.from(), spec.workers.size()) ||
@@ -78,6 +79,14 @@ void Link::Dial(Dialer::Target target,
   // The log needs no word of a worker's second link.
   target.name = hello_.control ? "" : NameOf(spec_, hello_.to);
   dialer_.emplace(loop_, credentials, std::move(target));
+  Tick();
+}
+
+void Link::Redial(Dialer::Target target,
+                  const cluster::Credentials& credentials) {
+  if (!dialer_) return Dial(std::move(target), credentials);
+  Reset();
+  dialer_->Retarget(std::move(target.candidates));
   Tick();
 }
 

@@ -53,6 +53,8 @@ class Link final : private Stream::Handler {
   // outlive it. The target is named here. If it is called again, only the
   // candidates change.
   void Dial(Dialer::Target target, const cluster::Credentials& credentials);
+  // As Reset and Dial, for another daemon than before.
+  void Redial(Dialer::Target target, const cluster::Credentials& credentials);
   // Takes over a stream that the other side dialled. The link must be down.
   void Adopt(Stream stream, uint64_t incarnation);
 

@@ -43,12 +43,21 @@ Mesh::~Mesh() = default;
 
 void Mesh::Start(Node& owner) {
   node_ = &owner;
-  resolver_.Dial({{routes_.resolver}, kRegisterMethod}, credentials_);
+  if (!self_.spec.elects_resolver())
+    resolver_.Dial({{routes_.resolver}, kRegisterMethod}, credentials_);
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
     if (worker == self_.index) continue;
     peers_[worker] = std::make_unique<Peer>(*this, worker);
     if (routes_.contact.addresses.empty()) Dial(worker);
   }
+}
+
+void Mesh::Follow(const Contact& holder) {
+  const bool is_own = holder.worker == self_.index;
+  if (!is_own) peers_[holder.worker]->contact = holder;
+  resolver_.Redial(
+      {CandidatesOf(is_own ? kResolverIndex : holder.worker), kRegisterMethod},
+      credentials_);
 }
 
 std::vector<cluster::Address> Mesh::CandidatesOf(int daemon) const {

@@ -25,6 +25,7 @@ class Mesh final : public Network {
  public:
   // How this worker reaches the others, and they reach it.
   struct Routes {
+    // Its own address, if the resolver is to be elected.
     cluster::Address resolver;
     // If the workers have enrolled: what this host calls the first one's, which
     // others may call by another name, or reach on another network.
@@ -41,6 +42,8 @@ class Mesh final : public Network {
   // Begins to dial, and from then on tells `owner` all that happens on the
   // links. It comes before any other call.
   void Start(Node& owner);
+  // Dials the resolver in the worker of that contact, in place of any other.
+  void Follow(const Contact& holder);
   // Takes a stream of the Peer service.
   void Accept(Stream stream) { acceptor_.Add(std::move(stream)); }
   void Tick();
@@ -48,6 +51,7 @@ class Mesh final : public Network {
   // Where a worker or the resolver may be, best first.
   std::vector<cluster::Address> CandidatesOf(int daemon) const;
 
+  const Contact& contact() const { return routes_.contact; }
   const Traffic& traffic() const { return traffic_; }
 
  private:

@@ -28,7 +28,7 @@ class ResolverHost final : private cluster::Resolver::Outbox {
   void Accept(Stream stream) { acceptor_.Add(std::move(stream)); }
   void Tick();
 
-  const cluster::Resolver& resolver() const { return resolver_; }
+  cluster::Resolver& resolver() { return resolver_; }
 
  private:
   void Announce(int worker, cluster::Announcement news) override;

@@ -29,6 +29,14 @@ Dialer::Dialer(EventLoop& loop, const cluster::Credentials& credentials,
                Target target)
     : loop_(loop), credentials_(credentials), target_(std::move(target)) {}
 
+void Dialer::Retarget(std::vector<cluster::Address> candidates) {
+  SetCandidates(std::move(candidates));
+  OnAnswered();
+  dialled_ = {};
+  last_resorts_.clear();
+  next_attempt_ = absl::InfinitePast();
+}
+
 absl::StatusOr<Stream> Dialer::Dial() {
   if (!search_) {
     search_.emplace(target_.candidates, last_resorts_);

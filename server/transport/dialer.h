@@ -44,6 +44,9 @@ class Dialer {
     target_.candidates = std::move(candidates);
   }
 
+  // Of another daemon, which is dialled at once.
+  void Retarget(std::vector<cluster::Address> candidates);
+
   // Whether it is time to Dial or, if a dial is under way, to give that up.
   bool due() const { return loop_.now() >= next_attempt_; }
   // The stream is empty while the address is being looked for; call it again.

@@ -111,6 +111,7 @@ std::vector<int> Membership::Admit(std::shared_ptr<const cluster::View> view,
     }
     replica->state.waiting = replica->contested = false;
     replica->state.excluded.clear();
+    replica->state.run = view_->run;
     replica->state.epoch = view_->epoch;
     replica->state.committed = view_->committed;
     replica->rank = rank;
@@ -164,6 +165,10 @@ void Membership::ExtendTimeout(int device, absl::Duration by) {
 absl::Status Membership::ExplainWait(const Replica& replica,
                                      absl::string_view headline,
                                      absl::Time now) const {
+  if (!resolver_.store_fault().empty()) {
+    return absl::DeadlineExceededError(
+        absl::StrCat(headline, "\n  ", resolver_.store_fault()));
+  }
   // The resolver answers every new request at once, and then at every
   // heartbeat.
   if (!resolver_.connected() ||

@@ -186,6 +186,7 @@ void Node::On(const std::shared_ptr<const cluster::View>& view,
   if (leaving_) return;
   Job& job = FindOrAdd(view->job);
   if (view->Supersedes(job.membership().view().get())) {
+    last_view_ = view;
     peers_.OnEpoch();
     job.OnView(view, now);
     for (const cluster::Member& member : view->members) {

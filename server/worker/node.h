@@ -109,10 +109,13 @@ class Node {
   bool in_call() const;
   const Identity& self() const { return self_; }
   const DeviceTable& devices() const { return devices_; }
+  ResolverClient& resolver() { return resolver_; }
   const ResolverClient& resolver() const { return resolver_; }
   const FailureDetector& peers() const { return peers_; }
   StackCollector& stacks() { return stacks_; }
   const Jobs& jobs() const { return jobs_; }
+  // The last that it has been told of, whichever job's; or null.
+  const cluster::View* last_view() const { return last_view_.get(); }
   // The last few thousand of jobs that are no longer here.
   const EndedCalls& ended_calls() const { return ended_calls_; }
 
@@ -153,6 +156,7 @@ class Node {
   std::vector<Job*> job_of_device_;  // Null for one that is free.
   std::vector<Observer*> observers_;
   EndedCalls ended_calls_;
+  std::shared_ptr<const cluster::View> last_view_;
   absl::Time next_heartbeat_ = absl::InfinitePast();
 
   // The workers that may have yet to read the last frames of named jobs.

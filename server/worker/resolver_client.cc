@@ -6,8 +6,14 @@
 
 namespace muster::server {
 
+void ResolverClient::OnElected(int worker) {
+  holder_ = worker;
+  OnDown("");
+}
+
 void ResolverClient::OnUp(Views views) {
   connected_ = true;
+  resolvers_fault_.clear();
   refusal_.clear();
   heard_ = clock_.awake();
   Report(std::move(views));
@@ -20,6 +26,7 @@ void ResolverClient::OnDown(absl::string_view refusal) {
 
 void ResolverClient::OnStatus(const cluster::ClusterStatus& status) {
   device_counts_ = status.devices;
+  resolvers_fault_ = status.store_fault;
   heard_ = clock_.awake();
 }
 
@@ -44,15 +51,27 @@ void ResolverClient::Report(Views views) {
   network_.SendReport(report);
 }
 
+std::string ResolverClient::address() const {
+  if (!holder_) return "";
+  const cluster::ClusterSpec& spec = self_.spec;
+  return (spec.resolver ? *spec.resolver : spec.workers[*holder_].address)
+      .ToString();
+}
+
 std::string ResolverClient::DescribeSilence() const {
   const cluster::ClusterSpec& spec = self_.spec;
+  if (!holder_) return spec.DescribeEtcd() + " has yet to name a resolver";
   return absl::StrCat(
       "the resolver (",
-      spec.resolver ? spec.resolver->ToString()
-                    : absl::StrCat("in ", spec.workers[0].task.ToString(), ", ",
-                                   spec.workers[0].address.ToString()),
+      spec.resolver
+          ? ""
+          : absl::StrCat("in ", spec.workers[*holder_].task.ToString(), ", "),
+      address(),
       refusal_.empty() ? ") does not answer" : ") refuses this worker: ",
-      refusal_);
+      refusal_,
+      spec.elects_resolver()
+          ? absl::StrCat(", and ", spec.DescribeEtcd(), " has named no other")
+          : "");
 }
 
 }  // namespace muster::server

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,7 +28,14 @@ class ResolverClient {
         clock_(clock),
         devices_(devices),
         network_(network),
-        device_counts_(self.spec.workers.size()) {}
+        device_counts_(self.spec.workers.size()) {
+    if (!self.spec.elects_resolver())
+      holder_ = self.spec.resolver ? kResolverIndex : 0;
+  }
+
+  // From the election. Links to any earlier resolver have been reset.
+  void OnElected(int worker);
+  void SetOwnStoreFault(const std::string& fault) { own_fault_ = fault; }
 
   // `views` are the newest of each job.
   void OnUp(Views views);
@@ -39,6 +47,14 @@ class ResolverClient {
   void Report(Views views = {});
 
   bool connected() const { return connected_; }
+  // Whether the resolver is connected, and can grant.
+  bool is_served() const { return connected_ && resolvers_fault_.empty(); }
+  // Why there can be no new epoch for want of etcd; or empty.
+  const std::string& store_fault() const {
+    return connected_ ? resolvers_fault_ : own_fault_;
+  }
+  // "host:port", or empty before any has been elected.
+  std::string address() const;
   // As in ClusterStatus::devices.
   const std::vector<int>& device_counts() const { return device_counts_; }
   // "the resolver (...) does not answer".
@@ -50,8 +66,11 @@ class ResolverClient {
   const DeviceTable& devices_;
   Network& network_;
 
+  std::optional<int> holder_;  // A worker, or kResolverIndex.
   bool connected_ = false;
   std::string refusal_;
+  std::string own_fault_;
+  std::string resolvers_fault_;
   std::vector<int> device_counts_;
   // On the stall clock.
   absl::Duration heard_;

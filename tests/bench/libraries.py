@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 
 class Library:
@@ -30,6 +31,10 @@ class Library:
         raise NotImplementedError
 
     def gather(self, tensor: Any, axis: int) -> Any:
+        raise NotImplementedError
+
+    def trainer(self, network: Any, optimizer: Any) -> Callable[[Any, Any], None]:
+        """What makes one step of a global batch, given the loss of some outputs."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -59,6 +64,24 @@ class Muster(Library):
 
     def gather(self, tensor: Any, axis: int) -> Any:
         return self._group.all_gather(tensor, axis)
+
+    def trainer(self, network: Any, optimizer: Any) -> Callable[[Any, Any], None]:
+        """It is a job of its own, with a daemon on this host."""
+        import muster.torch
+
+        name = f"bench {self._group.broadcast(os.getpid())} {len(network[0].bias)}"
+        with mock.patch.dict(os.environ, MUSTER_ADDRESS="", MUSTER_DEVICE=""):
+            elastic = muster.torch.Elastic(
+                network, optimizer, job=name, size=self.size, rank=self.rank
+            )
+        steps = elastic.steps(2**62)
+
+        def step(batch: Any, loss_of: Any) -> None:
+            next(steps)
+            loss_of(elastic.module(elastic.share(batch))).backward()
+            elastic.commit()
+
+        return step
 
 
 class Torch(Library):
@@ -93,6 +116,16 @@ class Torch(Library):
         padded.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
         parts = zip(self._gather_equal(padded), lengths, strict=True)
         return self._torch.cat([part.narrow(axis, 0, n) for part, n in parts], axis)
+
+    def trainer(self, network: Any, optimizer: Any) -> Callable[[Any, Any], None]:
+        model = self._torch.nn.parallel.DistributedDataParallel(network)
+
+        def step(batch: Any, loss_of: Any) -> None:
+            loss_of(model(batch.chunk(self.size)[self.rank])).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
 
     def _gather_equal(self, tensor: Any) -> list[Any]:
         parts = [self._torch.empty_like(tensor) for _ in range(self.size)]

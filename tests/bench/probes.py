@@ -1,4 +1,4 @@
-"""Figures of muster alone: on slow links, at rest, beside others and at its start."""
+"""Figures that take no turns with a peer: of links, rest, the start and recovery."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import links
 import muster
+import recovery
 from jobs import crowd
 
 MUSTER = str(Path(sys.executable).with_name("muster"))
@@ -163,6 +164,23 @@ PROBES = (
     ),
     Probe(
         "from muster run to a first result in Python", _first_result, "ms", "under 500"
+    ),
+    Probe(
+        "the pause after a kill, with Elastic",
+        partial(recovery.pause, "Elastic"),
+        "ms",
+        "under 200",
+    ),
+    Probe(
+        "the pause after a kill, with torchft",
+        partial(recovery.pause, "torchft"),
+        "ms",
+        needs_root=True,
+    ),
+    Probe(
+        "the pause after a kill, with a restart by torchrun",
+        partial(recovery.pause, "torchrun"),
+        "ms",
     ),
 )
 

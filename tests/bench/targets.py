@@ -118,6 +118,11 @@ def _others() -> Iterator[Comparison]:
     row = "a DDP step's communication, 1 x 2, against Gloo"
     yield other(row, Side(Job("muster.torch", 1, 2), *steps), Side(GLOO, *steps), 2)
 
+    for width, parameters in (256, "0.4"), (2048, "25"):
+        row = f"an Elastic step, {parameters} million parameters, against DDP on muster"
+        jobs = ONE_WORKER, Job("muster.torch", 1, 2)
+        yield other(row, *(Side(x, Case("training", width)) for x in jobs), 0.95)
+
     whole = Side(TWO_WORKERS, Case("sum", MIB))
     row = "1 MiB as 1,000 arrays, 2 x 1, against one array"
     yield other(row, Side(TWO_WORKERS, Case("list", MIB)), whole, 1 / 3)

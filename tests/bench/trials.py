@@ -108,12 +108,38 @@ def _step(library: Library, _: Case, alone: bool = False) -> Trial:
     return Trial(model.zero_grad, step, is_right)
 
 
+def _training(library: Library, case: Case) -> Trial:
+    """A whole step through six layers of the case's width, with 32 rows a rank."""
+    import torch
+
+    torch.manual_seed(0)
+    layers = (torch.nn.Linear(case.size, case.size) for _ in range(6))
+    network = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.SGD(network.parameters(), 1e-3)
+    batch = torch.randn(32 * library.size, case.size)
+    step = library.trainer(network, optimizer)
+
+    def expected() -> Any:
+        bias = network[-1].bias.detach()
+        with torch.no_grad():
+            return bias - 1e-3 * 2 * network(batch).mean(0)
+
+    def call(bias: Any) -> Any:
+        step(batch, lambda out: out.square().sum(-1).mean())
+        return bias
+
+    return Trial(
+        expected, call, lambda bias: (network[-1].bias - bias).abs().max() < 1e-6
+    )
+
+
 TRIALS: dict[str, Callable[[Library, Case], Trial]] = {
     "sum": _sum,
     "list": _list,
     "new sum": functools.partial(_new_sums, count=1),
     "new sums": functools.partial(_new_sums, count=1000),
     "gather": _gather,
+    "training": _training,
     "step": _step,
     "lone step": functools.partial(_step, alone=True),
 }

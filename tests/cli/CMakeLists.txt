@@ -1,1 +1,1 @@
-muster_python_tests(interop DEPENDS programs)
+muster_python_tests(interop DEPENDS programs test_replica)

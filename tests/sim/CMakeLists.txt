@@ -5,6 +5,7 @@ target_link_libraries(muster_scripts PUBLIC muster_collectives_agreement)
 muster_library(muster_simulator
   audit.cc
   daemon.cc
+  etcd.cc
   replica.cc
   scenario.cc
   simulation.cc

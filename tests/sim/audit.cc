@@ -62,7 +62,7 @@ void Audit::OnFault(const Fault& fault) {
 }
 
 void Audit::OnExit(int worker, bool acknowledged) {
-  resolver_exited_ |= worker == scenario_.resolver_host();
+  resolver_exited_ |= scenario_.MayHaveResolver(worker);
   if (!acknowledged && faults_.empty()) {
     Violate(absl::StrCat("Unheard farewell: from h", worker));
   }
@@ -74,13 +74,31 @@ void Audit::OnGrant(const std::shared_ptr<const cluster::View>& view) {
   std::pair<int64_t, int64_t> latest;
   for (const cluster::Member& member : view->members) {
     const Replica& replica = replicas_[member.pid];
-    latest = std::max(latest, {replica.epoch, replica.committed});
+    if (replica.run == view->run)
+      latest = std::max(latest, {replica.epoch, replica.committed});
   }
   entry->second = {.view = view,
                    .serial = ++tally_.epochs,
                    .granted = timeline_.now(),
                    .committed = latest.second,
                    .joined_promptly = std::vector<bool>(view->members.size())};
+}
+
+// Without etcd, a resolver that restarts may repeat an epoch that cannot run.
+void Audit::OnHeard(const cluster::View& view, const Process& daemon) {
+  epochs_.at(view.group_key).hearers.push_back(&daemon);
+  for (const auto& [key, other] : epochs_) {
+    const auto is_members = [&](const Process* hearer) {
+      return std::ranges::any_of(
+          other.view->members, [&](const cluster::Member& member) {
+            return hearer->alive && replicas_[member.pid].daemon == hearer;
+          });
+    };
+    if (scenario_.etcd && key != view.group_key &&
+        other.view->run == view.run && other.view->epoch == view.epoch &&
+        std::ranges::any_of(other.hearers, is_members))
+      Violate(absl::StrCat("Granted twice: epoch ", view.epoch));
+  }
 }
 
 int Audit::OnStart(int worker, const Process& daemon) {
@@ -381,7 +399,7 @@ absl::Duration Audit::NoticeOf(const Fault& fault,
   // A death shows as links that close, to a worker that had them. It ends every
   // call but a Send or a Recv of others.
   const bool half_told =
-      fault.host == scenario_.resolver_host() &&
+      scenario_.MayHaveResolver(fault.host) &&
       (epoch.granted >= last_fault_ || (untold && receipt.point_to_point));
   if (fault.ends_daemon() && !half_told &&
       linked_with_victim_[replicas_[receipt.pid].worker]) {

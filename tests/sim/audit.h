@@ -68,6 +68,9 @@ struct Tally {
   int all_heard = 0;
   int evictions = 0;
   int small_starts = 0;
+  int first_elections = 0;
+  int failovers = 0;    // With stored views.
+  int depositions = 0;  // Of a resolver that is alive.
 };
 
 class Audit {
@@ -80,6 +83,8 @@ class Audit {
   void OnHalfLinkDown(int peer) { half_link_down_[peer] = timeline_.now(); }
   void OnExit(int worker, bool acknowledged);
   void OnGrant(const std::shared_ptr<const cluster::View>& view);
+  // A daemon, which must outlive the audit's use, has been told of the view.
+  void OnHeard(const cluster::View& view, const Process& daemon);
 
   // Returns the new replica's pid. `daemon` must outlive the audit's use.
   int OnStart(int worker, const Process& daemon);
@@ -162,6 +167,7 @@ class Audit {
     // Of each mismatch that breaks it.
     std::vector<std::vector<int>> culprits;
     bool out_of_step = false;
+    std::vector<const Process*> hearers;
   };
 
   bool Has(Fault::Kind kind) const;

@@ -5,10 +5,11 @@
 
 namespace muster::sim {
 
-Daemon::Daemon(const Scenario& scenario, Wire& wire, Audits& audits, int host,
-               uint64_t incarnation)
+Daemon::Daemon(const Scenario& scenario, Wire& wire, Etcd& etcd, Audits& audits,
+               int host, uint64_t incarnation)
     : scenario_(scenario),
       wire_(wire),
+      etcd_(etcd),
       timeline_(wire.timeline()),
       audits_(audits),
       host_(host) {
@@ -20,24 +21,58 @@ Daemon::Daemon(const Scenario& scenario, Wire& wire, Audits& audits, int host,
                                    scenario.devices[host] * scenario.jobs()},
                   static_cast<server::Network&>(*this));
     to_resolver_.emplace(wire, *this, hello(Channel::kToResolver),
-                         scenario.resolver_host(), /*dials=*/true);
+                         scenario.resolver_host(), /*dials=*/!scenario.etcd);
     for (int peer = 0; peer < scenario.workers(); ++peer) {
       data_.emplace_back(wire, *this, hello(Channel::kData), peer, peer < host);
       control_.emplace_back(wire, *this, hello(Channel::kControl), peer,
                             peer < host);
     }
   }
-  if (host == scenario.resolver_host()) {
-    resolver_.emplace(scenario.Spec(), incarnation,
-                      static_cast<cluster::Resolver::Outbox&>(*this));
-    for (int peer = 0; peer < scenario.workers(); ++peer) {
-      from_resolver_.emplace_back(wire, *this, hello(Channel::kFromResolver),
-                                  peer, /*dials=*/false);
-    }
+  if (!scenario.etcd && host == scenario.resolver_host())
+    StartResolver(incarnation);
+  if (scenario.etcd && node_) {
+    election_.emplace(node_->self().spec, host, incarnation,
+                      static_cast<cluster::Election::Host&>(*this));
   }
   wire.Listen(host, *this);
   timeline_.Trace("h", host, " starts");
   KeepTicking();
+}
+
+cluster::Resolver& Daemon::StartResolver(uint64_t incarnation) {
+  for (int peer = 0; peer < scenario_.workers(); ++peer) {
+    from_resolver_.emplace_back(
+        wire_, *this, Hello{host_, Channel::kFromResolver, incarnation}, peer,
+        /*dials=*/false);
+  }
+  return resolver_.emplace(scenario_.Spec(), incarnation,
+                           static_cast<cluster::Resolver::Outbox&>(*this));
+}
+
+void Daemon::Ask(const cluster::StoreRequest& request) {
+  etcd_.Ask(host_, node_->self().incarnation, process_, request,
+            [this](const auto& reply) { election_->OnReply(reply); });
+}
+
+cluster::Resolver& Daemon::Lead(const cluster::StoreRequest::Views& stored) {
+  timeline_.Trace("h", host_, " takes office");
+  audits_[0].Count(stored.empty() ? &Tally::first_elections
+                                  : &Tally::failovers);
+  StartResolver(absl::ToUnixMicros(now())).UseStore(*election_, stored);
+  return *resolver_;
+}
+
+void Daemon::StepDown() {
+  timeline_.Trace("h", host_, " steps down");
+  if (!stop_by_) audits_[0].Count(&Tally::depositions);
+  for (Link& link : from_resolver_) link.Reset();
+  from_resolver_.clear();
+  resolver_.reset();
+}
+
+void Daemon::Follow(int worker) {
+  node_->resolver().OnElected(worker);
+  to_resolver_->Redial(worker);
 }
 
 void Daemon::KeepTicking() {
@@ -54,6 +89,10 @@ void Daemon::Tick() {
     for (Link& link : control_) link.Tick();
     if (node_->in_call() || stop_by_) Wake();
   }
+  if (election_) {
+    election_->Tick(now(), node_->resolver().is_served());
+    node_->resolver().SetOwnStoreFault(election_->fault());
+  }
   if (resolver_) resolver_->Tick(now());
 }
 
@@ -68,6 +107,7 @@ void Daemon::Turn() {
   if (scenario_.fragile && !stop_by_) return wire_.CountAsArrival();
   if (!stop_by_ || (!node_->MayExit() && now() < *stop_by_)) return;
   timeline_.Trace("h", host_, " exits");
+  if (election_) election_->Resign();
   for (Audit& audit : audits_) audit.OnExit(host_, node_->MayExit());
   Crash();
 }
@@ -96,6 +136,7 @@ bool Daemon::Admit(const Hello& hello, Socket& socket) {
     return link.up() && link.incarnation() > hello.incarnation;
   };
   if (hello.channel == Channel::kToResolver) {
+    if (!resolver_) return false;
     Link& link = from_resolver_[hello.from];
     if (is_newer(link)) return false;
     if (link.up()) {
@@ -153,6 +194,7 @@ void Daemon::OnView(const cluster::View& sent) {
   audit.ExpectOk(Validate(sent, audit.spec()));
   if (scenario_.tap.view) scenario_.tap.view(host_, *view);
   audit.OnGrant(view);
+  audit.OnHeard(*view, process_);
   node_->OnAnnouncement(std::move(view), now());
 }
 

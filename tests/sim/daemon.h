@@ -1,6 +1,6 @@
 // A simulated musterd: the production Node and Resolver, driven as
-// server/peer/mesh.cc, resolver_host.cc and daemon.cc drive them. Change it
-// when those change. A run owns it, and keeps it after its death.
+// server/peer/mesh.cc, resolver_host.cc, elector.cc and daemon.cc drive them.
+// Change it when those change. A run owns it, and keeps it after its death.
 
 #pragma once
 
@@ -10,10 +10,12 @@
 #include <optional>
 #include <vector>
 
+#include "cluster/resolver/election.h"
 #include "cluster/resolver/resolver.h"
 #include "server/worker/network.h"
 #include "server/worker/node.h"
 #include "tests/sim/audit.h"
+#include "tests/sim/etcd.h"
 #include "tests/sim/scenario.h"
 #include "tests/sim/timeline.h"
 #include "tests/sim/wire.h"
@@ -25,10 +27,11 @@ using Audits = std::deque<Audit>;
 
 class Daemon final : public Station,
                      private server::Network,
-                     private cluster::Resolver::Outbox {
+                     private cluster::Resolver::Outbox,
+                     private cluster::Election::Host {
  public:
-  Daemon(const Scenario& scenario, Wire& wire, Audits& audits, int host,
-         uint64_t incarnation);
+  Daemon(const Scenario& scenario, Wire& wire, Etcd& etcd, Audits& audits,
+         int host, uint64_t incarnation);
 
   // Has the worker move what data it can, soon. Call it after any event.
   void Wake();
@@ -58,6 +61,12 @@ class Daemon final : public Station,
   void Announce(int worker, cluster::Announcement news) override;
   void Disconnect(int worker) override { from_resolver_[worker].Reset(); }
 
+  void Ask(const cluster::StoreRequest& request) override;
+  cluster::Resolver& Lead(const cluster::StoreRequest::Views& stored) override;
+  void StepDown() override;
+  void Follow(int worker) override;
+
+  cluster::Resolver& StartResolver(uint64_t incarnation);
   absl::Time now() const { return timeline_.now(); }
   Audit& AuditOf(const cluster::View& view);
   void OnView(const cluster::View& sent);
@@ -68,6 +77,7 @@ class Daemon final : public Station,
 
   const Scenario& scenario_;
   Wire& wire_;
+  Etcd& etcd_;
   Timeline& timeline_;
   Audits& audits_;
   const int host_;
@@ -79,6 +89,7 @@ class Daemon final : public Station,
   std::deque<Link> data_;
   std::deque<Link> control_;
 
+  std::optional<cluster::Election> election_;
   std::optional<cluster::Resolver> resolver_;
   std::deque<Link> from_resolver_;  // By worker.
 

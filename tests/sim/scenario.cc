@@ -54,7 +54,12 @@ cluster::ClusterSpec Scenario::Spec() const {
     spec.workers.push_back(
         {{"worker", worker}, {absl::StrCat("h", worker), 1}});
   }
-  if (resolver_alone) spec.resolver = {absl::StrCat("h", workers()), 1};
+  const cluster::Address last = {absl::StrCat("h", workers()), 1};
+  if (etcd) {
+    spec.etcd = {{last}};
+  } else if (resolver_alone) {
+    spec.resolver = last;
+  }
   spec.heartbeat_timeout = kHeartbeatTimeout;
   spec.tuning = tuning;
   return spec;
@@ -62,8 +67,9 @@ cluster::ClusterSpec Scenario::Spec() const {
 
 std::string Scenario::ToString() const {
   std::string text = absl::StrCat(
-      "devices ", absl::StrJoin(devices, ","), "; resolver on h",
-      resolver_host(), "; segments of ", tuning.segment_bytes, " B; inline to ",
+      "devices ", absl::StrJoin(devices, ","),
+      etcd ? "; etcd on h" : "; resolver on h", resolver_host(),
+      "; segments of ", tuning.segment_bytes, " B; inline to ",
       tuning.inline_bytes, " B; ", steps, " steps; min_size ", min_size,
       subgroups ? "; subgroups" : "", rings ? "; rings" : "",
       delegates ? "; delegates" : "", fragile ? "; fragile" : "", "; ",

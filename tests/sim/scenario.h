@@ -65,7 +65,7 @@ struct Fault {
   Kind kind = Kind::kCrashReplica;
   // It strikes once this many messages have arrived, on all links together.
   int64_t at_message = 0;
-  // Worker n runs on host n, and a resolver that is alone on the host after.
+  // Worker n runs on host n, and etcd or a lone resolver on the host after.
   int host = 0;
   int job = 0;
   int device = 0;  // Among that job's.
@@ -88,12 +88,18 @@ struct Tap {
                      collectives::Frame& frame)>
       frame;
   std::function<void(int to, cluster::View& view)> view;
+  // Whether etcd gives a new resolver no views.
+  bool etcd_forgets = false;
 };
 
 struct Scenario {
   int workers() const { return static_cast<int>(devices.size()); }
-  int hosts() const { return workers() + (resolver_alone ? 1 : 0); }
-  int resolver_host() const { return resolver_alone ? workers() : 0; }
+  int hosts() const { return workers() + (resolver_alone || etcd ? 1 : 0); }
+  // Or etcd's: the host without which no epoch begins.
+  int resolver_host() const { return hosts() > workers() ? workers() : 0; }
+  bool MayHaveResolver(int host) const {
+    return etcd || host == resolver_host();
+  }
   // In each job.
   int replicas() const;
   int jobs() const { return std::max(named_jobs, 1); }
@@ -119,6 +125,8 @@ struct Scenario {
   // Whether a reform after a timeout evicts those that it blames.
   bool evictions = false;
   bool resolver_alone = false;
+  // Whether the workers, of which there are several, elect the resolver.
+  bool etcd = false;
   cluster::Tuning tuning;
   absl::Duration latency = absl::Microseconds(100);
   // Now and then a message that is not on a data link is up to this much later.

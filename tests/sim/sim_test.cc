@@ -8,6 +8,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
@@ -217,6 +218,62 @@ TEST(Sim, JobsStartSmallAndGrow) {
   campaign.Run(0, Scaled(300));
   campaign.ExpectSome(
       {&Tally::small_starts, &Tally::rejoins, &Tally::failures});
+}
+
+Scenario WithEtcd(uint64_t seed) {
+  Scenario scenario = RandomScenario(seed, 2 + static_cast<int>(seed % 4));
+  scenario.etcd = true;
+  scenario.named_jobs = Random(Mix(seed, 2)).Pick({0, 0, 1, 3});
+  return scenario;
+}
+
+TEST(Sim, TheResolverFailsOver) {
+  Campaign campaign([](uint64_t seed) {
+    return WithFaults(WithEtcd(seed), static_cast<int>(seed / 4 % 5));
+  });
+  campaign.Run(0, Scaled(800));
+  campaign.ExpectSome({&Tally::first_elections, &Tally::failovers,
+                       &Tally::depositions, &Tally::rejoins});
+}
+
+// A seed's decimal digits are the worker, the fault, and four for the message.
+Scenario WithLostWorker(uint64_t seed) {
+  using Kind = Fault::Kind;
+  Scenario scenario;
+  scenario.devices = {1, 2, 1};
+  scenario.etcd = true;
+  scenario.steps = 2;
+  scenario.most_length = 4;
+  Random random(seed);
+  Fault fault = MakeFault(scenario,
+                          std::array{Kind::kCrashDaemon, Kind::kFreezeDaemon,
+                                     Kind::kIsolate}[seed / 10000 % 10],
+                          Fault::Length::kEndless,
+                          static_cast<int64_t>(seed % 10000), random);
+  fault.host = static_cast<int>(seed / 100000);
+  scenario.faults = {fault};
+  return scenario;
+}
+
+TEST(Sim, AnyWorkerMayBeLostAtAnyMessageWithEtcd) {
+  Campaign campaign(WithLostWorker);
+  const int64_t messages = Simulate(WithLostWorker(0)).messages;
+  for (int worker = 0; worker < 3; ++worker) {
+    for (int fault = 0; fault < 3; ++fault)
+      campaign.Run(worker * 100000 + fault * 10000 + 1, messages);
+  }
+  campaign.ExpectSome({&Tally::failovers, &Tally::depositions});
+}
+
+TEST(Sim, FailoverNeedsTheStoredViews) {
+  int stalls = 0;
+  for (uint64_t worker = 0; worker < 3; ++worker) {
+    Scenario scenario = WithLostWorker(worker * 100000);
+    scenario.faults[0].at_message = Simulate(scenario).messages * 3 / 4;
+    scenario.tap.etcd_forgets = true;
+    stalls += Simulate(scenario).violation.starts_with("No recovery");
+  }
+  EXPECT_EQ(stalls, 1);
 }
 
 TEST(Sim, SubgroupsAcrossEpochs) {

@@ -25,6 +25,7 @@ class Simulation {
         timeline_(scenario.seed, scenario.latency, trace),
         wire_(timeline_, scenario.hosts(), scenario.lag,
               [this](int64_t count) { OnArrival(count); }),
+        etcd_(scenario, wire_),
         hosts_(scenario.hosts()) {
     for (int job = 0; job < scenario.jobs(); ++job)
       audits_.emplace_back(scenario, timeline_);
@@ -61,6 +62,7 @@ class Simulation {
   Timeline timeline_;
   Audits audits_;
   Wire wire_;
+  Etcd etcd_;
   std::deque<Daemon> daemons_;
   std::deque<Replica> replicas_;
   std::vector<Host> hosts_;
@@ -111,9 +113,10 @@ void Simulation::Plan(absl::Duration delay, Action action) {
 }
 
 void Simulation::StartDaemon(int host) {
-  hosts_[host].daemon = &daemons_.emplace_back(
-      scenario_, wire_, audits_, host, (daemons_.size() + 1) * 1'000'000);
-  if (host == scenario_.workers()) return;
+  hosts_[host].daemon =
+      &daemons_.emplace_back(scenario_, wire_, etcd_, audits_, host,
+                             (daemons_.size() + 1) * 1'000'000);
+  if (host == scenario_.workers()) return etcd_.OnRestart();
   hosts_[host].replicas.resize(static_cast<size_t>(scenario_.devices[host]) *
                                scenario_.jobs());
   for (int device = 0; device < std::ssize(hosts_[host].replicas); ++device) {

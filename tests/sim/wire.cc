@@ -120,6 +120,17 @@ void Wire::Close(Socket& socket) {
   HangUp(socket);
 }
 
+void Wire::Carry(int from, int to, Action arrive) {
+  timeline_.Soon(nullptr, [this, from, to, arrive = std::move(arrive)] {
+    if (cuts_[from][to] > 0 || IsFrozen(to)) {
+      held_.emplace_back([=, this] { Carry(from, to, arrive); });
+      return;
+    }
+    arrive();
+    CountAsArrival();
+  });
+}
+
 void Wire::HangUp(Socket& socket) {
   socket.outgoing.resize(socket.in_transit ? 1 : 0);
   Write(socket, Hangup{});
@@ -204,6 +215,14 @@ void Wire::Arrive(Socket& from) {
 void Link::Adopt(Socket& socket, uint64_t incarnation) {
   Open(socket);
   GoUp(incarnation);
+}
+
+void Link::Redial(int peer) {
+  Reset();
+  peer_ = peer;
+  dials_ = true;
+  next_attempt_ = absl::InfinitePast();
+  Tick();
 }
 
 void Link::Open(Socket& socket) {

@@ -68,6 +68,9 @@ class Wire {
   Socket& Dial(int from, int to);
   void Write(Socket& socket, Message message);
   void Close(Socket& socket);
+  // Runs `arrive` as one message outside any connection would arrive.
+  void Carry(int from, int to, Action arrive);
+  bool IsUp(int host) const { return StationAt(host) != nullptr; }
 
   // Loses what is queued on one connection between the hosts, and tells both
   // ends that it has closed. Returns whether there was one.
@@ -116,6 +119,8 @@ class Link {
   Link& operator=(const Link&) = delete;
 
   void Adopt(Socket& socket, uint64_t incarnation);
+  // Makes it the side that dials, and that host's.
+  void Redial(int peer);
   void Send(Message message);
   void Reset();
   void DropWaiting(uint64_t job);
@@ -136,8 +141,8 @@ class Link {
   Wire& wire_;
   Station& station_;
   const Hello self_;
-  const int peer_;
-  const bool dials_;
+  int peer_;
+  bool dials_;
 
   Socket* socket_ = nullptr;
   bool up_ = false;

@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cli/base/commands.h"
+#include "client/cli/doctor/doctor_etcd.h"
 #include "client/cli/doctor/doctor_links.h"
 #include "client/cli/doctor/doctor_network.h"
 #include "client/cli/doctor/findings.h"
@@ -236,6 +237,7 @@ int Doctor(const cluster::ClusterFlags& flags) {
       CheckSecurity(*found, environment, findings);
   CheckInterface(environment, findings);
   CheckNetwork(*found, self, credentials, findings);
+  if (credentials) CheckEtcd(found->spec, environment, *credentials, findings);
   if (found->launch || found->source == cluster::kDefaultSource) {
     CheckRunningJobs(flags, findings);
   }

@@ -1,6 +1,8 @@
 #include "client/cli/run/daemon_query.h"
 
+#include <algorithm>
 #include <string>
+#include <tuple>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -74,6 +76,16 @@ std::vector<int> StrandedRanks(const client::Daemons& daemons) {
     }
   }
   return ranks;
+}
+
+int SizeOfLastEpoch(const client::Daemons& daemons) {
+  std::tuple<uint64_t, int64_t, int> newest;
+  for (const absl::StatusOr<v1::WorkerStatus>& status : AskWorkers(daemons)) {
+    if (!status.ok()) continue;
+    const v1::LastEpoch& last = status->last_epoch();
+    newest = std::max(newest, {last.run(), last.epoch(), last.size()});
+  }
+  return std::get<2>(newest);
 }
 
 }  // namespace muster::cli

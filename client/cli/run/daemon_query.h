@@ -22,4 +22,7 @@ bool AllKnowDeviceCounts(const client::Daemons& daemons);
 // that they would have in a whole group. Empty if there is or may be a member.
 std::vector<int> StrandedRanks(const client::Daemons& daemons);
 
+// How many members the newest epoch has had. 0 if no worker knows of any.
+int SizeOfLastEpoch(const client::Daemons& daemons);
+
 }  // namespace muster::cli

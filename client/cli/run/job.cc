@@ -303,6 +303,14 @@ void Job::CheckStranded() {
   if (!std::exchange(seemed_stranded_, !waiting.empty()) || waiting.empty()) {
     return;
   }
+  StopBy(absl::Now());
+  // The others have then gone on without them, and have not merely got past
+  // their last call before these failed.
+  if (exit_status_ == 0 && SizeOfLastEpoch(daemons_) == std::ssize(ended)) {
+    return forwarder_.Announce(absl::StrCat("The job has ended well without ",
+                                            collectives::FormatRanks(waiting),
+                                            "."));
+  }
   forwarder_.Announce(absl::StrCat(
       "No group can form for ", collectives::FormatRanks(waiting),
       " to join, since ", collectives::FormatRanks(ended), " ended."));
@@ -310,7 +318,6 @@ void Job::CheckStranded() {
     if (replica.running) RecordFailure(replica.last_failure);
   }
   RecordFailure(kFailure);
-  StopBy(absl::Now());
 }
 
 void Job::RecordFailure(int exit_status) {

@@ -58,16 +58,20 @@ int RunLocalCluster(const RunFlags& flags,
   absl::StatusOr<cluster::Credentials> credentials =
       cluster::ReadOrMakeCredentials(environment, spec.security);
   if (!credentials.ok()) return Fail(credentials.status());
+  if (const absl::Status etcd = cluster::ChooseEtcd(environment, spec);
+      !etcd.ok())
+    return Fail(etcd, kBadUsage);
   if (!devices.empty()) spec.devices = devices.front();
   const int workers = flags.workers.value_or(1);
   devices.resize(workers, spec.devices);
   const bool may_lose_workers = flags.keep_going || flags.max_restarts > 0;
   const absl::StatusOr<std::unique_ptr<client::Daemons>> daemons =
-      client::Daemons::Start(
-          {.devices = std::move(devices),
-           .separate_resolver = may_lose_workers && workers > 1,
-           .spec = std::move(spec),
-           .credentials = *std::move(credentials)});
+      client::Daemons::Start({.devices = std::move(devices),
+                              .separate_resolver = may_lose_workers &&
+                                                   workers > 1 &&
+                                                   spec.etcd.empty(),
+                              .spec = std::move(spec),
+                              .credentials = *std::move(credentials)});
   if (!daemons.ok()) return Fail(daemons.status());
 
   Placement placement = {.world_size = (*daemons)->size(),
@@ -105,11 +109,14 @@ std::string DescribeUnheard(const cluster::ClusterSpec& spec, int self,
   }
   std::string text = collectives::JoinFirstFew(names, kMostNames);
   // All news of the others comes through the resolver.
-  if (spec.resolver.has_value() &&
-      std::count(counts.begin(), counts.end(), 0) + 1 >= std::ssize(counts)) {
+  if (std::count(counts.begin(), counts.end(), 0) + 1 < std::ssize(counts))
+    return text;
+  if (spec.resolver.has_value()) {
     absl::StrAppend(&text, ", or the resolver (", spec.resolver->ToString(),
                     ")");
   }
+  if (spec.elects_resolver())
+    absl::StrAppend(&text, ", or ", spec.DescribeEtcd());
   return text;
 }
 
@@ -197,7 +204,7 @@ int RunOneWorker(const RunFlags& flags, const cluster::Environment& environment,
     placement.master_port = absl::StrCat(DeriveMasterPort(spec));
   }
   const int exit_status = RunReplicas(flags, placement, **daemons);
-  if (*self == 0 && !spec.resolver.has_value())
+  if ((*self == 0 && !spec.resolver.has_value()) || spec.elects_resolver())
     KeepResolverUntilHeard(**daemons);
   return exit_status;
 }

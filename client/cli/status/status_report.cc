@@ -325,8 +325,10 @@ std::string FormatStatusText(absl::Span<const ClusterState> clusters) {
   std::string text;
   for (const ClusterState& cluster : clusters) {
     if (!text.empty()) text += '\n';
-    text += cluster.name.empty()
-                ? "No answer from:\n"
+    text += cluster.name.empty() ? "No answer from:\n"
+            : cluster.resolver_address.empty()
+                ? absl::StrFormat("Cluster \"%s\", with no resolver elected\n",
+                                  cluster.name)
                 : absl::StrFormat("Cluster \"%s\", with its resolver at %s\n",
                                   cluster.name, cluster.resolver_address);
     for (const Answer& daemon : cluster.daemons) AppendDaemon(daemon, text);

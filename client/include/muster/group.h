@@ -280,6 +280,7 @@ class Group {
       if (options.source != nullptr) *options.source = rank();
       return Copy(input, options.out, site);
     }
+    if (absl::Status status = CheckPeers(to, from); !status.ok()) return status;
     const SendOptions sending = {options.tag, options.name, options.timeout};
     // The output may be the input.
     const bool copies = !options.out.tensors().empty();
@@ -406,6 +407,8 @@ class Group {
   }
   // A name that is no member's is an error. A rank is for the daemon to check.
   absl::StatusOr<int> RankOf(const RankOrName& member) const;
+  // Or one half of a SendRecv would wait for a partner with the same mistake.
+  absl::Status CheckPeers(const RankOrName& to, const RankOrName& from) const;
   bool IsSelf(const RankOrName& member) const {
     return RankOf(member).value_or(-1) == rank();
   }

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from muster import _native, _tensors, _uses
+from muster._errors import Mismatch, text_of
 from muster._handle import Handle
 from muster._nest import Refusal, flatten, flatten_out, mark_written
 
@@ -92,6 +93,15 @@ class Collectives:
             return members.index(member)
         # None would stand for the option's default.
         return _Missing() if member is None else member
+
+    def _peer_of(self, member: object) -> object:
+        """A send has no roll call, so nobody else need hear of a name that has gone."""
+        if isinstance(rank := self._rank_of(member), str):
+            raise Mismatch(
+                f'There is no member "{text_of(rank)}" in the group.',
+                "INVALID_ARGUMENT",
+            )
+        return rank
 
     def _is_rank(self, member: object) -> bool:
         """It never raises, for the same reason."""
@@ -394,7 +404,7 @@ class Collectives:
     ) -> Any:
         """Ends when the recv has taken it. Sends match in order for each tag."""
         options: Options = {
-            "to": self._rank_of(to),
+            "to": self._peer_of(to),
             "tag": tag,
             "name": name,
             "timeout": timeout,
@@ -421,7 +431,7 @@ class Collectives:
         is another kind.
         """
         options: Options = {
-            "source": _ANY_RANK if source is None else self._rank_of(source),
+            "source": _ANY_RANK if source is None else self._peer_of(source),
             "tag": tag,
             "name": name,
             "timeout": timeout,
@@ -452,14 +462,26 @@ class Collectives:
         """
         if self._is_rank(to) and self._is_rank(source):
             return self._copy(x, out)
+        # Or the other half would wait for a partner that has the same mistake.
+        for peer in [to] if source is None else [to, source]:
+            if self._peer_of(peer) not in range(self._group.size):
+                raise Mismatch(
+                    f"There is no rank {peer!r} in a group of {self._group.size}.",
+                    "INVALID_ARGUMENT",
+                )
+        # The output may be the input.
         sent = self.send(
-            self._copy(x) if out is x else x, to, tag, name, timeout, async_op=True
+            x if out is None else self._copy(x), to, tag, name, timeout, async_op=True
         )
         like = x if out is None and _tensors.is_torch_tensor(x) else None
         try:
             received = self.recv(source, tag, out, name, timeout, like=like)
-        finally:
+        except Exception:
             sent.wait()
+            raise
+        except BaseException:
+            sent.cancel()
+            raise
         sent.result()
         return received
 

@@ -170,7 +170,7 @@ class Group(ObjectCollectives):
         min_size: int | None = None,
         timeout: Seconds = None,
         *,
-        exclude: Iterable[Member] = (),
+        exclude: Member | Iterable[Member] = (),
     ) -> int:
         """Moves the group to its next epoch, and returns `committed`.
 
@@ -178,7 +178,7 @@ class Group(ObjectCollectives):
         `connect`, for the live ones. Those in `exclude` are evicted, on one member's
         word. Ranks are renumbered, and subgroups end.
         """
-        members = [exclude] if isinstance(exclude, str) else exclude
+        members = [exclude] if isinstance(exclude, str | int) else exclude
         evicted = [
             text_of(x) if isinstance(x, str) else _integer("a rank", x, 32)
             for x in members

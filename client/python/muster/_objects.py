@@ -165,11 +165,13 @@ class ObjectCollectives(Collectives):
         )
         items: list[Any] = []
         if self._is_rank(root):
-            items = list(objects) if isinstance(objects, Iterable) else []
+            try:
+                items = list(objects) if isinstance(objects, Iterable) else []
+                size = self._group.size
+                reason = f"there are {len(items)} objects for a group of {size}"
+            except Exception as error:
+                reason = f"its objects raise {type(error).__name__}: {text_of(error)}"
             if len(items) != self._group.size:
-                reason = (
-                    f"there are {len(items)} objects for a group of {self._group.size}"
-                )
                 self._call(
                     "scatter", _uses.SCATTER, Refusal(reason), None, options, False
                 )

@@ -240,6 +240,7 @@ void BindGroups(nb::module_& module) {
              nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg());
   module.def("timeout_of_environment", TimeoutOfEnvironment);
+  module.def("is_launched", client::IsLaunched);
   module.def("join_daemon", JoinDaemon, nb::arg(), nb::arg(), nb::arg().none());
 
   nb::class_<LocalCluster>(module, "LocalCluster")

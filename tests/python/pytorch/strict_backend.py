@@ -26,6 +26,7 @@ DELEGATE = {"MUSTER_TORCH_DELEGATE": "cpu:strict"}
 
 _log = None
 _rank = None
+_wire = None
 _made = []
 _may_run = threading.Event()
 _may_run.set()
@@ -35,13 +36,19 @@ after_release = lambda _output: None  # noqa: E731
 kernel_error = None
 
 
-def init(job, **options):
-    """Registers it, and makes the world."""
-    global _log, _rank
+def register(job, has_own_wire=False):
+    """Tensors travel through the group's store, unless it `has_own_wire`."""
+    global _log, _rank, _wire
     _log, _rank = f"{job.folder}/strict.log", job.rank
+    _wire = job.store if has_own_wire else None
     # Under the second name, muster treats it as it does NCCL's.
     for name in ("strict", "nccl-strict"):
         dist.Backend.register_backend(name, Strict, extended_api=True, devices=["cpu"])
+
+
+def init(job, **options):
+    """Registers it, and makes the world."""
+    register(job)
     job.init(**options)
 
 
@@ -136,6 +143,10 @@ class Strict(dist.ProcessGroup):
         self._error = ErrorType.SUCCESS
         self._me, self._size = options.group_rank, options.group_size
         self._store = options.store
+        if _wire is not None:  # As NCCL's id does, its name comes through the store.
+            if self._me == 0:
+                options.store.set("id", os.urandom(8).hex())
+            self._store = dist.PrefixStore(options.store.get("id").decode(), _wire)
         self._counts = collections.Counter()
         self._batch = None
         self._is_aborted = False

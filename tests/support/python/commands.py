@@ -116,8 +116,9 @@ class CommandTest(unittest.TestCase):
         return self._commands[-1]
 
     def finish(self, command, status=0):
+        """A `status` of None takes any."""
         self.until(lambda: command.process.poll() is not None)
-        self.assertEqual(command.process.returncode, status, command)
+        self.assertIn(status, (None, command.process.returncode), command)
         return command
 
     def muster(self, *words, status=0, **options):

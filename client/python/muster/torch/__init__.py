@@ -1,4 +1,4 @@
-"""muster for PyTorch: the torch.distributed backend, and differentiable calls.
+"""muster for PyTorch: the torch.distributed backend, Elastic, and differentiable calls.
 
     torch.distributed.init_process_group("muster")
 
@@ -20,9 +20,11 @@ from muster.torch._backward import cause_of
 from muster.torch._checked.watchdog import recoverable
 from muster.torch._checks import check_equal
 from muster.torch._delegation import BACKEND, accelerator
+from muster.torch._elastic.trainer import Elastic
 from muster.torch._membership import group_of
 
 __all__ = [
+    "Elastic",
     "all_gather",
     "all_reduce",
     "all_to_all",
