@@ -1,6 +1,6 @@
 find_package(hwy CONFIG REQUIRED)
 
-muster_layer(base PUBLIC absl::cleanup absl::cord absl::core_headers absl::flat_hash_map
+muster_layer(base PUBLIC absl::btree absl::cleanup absl::cord absl::core_headers absl::flat_hash_map
   absl::flat_hash_set absl::function_ref absl::inlined_vector absl::int128 absl::span absl::status
   absl::statusor absl::str_format absl::strings absl::time Threads::Threads)
 muster_layer(cuda PUBLIC base WITHOUT cuda_library.cc without_cuda.cc)

@@ -10,8 +10,12 @@ namespace muster::cluster {
 
 int Census::CountDevices() const {
   int count = 0;
-  for (const Worker& worker : workers) count += worker.devices.size();
+  for (const Worker& worker : workers) count += worker.device_count;
   return count;
+}
+
+bool Census::KnowsAllDevices() const {
+  return std::ranges::count(workers, 0, &Worker::device_count) == 0;
 }
 
 bool Census::AllHaveReported() const {

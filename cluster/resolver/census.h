@@ -23,6 +23,8 @@ struct Census {
     bool connected = false;
     absl::Duration heard;  // On the clock.
     Devices devices;
+    // Their number, of which other workers may tell before this one reports.
+    int device_count = 0;
     std::vector<Report::Replica> replicas;  // None unless it is connected.
   };
 
@@ -31,8 +33,9 @@ struct Census {
         clock(HeartbeatInterval(spec)),
         workers(spec.workers.size()) {}
 
-  // Those of the workers that have reported.
+  // As far as they are known.
   int CountDevices() const;
+  bool KnowsAllDevices() const;
   bool AllHaveReported() const;
   // Whether the worker's replicas may have been given up by their peers.
   bool IsLost(int worker) const;

@@ -26,7 +26,7 @@ class Election final : public Resolver::Store {
   class Host {
    public:
     virtual ~Host() = default;
-    // OnReply answers it, later and within kStoreTimeout. There is one at most.
+    // OnReply answers it, later and within its timeout. There is one at most.
     virtual void Ask(const StoreRequest& request) = 0;
     // Starts a resolver with this store, which is to last until StepDown.
     virtual Resolver& Lead(const StoreRequest::Views& stored) = 0;

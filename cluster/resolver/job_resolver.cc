@@ -51,9 +51,12 @@ void JobResolver::OnStored(const std::shared_ptr<const View>& view) {
 }
 
 void JobResolver::OnConnected(int worker, std::shared_ptr<const View> view) {
+  // Its epochs are not to be counted twice.
+  if (view && !newest_ && ended_) Recall(std::exchange(ended_, nullptr));
   if (view && (!newest_ || std::pair(view->run, view->epoch) >
                                std::pair(newest_->run, newest_->epoch))) {
     is_stored_ = false;  // If there is an etcd, it has lost some.
+    needs_storing_ = true;
     return Adopt(std::move(view));
   }
   if (view && is_recalled_) AnnounceNewest();
@@ -64,6 +67,10 @@ void JobResolver::OnConnected(int worker, std::shared_ptr<const View> view) {
 bool JobResolver::Decide(absl::Time now) {
   Candidates live = Survey();
   if (is_recalled_) JudgeRecalled(live);
+  if (needs_storing_ && HasHeardAll()) {
+    needs_storing_ = false;
+    host_.StoreFirst(newest_);
+  }
   bool is_running = IsRunning(live);
   waits_ = std::ranges::any_of(live, &Candidate::waiting);
   if (!waits_ || !is_running) quorum_since_.reset();
@@ -132,7 +139,7 @@ void JobResolver::JudgeRecalled(const Candidates& live) {
   if (!std::ranges::all_of(newest_->members, is_here)) return;
   // None of its workers knows of it, so its run is over.
   is_recalled_ = is_stored_ = false;
-  newest_.reset();
+  ended_ = std::exchange(newest_, nullptr);
   ranks_.clear();
 }
 
@@ -157,7 +164,7 @@ void JobResolver::Reject(const Candidates& candidates,
 
 int JobResolver::FullSize(const Terms& terms) const {
   return terms.size > 0              ? terms.size
-         : census_.AllHaveReported() ? census_.CountDevices()
+         : census_.KnowsAllDevices() ? census_.CountDevices()
                                      : 2 * kMaxJobSize;
 }
 
@@ -193,7 +200,7 @@ void JobResolver::Start(const Candidates& live) {
 }
 
 void JobResolver::CheckRoom(const Candidates& waiting, int least) {
-  if (name().empty() || !census_.AllHaveReported()) return;
+  if (name().empty() || !census_.KnowsAllDevices()) return;
   const int devices = census_.CountDevices();
   int room = devices;
   for (const Census::Worker& worker : census_.workers) {
@@ -346,7 +353,7 @@ void JobResolver::Evict(const Candidate& evicted, int by) {
 bool JobResolver::HasHeardAll() {
   const absl::Duration time_to_find =
       std::min(HeartbeatInterval(census_.spec), kReformGrace) +
-      absl::Seconds(1);
+      absl::Milliseconds(1500);
   return caught_up_ =
              caught_up_ ||
              (is_stored_ && census_.clock.awake() > time_to_find) ||
@@ -376,6 +383,7 @@ void JobResolver::Grant(const Candidates& members, const Terms& terms,
       1 + (newest_ && newest_->run == run ? newest_->epoch : latest.first);
   view->committed = latest.second;
   proposed_ = view;
+  needs_storing_ = false;
   if (!host_.StoreFirst(view)) OnStored(view);
 }
 

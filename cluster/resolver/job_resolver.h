@@ -129,6 +129,10 @@ class JobResolver {
   // Whether no worker has yet shown that it is of a run that goes on. Until
   // then, none is told of it.
   bool is_recalled_ = false;
+  // That view, once its run has been found to be over.
+  std::shared_ptr<const View> ended_;
+  // Whether the newest is from a worker, and the store has yet to be given it.
+  bool needs_storing_ = false;
   // The next view, until it is stored.
   std::shared_ptr<const View> proposed_;
   // Whether no worker can know of a view that this resolver does not.

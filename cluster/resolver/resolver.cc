@@ -70,6 +70,7 @@ void Resolver::OnReport(int worker, Report report, absl::Time now) {
     std::ranges::fill(next_status_, absl::InfinitePast());
   entry.connected = true;
   entry.devices = report.devices;
+  entry.device_count = report.devices.size();
   entry.replicas = std::move(report.replicas);
 
   for (const Report::Replica& replica : entry.replicas) {
@@ -90,6 +91,10 @@ void Resolver::OnReport(int worker, Report report, absl::Time now) {
 
 // Its views come before its replicas, which are members of those.
 void Resolver::Welcome(int worker, const Report& report) {
+  for (size_t other = 0; other < report.known_devices.size(); ++other) {
+    if (int& count = census_.workers[other].device_count; count == 0)
+      count = report.known_devices[other];
+  }
   std::map<std::string, std::shared_ptr<const View>> views = {{"", nullptr}};
   for (const Report::Replica& replica : report.replicas) {
     if (jobs_.contains(replica.job)) views[replica.job];
@@ -178,7 +183,7 @@ void Resolver::Decide(const Names& names, absl::Time now) {
 void Resolver::SendStatus(int worker) {
   ClusterStatus status = {.store_fault = census_.store_fault};
   for (const Census::Worker& each : census_.workers)
-    status.devices.push_back(each.devices.size());
+    status.devices.push_back(each.device_count);
   for (const auto& [name, job] : jobs_) {
     if (job.workers().contains(worker)) status.jobs.push_back(job.status());
   }

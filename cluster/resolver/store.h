@@ -18,7 +18,6 @@ namespace muster::cluster {
 
 // etcd grants no less than 2 s. This leaves time to try a second member.
 inline constexpr absl::Duration kLeaseTime = absl::Seconds(3);
-inline constexpr absl::Duration kStoreTimeout = absl::Seconds(2);
 
 struct Office {
   int worker = 0;
@@ -40,6 +39,11 @@ struct StoreRequest {
   };
   // By job. Null deletes one.
   using Views = std::map<std::string, std::shared_ptr<const View>>;
+
+  // A worker that looks for the resolver must soon try another member.
+  absl::Duration timeout() const {
+    return absl::Seconds(kind == Kind::kRead ? 1 : 2);
+  }
 
   Kind kind = Kind::kRead;
   int64_t lease = 0;

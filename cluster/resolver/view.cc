@@ -128,6 +128,9 @@ absl::Status Validate(const Report& report, int worker,
              replica.join_requests.size() <= kMaxJoinRequests;
     previous = replica.member.device;
   }
+  sound &= report.known_devices.size() <= spec.workers.size();
+  for (const int count : report.known_devices)
+    sound &= count >= 0 && count <= kMaxDevicesPerWorker;
   for (const auto& view : report.views) sound &= Validate(*view, spec).ok();
   return sound ? absl::OkStatus()
                : absl::InvalidArgumentError("a malformed report");

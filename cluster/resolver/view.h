@@ -146,6 +146,8 @@ struct Report {
   // The newest that the worker knows of each job. Only in a connection's first
   // report.
   std::vector<std::shared_ptr<const View>> views;
+  // So is this: ClusterStatus::devices, as an earlier resolver last gave it.
+  std::vector<int> known_devices;
 };
 
 // Why a job has no next epoch yet, and how far subgroups have assembled.
@@ -165,7 +167,7 @@ struct JoinStatus {
 struct ClusterStatus {
   bool operator==(const ClusterStatus&) const = default;
 
-  std::vector<int> devices;  // By worker; 0 if it has never reported.
+  std::vector<int> devices;  // By worker; 0 if nobody has heard from it.
   // Of the jobs that have replicas on that worker.
   std::vector<JoinStatus> jobs;
   // Why the resolver cannot reach etcd, while it cannot.

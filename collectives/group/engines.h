@@ -28,6 +28,7 @@ class Engines {
     if (nccl_ == nullptr) nccl_ = make_nccl_(view_, outbox_);
     return *nccl_;
   }
+  bool has_nccl() const { return nccl_ != nullptr; }
   // Those that have been made.
   template <typename Visit>
   void ForEach(Visit visit) {

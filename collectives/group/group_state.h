@@ -100,6 +100,8 @@ class GroupState {
   const Departures& departures() const { return departures_; }
   // Whether a local replica is in any call.
   bool in_call() const { return !broken() && roll_call_.in_flight() > 0; }
+  // Whether Advance has nothing to do before the next submission or frame.
+  bool idle() const { return calls().empty() && !engines_.has_nccl(); }
   // The steps that local replicas have seen committed in this epoch.
   int64_t commits() const { return commits_; }
   int64_t completed(EngineKind engine) const {

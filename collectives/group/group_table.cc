@@ -1,6 +1,7 @@
 #include "collectives/group/group_table.h"
 
 #include <algorithm>
+#include <iterator>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
@@ -38,6 +39,7 @@ GroupTable::GroupTable(GroupView world, const GroupContext& context)
 
 GroupTable::Group& GroupTable::Add(uint64_t key, GroupView view) {
   Group& group = groups_[key];
+  active_.insert(key);
   group.state =
       std::make_unique<GroupState>(std::move(view), context_, last_errors_);
   if (key == 0) reporter_.emplace(world(), context_, last_errors_);
@@ -218,6 +220,7 @@ void GroupTable::Depart(uint64_t key, WorldRank rank, Departure departure,
     attempts_.NoteFailure(key, {state.error(), now});
   group.parent->children.erase(key);
   groups_.erase(key);
+  active_.erase(key);
 }
 
 std::optional<GroupTable::Member> GroupTable::FindMember(WorldRank rank,
@@ -241,6 +244,7 @@ void GroupTable::Submit(WorldRank rank, Submission submission, absl::Time now) {
     group.Abort(member->rank, "it made a call before all members had come",
                 now);
   }
+  active_.insert(submission.group);
   group.Submit(member->rank, std::move(submission), now);
 }
 
@@ -277,6 +281,7 @@ void GroupTable::Receive(WorkerId from, uint64_t key, Frame::Body body,
   if (found == groups_.end())
     return ReceiveUnknown(from, key, std::move(body), now);
 
+  active_.insert(key);
   GroupState& group = *found->second.state;
   const GroupView& view = group.view();
   if (const auto* departure = std::get_if<Departure>(&body);
@@ -377,7 +382,11 @@ void GroupTable::Fail(const absl::Status& error, absl::Time now) {
 
 bool GroupTable::Advance(absl::Time now) {
   bool progressed = false;
-  for (auto& [key, group] : groups_) progressed |= group.state->Advance(now);
+  for (auto key = active_.begin(); key != active_.end();) {
+    GroupState& group = *Find(*key);
+    progressed |= group.Advance(now);
+    key = group.idle() ? active_.erase(key) : std::next(key);
+  }
   return progressed;
 }
 
@@ -405,9 +414,8 @@ bool GroupTable::AreAllBroken() const {
 }
 
 bool GroupTable::in_call() const {
-  return std::any_of(groups_.begin(), groups_.end(), [](const auto& entry) {
-    return entry.second.state->in_call();
-  });
+  return std::ranges::any_of(
+      active_, [this](uint64_t key) { return Find(key)->in_call(); });
 }
 
 absl::Status GroupTable::CheckAvailable(int count) const {

@@ -19,6 +19,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/btree_set.h"
 #include "absl/status/statusor.h"
 #include "collectives/group/attempts.h"
 #include "collectives/group/group_state.h"
@@ -144,6 +145,8 @@ class GroupTable {
   LastErrors last_errors_;
   Attempts attempts_;
   std::map<uint64_t, Group> groups_;
+  // The keys of all that are not idle, so that the rest cost a call nothing.
+  absl::btree_set<uint64_t> active_;
   std::optional<StallReporter> reporter_;  // Set once the world is.
   std::deque<EarlyFrame> early_;
 

@@ -157,6 +157,8 @@ WireMessage EncodeReport(const cluster::Report& report) {
                                   replica.excluded.end());
     entry.set_run(replica.run);
   }
+  out.mutable_known_devices()->Add(report.known_devices.begin(),
+                                   report.known_devices.end());
   for (const auto& view : report.views) Encode(*view, *out.add_views());
   return Serialize(message);
 }
@@ -170,7 +172,8 @@ std::optional<cluster::Report> DecodeReport(const collectives::Bytes& wire,
   }
   const v1::Report& in = message.report();
   cluster::Report report{
-      .devices = {in.cpus(), {in.gpus().begin(), in.gpus().end()}}};
+      .devices = {in.cpus(), {in.gpus().begin(), in.gpus().end()}},
+      .known_devices = {in.known_devices().begin(), in.known_devices().end()}};
   for (const v1::Report::Replica& entry : in.replicas()) {
     report.replicas.push_back(
         {Decode(entry.member()),

@@ -18,7 +18,7 @@ class Elector::PendingCall final : public EventLoop::Operation {
       : owner_(&owner),
         kind_(request.kind),
         call_(owner.members_[owner.current_].Start(
-            owner.codec_.Encode(request), cluster::kStoreTimeout,
+            owner.codec_.Encode(request), request.timeout(),
             owner.loop_.queue(), static_cast<EventLoop::Operation*>(this))) {}
 
   void Abandon() {

@@ -16,7 +16,7 @@ void ResolverClient::OnUp(Views views) {
   resolvers_fault_.clear();
   refusal_.clear();
   heard_ = clock_.awake();
-  Report(std::move(views));
+  Send({.views = std::move(views), .known_devices = device_counts_});
 }
 
 void ResolverClient::OnDown(absl::string_view refusal) {
@@ -39,10 +39,10 @@ void ResolverClient::Tick() {
     Report();
 }
 
-void ResolverClient::Report(Views views) {
+void ResolverClient::Send(cluster::Report report) {
   reported_ = clock_.awake();
   if (!connected_) return;
-  cluster::Report report{.devices = self_.devices, .views = std::move(views)};
+  report.devices = self_.devices;
   for (const std::optional<Replica>& replica : devices_) {
     if (replica)
       report.replicas.emplace_back(replica->state).waiting &=

@@ -44,7 +44,7 @@ class ResolverClient {
   void OnStatus(const cluster::ClusterStatus& status);
   void Tick();
   // Call it whenever a replica's state has changed.
-  void Report(Views views = {});
+  void Report() { Send({}); }
 
   bool connected() const { return connected_; }
   // Whether the resolver is connected, and can grant.
@@ -61,6 +61,9 @@ class ResolverClient {
   std::string DescribeSilence() const;
 
  private:
+  // Adds the worker's own state.
+  void Send(cluster::Report report);
+
   const Identity& self_;
   const cluster::StallClock& clock_;
   const DeviceTable& devices_;

@@ -28,9 +28,12 @@ def _free_ports(count: int) -> list[int]:
 
 def _launches(job: Job, replica: list[str]) -> list[Launch]:
     size = job.workers * job.devices
-    if job.runs == "muster":
+    if job.runs.startswith("muster") and (
+        job.runs != "muster.torch" or job.workers > 1
+    ):
         layout = [f"--workers={job.workers}", f"--devices={job.devices}"]
-        return [([sys.executable, "-m", "muster", "run", *layout, "--", *replica], {})]
+        run = [sys.executable, "-m", "muster", "run", *layout, "--", *replica]
+        return [(run, {"OMP_NUM_THREADS": "1"})]
     if job.runs.startswith("MPI"):
         mpirun = [
             f"{sys.base_prefix}/bin/mpirun",
@@ -38,6 +41,7 @@ def _launches(job: Job, replica: list[str]) -> list[Launch]:
             str(size),
             "--allow-run-as-root",
             "--use-hwthread-cpus",
+            "--oversubscribe",
         ]
         transport = "self,tcp" if job.runs.endswith("TCP") else "self,sm"
         settings = {"pml": "ob1", "btl": transport, "btl_tcp_if_include": "lo"}
@@ -58,6 +62,11 @@ def _launches(job: Job, replica: list[str]) -> list[Launch]:
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
+    if job.runs.endswith("DETAIL"):
+        variables["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+    if job.runs == "DeepSpeed":  # It compiles its kernels with the ninja there.
+        variables["PATH"] = f"{sys.base_prefix}/bin:{os.environ['PATH']}"
+        variables["LOCAL_SIZE"] = str(size)
     return [(replica, variables | {"RANK": str(rank)}) for rank in range(size)]
 
 

@@ -42,10 +42,12 @@ class Library:
 
 
 class Muster(Library):
-    def __init__(self) -> None:
+    def __init__(self, subgroups: int = 0) -> None:
         import muster
 
         self._group = muster.connect()
+        ranks = range(self._group.size)
+        self._idle = [self._group.subgroup(ranks, str(n)) for n in range(subgroups)]
         self.rank, self.size = self._group.rank, self._group.size
         self.version = f"muster {muster.__version__}"
 
@@ -136,6 +138,23 @@ class Torch(Library):
         self._dist.destroy_process_group()
 
 
+class DeepSpeed(Torch):
+    """Its all-reduce for inference, through shared memory. It checks nothing."""
+
+    def __init__(self) -> None:
+        super().__init__("gloo")
+        import deepspeed
+        from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
+
+        ShareMemCommBuilder().load().initialize(self.size, self.rank)
+        self._sum = self._torch.ops.deepspeed.inference_all_reduce_
+        self.version = f"DeepSpeed {deepspeed.__version__}"
+
+    def sum(self, tensor: Any) -> Any:
+        self._sum(tensor)
+        return tensor
+
+
 class Mpi(Library):
     def __init__(self) -> None:
         from mpi4py import MPI
@@ -184,8 +203,11 @@ class TensorFlow(Library):
 
 LIBRARIES: dict[str, Callable[[], Library]] = {
     "muster": Muster,
+    "muster with subgroups": functools.partial(Muster, subgroups=4096),
     "muster.torch": functools.partial(Torch, "muster"),
     "Gloo": functools.partial(Torch, "gloo"),
+    "Gloo with DETAIL": functools.partial(Torch, "gloo"),
+    "DeepSpeed": DeepSpeed,
     "MPI, shared memory": Mpi,
     "MPI, TCP": Mpi,
     "TensorFlow": TensorFlow,

@@ -91,16 +91,18 @@ def _loads(pids: list[int], work: Callable[[], object]) -> list[float]:
     return [100 * (b - a) / elapsed for a, b in zip(before, after, strict=True)]
 
 
-def _idle_load() -> float:
-    """Of the busier of two daemons, whose replicas are connected and make no call."""
+def _idle_load(workers: int) -> float:
+    """Of the busiest daemon, whose replicas are connected and make no call."""
 
     def rest(group: muster.Group) -> float:
         group.barrier()
-        load = max(_loads(_children(), lambda: time.sleep(3)))
+        pids = _children() if group.rank == 0 else []
+        time.sleep(1)
+        load = max(_loads(pids, lambda: time.sleep(4)), default=0)
         group.barrier()
         return load
 
-    with muster.LocalCluster([1, 1]) as cluster:
+    with muster.LocalCluster([1] * workers) as cluster:
         return cluster.run(rest)[0]
 
 
@@ -156,7 +158,8 @@ PROBES = (
         "Gbit/s",
         needs_root=True,
     ),
-    Probe("an idle daemon", _idle_load, "% of a core", "under 1"),
+    Probe("an idle daemon of 2", partial(_idle_load, 2), "% of a core", "under 1"),
+    Probe("an idle daemon of 64", partial(_idle_load, 64), "% of a core", "under 0.5"),
     Probe(
         "a busy process on each core, beside 4 workers that wait",
         _neighbours_share,

@@ -78,7 +78,7 @@ def _time_cells(results: Results) -> Iterable[Cell]:
         ours, theirs = comparison.ours, comparison.theirs
         layout = f"{ours.job.workers} x {ours.job.devices}"
         for side, name in (
-            (ours, f"muster, {ours.case.memory}"),
+            (ours, f"{ours.job.runs}, {ours.case.memory}"),
             (theirs, theirs.job.runs),
         ):
             time = _duration(results.rounds_of(comparison, side))

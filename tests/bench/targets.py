@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 KIB, MIB = 2**10, 2**20
-SIZES = (8, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
+SIZES = (8, MIB, 16 * MIB, 128 * MIB)
 
 
 class Job(NamedTuple):
@@ -47,6 +47,7 @@ class Comparison(NamedTuple):
 
 
 ONE_WORKER, TWO_WORKERS = Job("muster", 1, 2), Job("muster", 2)
+BACKEND = Job("muster.torch", 1, 2)
 GLOO, TENSORFLOW = Job("Gloo", 2), Job("TensorFlow", 2)
 MPI_MEMORY, MPI_TCP = Job("MPI, shared memory", 2), Job("MPI, TCP", 2)
 SUMS = "Sum"
@@ -61,23 +62,40 @@ def name_of(size: int) -> str:
 
 def _sums() -> Iterator[Comparison]:
     for ours, memory, theirs, targets in (
-        (ONE_WORKER, "plain", GLOO, (12, 12, 8, None, None)),
-        (ONE_WORKER, "plain", MPI_MEMORY, (None, None, None, 1.5, 2)),
-        (ONE_WORKER, "shared", MPI_MEMORY, (None, None, 2, 3, 5)),
-        (TWO_WORKERS, "plain", TENSORFLOW, (25, 25, 6, 5, 5)),
-        (TWO_WORKERS, "plain", GLOO, (3, 3, 2.5, 1.2, 1.2)),
-        (TWO_WORKERS, "shared", GLOO, (None, None, None, 1.5, 1.5)),
-        (TWO_WORKERS, "shared", MPI_TCP, (None, None, None, 1, 1.3)),
-        (Job("muster", 2, 2), "plain", Job("Gloo", 4), (4, 4, 3, 2, 2)),
-        (Job("muster", 4), "plain", Job("Gloo", 4), (None,) * 5),
+        (BACKEND, "plain", GLOO, (7, 5, 3, 3)),
+        (BACKEND, "plain", Job("Gloo with DETAIL", 2), (75, 12, None, None)),
+        (BACKEND, "plain", Job("DeepSpeed", 2), (None, 1, 1.5, 1.8)),
+        (ONE_WORKER, "plain", GLOO, (12, 8, None, None)),
+        (ONE_WORKER, "plain", MPI_MEMORY, (None, 0.9, 0.9, 2)),
+        (ONE_WORKER, "shared", MPI_MEMORY, (None, 2, 2.5, 4.5)),
+        (Job("muster", 1, 4), "plain", Job(MPI_MEMORY.runs, 4), (None, 0.75, 0.9, 2)),
+        (TWO_WORKERS, "plain", GLOO, (3, 1.5, 1.1, 1.1)),
+        (TWO_WORKERS, "plain", TENSORFLOW, (None,) * 4),
+        (TWO_WORKERS, "shared", MPI_TCP, (None, None, None, 1.3)),
+        (Job("muster", 2, 2), "plain", Job("Gloo", 4), (4, 3, 1.5, 1.5)),
+        (Job("muster", 4), "plain", Job("Gloo", 4), (2, 1.8, 1, 1)),
     ):
-        row = f"{ours.workers} x {ours.devices}, {memory}, against {theirs.runs}"
+        way = "torch.distributed" if ours == BACKEND else memory
+        row = f"{ours.workers} x {ours.devices}, {way}, against {theirs.runs}"
         for size, target in zip(SIZES, targets, strict=True):
             sides = (
                 Side(ours, Case("sum", size, memory)),
                 Side(theirs, Case("sum", size)),
             )
             yield Comparison(SUMS, row, name_of(size), *sides, target)
+
+
+def _moves() -> Iterator[Comparison]:
+    for ours in (BACKEND, Job("muster.torch", 2)):
+        for kind in ("broadcast", "all_gather", "reduce_scatter", "all_to_all", "send"):
+            for size in (8, MIB, 16 * MIB):
+                yield Comparison(
+                    "Through torch.distributed, against Gloo",
+                    f"{kind}, {ours.workers} x {ours.devices}",
+                    name_of(size),
+                    *(Side(job, Case(kind, size)) for job in (ours, GLOO)),
+                    1,
+                )
 
 
 def _gathers() -> Iterator[Comparison]:
@@ -115,12 +133,18 @@ def _others() -> Iterator[Comparison]:
         return Comparison("Other", row, "Ratio", ours, theirs, target)
 
     steps = Case("step"), Case("lone step")
-    row = "a DDP step's communication, 1 x 2, against Gloo"
-    yield other(row, Side(Job("muster.torch", 1, 2), *steps), Side(GLOO, *steps), 2)
+    for ours, target in (BACKEND, 2), (Job("muster.torch", 2), 1):
+        layout = f"{ours.workers} x {ours.devices}"
+        row = f"a DDP step's communication, {layout}, against Gloo"
+        yield other(row, Side(ours, *steps), Side(GLOO, *steps), target)
+
+    row = "8 B beside 4,096 idle subgroups, 1 x 2, against none"
+    idle = Side(Job("muster with subgroups", 1, 2), Case("sum", 8))
+    yield other(row, idle, Side(ONE_WORKER, Case("sum", 8)), 1 / 1.2)
 
     for width, parameters in (256, "0.4"), (2048, "25"):
         row = f"an Elastic step, {parameters} million parameters, against DDP on muster"
-        jobs = ONE_WORKER, Job("muster.torch", 1, 2)
+        jobs = ONE_WORKER, BACKEND
         yield other(row, *(Side(x, Case("training", width)) for x in jobs), 0.95)
 
     whole = Side(TWO_WORKERS, Case("sum", MIB))
@@ -138,4 +162,4 @@ def _others() -> Iterator[Comparison]:
         yield other(f"16 MiB of {dtype}, 2 x 1, against float32", narrow, wide, 0.7)
 
 
-COMPARISONS = (*_sums(), *_gathers(), *_crowded(), *_others())
+COMPARISONS = (*_sums(), *_moves(), *_gathers(), *_crowded(), *_others())

@@ -86,6 +86,35 @@ def _gather(library: Library, case: Case) -> Trial:
     )
 
 
+def _move(library: Library, case: Case) -> Trial:
+    """Another call of torch.distributed's, on two ranks. Each input has that size."""
+    import torch
+    import torch.distributed as dist
+
+    rank, half = library.rank, case.size // 8
+    first, second = (torch.arange(2 * half) % 23 + 1.0 + 100 * r for r in range(2))
+    own, mine = (first, second)[rank], slice(rank * half, (rank + 1) * half)
+    expected, call = {
+        "broadcast": (first, lambda out: dist.broadcast(out if rank else own, 0)),
+        "send": (first, lambda out: dist.recv(out, 0) if rank else dist.send(own, 1)),
+        "all_gather": (
+            torch.cat([first, second]),
+            lambda out: dist.all_gather_into_tensor(out, own),
+        ),
+        "reduce_scatter": (
+            (first + second)[mine],
+            lambda out: dist.reduce_scatter_tensor(out, own),
+        ),
+        "all_to_all": (
+            torch.cat([first[mine], second[mine]]),
+            lambda out: dist.all_to_all_single(out, own),
+        ),
+    }[case.kind]
+    out = torch.empty_like(expected)
+    result = own if rank == 0 and case.kind in ("broadcast", "send") else out
+    return Trial(out.zero_, call, lambda _: torch.equal(result, expected))
+
+
 def _step(library: Library, _: Case, alone: bool = False) -> Trial:
     """Forward and backward through 25 million parameters, with a batch of 4."""
     import torch
@@ -139,6 +168,9 @@ TRIALS: dict[str, Callable[[Library, Case], Trial]] = {
     "new sum": functools.partial(_new_sums, count=1),
     "new sums": functools.partial(_new_sums, count=1000),
     "gather": _gather,
+    **dict.fromkeys(
+        ("broadcast", "all_gather", "reduce_scatter", "all_to_all", "send"), _move
+    ),
     "training": _training,
     "step": _step,
     "lone step": functools.partial(_step, alone=True),

@@ -114,6 +114,16 @@ class ElectionTest(CommandTest):
             self.together("sum", 1000)
         self.assertEqual(self.status(min(self.daemons))["groups"][0]["epoch"], 4)
 
+    def test_a_launcher_starts_again_while_the_old_resolver_stays_dead(self):
+        self.start_cluster(3)
+        old = self.holder()
+        self.kill_workers(old)
+        self.together("reform", 2)
+        again = min(set(self.daemons) - {self.holder()})
+        self.kill_workers(again)
+        run = "run", "--cluster=cluster.json", f"--task=worker:{again}"
+        self.assertEqual(self.muster(*run, "printenv", "WORLD_SIZE").out[-2:], "3\n")
+
     def test_a_deposed_resolver_that_wakes_grants_nothing(self):
         self.start_cluster(3, heartbeat_timeout=1)
         old = self.holder()
@@ -164,7 +174,9 @@ class ElectionTest(CommandTest):
         data = self.folder / f"etcd-{self.etcd.address}"
         data.rename(self.folder / "lost")
         self.etcd.start()
-        self.together("reform")
+        keys = f"--endpoints={self.etcd.address}", "get", "--prefix", "/muster/"
+        ask = "etcdctl", *keys, "--keys-only"
+        self.until(lambda: "/views/" in self.finish(self.start(*ask)).out)
         self.kill_workers(self.holder())
         self.assertEqual(self.together("reform", 1), ["0"])
 

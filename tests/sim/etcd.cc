@@ -12,7 +12,7 @@ void Etcd::Ask(int worker, uint64_t incarnation, Process& asker,
                         const absl::StatusOr<cluster::StoreReply>& reply) {
     if (asker.alive && *pending) std::exchange(*pending, nullptr)(reply);
   };
-  wire_.timeline().After(cluster::kStoreTimeout, &asker, [once] {
+  wire_.timeline().After(request.timeout(), &asker, [once] {
     once(absl::DeadlineExceededError("no answer in time"));
   });
   const int own = scenario_.resolver_host();

@@ -303,10 +303,16 @@ void Job::CheckStranded() {
   if (!std::exchange(seemed_stranded_, !waiting.empty()) || waiting.empty()) {
     return;
   }
-  StopBy(absl::Now());
-  // The others have then gone on without them, and have not merely got past
+  // Whether the others have gone on without them, and have not merely got past
   // their last call before these failed.
-  if (exit_status_ == 0 && SizeOfLastEpoch(daemons_) == std::ssize(ended)) {
+  const int finishers = exit_status_ == 0 ? SizeOfLastEpoch(daemons_) : 0;
+  const bool went_on =
+      finishers > 0 && finishers + std::ssize(waiting) <= placement_.world_size;
+  // One may have left the group, and be saving its results.
+  if (went_on && !std::ranges::includes(waiting, RanksThat(/*run=*/true)))
+    return;
+  StopBy(absl::Now());
+  if (went_on) {
     return forwarder_.Announce(absl::StrCat("The job has ended well without ",
                                             collectives::FormatRanks(waiting),
                                             "."));

@@ -88,7 +88,25 @@ def with_a_decoy(model, share, step):
     plain(model, share, step)
 
 
+def frozen_by_turns(model, share, step):
+    batch = share(batch_for(step))
+    for is_trained in (True, False):
+        model.first.requires_grad_(is_trained)
+        loss_of(model, batch).backward()
+
+
+def held_and_skipped(model, share, step):
+    no_sync = getattr(getattr(share, "__self__", None), "no_sync", None)
+    with no_sync() if no_sync else contextlib.nullcontext():
+        plain(model, share, step)
+    if len((own := share(batch_for(step + 1, rows=2)))[0]):
+        loss_of(model, own).backward()
+    clip(model)
+
+
 WAYS = [
+    frozen_by_turns,
+    held_and_skipped,
     plain,
     clipped,
     empty_shares,
@@ -195,6 +213,32 @@ def test_other_batches_are_a_mismatch_for_all(job):
 
     with pytest.raises(muster.Mismatch, match=r"(?s)of \[8\] rows.*of \[9\] rows"):
         run.train(backward)
+
+
+@on_ranks(2)
+def test_gradients_by_hand_and_learning_rates_must_agree(job):
+    model = nn.Linear(1, 1)
+    elastic = _join(job, model)
+    with pytest.raises(muster.Mismatch, match="from no backward pass"):
+        for step in elastic.steps(2):
+            model.bias.grad = torch.tensor([step * job.rank + 0.0])
+            assert elastic.commit()
+    assert elastic.step == 1
+    run = Run()
+    run.join(job.size, job=f"{job.folder} 2", rank=job.rank)
+    run.train(steps=1)
+    run.optimizer.param_groups[0]["lr"] = 1.0 + job.rank
+    with pytest.raises(muster.Mismatch, match=r"(?s)at \[1.0\].*at \[2.0\]"):
+        run.train()
+
+
+def test_a_step_by_hand_and_endless_refusals_raise():
+    run = Run()
+    with run.join() as elastic, pytest.raises(muster.Error, match="12 times in a row"):
+        for _ in elastic.steps(1):
+            with pytest.raises(muster.Error, match=r"commit\(\) steps the optimizer"):
+                run.optimizer.step()
+            elastic.commit(ok=False)
 
 
 @pytest.fixture

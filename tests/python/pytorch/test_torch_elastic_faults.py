@@ -10,7 +10,7 @@ import muster
 import numpy as np
 import pytest
 import strict_backend
-from elastic_runs import STEPS, Run, assert_as_alone, plain
+from elastic_runs import STEPS, Run, assert_as_alone, batch_for, loss_of, plain
 from replicas import MUSTER, PATIENCE, ROOT, output_of, started
 from torch import nn
 from torch_ranks import needs_backends, on_ranks, run_ranks
@@ -147,6 +147,30 @@ def _with_a_joiner(job, victim):
 def test_a_joiner_catches_up_whoever_dies_meanwhile(victim):
     results = run_ranks(_with_a_joiner, 4, victim=victim)
     assert_as_alone(results, count=3 if victim is None else 2)
+
+
+@on_ranks(2)
+def test_a_joiner_in_a_later_epoch_ends_as_the_member_does(job):
+    """It has missed a change of what is trained, and has a parameter on the side."""
+    run = Run(seed=job.rank)
+    scale = nn.Parameter(run.model.never.new_tensor(1 + job.rank))
+    run.optimizer.param_groups[0]["params"].append(scale)
+    run.model.first.requires_grad_(False)
+    if job.rank == 1:
+        job.wait_for("a later epoch")
+    elastic = run.join(job=job.folder)
+    for epoch in range(4):
+        for step in elastic.steps(2 * epoch + 2):
+            if step == 1:
+                run.model.first.requires_grad_(True)
+            if step == 4 and elastic.size == 1:
+                job.post("a later epoch")
+                _await_joiner(run)
+            (scale * loss_of(run.model, elastic.share(batch_for(step)))).backward()
+            elastic.commit()
+        run.scheduler.step()
+    assert (elastic.size, run.scheduler.last_epoch) == (2, 4)
+    elastic.group.check_equal((run.weights(), scale.detach()))
 
 
 def _with_a_freeze(job):

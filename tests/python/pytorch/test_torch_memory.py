@@ -210,3 +210,19 @@ def test_float8_is_moved_and_never_reduced(job):
         assert x.tolist() == of[0].tolist()
         with pytest.raises(muster.Mismatch, match="float8"):
             dist.all_reduce(own)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="DDP cannot ask for memory")
+@on_ranks(2)
+def test_ddp_keeps_its_buckets_in_the_daemons_memory(job):
+    job.init()
+    model = torch.nn.parallel.DistributedDataParallel(
+        torch.nn.Linear(512, 512, bias=False), gradient_as_bucket_view=True
+    )
+    for _ in range(3):  # It makes them anew after the first.
+        model.zero_grad()
+        model(torch.full((1, 512), 2.0 * job.rank)).sum().backward()
+        assert model.module.weight.grad.unique().tolist() == [1.0]
+    address = model.module.weight.grad.data_ptr()
+    with open("/proc/self/maps") as maps:
+        assert any(x.startswith(f"{address:x}-") and "muster-buffer" in x for x in maps)

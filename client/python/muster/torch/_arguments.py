@@ -17,6 +17,8 @@ OPS = {
     "BOR": "or",
     "BXOR": "xor",
 }
+# Those that are muster's own for every dtype.
+PLAIN_OPS = {kind: op for kind, op in OPS.items() if kind not in ("PREMUL_SUM", "AVG")}
 
 
 def kind_of(op: Any) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from muster._errors import Error
-from muster.torch import _forwarding, _views
+from muster.torch import _buckets, _forwarding, _views
 from muster.torch._calls import Calls
 from muster.torch._delegation import BACKEND
 from muster.torch._membership import Membership, membership_of
@@ -41,6 +41,8 @@ class Backend(Calls, c10d.Backend):
     ) -> None:
         c10d.Backend.__init__(self, membership.rank, membership.size)
         Calls.__init__(self, membership, timeout, options)
+        if self._has_buckets:
+            _buckets.ask_ddp()
         self._options = options if isinstance(options, c10d.Backend.Options) else None
 
     @property

@@ -14,10 +14,12 @@ from typing import Any
 
 import torch
 
+from muster import _native
 from muster._errors import Error, text_of
 from muster._exit import at_exit
-from muster.torch import _delegation, _profiler, _turns, _work
-from muster.torch._arguments import Tensors, check_one
+from muster._tensors import from_plain_torch
+from muster.torch import _buckets, _delegation, _profiler, _turns, _work
+from muster.torch._arguments import PLAIN_OPS, Tensors, check_one, kind_of
 from muster.torch._backlog import Backlog
 from muster.torch._checked import watchdog
 from muster.torch._checked.delegates import Call
@@ -75,7 +77,7 @@ def _flat(lists: list[Tensors]) -> Tensors:
 
 def _delegable(host_path: Callable[..., Any]) -> Callable[..., Any]:
     """Offers the call to the checked path first."""
-    name = host_path.__name__
+    name = host_path.__name__.removeprefix("_planned_")
 
     @functools.wraps(host_path)
     def method(self: "Calls", *args: Any) -> Any:
@@ -97,6 +99,7 @@ class Calls:
         self.membership = membership
         self._rank = membership.rank
         self._planner = Planner(membership.group)
+        self._start = membership.group._group.start
         self._backlog = Backlog()
         self._timeout = timeout
         self._longest_timeout = bounded(timedelta.max)
@@ -108,6 +111,8 @@ class Calls:
         _open.add(self)
         if names := _delegation.delegates():
             self._checked = CheckedPath(membership, names, timeout, options)
+        self._has_buckets = "cpu" not in names and _buckets.can_serve(membership.group)
+        self._is_direct = "cpu" not in names and not _native.checks_finite()
 
     @property
     def supports_coalescing(self) -> bool:
@@ -205,8 +210,29 @@ class Calls:
     def _if_root(self, opts: Any, tensors: Tensors) -> Tensors:
         return tensors if opts.rootRank == self._rank else []
 
-    @_delegable
     def allreduce(self, tensors: Tensors, opts: Any) -> Any:
+        """The commonest call, a blocking one on a plain tensor, needs no plan."""
+        if (
+            self._is_direct
+            and not getattr(opts, "asyncOp", True)
+            and len(tensors) == 1
+            and (op := PLAIN_OPS.get(kind_of(opts.reduceOp)))
+            and not (_turns.are_any_copying() or _profiler.is_profiling())
+            and (tree := from_plain_torch(tensors)) is not None
+        ):
+            self.membership.check()
+            self._collectives += 1
+            options = {"op": op, "timeout": self._timeout_of(opts)}
+            try:
+                self._start("all_reduce", tree, tree, options, True).check()
+                return Done(tensors)
+            except Exception as error:
+                self._attend(work := _work.failed(error), is_collective=True)
+                return work
+        return self._planned_allreduce(tensors, opts)
+
+    @_delegable
+    def _planned_allreduce(self, tensors: Tensors, opts: Any) -> Any:
         name = "sparse_all_reduce" if tensors and tensors[0].is_sparse else "all_reduce"
         access = Access(tensors, tensors)
         make = _for_one(tensors, self._planner.all_reduce)
@@ -366,10 +392,15 @@ class Calls:
         if self._checked is not None:
             self._checked.connect(device, self._timeout)
 
-    # NCCL's own memory, from which it can reduce without a copy.
+    # The daemon's memory or NCCL's, from which each can reduce without a copy.
 
     def supports_tensor_alloc(self, device: Any) -> bool:
-        """PyTorch's C++ passes only an index, which for a CPU is -1."""
+        """PyTorch's C++ passes only an index, which for a CPU is -1.
+
+        FSDP passes a device. It asks in every step, and new pages are slow.
+        """
+        if isinstance(device, int) and device == -1 and self._has_buckets:
+            return True
         kind = getattr(
             device, "type", None if device == -1 else _delegation.accelerator()
         )
@@ -379,6 +410,8 @@ class Calls:
         return bool(backend and backend.supports_tensor_alloc(device))
 
     def allocate_tensor(self, size: int, *, dtype: Any, device: Any) -> Any:
+        if torch.device(device).type == "cpu" and self._has_buckets:
+            return _buckets.allocate(self.membership.group, size, dtype)
         backend = self._delegates_backend(device)
         return backend.allocate_tensor(size, dtype=dtype, device=device)
 

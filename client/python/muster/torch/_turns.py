@@ -77,6 +77,11 @@ _copying: dict[Work, Access] = {}
 _last_end = object()  # A new one whenever a call ends.
 
 
+def are_any_copying() -> bool:
+    """If not, a call that makes no copies of its own need wait for none."""
+    return bool(_copying)
+
+
 def plan_in_turn(access: Access, make_plan: Callable[[], Plan]) -> Plan:
     """Waits for the calls in conflict, and gives a plan that has seen their writes."""
     last_end = _last_end

@@ -30,10 +30,23 @@ class Point(enum.IntEnum):
     BACKWARD = 0
     SHARE = 1
     COMMIT = 2
+    FLUSH = 3  # A commit, with gradients that no round has sent.
 
 
-def _runners_in(table: list[list[float]]) -> list[int]:
-    return [rank for rank, (point, _) in enumerate(table) if point == Point.BACKWARD]
+_IN_ROUND = Point.BACKWARD, Point.FLUSH
+
+
+def _ranks_at(table: list[list[float]], *points: Point) -> list[int]:
+    return [rank for rank, (point, _) in enumerate(table) if point in points]
+
+
+def _node_of(parameter: Any) -> Any:
+    """The one that accumulates its gradient, whenever it is not frozen."""
+    is_trained = parameter.requires_grad
+    with torch.enable_grad():
+        edge = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_())
+    parameter.requires_grad_(is_trained)
+    return edge.node
 
 
 class _Round:
@@ -73,9 +86,9 @@ class Averager:
         self._round: _Round | None = None
         self._held: dict[int, Any] = {}
         self._runners: list[int] = []  # Those whose passes made the last round.
+        self._unused: Sequence[int] = ()  # In all rounds so far.
         # A parameter holds its node only weakly.
-        edges = map(torch.autograd.graph.get_gradient_edge, parameters)
-        self._nodes = [edge.node for edge in edges]
+        self._nodes = [_node_of(parameter) for parameter in parameters]
         self._hooks = [
             node.register_prehook(functools.partial(self._on_gradient, index))
             for index, node in enumerate(self._nodes)
@@ -89,6 +102,7 @@ class Averager:
         self._transport, self._name = transport, name
         self.error, self.fraction, self.passes = None, 1 / self._group.size, 0
         self._held, self._runners = {}, []
+        self._unused = range(len(self._parameters))
 
     def end_step(self) -> None:
         """Afterwards no call touches the buckets, and passes are left alone."""
@@ -100,17 +114,33 @@ class Averager:
     def meet(self, point: Point, value: float) -> list[float] | None:
         """Every rank's value, once all have come to that point. None after an error."""
         self._finish_round()  # A pass that has raised leaves its round open.
-        if self._held and point == Point.COMMIT:
-            self._begin_round()
-            self._finish_round()
         with self.noting_errors():
             while self.error is None:
-                table = self._announce(point, value).tolist()
-                if not (runners := _runners_in(table)):
-                    return self._values_in(table, point)
-                self._runners = runners
-                self._complete(self._new_round())
+                flushes = self._held and point == Point.COMMIT
+                table = self._announce(
+                    Point.FLUSH if flushes else point, value
+                ).tolist()
+                current = self._new_round() if _ranks_at(table, *_IN_ROUND) else None
+                if current is None:
+                    return self._values_in(table)
+                if runners := _ranks_at(table, Point.BACKWARD):
+                    self._runners = runners
+                else:
+                    current.carries = self._runners[:1] == [self._group.rank]
+                self._complete(current)
         return None
+
+    def has_foreign_gradients(self) -> bool:
+        """Whether the program has set a `grad` that no round had given it."""
+        return any(self._parameters[index].grad is not None for index in self._unused)
+
+    def check_equal(self) -> None:
+        if self.error is None:
+            with self.noting_errors():
+                self._group.check_equal(
+                    [each.grad for each in self._parameters],
+                    name="gradients, of which some are from no backward pass",
+                )
 
     def align(self) -> None:
         """For after the last round. One that only took part has not clipped its sum."""
@@ -143,7 +173,7 @@ class Averager:
         own = np.array([[point, value]], np.float64)
         return self._group.all_gather(own, name=self._name, async_op=async_op)
 
-    def _values_in(self, table: list[list[float]], point: Point) -> list[float]:
+    def _values_in(self, table: list[list[float]]) -> list[float]:
         if others := [rank for rank, row in enumerate(table) if row[0] != table[0][0]]:
             raise Mismatch(
                 f"In {self._name}, rank 0 has come to {Point(table[0][0]).name.lower()}"
@@ -158,7 +188,8 @@ class Averager:
     def _on_gradient(self, index: int, gradients: tuple[Any]) -> tuple[None] | None:
         """It takes the gradient, so that PyTorch leaves `grad` as it is."""
         (gradient,) = gradients
-        if self._transport is None or gradient is None:
+        is_frozen = not self._parameters[index].requires_grad
+        if self._transport is None or gradient is None or is_frozen:
             return None
         if gradient.requires_grad or gradient.is_sparse:
             gradient = gradient.detach().to_dense()
@@ -227,7 +258,7 @@ class Averager:
             table = self._announce(Point.BACKWARD, 0, async_op=True)
 
             def note_runners() -> None:
-                self._runners = _runners_in(table.result().tolist())
+                self._runners = _ranks_at(table.result().tolist(), Point.BACKWARD)
 
             if not self._runners:
                 return current.waits.append(note_runners)
@@ -268,3 +299,4 @@ class Averager:
             self._parameters, self._views, used.tolist(), strict=True
         ):
             parameter.grad = view if is_used else None
+        self._unused = np.flatnonzero(~used).tolist()

@@ -1,6 +1,7 @@
 """What every member has alike between two steps, and its way to one that lacks it."""
 
 import io
+import itertools
 import zlib
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -50,23 +51,42 @@ class State:
                     "INVALID_ARGUMENT",
                 )
         self._model = model
+        self._own_parameters = list(model.parameters())
+        self._optimizers = optimizers
         self._names = sorted(extras)
         self._parts = [model, *optimizers, *(extras[name] for name in self._names)]
 
+    def parameters(self) -> list[Any]:
+        """The model's, and then any others of the optimizers'. Frozen ones count."""
+        groups = (x["params"] for each in self._optimizers for x in each.param_groups)
+        found = itertools.chain(self._own_parameters, *groups)
+        return list({id(each): each for each in found}.values())
+
     def digest(self) -> int:
         """Equal for two that can load each other, and lay out their gradients alike."""
-        layout = [
-            (name, tuple(each.shape), each.stride(), each.dtype)
-            for name, each in self._model.named_parameters()
-        ]
+        names = [name for name, _ in self._model.named_parameters()]
+        layout = [(tuple(x.shape), x.stride(), x.dtype) for x in self.parameters()]
         kinds = [type(part).__name__ for part in self._parts]
-        return zlib.crc32(repr((layout, self._names, kinds)).encode())
+        return zlib.crc32(repr((names, layout, self._names, kinds)).encode())
 
-    def save(self) -> list[Any]:
-        return [_content_of(part) for part in self._parts]
+    def save(self) -> tuple[Any, ...]:
+        parameters = self.parameters()
+        return (
+            [each.requires_grad for each in parameters],
+            [each.detach() for each in parameters[len(self._own_parameters) :]],
+            [_content_of(part) for part in self._parts],
+        )
 
-    def load(self, saved: list[Any]) -> None:
-        for part, content in zip(self._parts, saved, strict=True):
+    def load(self, saved: tuple[Any, ...]) -> None:
+        are_trained, others, contents = saved
+        parameters = self.parameters()
+        for parameter, is_trained in zip(parameters, are_trained, strict=True):
+            parameter.requires_grad_(is_trained)
+        for own, theirs in zip(
+            parameters[len(self._own_parameters) :], others, strict=True
+        ):
+            own.detach().copy_(theirs)
+        for part, content in zip(self._parts, contents, strict=True):
             if hasattr(part, "load_state_dict"):
                 part.load_state_dict(content)
             elif isinstance(part, torch.Generator):

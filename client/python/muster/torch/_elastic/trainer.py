@@ -1,6 +1,7 @@
 """The loop of an elastic job: its steps, its votes, and its way back after a loss."""
 
 import contextlib
+import copy
 import functools
 import os
 import weakref
@@ -29,6 +30,9 @@ _REFORM_ALLOWANCE = 5.0
 # With no step committed between them, beside one for each member.
 _MOST_FAILURES = 10
 
+# What a rank may have to tell as it comes to commit.
+_JOINERS, _FOREIGN = 1, 2
+
 _open: "weakref.WeakSet[Elastic]" = weakref.WeakSet()
 
 
@@ -39,6 +43,7 @@ class _Progress(NamedTuple):
     generation: int
     step: int
     digest: int
+    stop: int  # Of the loop that it is in.
 
 
 class Elastic:
@@ -86,7 +91,8 @@ class Elastic:
         self._min_size = min_size
         self._state = State(model, self._optimizers, state or {})
         self._buffers = Buffers(model)
-        self._own_parameters = list(model.parameters())
+        # The places of all parameters so far trained. Programs freeze some by turns.
+        self._trained: set[int] = set()
         is_named = options.get("job") or os.environ.get("MUSTER_JOB")
         if is_named and options.get("size") is None and not _native.is_launched():
             options["min_size"] = min_size  # Nothing says how many will come.
@@ -98,6 +104,8 @@ class Elastic:
 
         self._generation = 0
         self._is_caught_up = False
+        # A joiner's state, and its sender's `stop`, until it has come to that loop.
+        self._ahead: tuple[Any, int] | None = None
         self._break: Error | None = None  # That no reform has followed yet.
         self._failures = 0
         self._has_joiners = False
@@ -106,6 +114,9 @@ class Elastic:
         self._is_in_step = False
         self._shared: list[int] = []  # The rows of each of this step's batches.
         self._passes_at_share = -1
+        self._hooks = [
+            each.register_step_pre_hook(self._refuse_step) for each in self._optimizers
+        ]
         _open.add(self)
 
     @property
@@ -122,6 +133,10 @@ class Elastic:
         Between two, the group reforms and joiners catch up. With fewer than `min_size`
         it waits for the timeout, and then raises.
         """
+        if self._ahead is not None:  # It has run what follows loops that are long past.
+            saved, own_stop = self._ahead
+            self._state.load(copy.deepcopy(saved))
+            self._ahead = self._ahead if stop < own_stop else None
         while True:
             self._recover(stop)
             if self.step >= stop:
@@ -173,8 +188,8 @@ class Elastic:
         """
         averager = self._averager_of_step("commit")
         self._is_in_step = False
-        # Some gradients have then passed the hooks by.
-        is_whole = averager.layout == layout_of(self._parameters())
+        # If not, some gradients have passed the hooks by.
+        is_whole = averager.layout == layout_of(self._find_trained())
         try:
             self._prepare_vote(averager)
             is_committed = self._vote(bool(ok) and is_whole, averager.error)
@@ -183,6 +198,7 @@ class Elastic:
             raise
         if not is_committed:
             self._discard_step()
+            self._count_failure()
             return False
         for optimizer in self._optimizers:
             optimizer.step()
@@ -194,6 +210,8 @@ class Elastic:
     def close(self) -> None:
         """Leaves the job. The others go on without this process."""
         _open.discard(self)
+        for hook in self._hooks:
+            hook.remove()
         self._disconnect()
 
     def __enter__(self) -> Self:
@@ -204,22 +222,24 @@ class Elastic:
 
     # One step.
 
-    def _parameters(self) -> list[Any]:
-        groups = (x for each in self._optimizers for x in each.param_groups)
-        lists = (self._own_parameters, *(group["params"] for group in groups))
-        found = {id(x): x for each in lists for x in each if x.requires_grad}
-        return list(found.values())
+    def _find_trained(self) -> list[Any]:
+        parameters = self._state.parameters()
+        self._trained.update(
+            place
+            for place, each in enumerate(parameters)
+            if each.requires_grad or each.grad is not None
+        )
+        return [each for place, each in enumerate(parameters) if place in self._trained]
 
     def _begin_step(self) -> Averager:
-        parameters = self._parameters()
+        self._clear_gradients()
+        parameters = self._find_trained()
         if self._averager is None or self._averager.layout != layout_of(parameters):
             self._close_averager()
             self._averager = Averager(parameters, self.group)
         assert self._transport is not None
         self._averager.begin_step(f"step {self.step}", self._transport)
         self._buffers.save()
-        for parameter in parameters:
-            parameter.grad = None
         self._is_in_step, self._shared, self._passes_at_share = True, [], -1
         return self._averager
 
@@ -254,8 +274,12 @@ class Elastic:
         joiners = 0
         with averager.noting_errors():
             joiners = self.group.count_joiners() if self.rank == 0 else 0
-        self._has_joiners = any(averager.meet(Point.COMMIT, joiners) or ())
+        news = _JOINERS * bool(joiners) + _FOREIGN * averager.has_foreign_gradients()
+        told = [int(each) for each in averager.meet(Point.COMMIT, news) or ()]
+        self._has_joiners = any(each & _JOINERS for each in told)
         averager.align()
+        if any(each & _FOREIGN for each in told):
+            averager.check_equal()
         averager.end_step()
         if averager.error is None:
             with averager.noting_errors():
@@ -268,15 +292,36 @@ class Elastic:
             self._break = error
             return False
         group, epoch, committed = self.group, self.group.epoch, self.group.committed
-        # Ranks that have not shared the same batches would each be silently wrong.
+        # Ranks that differ in these would each be silently wrong.
         rows = self._shared if len(self._shared) < 32 else sum(self._shared)
+        rates = [x.get("lr") for each in self._optimizers for x in each.param_groups]
+        rates = [float(rate) for rate in rates[:16] if isinstance(rate, float)]
         try:
-            return group.commit(ok, name=f"step {self.step} of {rows} rows")
+            return group.commit(ok, name=f"step {self.step} of {rows} rows at {rates}")
         except _BREAKS as broken:
             self._break = broken
         self._reform(self._min_size)
         is_next = self.group is group and group.epoch == epoch + 1
         return is_next and group.committed > committed
+
+    def _refuse_step(self, *_: object) -> None:
+        if self._is_in_step:
+            raise Error(
+                "commit() steps the optimizer, once the group has agreed. A step "
+                "before it, as a GradScaler makes, could not be undone.",
+                "FAILED_PRECONDITION",
+            )
+
+    def _count_failure(self) -> None:
+        self._failures += 1
+        if self._failures <= _MOST_FAILURES + self.size:
+            return
+        message = f"Step {self.step} has failed {self._failures} times in a row."
+        if (last := self._break) is None:
+            raise Error(
+                f"{message} To skip a batch, clear the gradients and commit.", "ABORTED"
+            )
+        raise type(last)(f"{message} The last error was: {last}", last.code, last.ranks)
 
     def _discard_step(self) -> None:
         self._buffers.restore()
@@ -284,7 +329,7 @@ class Elastic:
         self._is_caught_up = False
 
     def _clear_gradients(self) -> None:
-        for parameter in self._parameters():
+        for parameter in self._state.parameters():
             parameter.grad = None
 
     # Between two steps.
@@ -301,7 +346,7 @@ class Elastic:
                 elif self._break is not None:
                     self._reform(least)
                 if not self._is_caught_up:
-                    self._catch_up()
+                    self._catch_up(stop)
                 if self.step >= stop:
                     return
                 if self.size >= self._min_size:
@@ -310,6 +355,7 @@ class Elastic:
                 if self._break is not None:  # The reform itself has failed.
                     raise
                 self._break = error
+                self._count_failure()
             else:
                 self._break = PeerLost(
                     f"The group has {self.size} members, and min_size is {least}.",
@@ -318,14 +364,6 @@ class Elastic:
 
     def _reform(self, least: int) -> None:
         error, self._is_caught_up, self._has_joiners = self._break, False, False
-        self._failures += error is not None
-        if error is not None and self._failures > _MOST_FAILURES + self.size:
-            raise type(error)(
-                f"Step {self.step} has failed {self._failures} times in a row. The "
-                f"last error was: {error}",
-                error.code,
-                error.ranks,
-            )
         # They may be frozen, and a reform would wait for them.
         absent = error.ranks if isinstance(error, Timeout) else []
         if self.rank in absent or self.size - len(absent) < least:
@@ -347,9 +385,9 @@ class Elastic:
             raise failure from error
         self._break = None
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, stop: int) -> None:
         """Gives every member the state of the one that has got furthest."""
-        own = np.array([[self._generation, self.step, self._state.digest()]])
+        own = np.array([[self._generation, self.step, self._state.digest(), stop]])
         table = self.group.all_gather(own, name="progress").tolist()
         members = [_Progress(*row) for row in table]
         source = max(
@@ -365,12 +403,23 @@ class Elastic:
             if rank not in unlike
         ]
         if len(party) > 1 and self.rank in party:
-            with self.group.subgroup(party, "catching up") as group:
-                saved = broadcast_saved(group, self._state.save, party.index(source))
+            saved = self._send_state(party, source)
             if self.rank != source:
+                is_behind = stop < best.stop
+                self._ahead = (copy.deepcopy(saved), best.stop) if is_behind else None
                 self._state.load(saved)
+        # One may have found a gradient where the others have had none.
+        self._trained.update(*self.group.all_gather_object(self._trained, "trained"))
         self._generation, self.step = best.generation + 1, best.step
         self._is_caught_up = True
+
+    def _send_state(self, party: list[int], source: int) -> Any:
+        with self.group.subgroup(party, "catching up") as group:
+            try:
+                return broadcast_saved(group, self._state.save, party.index(source))
+            except Error as error:
+                error.ranks = [party[rank] for rank in error.ranks]
+                raise
 
     def _check_members(self, members: list[_Progress], source: int) -> list[int]:
         """Returns the joiners that cannot take part. They never fail the members."""
@@ -397,7 +446,7 @@ class Elastic:
 
     def _connect_transport(self) -> None:
         if self._transport is None:
-            devices = dict.fromkeys(each.device for each in self._own_parameters)
+            devices = dict.fromkeys(each.device for each in self._state.parameters())
             self._transport = Transport(self.group, devices, self._timeout)
 
     def _close_transport(self) -> None:
