@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(muster VERSION 0.1.0 LANGUAGES C CXX)
+project(muster VERSION 0.2.0 LANGUAGES C CXX)
 
 option(MUSTER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MUSTER_INSTALL "Add the rules that install and package muster" ${PROJECT_IS_TOP_LEVEL})

@@ -2,6 +2,7 @@ find_package(OpenSSL 3 REQUIRED)
 find_package(yaml-cpp CONFIG REQUIRED)
 
 muster_layer(spec PUBLIC collectives/base)
+target_compile_definitions(muster_cluster_spec PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 muster_layer(host PUBLIC spec)
 muster_layer(file PUBLIC spec)
 muster_layer(resolver PUBLIC spec)

@@ -33,8 +33,7 @@ install(DIRECTORY ../proto/muster
   DESTINATION ${CMAKE_INSTALL_DATADIR}/muster/proto COMPONENT development)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/muster)
-# Before 1.0, a minor release may break its users.
-write_basic_package_version_file(muster-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(muster-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT muster-targets NAMESPACE muster::
   DESTINATION ${package_folder} COMPONENT development)
 install(FILES cmake/muster-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/muster-config-version.cmake

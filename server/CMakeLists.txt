@@ -15,7 +15,6 @@ add_executable(musterd main.cc)
 target_link_libraries(musterd PRIVATE muster_server_daemon absl::synchronization CLI11::CLI11)
 add_dependencies(programs musterd)
 
-set_property(TARGET musterd muster_server_monitoring APPEND
-  PROPERTY COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(musterd PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 # It needs <linux/tcp.h>, which clashes with <netinet/tcp.h>.
 set_source_files_properties(transport/receive_limit.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

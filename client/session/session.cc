@@ -12,6 +12,7 @@
 #include "client/os/interruption.h"
 #include "client/session/route_choice.h"
 #include "cluster/spec/environment.h"
+#include "cluster/spec/release.h"
 #include "cluster/spec/stall_clock.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/limits.h"
@@ -375,6 +376,13 @@ void Session::OnReply(const v1::Reply& reply) {
     const v1::Joined& joined = reply.joined();
     join_result_ =
         joined.has_error() ? Decode(joined.error()) : absl::OkStatus();
+    // It has ignored a job's name, and whatever else it does not know.
+    if (join_result_.ok() && joined.release().empty()) {
+      join_result_ = absl::FailedPreconditionError(
+          absl::StrCat("The daemon is of muster ", cluster::DescribeRelease(""),
+                       ", which cannot serve an SDK of muster ",
+                       cluster::Release(), ". Upgrade the daemon."));
+    }
     may_ask_again_ = joined.transient();
     if (join_result_.ok()) calls_.OnJoined(joined_ = joined);
   } else if (reply.has_stack_query()) {

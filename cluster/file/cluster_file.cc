@@ -35,7 +35,8 @@ constexpr absl::string_view kKeys[] = {
     "rpc_layer", "session_master", "environment", "job"};
 constexpr absl::string_view kSettingKeys[] = {
     "name", "devices", "etcd", "heartbeat_timeout", "tuning", "security"};
-constexpr absl::string_view kTuningKeys[] = {"segment_bytes", "inline_bytes"};
+constexpr absl::string_view kTuningKeys[] = {"segment_bytes", "inline_bytes",
+                                             "fan_out"};
 constexpr absl::string_view kSecurityKeys[] = {
     "tls_dir", "token_file", "etcd_tls_dir", "insecure", "socket_users"};
 
@@ -163,6 +164,14 @@ absl::Status ReadTuning(const Node* node, Tuning& tuning) {
   status.Update(ReadBytes(node->Find("segment_bytes"), kMinSegmentBytes,
                           tuning.segment_bytes));
   status.Update(ReadBytes(node->Find("inline_bytes"), 0, tuning.inline_bytes));
+  if (const Node* fan_out = node->Find("fan_out");
+      fan_out != nullptr &&
+      (!absl::SimpleAtoi(fan_out->WholeNumber(), &tuning.fan_out) ||
+       tuning.fan_out < 2 || tuning.fan_out > kMaxWorkers)) {
+    status.Update(
+        fan_out->where.Error("fan_out must be a whole number from 2 to ",
+                             kMaxWorkers, ", not ", fan_out->Describe()));
+  }
   return status;
 }
 
@@ -311,7 +320,8 @@ std::string FormatClusterFile(const ClusterSpec& spec) {
       &text, "devices: ", spec.devices.ToString(),
       "\nheartbeat_timeout: ", absl::FormatDuration(spec.heartbeat_timeout),
       "\ntuning:\n  segment_bytes: ", spec.tuning.segment_bytes,
-      "\n  inline_bytes: ", spec.tuning.inline_bytes, "\n",
+      "\n  inline_bytes: ", spec.tuning.inline_bytes,
+      "\n  fan_out: ", spec.tuning.fan_out, "\n",
       FormatSecurity(spec.security));
   return text;
 }

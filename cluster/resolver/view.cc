@@ -102,6 +102,7 @@ absl::Status Validate(const View& view, const ClusterSpec& spec) {
                view.tuning.segment_bytes <= Tuning::kMaxBytes &&
                view.tuning.inline_bytes >= 0 &&
                view.tuning.inline_bytes <= Tuning::kMaxBytes &&
+               view.tuning.fan_out >= 2 && view.tuning.fan_out <= kMaxWorkers &&
                view.job.empty() == (view.run == 0) &&
                Validate(Terms{view.size, view.min_size}).ok();
   std::set<std::pair<int, int>> places;

@@ -51,6 +51,9 @@ struct Tuning {
   // Tensors go inline, in the roll call, while their bytes times the number of
   // workers stay within this: 0 to kMaxBytes.
   int64_t inline_bytes = int64_t{256} << 10;
+  // A group of more workers than this has its roll calls in a tree, where each
+  // has up to this many children: 2 to kMaxWorkers.
+  int fan_out = 8;
 
   bool operator==(const Tuning&) const = default;
 };

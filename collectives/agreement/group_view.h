@@ -95,6 +95,7 @@ struct GroupView {
   int self = 0;
   int64_t segment_bytes = 0;
   int64_t inline_bytes = 0;
+  int fan_out = 8;  // As in cluster::Tuning.
   // Why NCCL cannot join these members, or empty if it can.
   std::string why_not_nccl;
 };

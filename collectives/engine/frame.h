@@ -30,7 +30,36 @@ struct Row {
   std::optional<Bytes> inputs;
   // As in Credit, for the pipeline that this call would take.
   int64_t credit = 0;
-  int latest = 0;  // Which of the worker's replicas came last.
+  // Which of the worker's replicas came last. -1 if a relay has not kept that.
+  int latest = 0;
+};
+
+// The rows of consecutive workers in one roll call, or a piece of them.
+struct JoinedRows {
+  struct Run {
+    int kind = 0;  // A place in `kinds`.
+    int replicas = 0;
+  };
+
+  // The memory that it takes up.
+  int64_t footprint() const {
+    int64_t bytes = inputs ? inputs->size() : 0;
+    for (const auto& kind : kinds) bytes += FootprintOf(*kind);
+    return bytes + static_cast<int64_t>(runs.size() * sizeof(Run));
+  }
+
+  Instance instance;
+  // The descriptors, and whose they are: by worker, and then by rank.
+  Table kinds;
+  std::vector<Run> runs;
+  // As in Row, if every worker's has them.
+  std::optional<Bytes> inputs;
+  int latest = 0;  // The rank that came last.
+};
+
+// From a child in the tree, its subtree's rows. From the parent, whole tables.
+struct Relay {
+  std::vector<JoinedRows> calls;
 };
 
 // One block's share of one stripe.
@@ -116,6 +145,8 @@ struct Departure {
   bool broken = false;
   // The first cause of the error that it had been told, if it leaves for one.
   absl::Status cause;
+  // As RowExchange::relayed. Those tables may still be on their way.
+  int64_t relayed = 0;
 };
 
 // The sender is exiting. Its replicas have left, and it has sent all that it
@@ -142,17 +173,20 @@ struct Heartbeat {
   bool on_data_link = false;
   // The sender hears nothing on the other link. The receiver closes both.
   bool other_link_stalled = false;
+  // The sender diverts no more frames.
+  bool changes_over = false;
 };
 
 struct Frame {
   using Body =
       std::variant<Heartbeat, Row, Segment, Credit, NextKeyed, SendRequest,
                    SendAck, NcclId, NcclVote, Departure, Goodbye, Break, Heard,
-                   Refusal, StallQuery, StallReport>;
+                   Refusal, StallQuery, StallReport, Relay>;
 
   // Whether the frame takes the control link, where it never waits behind
   // tensors. The others keep their order among themselves on the data link.
-  bool urgent() const {
+  bool on_control_link() const {
+    if (is_diverted) return true;
     if (const auto* beat = std::get_if<Heartbeat>(&body)) {
       return !beat->on_data_link;
     }
@@ -168,6 +202,8 @@ struct Frame {
   // As cluster::JobIdOf and cluster::View::run. Both are 0 without a name.
   uint64_t job = 0;
   uint64_t run = 0;
+  // Whether it takes the control link only as there is no data link yet.
+  bool is_diverted = false;
 };
 
 // A state machine's way out. No method blocks, fails or calls back into it.

@@ -28,6 +28,7 @@ struct StallQuery {
 
   int64_t id = 0;
   Instance instance;
+  int64_t relayed = 0;  // The sender's, as RowExchange::relayed.
 };
 
 struct StallReport {
@@ -41,7 +42,7 @@ struct StallReport {
     std::string text;   // "barrier #1 of group "pair" at train.py:26".
     For kind = For::kAllOf;
     // For a roll call, all ranks of the workers whose rows are missing. Some
-    // may have made the call.
+    // may have made the call. For the call that the query is about, none.
     std::vector<int> ranks;
     // Whether a thread is known to wait for it. Otherwise the program may be
     // anywhere.

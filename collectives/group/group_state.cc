@@ -54,7 +54,12 @@ GroupState::GroupState(GroupView view, const GroupContext& context,
       watchers_(view_, departures_, outbox_),
       engines_(view_, outbox_, context.pool, context.make_nccl_engine),
       point_to_point_(view_, outbox_, roll_call_, departures_, engines_,
-                      finisher_) {}
+                      finisher_),
+      exchange_(RowExchange::For(
+          view_, roll_call_, outbox_,
+          [this](const Instance& instance, int worker) {
+            return engines_.cpu().PipelineOf(instance).CreditFor(worker);
+          })) {}
 
 void GroupState::Submit(int rank, Submission submission, absl::Time now) {
   Enter(rank, std::move(submission), now);
@@ -99,12 +104,9 @@ void GroupState::Enter(int rank, Submission submission, absl::Time now) {
 
   Row row = roll_call_.MakeRow(call);
   row.latest = local;
-  for (int worker = 0; worker < view_.num_workers(); ++worker) {
-    if (worker == view_.self) continue;
-    row.credit = engines_.cpu().PipelineOf(call.instance).CreditFor(worker);
-    outbox_.SendInGroup(view_, worker, row);
-  }
+  exchange_->Share(std::move(row));
   if (call.missing_rows == 0) Conclude(call, now);
+  BreakIf(TakeRelayedRows(now), now);
 }
 
 absl::Status GroupState::Admit(int rank, const Submission& submission) const {
@@ -188,7 +190,7 @@ void GroupState::WarnIfHintIsIgnored(const Call& call) {
 }
 
 bool GroupState::Advance(absl::Time now) {
-  bool progressed = false;
+  bool progressed = exchange_->Flush();
   absl::Status failure;
   engines_.ForEach([&](Engine& engine) {
     progressed |= engine.Advance(now);
@@ -282,13 +284,15 @@ void GroupState::AnnounceLeaving(int rank, absl::Time now) {
 
 void GroupState::Leave(int rank, absl::string_view how, absl::Time now) {
   if (departures_.Find(rank) != nullptr) return;
+  exchange_->Flush();
   watchers_.Remove(rank, how);
   const Activity& activity = roll_call_.activity(view_.LocalOf(rank));
   const std::string during = DuringUnfinished(rank);
   Departure departure{
       .rank = rank,
       .orderly = last_errors_.LeavesInOrder(view_.ToWorld(rank), how),
-      .cause = last_errors_.ReasonToLeave(view_.ToWorld(rank), how)};
+      .cause = last_errors_.ReasonToLeave(view_.ToWorld(rank), how),
+      .relayed = exchange_->relayed()};
   if (!during.empty()) {
     departure.event = absl::StrCat(how, during);
     Break(departures_.WithCause(view_.BlameLoss({rank}, departure.event),
@@ -317,18 +321,25 @@ void GroupState::Depart(const Departure& departure, absl::string_view how,
     recorder_.NoteFailure(view_, departures_.disorder(), /*broke=*/true);
   }
   const int worker = view_.members[departure.rank].worker;
+  if (!last_relayed_) last_relayed_ = departure.relayed;
+  const bool awaits_tables = exchange_->relayed() < *last_relayed_;
   for (auto next = roll_call_.calls().begin();
        next != roll_call_.calls().end();) {
     Call& call = *next++;
     if (call.partner) {
       point_to_point_.CheckPartner(call, now);
-    } else if (worker == view_.self ? call.missing_locals > 0
-                                    : !call.HasRow(view_.workers[worker])) {
-      error_told_ |= call.missing_locals < view_.local().size();
-      finisher_.Fail(call, error(), now);
+    } else if (worker == view_.self || awaits_tables
+                   ? call.missing_locals > 0
+                   : !call.HasRow(view_.workers[worker])) {
+      FailUnanswerable(call, now);
     }
   }
   watchers_.Review();
+}
+
+void GroupState::FailUnanswerable(Call& call, absl::Time now) {
+  error_told_ |= call.missing_locals < view_.local().size();
+  finisher_.Fail(call, error(), now);
 }
 
 void GroupState::LoseWorker(WorkerId id, absl::string_view why,
@@ -375,6 +386,7 @@ bool GroupState::Overrides(const absl::Status& error) const {
 
 void GroupState::Fail(const absl::Status& error, absl::Time now) {
   if (broken()) return;
+  exchange_->Flush();
   if (departures_.error().ok() || !calls().empty()) {
     outbox_.Log(error.message());
     recorder_.NoteFailure(view_, error, !IsRefusal(error));
@@ -406,6 +418,12 @@ void GroupState::Receive(WorkerId from, Frame::Body body, absl::Time now) {
 absl::Status GroupState::Route(int worker, Frame::Body body, absl::Time now) {
   if (auto* row = std::get_if<Row>(&body))
     return On(worker, std::move(*row), now);
+  if (auto* relay = std::get_if<Relay>(&body)) {
+    if (last_relayed_ && exchange_->relayed() >= *last_relayed_)
+      return absl::OkStatus();
+    MUSTER_RETURN_IF_ERROR(exchange_->Receive(worker, std::move(*relay)));
+    return TakeRelayedRows(now);
+  }
   if (IsOneOf<Segment, Credit, NextKeyed>(body))
     return PassToEngine(EngineKind::kCpu, worker, std::move(body));
   if (IsOneOf<NcclId, NcclVote>(body))
@@ -442,11 +460,31 @@ absl::Status GroupState::On(int worker, Row row, absl::Time now) {
   if (departures_.AnyOn(worker))
     return view_.BlameBadFrame(worker, "a row after its last");
   engines_.cpu().PipelineOf(row.instance).ReceiveCredit(worker, row.credit);
+  return AddRow(worker, std::move(row), now);
+}
+
+absl::Status GroupState::TakeRelayedRows(absl::Time now) {
+  MUSTER_RETURN_IF_ERROR(exchange_->Deliver([&](int worker, Row row) {
+    // No call after one that breaks the group may end well.
+    const absl::Status status = AddRow(worker, std::move(row), now);
+    return status.ok() ? finisher_.launch_error() : status;
+  }));
+  if (last_relayed_ && exchange_->relayed() >= *last_relayed_) {
+    for (Call& call : roll_call_.calls()) {
+      if (!call.partner && call.missing_rows > 0) FailUnanswerable(call, now);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status GroupState::AddRow(int worker, Row row, absl::Time now) {
   const int latest = row.latest;
   const absl::StatusOr<Call*> call = roll_call_.AddRow(worker, std::move(row));
   if (!call.ok()) return view_.BlameBadFrame(worker, call.status().message());
-  recorder_.RecordWait(view_.ToWorld(view_.RanksOn(worker)[latest]),
-                       (*call)->Waited(now));
+  if (latest >= 0) {
+    recorder_.RecordWait(view_.ToWorld(view_.RanksOn(worker)[latest]),
+                         (*call)->Waited(now));
+  }
   if ((*call)->missing_rows == 0) Conclude(**call, now);
   return absl::OkStatus();
 }

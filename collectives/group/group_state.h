@@ -29,6 +29,7 @@
 #include "collectives/group/engines.h"
 #include "collectives/group/point_to_point.h"
 #include "collectives/group/roll_call.h"
+#include "collectives/group/row_exchange.h"
 #include "collectives/group/stack_source.h"
 #include "collectives/group/watchers.h"
 
@@ -113,6 +114,7 @@ class GroupState {
     return roll_call_.entered(view_.LocalOf(rank));
   }
   const RollCall& roll_call() const { return roll_call_; }
+  const RowExchange& exchange() const { return *exchange_; }
   const Watchers& watchers() const { return watchers_; }
 
  private:
@@ -129,6 +131,8 @@ class GroupState {
   Call* FindCall(int rank, const CallBuffers& buffers);
   void Depart(const Departure& departure, absl::string_view how,
               absl::Time now);
+  // For want of a replica that has left.
+  void FailUnanswerable(Call& call, absl::Time now);
   void BreakIf(const absl::Status& error, absl::Time now) {
     if (!error.ok()) Break(error, now);
   }
@@ -140,6 +144,8 @@ class GroupState {
 
   // Each returns the error for which the group must break, if it must.
   absl::Status On(int worker, Row row, absl::Time now);
+  absl::Status TakeRelayedRows(absl::Time now);
+  absl::Status AddRow(int worker, Row row, absl::Time now);
   absl::Status On(int worker, const Departure& departure, absl::Time now);
   absl::Status Route(int worker, Frame::Body body, absl::Time now);
   absl::Status PassToEngine(EngineKind kind, int worker, Frame::Body body);
@@ -155,6 +161,9 @@ class GroupState {
   CallHistory history_;
   Engines engines_;
   PointToPoint point_to_point_;
+  const std::unique_ptr<RowExchange> exchange_;
+  // Once a replica has left: how many tables relays bring in all.
+  std::optional<int64_t> last_relayed_;
 
   // Both are OK until it breaks.
   absl::Status error_;

@@ -64,6 +64,13 @@ class RollCall {
   // Whether the local replica has yet to make the call that a peer waits in.
   bool IsAbsent(int local, const Instance& instance) const;
 
+  // Whether it has made the key's oldest call that still lacks a row.
+  bool IsInOldest(int local, int64_t key) const {
+    const auto queue = keyed_.find(key);
+    return queue != keyed_.end() &&
+           queue->second.entered[local] > queue->second.completed;
+  }
+
   // How many calls without a key it has made.
   int64_t entered(int local) const {
     return ordered_.entered.empty() ? 0 : ordered_.entered[local];

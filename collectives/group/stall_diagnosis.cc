@@ -71,7 +71,8 @@ StallDiagnosis::StallDiagnosis(
         replicas_[ToInt(replica.rank)] = &replica;
     }
   }
-  verdict_ = FollowWaits(Needed(), [this](int rank) { return WaiterOf(rank); });
+  needed_ = Needed();
+  verdict_ = FollowWaits(needed_, [this](int rank) { return WaiterOf(rank); });
   const auto is_unheard = [this](int rank) {
     return !ReportOn(rank) && DepartureOf(rank) == nullptr;
   };
@@ -176,18 +177,18 @@ std::vector<int> StallDiagnosis::AwaitedIn(const ReportedWait& wait) const {
     }
     return ranks;
   }
-  const bool is_this_call =
-      wait.group_key == group_.view().key && wait.instance == call_.instance;
+  if (wait.group_key == group_.view().key && wait.instance == call_.instance &&
+      wait.instance != StallQuery::kUnmade)
+    return needed_;
   const auto is_same_call = [&](const ReportedWait& other) {
     return other.group_key == wait.group_key && other.instance == wait.instance;
   };
   for (const int rank : wait.ranks) {
     if (rank < 0 || rank >= std::ssize(replicas_)) continue;
     const Replica* other = replicas_[rank];
-    const bool has_made_it =
-        other != nullptr && wait.instance != StallQuery::kUnmade &&
-        (is_this_call ? !other->absent
-                      : std::ranges::any_of(other->waits, is_same_call));
+    const bool has_made_it = other != nullptr &&
+                             wait.instance != StallQuery::kUnmade &&
+                             std::ranges::any_of(other->waits, is_same_call);
     if (!has_made_it) ranks.push_back(rank);
   }
   return ranks;

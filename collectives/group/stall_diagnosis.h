@@ -71,6 +71,7 @@ class StallDiagnosis {
   const Call& call_;
   const absl::Span<const std::optional<ReceivedReport>> reports_;
   std::vector<const Replica*> replicas_;  // By rank. Null if not reported.
+  std::vector<int> needed_;  // The ranks that the call itself waits for.
   WaitVerdict verdict_;
   bool lacks_report_ = false;
 };

@@ -106,7 +106,8 @@ void StallInspector::Open(const Call& call, absl::Time now) {
   const GroupView& world = world_.view();
   const uint64_t key = group_.view().key;
   const StallQuery query = {++queries_,
-                            call.partner ? StallQuery::kUnmade : call.instance};
+                            call.partner ? StallQuery::kUnmade : call.instance,
+                            group_.exchange().relayed()};
   inspection_ = {.serial = call.serial,
                  .opened = now,
                  .members_awaited = group_.view().num_workers()};

@@ -176,11 +176,17 @@ StallReport::Replica StallReporter::Describe(
   const int rank = group != nullptr ? group->view().FromWorld(replica) : -1;
   StallReport::Replica entry{
       .rank = replica,
-      .absent = rank < 0 || group->roll_call().IsAbsent(
-                                group->view().LocalOf(rank), query.instance),
+      .absent = rank < 0 ||
+                group->exchange().IsAbsent(group->view().LocalOf(rank), query),
       .waits = WaitsOf(open, query.group_key, now),
       .told = last_errors_.Of(replica),
       .stopped = stack.state == Stack::State::kStopped};
+  // The asker knows whom it lacks, which in a large group is nearly everyone.
+  for (Wait& wait : entry.waits) {
+    if (wait.group_key == query.group_key && wait.instance == query.instance &&
+        wait.instance != StallQuery::kUnmade)
+      wait.ranks.clear();
+  }
   for (const OpenCall& each : open) {
     const bool is_asked_of =
         each.group == group && InstanceInQuery(*each.call) == query.instance;

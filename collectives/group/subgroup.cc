@@ -62,7 +62,8 @@ GroupView ViewOfSubgroup(const GroupView& world, const GroupView& parent,
                  .parent = &parent,
                  .epoch = world.epoch,
                  .segment_bytes = world.segment_bytes,
-                 .inline_bytes = world.inline_bytes};
+                 .inline_bytes = world.inline_bytes,
+                 .fan_out = world.fan_out};
   for (const int rank : ranks) {
     const GroupView::Worker& worker = world.workers[world.members[rank].worker];
     GroupView::Member member = world.members[rank];

@@ -13,7 +13,7 @@ ARG NCCL=2.30.*
 COPY deploy/docker/fetch-nvidia /
 RUN mkdir -p /nvidia/runtime && if [ -n "$CUDA" ]; then bash /fetch-nvidia "$CUDA" "$NCCL"; fi
 # A package that `./dev package deb` has built on the base image's release, such
-# as build/dist/muster_0.1.0_amd64.deb. Without one, this stage compiles muster.
+# as build/dist/muster_0.2.0_amd64.deb. Without one, this stage compiles muster.
 ARG PACKAGE
 COPY . /source
 RUN cd /source \

@@ -99,12 +99,59 @@ c::StallReport::Replica DecodeReplica(const ReportedReplica& message) {
   return replica;
 }
 
+// Returns the inputs of all its calls.
+c::Bytes EncodeRelay(const c::Relay& relay, v1::Frame::Relay& message) {
+  std::string inputs;
+  for (const c::JoinedRows& rows : relay.calls) {
+    v1::Frame::Relay::JoinedRows& out = *message.add_calls();
+    EncodeInstance(rows.instance, out);
+    for (const auto& kind : rows.kinds) Encode(*kind, *out.add_kinds());
+    for (const c::JoinedRows::Run& run : rows.runs) {
+      out.add_runs(run.kind);
+      out.add_runs(run.replicas);
+    }
+    out.set_latest(rows.latest);
+    if (!rows.inputs) continue;
+    out.set_input_bytes(rows.inputs->size());
+    if (relay.calls.size() == 1) return *rows.inputs;
+    for (const c::Bytes::Piece piece : rows.inputs->pieces())
+      inputs.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+  }
+  return c::Bytes::Adopt(std::move(inputs));
+}
+
+std::optional<c::Frame::Body> DecodeRelay(const v1::Frame::Relay& message,
+                                          const c::Bytes& data) {
+  c::Relay relay;
+  int64_t offset = 0;
+  for (const v1::Frame::Relay::JoinedRows& in : message.calls()) {
+    if (in.runs().empty() || in.runs_size() % 2 != 0 || in.latest() < 0 ||
+        in.input_bytes() < 0 || in.input_bytes() > data.size() - offset)
+      return std::nullopt;
+    c::JoinedRows& rows = relay.calls.emplace_back(
+        c::JoinedRows{.instance = DecodeInstance(in), .latest = in.latest()});
+    for (const v1::Descriptor& kind : in.kinds())
+      rows.kinds.push_back(std::make_shared<const c::Descriptor>(Decode(kind)));
+    for (int i = 0; i < in.runs_size(); i += 2) {
+      if (in.runs(i) < 0 || in.runs(i) >= in.kinds_size() ||
+          in.runs(i + 1) <= 0)
+        return std::nullopt;
+      rows.runs.push_back({in.runs(i), in.runs(i + 1)});
+    }
+    if (in.has_input_bytes())
+      rows.inputs = data.Slice(offset, in.input_bytes());
+    offset += in.input_bytes();
+  }
+  return relay;
+}
+
 // Fills in `message`, and keeps what goes into its data field.
 struct BodyEncoder {
   void operator()(const c::Heartbeat& heartbeat) {
     v1::Frame::Heartbeat& out = *message.mutable_heartbeat();
     out.set_on_data_link(heartbeat.on_data_link);
     out.set_other_link_stalled(heartbeat.other_link_stalled);
+    out.set_changes_over(heartbeat.changes_over);
   }
   void operator()(const c::Row& row) {
     v1::Frame::Row& out = *message.mutable_row();
@@ -121,6 +168,9 @@ struct BodyEncoder {
     out.set_credit(row.credit);
     out.set_latest(row.latest);
     if (row.inputs) data = *row.inputs;
+  }
+  void operator()(const c::Relay& relay) {
+    data = EncodeRelay(relay, *message.mutable_relay());
   }
   void operator()(const c::Segment& segment) {
     v1::Frame::Segment& out = *message.mutable_segment();
@@ -168,6 +218,7 @@ struct BodyEncoder {
     out.set_orderly(departure.orderly);
     if (!departure.error.ok()) Encode(departure.error, *out.mutable_error());
     out.set_broken(departure.broken);
+    out.set_relayed(departure.relayed);
     EncodeCause(departure.cause, out);
     EncodeCause(c::CarriedBy(departure.error), message);
   }
@@ -183,6 +234,7 @@ struct BodyEncoder {
   }
   void operator()(const c::StallQuery& stall_query) {
     message.mutable_stall_query()->set_id(stall_query.id);
+    message.mutable_stall_query()->set_relayed(stall_query.relayed);
     EncodeInstance(stall_query.instance, *message.mutable_stall_query());
   }
   void operator()(const c::StallReport& stall_report) {
@@ -223,9 +275,12 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
   switch (message.body_case()) {
     case v1::Frame::kHeartbeat:
       return c::Heartbeat{message.heartbeat().on_data_link(),
-                          message.heartbeat().other_link_stalled()};
+                          message.heartbeat().other_link_stalled(),
+                          message.heartbeat().changes_over()};
     case v1::Frame::kRow:
       return DecodeRow(message.row(), std::move(data));
+    case v1::Frame::kRelay:
+      return DecodeRelay(message.relay(), data);
     case v1::Frame::kSegment: {
       const v1::Frame::Segment& in = message.segment();
       if (!v1::Frame::Segment::Form_IsValid(in.form())) break;
@@ -265,7 +320,8 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
       return c::Departure{
           in.rank(),    c::Printable(in.event(), c::kMaxReasonBytes),
           in.orderly(), c::Carrying(DecodeError(in), DecodeCause(message)),
-          in.broken(),  DecodeCause(in)};
+          in.broken(),  DecodeCause(in),
+          in.relayed()};
     }
     case v1::Frame::kGoodbye:
       return c::Goodbye{};
@@ -279,7 +335,8 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
                         message.refusal().parent_calls()};
     case v1::Frame::kStallQuery:
       return c::StallQuery{message.stall_query().id(),
-                           DecodeInstance(message.stall_query())};
+                           DecodeInstance(message.stall_query()),
+                           message.stall_query().relayed()};
     case v1::Frame::kStallReport: {
       c::StallReport stall_report{
           .id = message.stall_report().id(),
@@ -303,6 +360,7 @@ WireMessage EncodeFrame(const c::Frame& frame) {
   message->set_epoch(frame.epoch);
   message->set_job(frame.job);
   message->set_run(frame.run);
+  message->set_is_diverted(frame.is_diverted);
   BodyEncoder encoder{*message};
   std::visit(encoder, frame.body);
   return Serialize(*message, std::move(encoder.data));
@@ -314,8 +372,9 @@ std::optional<c::Frame> DecodeFrame(const c::Bytes& wire) {
   if (!data) return std::nullopt;
   std::optional<c::Frame::Body> body = DecodeBody(*message, *std::move(data));
   if (!body) return std::nullopt;
-  return c::Frame{message->group_key(), message->epoch(), *std::move(body),
-                  message->job(), message->run()};
+  return c::Frame{message->group_key(), message->epoch(),
+                  *std::move(body),     message->job(),
+                  message->run(),       message->is_diverted()};
 }
 
 }  // namespace muster::server

@@ -49,6 +49,7 @@ void Encode(const cluster::View& view, v1::View& message) {
   message.set_committed(view.committed);
   message.set_segment_bytes(view.tuning.segment_bytes);
   message.set_inline_bytes(view.tuning.inline_bytes);
+  message.set_fan_out(view.tuning.fan_out);
   message.set_job(view.job);
   message.set_run(view.run);
   message.set_size(view.size);
@@ -63,7 +64,8 @@ std::shared_ptr<const cluster::View> Decode(const v1::View& message) {
     view->members.push_back(Decode(member));
   }
   view->committed = message.committed();
-  view->tuning = {message.segment_bytes(), message.inline_bytes()};
+  view->tuning = {message.segment_bytes(), message.inline_bytes(),
+                  message.fan_out()};
   view->job = message.job();
   view->run = message.run();
   view->size = message.size();

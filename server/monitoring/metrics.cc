@@ -12,6 +12,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cluster/spec/release.h"
 #include "collectives/base/text.h"
 #include "server/loop/log.h"
 #include "server/monitoring/job_metrics.h"
@@ -32,7 +33,7 @@ class ServedMetrics final : public Metrics, private Node::Observer {
         .Add({{"cluster",
                collectives::Printable(self.spec.name, kMostLabelBytes)},
               {"task", self.task().ToString()},
-              {"version", MUSTER_VERSION}})
+              {"version", std::string(cluster::Release())}})
         .Set(1);
     node.AddObserver(*this);
     exposer_->RegisterCollectable(registry_);

@@ -9,6 +9,7 @@
 
 #include "cluster/spec/device.h"
 #include "cluster/spec/environment.h"
+#include "cluster/spec/release.h"
 #include "collectives/group/replica_calls.h"
 #include "server/codec/call_codec.h"
 
@@ -209,7 +210,7 @@ v1::WorkerStatus DescribeDaemon(const cluster::ClusterSpec& spec,
                                 const std::string& socket) {
   v1::WorkerStatus status;
   status.set_cluster(spec.name);
-  status.set_version(MUSTER_VERSION);
+  status.set_version(std::string(cluster::Release()));
   status.set_host(cluster::HostName());
   status.set_pid(getpid());
   status.set_incarnation(incarnation);

@@ -4,6 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "cluster/spec/release.h"
 #include "cluster/spec/stall_clock.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/text.h"
@@ -32,6 +33,9 @@ WireMessage SerializeHello(const cluster::ClusterSpec& spec,
   out.set_to(hello.to);
   out.set_incarnation(hello.incarnation);
   out.set_control(hello.control);
+  out.set_round(hello.round);
+  out.set_attempt(hello.attempt);
+  out.set_release(std::string(cluster::Release()));
   return Serialize(frame);
 }
 
@@ -44,6 +48,12 @@ absl::StatusOr<Hello> ReadHello(const collectives::Bytes& message,
         "The stream did not start with a Hello.");
   }
   const v1::Hello& hello = frame.hello();
+  if (hello.release() != cluster::Release()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "A daemon of muster ", cluster::DescribeRelease(hello.release()),
+        " cannot join one of muster ", cluster::Release(),
+        ". Install one release on every host."));
+  }
   if (hello.cluster() != spec.name) {
     return absl::FailedPreconditionError(
         absl::StrCat("A daemon of cluster \"",
@@ -64,7 +74,8 @@ absl::StatusOr<Hello> ReadHello(const collectives::Bytes& message,
         absl::StrCat("The connection was meant for another task, but reached ",
                      NameOf(spec, self), "."));
   }
-  return Hello{hello.from(), hello.to(), hello.incarnation(), hello.control()};
+  return Hello{hello.from(),    hello.to(),    hello.incarnation(),
+               hello.control(), hello.round(), hello.attempt()};
 }
 
 }  // namespace
@@ -77,7 +88,9 @@ void Link::Dial(Dialer::Target target,
                 const cluster::Credentials& credentials) {
   if (dialer_) return dialer_->SetCandidates(std::move(target.candidates));
   // The log needs no word of a worker's second link.
-  target.name = hello_.control ? "" : NameOf(spec_, hello_.to);
+  const bool is_second = hello_.to != kResolverIndex && !hello_.control;
+  target.name = is_second ? "" : NameOf(spec_, hello_.to);
+  target.carries_tensors = is_second;
   dialer_.emplace(loop_, credentials, std::move(target));
   Tick();
 }
@@ -90,21 +103,22 @@ void Link::Redial(Dialer::Target target,
   Tick();
 }
 
-void Link::Adopt(Stream stream, uint64_t incarnation) {
+void Link::Adopt(Stream stream, const Hello& other) {
   Open(std::move(stream));
-  GoUp(incarnation);
+  GoUp(other);
 }
 
 void Link::Open(Stream stream) {
   stream_ = std::move(stream);
   opened_ = loop_.now();
+  ++hello_.attempt;
   stream_.SetHandler(*this);
   stream_.Write(SerializeHello(spec_, hello_));
 }
 
-void Link::GoUp(uint64_t incarnation) {
+void Link::GoUp(const Hello& other) {
   up_ = true;
-  incarnation_ = incarnation;
+  other_ = other;
   if (dialer_) dialer_->OnAnswered();
   for (auto& [tag, message] : std::exchange(waiting_, {})) {
     stream_.Write(std::move(message));
@@ -133,7 +147,7 @@ void Link::Reset() {
 }
 
 void Link::Tick() {
-  if (!dialer_ || up_ || !dialer_->due()) return;
+  if (!dialer_ || up_ || !is_wanted_ || !dialer_->due()) return;
   if (stream_) return FailDial(NoAnswer());
   absl::StatusOr<Stream> stream = dialer_->Dial();
   if (!stream.ok()) return FailDial(stream.status());
@@ -162,7 +176,7 @@ void Link::OnMessage(const collectives::Bytes& message) {
   }
   const absl::StatusOr<Hello> other = ReadHello(message, spec_, hello_.from);
   if (!other.ok()) return FailDial(other.status());
-  GoUp(other->incarnation);
+  GoUp(*other);
 }
 
 void Link::OnClosed(const absl::Status& status) {

@@ -31,6 +31,8 @@ struct Hello {
   int to = 0;
   uint64_t incarnation = 0;
   bool control = false;
+  int64_t round = 0;    // How often it has closed both links of the pair.
+  int64_t attempt = 0;  // How often it has opened this one.
 };
 
 class Link final : private Stream::Handler {
@@ -56,13 +58,16 @@ class Link final : private Stream::Handler {
   // As Reset and Dial, for another daemon than before.
   void Redial(Dialer::Target target, const cluster::Credentials& credentials);
   // Takes over a stream that the other side dialled. The link must be down.
-  void Adopt(Stream stream, uint64_t incarnation);
+  void Adopt(Stream stream, const Hello& other);
 
   // Holds the message until the link is up. `tag` is for DropWaiting.
   void Send(WireMessage message, uint64_t tag = 0);
   // Closes the link and drops what waits, with no event.
   void Reset();
+  void NextRound() { ++hello_.round; }
   void DropWaiting(uint64_t tag);
+  // While it is not, a link that is down is not dialled.
+  void SetWanted(bool is_wanted) { is_wanted_ = is_wanted; }
   void Tick();
 
   // How long ago bytes last arrived on this link, which is up, or longer.
@@ -70,24 +75,39 @@ class Link final : private Stream::Handler {
 
   bool up() const { return up_; }
   // The other side's, as of when the link was last up.
-  uint64_t incarnation() const { return incarnation_; }
+  uint64_t incarnation() const { return other_.incarnation; }
+  // Whether it is up, and was dialled before the link of that Hello, or after.
+  bool Precedes(const Hello& hello) const {
+    return up_ && Age(other_) < Age(hello);
+  }
+  bool IsLaterAttempt(const Hello& hello) const {
+    return up_ && other_.incarnation == hello.incarnation &&
+           other_.attempt > hello.attempt;
+  }
+  bool Follows(const Hello& hello) const {
+    return up_ && Age(other_) > Age(hello);
+  }
 
  private:
   void OnMessage(const collectives::Bytes& message) override;
   void OnClosed(const absl::Status& status) override;
   void Open(Stream stream);
-  void GoUp(uint64_t incarnation);
+  static std::pair<uint64_t, int64_t> Age(const Hello& hello) {
+    return {hello.incarnation, hello.round};
+  }
+  void GoUp(const Hello& other);
   void FailDial(const absl::Status& status);
 
   EventLoop& loop_;
   const cluster::ClusterSpec& spec_;
-  const Hello hello_;
+  Hello hello_;
   const Events events_;
 
   Stream stream_;
   absl::Time opened_;
+  bool is_wanted_ = true;
   bool up_ = false;
-  uint64_t incarnation_ = 0;
+  Hello other_;
   std::vector<std::pair<uint64_t, WireMessage>> waiting_;
 
   std::optional<Dialer> dialer_;

@@ -18,7 +18,9 @@ struct Mesh::Peer {
              mesh.PeerEvents(worker, false)),
         control(mesh.loop_, mesh.self_.spec,
                 {mesh.self_.index, worker, mesh.self_.incarnation, true},
-                mesh.PeerEvents(worker, true)) {}
+                mesh.PeerEvents(worker, true)) {
+    data.SetWanted(!mesh.self_.dials_lazily);
+  }
 
   Link& link(bool is_control) { return is_control ? control : data; }
 
@@ -47,7 +49,7 @@ void Mesh::Start(Node& owner) {
     resolver_.Dial({{routes_.resolver}, kRegisterMethod}, credentials_);
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
     if (worker == self_.index) continue;
-    peers_[worker] = std::make_unique<Peer>(*this, worker);
+    peers_[worker] = std::make_shared<Peer>(*this, worker);
     if (routes_.contact.addresses.empty()) Dial(worker);
   }
 }
@@ -98,7 +100,8 @@ void Mesh::NoteSlowData() {
   if (loop_.now() < next_sample_) return;
   std::optional<TcpActivity> activity;
   for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
-    if (!node_->peers().IsDataLate(worker)) continue;
+    if (!node_->peers().IsDataLate(worker) || !peers_[worker]->data.up())
+      continue;
     if (!activity) activity = TcpActivity::Sample();
     if (const auto silence = peers_[worker]->data.SilenceIn(*activity)) {
       node_->OnDataBytes(worker, *silence);
@@ -113,7 +116,7 @@ void Mesh::Tick() {
   NoteSlowData();
   node_->Tick(loop_.now());
   resolver_.Tick();
-  for (const std::unique_ptr<Peer>& peer : peers_) {
+  for (const std::shared_ptr<Peer>& peer : peers_) {
     if (peer == nullptr) continue;
     peer->data.Tick();
     peer->control.Tick();
@@ -122,13 +125,15 @@ void Mesh::Tick() {
 
 Link::Events Mesh::PeerEvents(int worker, bool control) {
   return {.up =
-              [this, worker] {
+              [this, worker, control] {
                 const Peer& peer = *peers_[worker];
-                if (!peer.data.up() || !peer.control.up()) return;
-                if (peer.data.incarnation() != peer.control.incarnation()) {
+                const bool are_both = peer.data.up() && peer.control.up();
+                if (are_both &&
+                    peer.data.incarnation() != peer.control.incarnation()) {
                   return Lose(worker);
                 }
-                node_->OnLinksUp(worker, peer.data.incarnation());
+                if (self_.dials_lazily ? control : are_both)
+                  node_->OnLinksUp(worker, peer.control.incarnation());
               },
           .message =
               [this, worker, control](const collectives::Bytes& message) {
@@ -178,8 +183,12 @@ absl::Status Mesh::Admit(const Hello& hello, Stream& stream) {
   }
   // The other side has seen the old link close, or has restarted.
   Link& link = peer.link(hello.control);
-  if (link.up()) Lose(hello.from);
-  link.Adopt(std::move(stream), hello.incarnation);
+  const Link& other = peer.link(!hello.control);
+  // A daemon that wakes finds dials that have long been given up.
+  if (other.Follows(hello) || link.IsLaterAttempt(hello))
+    return absl::UnavailableError("it came too late");
+  if (link.up() || other.Precedes(hello)) Lose(hello.from);
+  link.Adopt(std::move(stream), hello);
   return absl::OkStatus();
 }
 
@@ -193,14 +202,26 @@ void Mesh::Send(collectives::WorkerId worker, collectives::Frame frame) {
   WireMessage message = EncodeFrame(frame);
   ++traffic_.frames;
   traffic_.tensor_bytes += message.data.size();
-  peer.link(frame.urgent()).Send(std::move(message), frame.job);
+  peer.link(frame.on_control_link()).Send(std::move(message), frame.job);
 }
 
 void Mesh::Log(absl::string_view message) { LogInfo(message); }
 
 void Mesh::ResetLinks(int worker) {
-  peers_[worker]->data.Reset();
-  peers_[worker]->control.Reset();
+  peers_[worker]->data.SetWanted(!self_.dials_lazily);
+  for (Link* link : {&peers_[worker]->data, &peers_[worker]->control}) {
+    link->Reset();
+    link->NextRound();
+  }
+}
+
+void Mesh::DialData(int worker) {
+  Link& link = peers_[worker]->data;
+  link.SetWanted(true);
+  // Not from here, as a dial that fails at once would call back into the node.
+  loop_.Post([alive = std::weak_ptr(peers_[worker]), &link] {
+    if (!alive.expired()) link.Tick();
+  });
 }
 
 void Mesh::DropWaiting(int worker, uint64_t job) {

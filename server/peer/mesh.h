@@ -2,7 +2,8 @@
 //
 // Each pair of workers has a data link and a control link, on connections of
 // their own so that heartbeats and aborts never wait behind tensors. They stand
-// or fall together. Only the event loop's thread may call it.
+// or fall together, though a large cluster's data links wait for a use. Only
+// the event loop's thread may call it.
 
 #pragma once
 
@@ -60,6 +61,7 @@ class Mesh final : public Network {
   void Send(collectives::WorkerId worker, collectives::Frame frame) override;
   void Log(absl::string_view message) override;
   void ResetLinks(int worker) override;
+  void DialData(int worker) override;
   void DropWaiting(int worker, uint64_t job) override;
   void SendReport(const cluster::Report& report) override;
   void ResetResolverLink() override { resolver_.Reset(); }
@@ -77,7 +79,7 @@ class Mesh final : public Network {
   const Routes routes_;
   const cluster::Credentials& credentials_;
   Node* node_ = nullptr;
-  std::vector<std::unique_ptr<Peer>> peers_;  // Null for this worker.
+  std::vector<std::shared_ptr<Peer>> peers_;  // Null for this worker.
   Link resolver_;
   LinkAcceptor acceptor_;
   absl::Time next_sample_ = absl::InfinitePast();

@@ -58,7 +58,7 @@ absl::Status ResolverHost::Admit(const Hello& hello, Stream& stream) {
     link.Reset();
     resolver_.OnDisconnect(hello.from, loop_.now());
   }
-  link.Adopt(std::move(stream), hello.incarnation);
+  link.Adopt(std::move(stream), hello);
   return absl::OkStatus();
 }
 

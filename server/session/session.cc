@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "cluster/spec/device.h"
+#include "cluster/spec/release.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/status_macros.h"
 #include "server/codec/call_codec.h"
@@ -433,6 +434,7 @@ void Session::OnJoined(const absl::StatusOr<JoinResult>& result) {
   state_ = State::kJoined;
   v1::Reply reply;
   v1::Joined& joined = *reply.mutable_joined();
+  joined.set_release(std::string(cluster::Release()));
   const cluster::View& view = *result->view;
   joined.set_rank(result->rank);
   joined.set_size(static_cast<int>(view.members.size()));

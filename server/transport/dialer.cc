@@ -61,7 +61,8 @@ absl::StatusOr<Stream> Dialer::Dial() {
     dialled_ = last_resorts_.back();
   }
   next_attempt_ = loop_.now() + kDialTimeout;
-  return Stream::Dial(loop_, dialled_, target_.method, credentials_);
+  return Stream::Dial(loop_, dialled_, target_.method, credentials_,
+                      target_.carries_tensors);
 }
 
 void Dialer::OnAnswered() {

@@ -30,6 +30,7 @@ class Dialer {
     std::string method;
     // For the log, which says nothing of a target that has no name.
     std::string name;
+    bool carries_tensors = false;
     // Whether a fault in credentials is this dialer's to find and to log. One
     // fault fails all of a daemon's dialers.
     std::function<bool()> explains_credentials = [] { return true; };

@@ -271,8 +271,8 @@ class Stream::AcceptedRpc final : public Rpc {
 class Stream::DialledRpc final : public Rpc {
  public:
   void Dial(EventLoop& loop, const cluster::Address& address,
-            const std::string& method,
-            const cluster::Credentials& credentials) {
+            const std::string& method, const cluster::Credentials& credentials,
+            bool carries_tensors) {
     if (absl::Status status = credentials.CheckListener(address);
         !status.ok()) {
       return loop.Post(
@@ -280,7 +280,10 @@ class Stream::DialledRpc final : public Rpc {
     }
     grpc::ChannelArguments arguments;
     for (const auto& [key, value] : kTransportSettings) {
-      arguments.SetInt(key, value);
+      // Or a ping and a timer would follow most heartbeats.
+      const bool is_off = !carries_tensors &&
+                          key == absl::string_view(GRPC_ARG_HTTP2_BDP_PROBE);
+      arguments.SetInt(key, is_off ? 0 : value);
     }
     // A fresh channel has its own connection, and remembers no failed attempt.
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -336,9 +339,10 @@ std::string HostOfPeer(absl::string_view peer) {
 
 Stream Stream::Dial(EventLoop& loop, const cluster::Address& address,
                     const std::string& method,
-                    const cluster::Credentials& credentials) {
+                    const cluster::Credentials& credentials,
+                    bool carries_tensors) {
   auto call = std::make_shared<DialledRpc>();
-  call->Dial(loop, address, method, credentials);
+  call->Dial(loop, address, method, credentials, carries_tensors);
   return Stream(std::move(call));
 }
 

@@ -64,7 +64,8 @@ class Stream {
   // credentials forbid it.
   static Stream Dial(EventLoop& loop, const cluster::Address& address,
                      const std::string& method,
-                     const cluster::Credentials& credentials);
+                     const cluster::Credentials& credentials,
+                     bool carries_tensors);
   // Hands each call to `acceptor`, until the server shuts down.
   static void Serve(Requester requester, Acceptor acceptor);
 

@@ -16,6 +16,9 @@ int64_t FootprintOf(const collectives::Frame& frame) {
     for (const auto& descriptor : row->descriptors) {
       bytes += collectives::FootprintOf(*descriptor);
     }
+  } else if (const auto* relay = std::get_if<collectives::Relay>(&frame.body)) {
+    for (const collectives::JoinedRows& rows : relay->calls)
+      bytes += rows.footprint();
   } else if (const auto* send_request =
                  std::get_if<collectives::SendRequest>(&frame.body)) {
     bytes += collectives::FootprintOf(*send_request->descriptor) +

@@ -9,7 +9,18 @@ namespace muster::server {
 
 FailureDetector::FailureDetector(const Identity& self,
                                  const cluster::StallClock& clock)
-    : self_(self), clock_(clock), peers_(self.spec.workers.size()) {}
+    : self_(self),
+      clock_(clock),
+      peers_(self.spec.workers.size(), {.has_data_link = !self.dials_lazily}) {}
+
+void FailureDetector::ExpectData(int worker, bool is_expected) {
+  Peer& peer = peers_[worker];
+  if (is_expected && !peer.has_data_link) {
+    peer.data = {.heard = peer.control.heard};
+    peer.data_expected = clock_.awake();
+  }
+  peer.has_data_link = is_expected;
+}
 
 void FailureDetector::OnLinksUp(int worker, uint64_t incarnation) {
   peers_[worker].connected = true;
@@ -45,7 +56,13 @@ void FailureDetector::OnStall(int worker, bool control) {
 
 bool FailureDetector::IsDataLate(int worker) const {
   const Peer& peer = peers_[worker];
-  return peer.connected && clock_.awake() - peer.data.heard > 2 * interval();
+  return peer.connected && peer.has_data_link &&
+         clock_.awake() - peer.data.heard > 2 * interval();
+}
+
+bool FailureDetector::IsControlLate(int worker) const {
+  const Peer& peer = peers_[worker];
+  return peer.connected && clock_.awake() - peer.control.heard > 2 * interval();
 }
 
 bool FailureDetector::IsLongSilent(const LinkState& link) const {
@@ -76,9 +93,12 @@ std::vector<int> FailureDetector::TakeStalls() {
   std::vector<int> stalls;
   for (int worker = 0; worker < static_cast<int>(peers_.size()); ++worker) {
     const Peer& peer = peers_[worker];
-    if (peer.connected && !peer.stalled &&
-        (HasStalled(peer.data) || HasStalled(peer.control))) {
-      OnStall(worker, /*control=*/!HasStalled(peer.data));
+    if (!peer.connected || peer.stalled || !peer.has_data_link) continue;
+    const bool has_data_stalled =
+        HasStalled(peer.data) &&
+        clock_.awake() - peer.data_expected > self_.spec.heartbeat_timeout;
+    if (has_data_stalled || HasStalled(peer.control)) {
+      OnStall(worker, /*control=*/!has_data_stalled);
       stalls.push_back(worker);
     }
   }

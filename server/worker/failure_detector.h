@@ -36,6 +36,8 @@ class FailureDetector {
 
   void OnLinksUp(int worker, uint64_t incarnation);
   void OnLinksDown(int worker);
+  // Whether there is to be a data link, which from then on may stall.
+  void ExpectData(int worker, bool is_expected);
   void OnFrame(int worker, bool control);
   // Part of a frame arrived on the data link that long ago.
   void OnDataBytes(int worker, absl::Duration ago);
@@ -51,8 +53,9 @@ class FailureDetector {
   std::vector<Loss> TakeLosses();
 
   bool connected(int worker) const { return peers_[worker].connected; }
-  // Whether a heartbeat on the data link is well overdue.
+  // Whether a heartbeat on that link is well overdue.
   bool IsDataLate(int worker) const;
+  bool IsControlLate(int worker) const;
   // Whether the latest links have stalled, until they are reported down.
   bool stalled(int worker) const { return peers_[worker].stalled; }
   // It is remembered after the links have been made again.
@@ -80,6 +83,8 @@ class FailureDetector {
     LinkState& link(bool is_control) { return is_control ? control : data; }
 
     bool connected = false;
+    bool has_data_link = false;
+    absl::Duration data_expected = -absl::InfiniteDuration();  // Since when.
     uint64_t incarnation = 0;  // Of the latest links.
     LinkState data;
     LinkState control;

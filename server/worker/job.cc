@@ -289,7 +289,8 @@ collectives::GroupView Job::ViewOf(const cluster::View& view) const {
                                .key = view.group_key,
                                .epoch = view.epoch,
                                .segment_bytes = view.tuning.segment_bytes,
-                               .inline_bytes = view.tuning.inline_bytes};
+                               .inline_bytes = view.tuning.inline_bytes,
+                               .fan_out = view.tuning.fan_out};
   for (const cluster::Member& member : view.members) {
     collectives::GroupView::Member entry{
         .label = cluster::Describe(member, node_.self.spec),

@@ -30,6 +30,8 @@ struct Identity {
   collectives::EngineFactory make_nccl_engine;
   // Whether it was started for one launch, which then needs no name.
   bool serves_one_launch = false;
+  // Whether data links wait for Network::DialData. All workers agree on it.
+  bool dials_lazily = spec.workers.size() > 8;
 };
 
 // What a worker has sent to the others.
@@ -44,6 +46,8 @@ class Network : public collectives::Outbox {
  public:
   // Closes both links to the worker, and drops the frames that wait for them.
   virtual void ResetLinks(int worker) = 0;
+  // For a worker that dials lazily. It holds until the links close.
+  virtual void DialData(int worker) = 0;
   // Drops those of one job alone. `job` is as in Frame.
   virtual void DropWaiting(int worker, uint64_t job) = 0;
 

@@ -12,15 +12,15 @@ using collectives::Frame;
 
 Node::Node(Identity self, Network& network)
     : self_(std::move(self)),
-      network_(network),
       clock_(std::max(cluster::HeartbeatInterval(self_.spec), 2 * kTick)),
+      peers_(self_, clock_),
+      network_(self_, peers_, network),
       devices_(self_),
       contest_(self_, devices_),
-      resolver_(self_, clock_, devices_, network),
-      peers_(self_, clock_),
+      resolver_(self_, clock_, devices_, network_),
       stacks_(devices_),
       context_{self_,    clock_,
-               network,  peers_,
+               network_, peers_,
                devices_, resolver_,
                stacks_,  pool_,
                freeze_,  [this] { RenewUnprovenLinks(&Job::Needs); }},
@@ -136,6 +136,7 @@ void Node::OnLinksDown(int worker, absl::Time now) {
 
 void Node::ForgetLinks(int worker) {
   peers_.OnLinksDown(worker);
+  network_.OnLinksDown(worker);
   freeze_.unproven.erase(worker);
   unacknowledged_.erase(worker);
   for (auto& [id, job] : jobs_) job.attendance().Excuse(worker);
@@ -143,8 +144,16 @@ void Node::ForgetLinks(int worker) {
 
 void Node::OnFrame(int worker, uint64_t incarnation, Frame frame,
                    absl::Time now) {
+  peers_.OnFrame(worker, frame.on_control_link());
+  if (network_.Admit(worker, frame))
+    return Dispatch(worker, incarnation, std::move(frame), now);
+  for (Frame& due : network_.TakeDue(worker))
+    Dispatch(worker, incarnation, std::move(due), now);
+}
+
+void Node::Dispatch(int worker, uint64_t incarnation, Frame frame,
+                    absl::Time now) {
   const bool goodbye = std::holds_alternative<collectives::Goodbye>(frame.body);
-  peers_.OnFrame(worker, frame.urgent());
   if (const auto* beat = std::get_if<collectives::Heartbeat>(&frame.body);
       beat != nullptr && beat->other_link_stalled) {
     peers_.OnStall(worker, /*control=*/beat->on_data_link);
@@ -235,6 +244,7 @@ void Node::Tick(absl::Time now) {
     WakeUp(gap, now);
   }
   FindLosses(now);
+  network_.Tick();
   SettleContest(now);
   resolver_.Tick();
   for (auto& [id, job] : jobs_) job.Tick(now);

@@ -25,6 +25,7 @@
 #include "collectives/engine/frame.h"
 #include "server/worker/device_contest.h"
 #include "server/worker/job.h"
+#include "server/worker/lazy_links.h"
 
 namespace muster::server {
 
@@ -77,8 +78,9 @@ class Node {
   // `how` is as for Job::Leave.
   void Detach(int device, absl::string_view how, absl::Time now);
 
-  // From other workers. Frames may come before both links are up. Links that
-  // this worker has reset are not reported down.
+  // From other workers. Frames may come before the links are up, which for a
+  // worker that dials lazily means the control link. Links that this worker has
+  // reset are not reported down.
   void OnLinksUp(int worker, uint64_t incarnation);
   void OnLinksDown(int worker, absl::Time now);
   void OnFrame(int worker, uint64_t incarnation, collectives::Frame frame,
@@ -131,6 +133,8 @@ class Node {
   void On(const std::shared_ptr<const cluster::View>& view, absl::Time now);
   void On(const cluster::ClusterStatus& status, absl::Time now);
   void On(const cluster::Rejection& rejection, absl::Time now);
+  void Dispatch(int worker, uint64_t incarnation, collectives::Frame frame,
+                absl::Time now);
   void OnGoodbye(int worker, absl::Time now);
   void ForgetLinks(int worker);
   void WakeUp(absl::Duration gap, absl::Time now);
@@ -141,12 +145,12 @@ class Node {
   void SendHeartbeats(int worker);
 
   const Identity self_;
-  Network& network_;
   cluster::StallClock clock_;
+  FailureDetector peers_;
+  LazyLinks network_;
   DeviceTable devices_;
   DeviceContest contest_;
   ResolverClient resolver_;
-  FailureDetector peers_;
   StackCollector stacks_;
   collectives::ThreadPool pool_;
   LastFreeze freeze_;

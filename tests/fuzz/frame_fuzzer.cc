@@ -171,6 +171,7 @@ class Host final : private Network, private Listener {
   void Log(absl::string_view /*message*/) override {}
   void ResetLinks(int /*worker*/) override {}
   void SendReport(const cluster::Report& /*report*/) override {}
+  void DialData(int /*worker*/) override {}
   void DropWaiting(int /*worker*/, uint64_t /*job*/) override {}
   void ResetResolverLink() override {}
   void OnJoined(const absl::StatusOr<JoinResult>& result) override {

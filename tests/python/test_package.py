@@ -115,7 +115,7 @@ with grpc.insecure_channel(options["address"], direct) as channel:
 
 
 def test_the_readmes_python_runs():
-    (program,) = re.findall(
+    _, program = re.findall(
         r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
     )
     output = output_of(

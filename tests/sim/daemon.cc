@@ -17,13 +17,15 @@ Daemon::Daemon(const Scenario& scenario, Wire& wire, Etcd& etcd, Audits& audits,
     return Hello{host, channel, incarnation};
   };
   if (host < scenario.workers()) {
-    node_.emplace(server::Identity{scenario.Spec(), host, incarnation,
-                                   scenario.devices[host] * scenario.jobs()},
-                  static_cast<server::Network&>(*this));
+    server::Identity self = {scenario.Spec(), host, incarnation,
+                             scenario.devices[host] * scenario.jobs()};
+    self.dials_lazily |= scenario.lazy_links;
+    node_.emplace(std::move(self), static_cast<server::Network&>(*this));
     to_resolver_.emplace(wire, *this, hello(Channel::kToResolver),
                          scenario.resolver_host(), /*dials=*/!scenario.etcd);
     for (int peer = 0; peer < scenario.workers(); ++peer) {
       data_.emplace_back(wire, *this, hello(Channel::kData), peer, peer < host);
+      data_.back().SetWanted(!is_lazy());
       control_.emplace_back(wire, *this, hello(Channel::kControl), peer,
                             peer < host);
     }
@@ -143,15 +145,18 @@ bool Daemon::Admit(const Hello& hello, Socket& socket) {
       link.Reset();
       resolver_->OnDisconnect(hello.from, now());
     }
-    link.Adopt(socket, hello.incarnation);
+    link.Adopt(socket, hello);
     return true;
   }
   if (is_newer(data_[hello.from]) || is_newer(control_[hello.from])) {
     return false;
   }
   Link& link = (hello.channel == Channel::kData ? data_ : control_)[hello.from];
-  if (link.up()) Lose(hello.from);
-  link.Adopt(socket, hello.incarnation);
+  const Link& other =
+      (hello.channel == Channel::kData ? control_ : data_)[hello.from];
+  if (other.Follows(hello) || link.IsLaterAttempt(hello)) return false;
+  if (link.up() || other.Precedes(hello)) Lose(hello.from);
+  link.Adopt(socket, hello);
   return true;
 }
 
@@ -159,10 +164,11 @@ void Daemon::OnUp(Link& link) {
   if (link.channel() == Channel::kFromResolver) return;
   if (link.channel() == Channel::kToResolver) return node_->OnResolverUp();
   const int peer = link.peer();
-  if (!data_[peer].up() || !control_[peer].up()) return;
-  if (data_[peer].incarnation() != control_[peer].incarnation()) {
+  const bool are_both = data_[peer].up() && control_[peer].up();
+  if (are_both && data_[peer].incarnation() != control_[peer].incarnation()) {
     return Lose(peer);
   }
+  if (!(is_lazy() ? link.channel() == Channel::kControl : are_both)) return;
   for (Audit& audit : audits_) audit.OnLinked(host_, peer);
   node_->OnLinksUp(peer, link.incarnation());
 }
@@ -225,7 +231,7 @@ void Daemon::Lose(int worker) {
 
 void Daemon::Send(collectives::WorkerId id, collectives::Frame frame) {
   const int worker = ToInt(id);
-  Link& link = (frame.urgent() ? control_ : data_)[worker];
+  Link& link = (frame.on_control_link() ? control_ : data_)[worker];
   link.Send(std::move(frame));
 }
 
@@ -234,8 +240,16 @@ void Daemon::Log(absl::string_view message) {
 }
 
 void Daemon::ResetLinks(int worker) {
-  data_[worker].Reset();
-  control_[worker].Reset();
+  data_[worker].SetWanted(!is_lazy());
+  for (Link* link : {&data_[worker], &control_[worker]}) {
+    link->Reset();
+    link->NextRound();
+  }
+}
+
+void Daemon::DialData(int worker) {
+  data_[worker].SetWanted(true);
+  timeline_.Soon(&process_, [this, worker] { data_[worker].Tick(); });
 }
 
 void Daemon::DropWaiting(int worker, uint64_t job) {

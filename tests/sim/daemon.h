@@ -54,6 +54,7 @@ class Daemon final : public Station,
   void Send(collectives::WorkerId id, collectives::Frame frame) override;
   void Log(absl::string_view message) override;
   void ResetLinks(int worker) override;
+  void DialData(int worker) override;
   void DropWaiting(int worker, uint64_t job) override;
   void SendReport(const cluster::Report& report) override;
   void ResetResolverLink() override { to_resolver_->Reset(); }
@@ -67,6 +68,7 @@ class Daemon final : public Station,
   void Follow(int worker) override;
 
   cluster::Resolver& StartResolver(uint64_t incarnation);
+  bool is_lazy() const { return node_->self().dials_lazily; }
   absl::Time now() const { return timeline_.now(); }
   Audit& AuditOf(const cluster::View& view);
   void OnView(const cluster::View& sent);

@@ -70,7 +70,8 @@ std::string Scenario::ToString() const {
       "devices ", absl::StrJoin(devices, ","),
       etcd ? "; etcd on h" : "; resolver on h", resolver_host(),
       "; segments of ", tuning.segment_bytes, " B; inline to ",
-      tuning.inline_bytes, " B; ", steps, " steps; min_size ", min_size,
+      tuning.inline_bytes, " B; fan-out ", tuning.fan_out, "; ", steps,
+      " steps; min_size ", min_size, lazy_links ? "; lazy links" : "",
       subgroups ? "; subgroups" : "", rings ? "; rings" : "",
       delegates ? "; delegates" : "", fragile ? "; fragile" : "", "; ",
       named_jobs, " named jobs", any_order ? "; any order" : "",
@@ -122,6 +123,9 @@ Scenario RandomScenario(uint64_t seed, int workers) {
   scenario.most_length = large ? 8 * workers : random.Pick({8, 64});
   scenario.pause = absl::Milliseconds(random.Pick({0, 1, 300}));
   scenario.lag = absl::Milliseconds(random.Pick({0, 2, 60}));
+  // Four workers then make a tree of three levels.
+  if (!large) scenario.tuning.fan_out = random.Pick({2, 8});
+  scenario.lazy_links = random.OneIn(2);
   return scenario;
 }
 

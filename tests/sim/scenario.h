@@ -125,6 +125,8 @@ struct Scenario {
   // Whether a reform after a timeout evicts those that it blames.
   bool evictions = false;
   bool resolver_alone = false;
+  // Whether data links wait for a use even in a small cluster.
+  bool lazy_links = false;
   // Whether the workers, of which there are several, elect the resolver.
   bool etcd = false;
   cluster::Tuning tuning;

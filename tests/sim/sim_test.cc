@@ -160,6 +160,28 @@ TEST(Sim, EveryFaultAtEveryMessage) {
                        &Tally::late_verdicts});
 }
 
+TEST(Sim, EveryFaultAtEveryFrameOfATree) {
+  // Of three levels. A seed's digits are the fault, and four for the message.
+  Scenario job;
+  job.devices = {1, 1, 2, 1, 1};
+  job.tuning = {.segment_bytes = 32, .inline_bytes = 256, .fan_out = 2};
+  job.most_length = 6;
+  job.lazy_links = true;
+  Campaign campaign([&](uint64_t seed) {
+    Scenario scenario = job;
+    Random random(seed);
+    scenario.faults = {MakeFault(
+        scenario, static_cast<Fault::Kind>(seed / 10000 % Fault::kKinds),
+        static_cast<Fault::Length>(random.Below(Fault::kLengths)),
+        static_cast<int64_t>(seed % 10000), random)};
+    return scenario;
+  });
+  const int64_t messages = Simulate(job).messages;
+  for (uint64_t fault = 0; fault < Scaled(Fault::kKinds); ++fault)
+    campaign.Run(fault * 10000 + 1, messages);
+  campaign.ExpectSome({&Tally::failures, &Tally::timeouts, &Tally::rejoins});
+}
+
 TEST(Sim, OneFaultAtRandom) {
   Campaign campaign(WithOneFault);
   campaign.Run(0, Scaled(1500));
@@ -388,10 +410,11 @@ TEST(Sim, AWorkerThatWakesInTimeDoesNotBlameItself) {
     scenario.stagger = absl::ZeroDuration();
     scenario.pause = absl::Milliseconds(300);
     scenario.steps = 30;
+    scenario.tuning.fan_out = workers;
     scenario.script = Script{.operations = {Operation()}};
     Random random(~seed);
     const int64_t messages = Simulate(scenario).messages;
-    // Its last frame is at most a step old, and so it is never given up.
+    // Its last row to each is at most a step old, and so it is never given up.
     const Fault stop{
         .kind = Fault::Kind::kFreezeDaemon,
         .at_message = messages / 4 + random.Below(messages / 4),
@@ -419,11 +442,10 @@ TEST(Sim, LargeGroups) {
     Scenario scenario = RandomScenario(seed, workers);
     scenario.stagger = absl::ZeroDuration();
     scenario.min_size = workers / 2;
-    // Making the links takes three messages from each worker to each other, and
-    // a step at least two more.
+    // Making the links takes two messages from each worker to each other.
     const int64_t pairs = int64_t{workers} * (workers - 1);
     Random random(~seed);
-    const int64_t at_message = 3 * pairs + random.Below(4 * pairs);
+    const int64_t at_message = 2 * pairs + random.Below(pairs);
     scenario.faults = {RandomFault(scenario, at_message, random)};
     return scenario;
   });
@@ -481,7 +503,7 @@ TEST(Sim, CatchesPlantedBugs) {
        {.frame =
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {
               if (std::holds_alternative<c::Heartbeat>(frame.body) &&
-                  frame.urgent())
+                  frame.on_control_link())
                 frame.body = c::Heard{};
               return true;
             }},
@@ -539,6 +561,28 @@ TEST(Sim, CatchesPlantedBugs) {
             }},
        "Wrong blame",
        Ring},
+      {"a relay joins inputs in the wrong order",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              auto* relay = std::get_if<c::Relay>(&frame.body);
+              if (relay == nullptr || !relay->calls[0].inputs) return true;
+              c::Bytes& inputs = *relay->calls[0].inputs;
+              std::string text(inputs.size(), 0);
+              inputs.CopyTo(reinterpret_cast<std::byte*>(text.data()));
+              std::ranges::rotate(text, text.begin() + inputs.size() / 8 * 4);
+              inputs = c::Bytes::Adopt(std::move(text));
+              return true;
+            }},
+       "Wrong result"},
+      {"a departure does not wait for the tables on their way",
+       {.frame =
+            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
+              if (auto* departure = std::get_if<c::Departure>(&frame.body))
+                departure->relayed = 0;
+              return true;
+            }},
+       "Needless failure",
+       Small},
       {"refusals of subgroups are dropped",
        {.frame =
             [](int /*from*/, const View* /*view*/, c::Frame& frame) {
@@ -571,16 +615,22 @@ TEST(Sim, TrafficScalesAsPlanned) {
     };
     const double peers = workers - 1;
 
-    // One hop: a row to each peer, with the tensor inside.
+    // One hop, with a row to each peer and the tensor inside; or else one frame
+    // up and one down each edge of a tree.
+    const bool is_tree = workers > cluster::Tuning().fan_out;
+    const double rows = is_tree ? 2 * peers / workers : peers;
     const Traffic small = measure(Workload::kSmallReduce);
-    EXPECT_EQ(small.frames, peers);
-    EXPECT_EQ(small.tensor_bytes, peers * kSmallBytes);
+    EXPECT_EQ(small.frames, rows);
+    EXPECT_LE(small.most_frames, 1 + cluster::Tuning().fan_out);
+    EXPECT_EQ(small.most_runs, is_tree ? 1 : 0);
+    EXPECT_GE(small.tensor_bytes, peers * kSmallBytes);
+    EXPECT_LE(small.tensor_bytes, (peers + (is_tree ? 2 : 0)) * kSmallBytes);
 
     // Under twice the tensor, however many workers there are.
     for (const Workload load :
          {Workload::kDirectReduce, Workload::kRingReduce}) {
       const Traffic large = measure(load);
-      EXPECT_EQ(large.frames, 3 * peers);
+      EXPECT_DOUBLE_EQ(large.frames, rows + 2 * peers);
       EXPECT_EQ(large.tensor_bytes, 2 * kLargeBytes * peers / workers);
     }
 

@@ -257,6 +257,7 @@ class ThreadedCluster final : private cluster::Resolver::Outbox {
     }
     void Log(absl::string_view /*message*/) override {}
     void ResetLinks(int /*worker*/) override { ADD_FAILURE(); }
+    void DialData(int /*worker*/) override { ADD_FAILURE(); }
     void DropWaiting(int /*worker*/, uint64_t /*job*/) override {}
     void ResetResolverLink() override { ADD_FAILURE(); }
 

@@ -1,6 +1,9 @@
 #include "tests/sim/traffic.h"
 
+#include <algorithm>
+#include <numeric>
 #include <variant>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "tests/sim/scenario.h"
@@ -31,18 +34,26 @@ Operation OperationOf(Workload workload, int workers) {
 }  // namespace
 
 absl::StatusOr<Traffic> MeasureTraffic(Workload workload, int workers) {
-  int64_t frames = 0;
+  std::vector<int64_t> frames_of(workers);
+  size_t most_runs = 0;
   int64_t bytes = 0;
   Scenario scenario;
   scenario.devices.assign(workers, 1);
   scenario.script = {.operations = {OperationOf(workload, workers)}};
-  scenario.tap.frame = [&](int /*from*/, const cluster::View* /*view*/,
+  scenario.tap.frame = [&](int from, const cluster::View* /*view*/,
                            const c::Frame& frame) {
+    int64_t& frames = frames_of[from];
     const auto* row = std::get_if<c::Row>(&frame.body);
     // The second call is the commit that ends the job.
     if (row != nullptr && row->instance.number == 1) {
       ++frames;
       if (row->inputs) bytes += row->inputs->size();
+    } else if (const auto* relay = std::get_if<c::Relay>(&frame.body)) {
+      const c::JoinedRows& rows = relay->calls.front();
+      if (rows.instance.number != 1) return true;
+      ++frames;
+      if (rows.inputs) bytes += rows.inputs->size();
+      most_runs = std::max(most_runs, rows.runs.size());
     } else if (const auto* segment = std::get_if<c::Segment>(&frame.body)) {
       ++frames;
       bytes += segment->bytes.size();
@@ -55,8 +66,10 @@ absl::StatusOr<Traffic> MeasureTraffic(Workload workload, int workers) {
   if (!findings.violation.empty()) {
     return absl::InternalError(findings.violation);
   }
-  return Traffic{static_cast<double>(frames) / workers,
-                 static_cast<double>(bytes) / workers};
+  return Traffic{
+      std::accumulate(frames_of.begin(), frames_of.end(), 0.0) / workers,
+      static_cast<double>(bytes) / workers, std::ranges::max(frames_of),
+      most_runs};
 }
 
 }  // namespace muster::sim

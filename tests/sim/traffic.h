@@ -26,6 +26,9 @@ enum class Workload : uint8_t {
 struct Traffic {
   double frames = 0;
   double tensor_bytes = 0;
+  // These two are of the worker and the relayed frame that have most.
+  int64_t most_frames = 0;
+  size_t most_runs = 0;
 };
 
 // Fails if the run breaks the contract.

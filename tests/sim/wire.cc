@@ -56,6 +56,11 @@ struct Describer {
   std::string operator()(const c::Row& row) const {
     return "row of " + c::Title(*row.descriptors.front(), row.instance);
   }
+  std::string operator()(const c::Relay& relay) const {
+    const c::JoinedRows& first = relay.calls.front();
+    return absl::StrCat("relay of ", relay.calls.size(), " from ",
+                        c::Title(*first.kinds.front(), first.instance));
+  }
   std::string operator()(const c::Segment& segment) const {
     return absl::StrCat("segment of stripe ", segment.stripe, " block ",
                         segment.block);
@@ -179,7 +184,8 @@ void Wire::Transmit(Socket& socket) {
   socket.in_transit = true;
   absl::Duration delay = timeline_.Delay();
   const auto* frame = std::get_if<c::Frame>(&socket.outgoing.front());
-  if ((frame == nullptr || frame->urgent()) && timeline_.random().OneIn(6)) {
+  if ((frame == nullptr || frame->on_control_link()) &&
+      timeline_.random().OneIn(6)) {
     delay += timeline_.random().UpTo(lag_);
   }
   timeline_.After(delay, nullptr, [this, &socket] { Arrive(socket); });
@@ -212,9 +218,9 @@ void Wire::Arrive(Socket& from) {
   on_arrival_(arrivals_);
 }
 
-void Link::Adopt(Socket& socket, uint64_t incarnation) {
+void Link::Adopt(Socket& socket, const Hello& other) {
   Open(socket);
-  GoUp(incarnation);
+  GoUp(other);
 }
 
 void Link::Redial(int peer) {
@@ -228,6 +234,7 @@ void Link::Redial(int peer) {
 void Link::Open(Socket& socket) {
   socket_ = &socket;
   socket.link = this;
+  ++self_.attempt;
   wire_.Write(socket, self_);
 }
 
@@ -235,9 +242,9 @@ void Link::Close() {
   if (socket_ != nullptr) wire_.Close(*std::exchange(socket_, nullptr));
 }
 
-void Link::GoUp(uint64_t incarnation) {
+void Link::GoUp(const Hello& other) {
   up_ = true;
-  incarnation_ = incarnation;
+  other_ = other;
   backoff_ = absl::ZeroDuration();
   for (Message& message : std::exchange(waiting_, {})) Send(std::move(message));
   station_.OnUp(*this);
@@ -265,7 +272,8 @@ void Link::Reset() {
 }
 
 void Link::Tick() {
-  if (!dials_ || up_ || wire_.timeline().now() < next_attempt_) return;
+  if (!dials_ || up_ || !is_wanted_ || wire_.timeline().now() < next_attempt_)
+    return;
   if (socket_ != nullptr) return FailDial();
   next_attempt_ = wire_.timeline().now() + kDialTimeout;
   Open(wire_.Dial(self_.from, peer_));
@@ -273,7 +281,7 @@ void Link::Tick() {
 
 void Link::Receive(Message message) {
   if (const auto* hello = std::get_if<Hello>(&message)) {
-    GoUp(hello->incarnation);
+    GoUp(*hello);
   } else if (!std::holds_alternative<Hangup>(message)) {
     station_.OnMessage(*this, std::move(message));
   } else if (up_) {

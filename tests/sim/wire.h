@@ -11,6 +11,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct Hello {
   int from = 0;  // A host.
   Channel channel = Channel::kData;
   uint64_t incarnation = 0;
+  int64_t round = 0;
+  int64_t attempt = 0;
 };
 struct Hangup {};
 using Message = std::variant<Hello, Hangup, collectives::Frame, cluster::Report,
@@ -118,35 +121,51 @@ class Link {
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
 
-  void Adopt(Socket& socket, uint64_t incarnation);
+  void Adopt(Socket& socket, const Hello& other);
   // Makes it the side that dials, and that host's.
   void Redial(int peer);
   void Send(Message message);
   void Reset();
+  void NextRound() { ++self_.round; }
   void DropWaiting(uint64_t job);
+  void SetWanted(bool is_wanted) { is_wanted_ = is_wanted; }
   void Tick();
   void Receive(Message message);
 
   int peer() const { return peer_; }
   Channel channel() const { return self_.channel; }
   bool up() const { return up_; }
-  uint64_t incarnation() const { return incarnation_; }
+  uint64_t incarnation() const { return other_.incarnation; }
+  bool Precedes(const Hello& hello) const {
+    return up_ && Age(other_) < Age(hello);
+  }
+  bool IsLaterAttempt(const Hello& hello) const {
+    return up_ && other_.incarnation == hello.incarnation &&
+           other_.attempt > hello.attempt;
+  }
+  bool Follows(const Hello& hello) const {
+    return up_ && Age(other_) > Age(hello);
+  }
 
  private:
   void Open(Socket& socket);
   void Close();
-  void GoUp(uint64_t incarnation);
+  static std::pair<uint64_t, int64_t> Age(const Hello& hello) {
+    return {hello.incarnation, hello.round};
+  }
+  void GoUp(const Hello& other);
   void FailDial();
 
   Wire& wire_;
   Station& station_;
-  const Hello self_;
+  Hello self_;
   int peer_;
   bool dials_;
 
   Socket* socket_ = nullptr;
+  bool is_wanted_ = true;
   bool up_ = false;
-  uint64_t incarnation_ = 0;
+  Hello other_;
   std::vector<Message> waiting_;
   absl::Time next_attempt_ = absl::InfinitePast();
   absl::Duration backoff_;

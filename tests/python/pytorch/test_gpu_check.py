@@ -11,7 +11,7 @@ pytest.importorskip("torch")
 
 
 def test_the_folder_runs_by_itself(tmp_path):
-    (wheel,) = (ROOT / "build/dist").glob("muster-*.whl")
+    (wheel,) = (ROOT / "build/dist").glob("muster_collectives-*.whl")
     subprocess.run([ROOT / "tests/gpu/check/assemble", tmp_path, wheel], check=True)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 47 << 20
     check = subprocess.run(
