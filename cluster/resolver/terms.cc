@@ -21,7 +21,7 @@ Conflict Explain(absl::string_view kind, absl::string_view rule,
                  absl::FunctionRef<std::string(const Candidate&)> say,
                  absl::FunctionRef<bool(const Candidate&)> is_odd) {
   constexpr size_t kMostLines = 8;
-  std::ranges::stable_partition(parties, is_odd);
+  std::stable_partition(parties.begin(), parties.end(), is_odd);
   std::vector<std::string> lines;
   std::vector<int> ranks;
   for (const Candidate& each : parties) {
@@ -105,18 +105,18 @@ Conflict CompareClaims(const Candidates& candidates, const ClusterSpec& spec) {
 }
 
 Candidates InOrderOfRank(Candidates candidates) {
-  const auto rest = std::ranges::stable_partition(
-      candidates,
+  const auto rest = std::stable_partition(
+      candidates.begin(), candidates.end(),
       [](const Candidate& each) { return each.terms.rank.has_value(); });
-  std::ranges::sort(candidates.begin(), rest.begin(), {},
+  std::ranges::sort(candidates.begin(), rest, {},
                     [](const Candidate& each) { return each.terms.rank; });
   Candidates ordered;
   auto given = candidates.begin();
-  auto other = rest.begin();
+  auto other = rest;
   while (ordered.size() < candidates.size()) {
     const bool is_due =
-        given != rest.begin() &&
-        (other == rest.end() || *given->terms.rank <= std::ssize(ordered));
+        given != rest && (other == candidates.end() ||
+                          *given->terms.rank <= std::ssize(ordered));
     ordered.push_back(is_due ? *given++ : *other++);
   }
   return ordered;

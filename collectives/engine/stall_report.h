@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -76,6 +77,8 @@ struct StallReport {
   std::vector<Replica> replicas;  // All that have not left the world.
   // None of them has made the subgroup.
   bool no_such_group = false;
+  // By the key of each group that has any: as RowExchange::relayed.
+  std::map<uint64_t, int64_t> relayed;
 };
 
 }  // namespace muster::collectives

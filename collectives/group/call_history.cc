@@ -42,7 +42,8 @@ std::vector<Column> ColumnsOf(const std::vector<RecentCalls>& ranks) {
     column->at_fault |= each.at_fault;
     column->ranks.push_back(each.rank);
   }
-  std::ranges::stable_partition(columns, &Column::at_fault);
+  std::stable_partition(columns.begin(), columns.end(),
+                        [](const Column& column) { return column.at_fault; });
   const auto other = std::ranges::find(columns, false, &Column::at_fault);
   if (other != columns.end()) std::rotate(columns.begin(), other, other + 1);
   return columns;

@@ -157,7 +157,7 @@ Waiter StallDiagnosis::WaiterOf(int rank) const {
   for (const ReportedWait* wait : waits) {
     if (waiter.state == kBlocked && wait->kind != ReportedWait::For::kAllOf)
       break;
-    for (const int other : AwaitedIn(*wait)) others.insert(other);
+    for (const int other : AwaitedIn(*wait, rank)) others.insert(other);
   }
   for (const int other : others) {
     if (other >= 0 && other < std::ssize(replicas_) && other != rank)
@@ -166,7 +166,14 @@ Waiter StallDiagnosis::WaiterOf(int rank) const {
   return waiter;
 }
 
-std::vector<int> StallDiagnosis::AwaitedIn(const ReportedWait& wait) const {
+int64_t StallDiagnosis::TablesAt(int rank, uint64_t group_key) const {
+  const auto& relayed = ReportOn(rank)->report.relayed;
+  const auto tables = relayed.find(group_key);
+  return tables == relayed.end() ? 0 : tables->second;
+}
+
+std::vector<int> StallDiagnosis::AwaitedIn(const ReportedWait& wait,
+                                           int waiter) const {
   std::vector<int> ranks;
   if (wait.kind == ReportedWait::For::kTransfer) {
     for (const Replica* other : replicas_) {
@@ -186,9 +193,11 @@ std::vector<int> StallDiagnosis::AwaitedIn(const ReportedWait& wait) const {
   for (const int rank : wait.ranks) {
     if (rank < 0 || rank >= std::ssize(replicas_)) continue;
     const Replica* other = replicas_[rank];
-    const bool has_made_it = other != nullptr &&
-                             wait.instance != StallQuery::kUnmade &&
-                             std::ranges::any_of(other->waits, is_same_call);
+    // One with more tables may be done with a call whose table a relay holds.
+    const bool has_made_it =
+        other != nullptr && wait.instance != StallQuery::kUnmade &&
+        (TablesAt(rank, wait.group_key) > TablesAt(waiter, wait.group_key) ||
+         std::ranges::any_of(other->waits, is_same_call));
     if (!has_made_it) ranks.push_back(rank);
   }
   return ranks;
@@ -255,7 +264,7 @@ std::string StallDiagnosis::DescribeActivity(const Replica& replica) const {
   if (const auto waits = DecisiveWaits(replica); !waits.empty()) {
     const ReportedWait& wait = *waits.front();
     std::string text = "it waits " + FromPeer(wait.text);
-    if (const std::vector<int> ranks = AwaitedIn(wait);
+    if (const std::vector<int> ranks = AwaitedIn(wait, ToInt(replica.rank));
         !ranks.empty() && wait.instance != StallQuery::kUnmade) {
       absl::StrAppend(&text, ", for ", NameRanks(ranks));
     }

@@ -57,7 +57,9 @@ class StallDiagnosis {
   bool IsAbsent(int rank) const;
   std::vector<int> Needed() const;
   Waiter WaiterOf(int rank) const;
-  std::vector<int> AwaitedIn(const StallReport::Wait& wait) const;
+  // Only for a rank whose worker has answered.
+  int64_t TablesAt(int rank, uint64_t group_key) const;
+  std::vector<int> AwaitedIn(const StallReport::Wait& wait, int waiter) const;
 
   std::string Describe(int rank) const;
   std::string DescribeActivity(const Replica& replica) const;

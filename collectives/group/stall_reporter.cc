@@ -43,28 +43,34 @@ std::string DescribeWait(const OpenCall& open, uint64_t asking_group) {
 }
 
 Wait WaitOf(const OpenCall& open, uint64_t asking_group, absl::Time now) {
+  const Call& call = *open.call;
+  return {.group_key = open.group->view().key,
+          .instance = InstanceInQuery(call),
+          .text = DescribeWait(open, asking_group),
+          .kind = call.missing_rows == 0 ? Wait::For::kTransfer
+                  : call.partner == kAll ? Wait::For::kAnyOf
+                                         : Wait::For::kAllOf,
+          .age = now - open.participant().arrived};
+}
+
+std::vector<int> MissingIn(const OpenCall& open) {
   const GroupView& view = open.group->view();
   const Call& call = *open.call;
-  Wait wait{.group_key = view.key,
-            .instance = InstanceInQuery(call),
-            .text = DescribeWait(open, asking_group),
-            .kind = call.missing_rows == 0 ? Wait::For::kTransfer
-                    : call.partner == kAll ? Wait::For::kAnyOf
-                                           : Wait::For::kAllOf,
-            .age = now - open.participant().arrived};
+  std::vector<int> ranks;
   for (int rank = 0; rank < view.size() && call.missing_rows > 0; ++rank) {
     if (call.table[rank] == nullptr && call.Concerns(rank) &&
         open.group->departures().Find(rank) == nullptr) {
-      wait.ranks.push_back(ToInt(view.ToWorld(rank)));
+      ranks.push_back(ToInt(view.ToWorld(rank)));
     }
   }
-  return wait;
+  return ranks;
 }
 
 // A call waits for the earlier ones of its queue, so the oldest stands for all.
 // Those that are awaited come first.
 std::vector<Wait> WaitsOf(absl::Span<const OpenCall> open,
-                          uint64_t asking_group, absl::Time now) {
+                          uint64_t asking_group, const Instance& asked_of,
+                          absl::Time now) {
   using Queue = std::tuple<const GroupState*, bool, std::optional<int64_t>,
                            std::optional<int>>;
   std::map<Queue, size_t> places;
@@ -80,12 +86,23 @@ std::vector<Wait> WaitsOf(absl::Span<const OpenCall> open,
     // Sends and Recvs of different tags do not wait for each other.
     if (!std::exchange(awaited, true) && call.partner) call_of_queue = &each;
   }
-  std::ranges::stable_partition(oldest,
-                                [](const auto& entry) { return entry.second; });
-  oldest.resize(std::min(oldest.size(), kMostWaits));
+  std::stable_partition(oldest.begin(), oldest.end(),
+                        [](const auto& entry) { return entry.second; });
   std::vector<Wait> waits;
-  for (const auto& [each, awaited] : oldest)
-    waits.emplace_back(WaitOf(*each, asking_group, now)).awaited = awaited;
+  for (const auto& [each, awaited] : oldest) {
+    const GroupView& view = each->group->view();
+    const bool is_surplus = waits.size() >= kMostWaits;
+    // With a tree, nothing else shows that the replica has made the call.
+    if (is_surplus &&
+        (each->call->partner || view.num_workers() <= view.fan_out))
+      continue;
+    Wait& wait = waits.emplace_back(WaitOf(*each, asking_group, now));
+    wait.awaited = awaited;
+    // The asker knows whom it lacks, which in a large group is nearly everyone.
+    const bool is_asked_of = view.key == asking_group && !each->call->partner &&
+                             wait.instance == asked_of;
+    if (!is_surplus && !is_asked_of) wait.ranks = MissingIn(*each);
+  }
   return waits;
 }
 
@@ -161,6 +178,10 @@ std::optional<StallReport> StallReporter::Report(const Query& query,
     return each->view().key == query.group_key;
   });
   report.no_such_group = group == groups.end();
+  for (const GroupState* each : groups) {
+    if (const int64_t tables = each->exchange().relayed(); tables > 0)
+      report.relayed[each->view().key] = tables;
+  }
   for (const auto& [replica, stack] : stacks) {
     report.replicas.push_back(Describe(replica, stack, query,
                                        report.no_such_group ? nullptr : *group,
@@ -178,15 +199,9 @@ StallReport::Replica StallReporter::Describe(
       .rank = replica,
       .absent = rank < 0 ||
                 group->exchange().IsAbsent(group->view().LocalOf(rank), query),
-      .waits = WaitsOf(open, query.group_key, now),
+      .waits = WaitsOf(open, query.group_key, query.instance, now),
       .told = last_errors_.Of(replica),
       .stopped = stack.state == Stack::State::kStopped};
-  // The asker knows whom it lacks, which in a large group is nearly everyone.
-  for (Wait& wait : entry.waits) {
-    if (wait.group_key == query.group_key && wait.instance == query.instance &&
-        wait.instance != StallQuery::kUnmade)
-      wait.ranks.clear();
-  }
   for (const OpenCall& each : open) {
     const bool is_asked_of =
         each.group == group && InstanceInQuery(*each.call) == query.instance;

@@ -59,7 +59,7 @@ std::vector<int> FindCycle(const Waiters& waiters, const std::set<int>& among) {
     });
   }
   path.erase(path.begin(), std::ranges::find(path, rank));
-  std::ranges::rotate(path, std::ranges::min_element(path));
+  std::rotate(path.begin(), std::ranges::min_element(path), path.end());
   return path;
 }
 

@@ -241,6 +241,8 @@ struct BodyEncoder {
     v1::Frame::StallReport& out = *message.mutable_stall_report();
     out.set_id(stall_report.id);
     out.set_no_such_group(stall_report.no_such_group);
+    out.mutable_relayed()->insert(stall_report.relayed.begin(),
+                                  stall_report.relayed.end());
     for (const c::StallReport::Replica& replica : stall_report.replicas)
       EncodeReplica(replica, *out.add_replicas());
   }
@@ -340,7 +342,9 @@ std::optional<c::Frame::Body> DecodeBody(const v1::Frame& message,
     case v1::Frame::kStallReport: {
       c::StallReport stall_report{
           .id = message.stall_report().id(),
-          .no_such_group = message.stall_report().no_such_group()};
+          .no_such_group = message.stall_report().no_such_group(),
+          .relayed = {message.stall_report().relayed().begin(),
+                      message.stall_report().relayed().end()}};
       for (const auto& replica : message.stall_report().replicas())
         stall_report.replicas.push_back(DecodeReplica(replica));
       return stall_report;

@@ -87,9 +87,9 @@ Link::Link(EventLoop& loop, const cluster::ClusterSpec& spec, Hello hello,
 void Link::Dial(Dialer::Target target,
                 const cluster::Credentials& credentials) {
   if (dialer_) return dialer_->SetCandidates(std::move(target.candidates));
-  // The log needs no word of a worker's second link.
   const bool is_second = hello_.to != kResolverIndex && !hello_.control;
-  target.name = is_second ? "" : NameOf(spec_, hello_.to);
+  // The log needs no word of one that is dialled together with the first.
+  target.name = is_second && is_wanted_ ? "" : NameOf(spec_, hello_.to);
   target.carries_tensors = is_second;
   dialer_.emplace(loop_, credentials, std::move(target));
   Tick();

@@ -89,6 +89,18 @@ def test_sendrecv_goes_round_a_ring(trio):
         assert not np.shares_memory(own, x)
 
 
+def test_sendrecv_checks_its_peers_first_and_may_overwrite_its_input(trio):
+    @trio.each
+    def _(group):
+        after, before = (group.rank + 1) % 3, (group.rank - 1) % 3
+        for to, source in ("gone", before), (after, "gone"), (3, before):
+            with pytest.raises(muster.Mismatch, match=r"gone|no rank 3"):
+                group.sendrecv(1, to, source)
+        own = np.full(3, group.rank)
+        group.sendrecv([own[:]], after, before, out=[own[:]])
+        assert own.tolist() == [before] * 3
+
+
 def test_a_gather_stacks_along_a_new_axis(trio):
     inputs = np.arange(3 * 200 * 500.0).reshape(3, 200, 500)
 

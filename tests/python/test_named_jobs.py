@@ -308,3 +308,20 @@ def test_the_example_pushes_weights_to_servers_that_come_and_go(job, tmp_path):
     for server in (steady, slow):
         served = server.said("serves")
         assert set(served) <= set(made) and served == sorted(set(served))
+
+
+def test_a_member_of_an_ended_run_has_no_say_in_the_next(monkeypatch, job):
+    with standing(monkeypatch, 3) as (address,):
+
+        def join(name, **terms):
+            return muster.connect(address, job=job, name=name, **terms)
+
+        first, old = together(*(lambda x=x: join(x, size=2) for x in "ab"))
+        together(first.reform, old.reform)
+        first.reform(1, exclude="b")
+        first.close()
+        with old, join("c", size=2, min_size=1) as new:
+            assert all(new.commit() for _ in range(5))
+            with contextlib.suppress(muster.PeerLost):  # It hears of its eviction.
+                old.reform(2, timeout=2)
+            assert together(lambda: old.reform(2), lambda: new.reform(2)) == [5, 5]

@@ -87,14 +87,15 @@ void Audit::OnGrant(const std::shared_ptr<const cluster::View>& view) {
 // Without etcd, a resolver that restarts may repeat an epoch that cannot run.
 void Audit::OnHeard(const cluster::View& view, const Process& daemon) {
   epochs_.at(view.group_key).hearers.push_back(&daemon);
-  for (const auto& [key, other] : epochs_) {
+  for (const auto& entry : epochs_) {
+    const GroupState& other = entry.second;
     const auto is_members = [&](const Process* hearer) {
       return std::ranges::any_of(
           other.view->members, [&](const cluster::Member& member) {
             return hearer->alive && replicas_[member.pid].daemon == hearer;
           });
     };
-    if (scenario_.etcd && key != view.group_key &&
+    if (scenario_.etcd && entry.first != view.group_key &&
         other.view->run == view.run && other.view->epoch == view.epoch &&
         std::ranges::any_of(other.hearers, is_members))
       Violate(absl::StrCat("Granted twice: epoch ", view.epoch));

@@ -30,8 +30,8 @@ void Etcd::OnRestart() {
 
 cluster::StoreReply Etcd::Serve(int worker, uint64_t incarnation,
                                 const cluster::StoreRequest& request) {
-  using Kind = cluster::StoreRequest::Kind;
-  if (request.kind == Kind::kRevoke) leases_.erase(request.lease);
+  using Asked = cluster::StoreRequest::Kind;
+  if (request.kind == Asked::kRevoke) leases_.erase(request.lease);
   std::erase_if(leases_, [this](const auto& entry) {
     return entry.second <= wire_.timeline().now();
   });
@@ -39,11 +39,11 @@ cluster::StoreReply Etcd::Serve(int worker, uint64_t incarnation,
 
   cluster::StoreReply reply;
   const bool has_lease = leases_.contains(request.lease);
-  if (request.kind == Kind::kGrant) reply.lease = ++revision_;
-  if (request.kind == Kind::kRenew && has_lease) reply.lease = request.lease;
+  if (request.kind == Asked::kGrant) reply.lease = ++revision_;
+  if (request.kind == Asked::kRenew && has_lease) reply.lease = request.lease;
   if (reply.lease != 0) leases_[reply.lease] = Expiry();
 
-  reply.is_written = request.kind == Kind::kWrite && has_lease &&
+  reply.is_written = request.kind == Asked::kWrite && has_lease &&
                      request.revision == (office_ ? office_->revision : 0);
   if (reply.is_written) {
     wire_.timeline().Trace("etcd takes a write of h", worker);

@@ -569,7 +569,8 @@ TEST(Sim, CatchesPlantedBugs) {
               c::Bytes& inputs = *relay->calls[0].inputs;
               std::string text(inputs.size(), 0);
               inputs.CopyTo(reinterpret_cast<std::byte*>(text.data()));
-              std::ranges::rotate(text, text.begin() + inputs.size() / 8 * 4);
+              std::rotate(text.begin(), text.begin() + inputs.size() / 8 * 4,
+                          text.end());
               inputs = c::Bytes::Adopt(std::move(text));
               return true;
             }},

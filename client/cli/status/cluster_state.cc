@@ -29,6 +29,19 @@ std::optional<v1::RecentCall> LastCall(const Account& account, int rank) {
   return *last;
 }
 
+// Its worker no longer lists such a call, and where rows go through a tree, no
+// other knows of it. Only a call without a key or a partner has its own number.
+bool HasFinished(const Account& account, int rank,
+                 const v1::PendingCall& pending) {
+  if (pending.has_key() || !pending.concerns().empty()) return false;
+  return std::ranges::any_of(
+      account.worker->recent_calls(), [&](const v1::RecentCall& call) {
+        return call.rank() == rank && call.epoch() == account.group->epoch() &&
+               call.group_key() == account.group->key() && call.code() == 0 &&
+               call.title() == pending.title();
+      });
+}
+
 std::optional<v1::MemberCall> CurrentCall(const v1::WorkerStatus& worker,
                                           const v1::GroupStatus& group,
                                           int rank) {
@@ -67,7 +80,9 @@ CallState MergeCall(const std::vector<const v1::PendingCall*>& reports,
       continue;
     const auto account = account_of_rank.find(rank);
     const size_t worker = group.member_workers(rank);
-    if (call.moving || arrived.contains(rank)) {
+    if (call.moving || arrived.contains(rank) ||
+        (account != account_of_rank.end() &&
+         HasFinished(account->second, rank, *reports.front()))) {
       call.arrived.push_back(rank);
     } else if (account != account_of_rank.end()) {
       call.missing.push_back(

@@ -23,8 +23,8 @@ class CallSite {
   // Of a std::source_location.
   template <typename Location>
   requires requires(Location location) { location.file_name(); }
-  constexpr CallSite(
-      const Location& location)  // NOLINT(*-explicit-constructor)
+  // NOLINTNEXTLINE(*-explicit-constructor)
+  constexpr CallSite(const Location& location)
       : CallSite(location.file_name(), static_cast<int>(location.line())) {}
 
   // As std::source_location::current, which Clang lacks before release 15.

@@ -130,7 +130,7 @@ TEST(Spec, FindsItself) {
 TEST(Spec, FingerprintCoversWhatDaemonsShare) {
   // Daemons of different releases compare this value.
   EXPECT_EQ(Vision().Fingerprint(), 0x85403b92458afb15U);
-  std::vector<ClusterSpec> specs(5, Vision());
+  std::vector<ClusterSpec> specs(6, Vision());
   specs[0].devices = 3;
   specs[0].task = Task{"worker", 1};
   specs[0].tuning.inline_bytes = 0;
@@ -139,6 +139,7 @@ TEST(Spec, FingerprintCoversWhatDaemonsShare) {
   std::swap(specs[2].workers[0].address, specs[2].workers[1].address);
   specs[3].resolver = Address{"r", 3};
   specs[4].heartbeat_timeout = absl::Seconds(6);
+  specs[5].etcd = {{{"e", 2379}}};
   std::set<uint64_t> distinct;
   for (const ClusterSpec& spec : specs) distinct.insert(spec.Fingerprint());
   EXPECT_EQ(distinct.size(), specs.size());
@@ -198,7 +199,7 @@ TEST(ClusterFile, ReadsEveryKeyAndWritesItBack) {
       .devices = {2, {1}},
       .heartbeat_timeout = absl::Milliseconds(90500),
       .tuning = {.segment_bytes = 65536, .inline_bytes = 0},
-      .security = {"my certs", "/t", true, {"1000", "@staff"}}};
+      .security = {"my certs", "/t", "/e", true, {"1000", "@staff"}}};
   const auto spec = ParseClusterFile(R"(
 name: café "#1" \
 cluster:
@@ -213,6 +214,7 @@ tuning: {segment_bytes: 64 KiB, inline_bytes: 0}
 security:
   tls_dir: my certs
   token_file: /t
+  etcd_tls_dir: /e
   insecure: yes
   socket_users: [1000, "@staff"]
 )",
@@ -394,6 +396,10 @@ TEST(ClusterFile, ExplainsBadClusters) {
       {yaml + "tuning: {segment_bytes: 15}", "from 16 to 1MiB"},
       {yaml + "tuning: {inline_bytes: 1025KiB}", "from 0 to 1MiB"},
       {yaml + "tuning: {inline_bytes: 64KB}", "KiB or MiB"},
+      {yaml + "tuning: {fan_out: 1}", "from 2 to 1024"},
+      {yaml + "etcd: [e: 2379]", "no space after the colon"},
+      {yaml + "etcd: 0.0.0.0:2379", "name etcd's host"},
+      {yaml + "etcd: e:2379\nresolver: r:1", "remove \"resolver\""},
       {yaml + "security: {token: hush}", "did you mean \"token_file\"?"},
       {yaml + "security: {insecure: maybe}", "true or false"},
       {yaml + "security:\n  tls_dir: ''", "f:7: tls_dir must be one line"},

@@ -273,6 +273,35 @@ TEST_F(ResolverTest, AfterARestartAnOldViewGivesWayToANewerOne) {
   EXPECT_EQ(ViewAt(2), "2: 0 1");
 }
 
+TEST(ResolverOfJobs, AJobPastTheLimitIsRefused) {
+  struct Refusals : Resolver::Outbox {
+    void Announce(int /*worker*/, Announcement news) override {
+      if (const auto* rejection = std::get_if<Rejection>(&news))
+        errors.push_back(rejection->error);
+    }
+    void Disconnect(int /*worker*/) override {}
+
+    std::vector<absl::Status> errors;
+  } refusals;
+  constexpr int kWorkers = kMaxJobs / kMaxDevicesPerWorker + 1;
+  ClusterSpec spec;
+  spec.workers.resize(kWorkers);
+  Resolver resolver(spec, 1, refusals);
+  for (int worker = 0; worker < kWorkers; ++worker) {
+    Report report{.devices = worker + 1 < kWorkers ? kMaxDevicesPerWorker : 1};
+    for (int device = 0; device < report.devices.size(); ++device) {
+      report.replicas.push_back({.member = {.worker = worker, .device = device},
+                                 .waiting = true,
+                                 .job = absl::StrCat(worker, " ", device),
+                                 .terms = {.size = 1}});
+    }
+    resolver.OnReport(worker, std::move(report), absl::UnixEpoch());
+  }
+  EXPECT_EQ(resolver.jobs(), kMaxJobs);
+  ASSERT_EQ(refusals.errors.size(), 1);
+  EXPECT_TRUE(absl::IsResourceExhausted(refusals.errors[0]));
+}
+
 TEST_F(ResolverTest, AfterARestartItNeedsNoWorkerOutsideTheNewestView) {
   Begin();
   CutOff(2);

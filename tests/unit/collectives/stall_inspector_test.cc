@@ -218,10 +218,14 @@ TEST_F(StallInspectorTest, ItAnswersWithWhatEachOfItsReplicasDoes) {
   const Replica& caller = report.replicas[0];
   EXPECT_EQ(caller.call, "barrier #1 at a.py:3");
   ASSERT_EQ(caller.waits.size(), 1);
-  EXPECT_THAT(caller.waits[0].ranks, ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(caller.waits[0].ranks, ElementsAre());  // The asker knows.
   EXPECT_EQ(caller.waits[0].age, absl::Seconds(3));
   EXPECT_TRUE(!caller.absent && report.replicas[1].absent);
   EXPECT_THAT(report.replicas[1].place, ElementsAre("is stopped or frozen"));
+
+  groups_.Receive(WorkerId{2}, 0, StallQuery{8, {.number = 2}}, At(3));
+  const auto& other = std::get<StallReport>(outbox_.sent.back().second);
+  EXPECT_THAT(other.replicas.at(0).waits.at(0).ranks, ElementsAre(1, 2, 3, 4));
 }
 
 }  // namespace

@@ -175,10 +175,10 @@ class Averager:
 
     def _values_in(self, table: list[list[float]]) -> list[float]:
         if others := [rank for rank, row in enumerate(table) if row[0] != table[0][0]]:
+            point = Point(int(table[0][0])).name.lower()
             raise Mismatch(
-                f"In {self._name}, rank 0 has come to {Point(table[0][0]).name.lower()}"
-                f"(), and ranks {others} have not. A share with a weight of its own "
-                "must be taken by all.",
+                f"In {self._name}, rank 0 has come to {point}(), and ranks {others} "
+                "have not. A share with a weight of its own must be taken by all.",
                 "INVALID_ARGUMENT",
                 others,
             )

@@ -116,14 +116,12 @@ class Buffers:
         self._slots = self._find()
         self._saved = _flattened(self._slots)
 
-    @torch.no_grad()
     def restore(self) -> None:
         for module, name, tensor in self._slots:
             module._buffers[name] = tensor  # It may have been replaced.
         for tensors, flat in self._saved:
             _fill(tensors, flat)
 
-    @torch.no_grad()
     def broadcast(self, group: Group) -> None:
         """Rank 0's, whose share is empty only if all are."""
         if not (kinds := _flattened(self._find()) if group.size > 1 else []):
@@ -153,4 +151,5 @@ def _flattened(slots: list[tuple[Any, str, Any]]) -> list[tuple[list[Any], Any]]
 
 
 def _fill(tensors: list[Any], flat: Any) -> None:
-    torch._foreach_copy_(tensors, _unflatten_dense_tensors(flat, tensors))
+    with torch.no_grad():
+        torch._foreach_copy_(tensors, _unflatten_dense_tensors(flat, tensors))
