@@ -1,5 +1,6 @@
 #include "muster/tensor.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -152,6 +153,7 @@ TEST(TensorTest, ALargeBlockIsUsedAgainOnlyOnceItIsDroppedAndIfItFits) {
   constexpr int64_t kLarge = 40 << 20;
   // A fresh block has zeros, or whatever a sanitizer fills it with.
   const auto marked = [](int64_t size) {
+    malloc_trim(0);  // Or malloc itself might hand back what was written.
     const Tensor tensor = Tensor::Empty({size}, DType::kUInt8).value();
     const absl::Span<uint8_t> bytes = tensor.mutable_values<uint8_t>();
     bytes.back() = 1;
