@@ -1,7 +1,7 @@
 #include "muster/tensor.h"
 
-#include <malloc.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -149,11 +149,10 @@ TEST(TensorTest, EmptyIsAlignedAndWritable) {
       absl::IsInvalidArgument(Tensor::Empty({-1}, DType::kInt8).status()));
 }
 
-TEST(TensorTest, ALargeBlockIsUsedAgainOnlyOnceItIsDroppedAndIfItFits) {
+void ExpectReuseOfLargeBlocks() {
   constexpr int64_t kLarge = 40 << 20;
   // A fresh block has zeros, or whatever a sanitizer fills it with.
   const auto marked = [](int64_t size) {
-    malloc_trim(0);  // Or malloc itself might hand back what was written.
     const Tensor tensor = Tensor::Empty({size}, DType::kUInt8).value();
     const absl::Span<uint8_t> bytes = tensor.mutable_values<uint8_t>();
     bytes.back() = 1;
@@ -167,6 +166,13 @@ TEST(TensorTest, ALargeBlockIsUsedAgainOnlyOnceItIsDroppedAndIfItFits) {
   }
   EXPECT_FALSE(marked(2 * kLarge).second);
   EXPECT_FALSE(marked(kLarge).second);
+}
+
+// In a new process, as malloc itself reuses a heap that other tests have grown.
+TEST(TensorTest, ALargeBlockIsUsedAgainOnlyOnceItIsDroppedAndIfItFits) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT((ExpectReuseOfLargeBlocks(), _exit(HasFailure() ? 1 : 0)),
+              testing::ExitedWithCode(0), "");
 }
 
 TEST(TensorTest, EmptyReportsRefusedMemory) {
