@@ -1,6 +1,7 @@
 """Calls that are under way, and the threads that run their callbacks."""
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -123,7 +124,7 @@ class Handle(Generic[T]):
 
     def add_done_callback(self, callback: Callable[["Handle[T]"], object]) -> None:
         """Calls callback(handle) on a thread of muster's once the call has ended."""
-        call_when_done(self._call, lambda: callback(self))
+        call_when_done(self._call, functools.partial(callback, self))
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio

@@ -1,6 +1,7 @@
 """Calls as torch.distributed waits for them."""
 
 import concurrent.futures
+import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -195,7 +196,7 @@ class Work(dist.Work):
                 else:
                     event = self._future_has_ended = threading.Event()
                     self._future.add_done_callback(lambda _: event.set())
-                    self.after_end(lambda: ended.set_result(None))
+                    self.after_end(functools.partial(ended.set_result, None))
                     if isinstance(self._pending, Handle):
                         cancel = self._pending.cancel
                         _backward.await_before_ddp(self._wait_for_ddp, cancel)
