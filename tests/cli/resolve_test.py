@@ -43,6 +43,7 @@ class ResolveTest(CommandTest):
                 "complete": True,
                 "name": "default",
                 "resolver": "a:7070",
+                "etcd": [],
                 "devices": ["cpu:0"],
                 "launch": None,
                 "overruled": ["Slurm"],
