@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -19,17 +20,42 @@
 namespace muster::doubles {
 namespace {
 
-constexpr size_t kHeaderBytes = 4096;
 constexpr size_t kLargestAllocation = size_t{1} << 30;
 
 // At the start of an allocation's file.
 struct Header {
-  // The writes that one process has on its streams, and the range they span.
+  // The writes that one process has on its streams.
   struct Writes {
-    std::atomic<int> count;
+    struct Range {
+      std::atomic<bool> is_taken;
+      // The beginning in the upper half, so that a reader gets both ends at
+      // once.
+      std::atomic<uint64_t> ends;
+    };
+
+    bool Touch(size_t begin, size_t end) const {
+      return std::any_of(
+          ranges.begin(), ranges.begin() + used, [&](auto& range) {
+            const uint64_t ends = range.ends;
+            return begin < (ends & 0xffffffff) && (ends >> 32) < end;
+          });
+    }
+
+    Range& Add(size_t begin, size_t end) {
+      for (int place = 0; place < std::ssize(ranges); ++place) {
+        if (ranges[place].is_taken.exchange(true)) continue;
+        int seen = used;
+        while (seen <= place && !used.compare_exchange_weak(seen, place + 1)) {
+        }
+        ranges[place].ends = begin << 32 | end;
+        return ranges[place];
+      }
+      Violation("more writes are pending than the doubles can follow");
+    }
+
     std::atomic<int> pid;
-    std::atomic<size_t> begin;
-    std::atomic<size_t> end;
+    std::atomic<int> used;
+    std::array<Range, 16384> ranges;
   };
 
   int gpu;
@@ -39,6 +65,8 @@ struct Header {
   Writes of_owner;
   Writes of_guest;
 };
+
+constexpr size_t kHeaderBytes = (sizeof(Header) / 4096 + 1) * 4096;
 
 struct Allocation {
   enum class Kind : uint8_t { kOwn, kPooled, kOpened };
@@ -131,8 +159,7 @@ char* Access(const void* address, size_t size, bool on_gpu) {
   const Header::Writes& theirs = allocation->kind == Allocation::Kind::kOpened
                                      ? header.of_owner
                                      : header.of_guest;
-  if (theirs.count > 0 && offset < theirs.end && theirs.begin < offset + size &&
-      IsRunning(theirs.pid)) {
+  if (theirs.Touch(offset, offset + size) && IsRunning(theirs.pid)) {
     Violation("memory was used before another process's stream had written it");
   }
   return allocation->file->data() + kHeaderBytes + offset;
@@ -152,15 +179,13 @@ std::shared_ptr<void> PendWrite(const void* address, size_t size) {
                                ? header.of_guest
                                : header.of_owner;
   const size_t begin = allocation->OffsetOf(address);
-  const bool first = writes.count == 0;
   writes.pid = getpid();
-  writes.begin = first ? begin : std::min<size_t>(writes.begin, begin);
-  writes.end =
-      first ? begin + size : std::max<size_t>(writes.end, begin + size);
-  ++writes.count;
-  return std::shared_ptr<Header::Writes>(
-      &writes,
-      [file = allocation->file](Header::Writes* pending) { --pending->count; });
+  return std::shared_ptr<Header::Writes::Range>(
+      &writes.Add(begin, begin + size),
+      [file = allocation->file](Header::Writes::Range* range) {
+        range->ends = 0;
+        range->is_taken = false;
+      });
 }
 
 // NOLINTBEGIN(readability-i*): the names are CUDA's.
