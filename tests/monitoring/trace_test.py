@@ -60,6 +60,7 @@ class TraceTest(WatchedTest):
                 [f'all_reduce #{step + 1} "step {step}"' for step in range(300)],
             )
             facts = {"group": "world", "epoch": 1, "rank": rank, "status": "OK"}
+            facts |= {"tensors": 1, "dtypes": ["float32"], "shapes": [[4]]}
             self.assertEqual(good[0].args, facts | {"engine": "cpu", "input_bytes": 16})
 
     def test_a_straggler_is_named_while_it_is_awaited_and_after(self):

@@ -98,7 +98,7 @@ class Collectives:
         """A send has no roll call, so nobody else need hear of a name that has gone."""
         if isinstance(rank := self._rank_of(member), str):
             raise Mismatch(
-                f'There is no member "{text_of(rank)}" in the group.',
+                f'The group has no member named "{text_of(rank)}".',
                 "INVALID_ARGUMENT",
             )
         return rank
