@@ -7,9 +7,11 @@ muster_layer(ops PUBLIC memory collectives/kernels muster_client_messages)
 # Its header is all that is used.
 find_path(MUSTER_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 target_include_directories(muster_client_ops SYSTEM PRIVATE ${MUSTER_XXHASH_INCLUDE_DIR})
+# GCC refuses that header's inlining at -Og.
+set_source_files_properties(ops/contents.cc ops/xxh3_avx2.cc PROPERTIES
+  COMPILE_OPTIONS -O2 SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  set_source_files_properties(ops/xxh3_avx2.cc PROPERTIES
-    COMPILE_OPTIONS -mavx2 SKIP_UNITY_BUILD_INCLUSION ON)
+  set_property(SOURCE ops/xxh3_avx2.cc APPEND PROPERTY COMPILE_OPTIONS -mavx2)
 endif()
 muster_layer(session PUBLIC channel ops collectives/agreement collectives/cuda)
 muster_layer(api PUBLIC launch session)

@@ -32,7 +32,8 @@ endfunction()
 
 # Of server/codec and its messages, only what frames need: the rest would more
 # than double the time that it takes to compile.
-set(frame_messages ${generated}/muster/v1/call.pb.cc ${generated}/muster/v1/peer.pb.cc)
+set(frame_messages call peer status)
+list(TRANSFORM frame_messages REPLACE .+ ${generated}/muster/v1/\\0.pb.cc)
 set_source_files_properties(${frame_messages} PROPERTIES GENERATED ON COMPILE_OPTIONS -w)
 muster_library(frame_codec ${frame_messages}
   ${PROJECT_SOURCE_DIR}/server/codec/call_codec.cc
