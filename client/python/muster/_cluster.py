@@ -13,9 +13,18 @@ T = TypeVar("T")
 
 
 class LocalCluster:
-    """A worker for each item of `devices`: a count, or names as in "gpu:0,gpu:1".
+    """Starts daemons on this host, as for a test.
 
+    Each item of `devices` makes a worker, and is a count or names as in "gpu:0,gpu:1".
     The daemons end when it closes, or when this process ends, however that is.
+
+    ```python
+    with muster.LocalCluster([2, 2]) as cluster:
+        cluster.run(lambda group: group.all_reduce(1))  # [4, 4, 4, 4]
+    ```
+
+    Attributes:
+        size (int): The number of devices on all workers.
     """
 
     def __init__(self, devices: Iterable[int | str] = (1,)) -> None:
@@ -25,7 +34,7 @@ class LocalCluster:
         self.size = self._cluster.size
 
     def options_for(self, rank: int) -> dict[str, str]:
-        """The arguments with which a rank connects, from this process or another."""
+        """Returns the arguments with which a rank connects, from any process."""
         if self._cluster is None:
             raise Error("The cluster has been closed.", "FAILED_PRECONDITION")
         if not 0 <= rank < self.size:
@@ -78,6 +87,7 @@ class LocalCluster:
         return [results[rank] for rank in range(self.size)]
 
     def close(self) -> None:
+        """Stops the daemons."""
         self._cluster = None
 
     def __enter__(self) -> Self:

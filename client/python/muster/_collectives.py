@@ -44,12 +44,7 @@ def call_options(
 
 
 class Collectives:
-    """Each takes a tensor or a nest of them, and returns the same kind.
-
-    `out` takes the results instead, and may be the input. `name` must be the same
-    on every replica. Calls with a `key` match by it, in any order. With
-    `async_op`, a call returns a Handle at once.
-    """
+    """The calls on tensors. Group's docstring has the arguments that they share."""
 
     def __init__(self, group: _native.Group, *, tells_autograd: bool = True) -> None:
         self._group = group
@@ -124,10 +119,10 @@ class Collectives:
         compression: str | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Combines the replicas' tensors by sum, mean, prod, min, max, and, or or xor.
+        """Combines the replicas' tensors element by element.
 
-        With `axis`, a sum or a mean runs along that too. `compression` is
-        "float16" or "bfloat16".
+        `op` is "sum", "mean", "prod", "min", "max", "and", "or" or "xor". With `axis`,
+        a sum or a mean runs along that too. `compression` is "float16" or "bfloat16".
         """
         options = call_options(
             name, key, timeout, hint, op=op, axis=axis, compression=compression
@@ -151,7 +146,7 @@ class Collectives:
         compression: str | None = None,
         async_op: bool = False,
     ) -> Any:
-        """As all_reduce, for `root` alone. The others get None."""
+        """Does `all_reduce` for `root` alone. The others get None."""
         options = call_options(
             name,
             key,
@@ -210,9 +205,10 @@ class Collectives:
     ) -> Any:
         """Joins the replicas' tensors along `axis`, on which their lengths may differ.
 
-        `return_sizes` adds each rank's length, for one tensor after another.
-        `strict` insists on equal shapes. With `stack`, tensors of one shape, or
-        scalars, are joined along a new axis.
+        With `return_sizes`, it returns a pair of the result and each rank's length,
+        for one tensor after another. `strict` insists on equal shapes, and `padded`
+        pads the parts on the wire. With `stack`, tensors of one shape, or scalars, are
+        joined along a new axis.
         """
         options = call_options(
             name,
@@ -251,7 +247,7 @@ class Collectives:
         return_sizes: bool = False,
         async_op: bool = False,
     ) -> Any:
-        """As all_gather, for `root` alone. The others get None."""
+        """Does `all_gather` for `root` alone. The others get None."""
         options = call_options(
             name,
             key,
@@ -286,9 +282,19 @@ class Collectives:
         hint: str = "auto",
         async_op: bool = False,
     ) -> Any:
-        """Gives all the root's nest. The others' say only what they expect.
+        """Gives every replica the root's nest.
 
-        Where they have None or other Python values, they take what the root has.
+        The others' `x` says only what they expect. Wherever it has None, a string,
+        numbers or an empty container, they take whatever the root has there. The same
+        holds for `scatter`, and for the `like` of `recv`.
+
+        Tensors that are taken this way are on the host. They are PyTorch's if the
+        root's were and this process has imported PyTorch, and otherwise NumPy's. A
+        named tuple, dataclass or dict subclass has the root's class if this process
+        has defined it, and otherwise a stand-in with the same fields. Nothing is
+        imported or unpickled.
+
+        With `out`, nothing is left open, so its strings and None must be the root's.
         """
         options = call_options(name, key, timeout, hint, root=self._rank_of(root))
         if self._is_rank(root):
@@ -340,7 +346,7 @@ class Collectives:
         compression: str | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Reduces, and gives each rank its part of the result."""
+        """Reduces, and gives each rank its part of the result, as `scatter` cuts it."""
         options = call_options(
             name,
             key,
@@ -371,7 +377,8 @@ class Collectives:
         """Sends each rank its part of `x`, and joins the parts that they send.
 
         Each replica has `splits` of its own, and needs to know no other's. If it does,
-        the roll call compares them with its `receive_splits`.
+        the roll call compares them with its `receive_splits`. With `return_sizes`, it
+        returns a pair of the result and the length that each rank sent.
         """
         options = call_options(
             name,
@@ -402,7 +409,10 @@ class Collectives:
         *,
         async_op: bool = False,
     ) -> Any:
-        """Ends when the recv has taken it. Sends match in order for each tag."""
+        """Sends a tensor or a nest to one rank, and ends when its `recv` has taken it.
+
+        Sends and receives match in order for each `tag`.
+        """
         options: Options = {
             "to": self._peer_of(to),
             "tag": tag,
@@ -428,7 +438,8 @@ class Collectives:
         """Takes a tensor or a nest from a rank, or with None, from any.
 
         A tensor that was sent alone comes as a NumPy array, unless `like` or `out`
-        is another kind.
+        is another kind. With `return_source`, it returns a pair of the result and the
+        sender's rank.
         """
         options: Options = {
             "source": _ANY_RANK if source is None else self._peer_of(source),
@@ -514,10 +525,10 @@ class Collectives:
         key: int | None = None,
         timeout: Seconds = None,
     ) -> None:
-        """Raises Mismatch unless all replicas' nests have the same bits.
+        """Raises `Mismatch` unless all replicas' nests have the same bits.
 
-        That names the ranks that differ, and the first leaf that does. Only digests
-        travel.
+        The error names the ranks that differ, and the first tensor that does. Only
+        digests travel.
         """
         options: Options = {"name": name, "key": key, "timeout": timeout}
         self._call(

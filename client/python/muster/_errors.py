@@ -16,7 +16,13 @@ class _Base(RuntimeError):  # noqa: N818
 
 
 class Error(_Base):
-    """`code` is the status code's name, and `ranks` lists those at fault."""
+    """The base of muster's exceptions.
+
+    Attributes:
+        code (str): The name of the status code, such as "UNAVAILABLE".
+        ranks (list[int]): The ranks at fault. It is empty if none of them is in the
+            group.
+    """
 
     __module__ = "muster"
 

@@ -40,26 +40,44 @@ def _count(name: str, value: Any) -> int | None:
 
 
 class Group(ObjectCollectives):
-    """What `connect` returns. It is thread-safe, and closes as a context manager."""
+    """A replica's place in a group, as `connect` returns it.
+
+    It is thread-safe, and closes as a context manager. Each collective takes a tensor
+    or a nest of them, and returns the same kind. They share these arguments:
+
+    - `out` takes the results, and may be the input.
+    - `name` appears in errors, and must be the same on every replica.
+    - `key` makes calls match by it, in any order.
+    - `timeout` is for the whole call, in seconds or as a `timedelta`.
+    - `hint` is "auto", "ring" or "nccl". Such words may be in either case.
+    - `async_op` makes the call return a `Handle` at once.
+    - `root`, `to` and `source` are ranks, or members' names.
+
+    A bad value raises `Mismatch` on every replica. A misspelt keyword is Python's own
+    `TypeError`, which the other replicas do not hear of.
+    """
 
     _parent: "Group | None" = None
     _before_reform: "Callable[[Group], None] | None" = None
 
     @property
     def rank(self) -> int:
+        """This replica's number in the group, from 0. A reform may change it."""
         return self._group.rank
 
     @property
     def size(self) -> int:
+        """The number of replicas in the group."""
         return self._group.size
 
     @property
     def epoch(self) -> int:
+        """A number that rises with each reform."""
         return self._group.epoch
 
     @property
     def members(self) -> list[str]:
-        """Their names, by rank. A call takes one wherever it takes a rank."""
+        """The members' names, by rank. A call takes one wherever it takes a rank."""
         return self._group.members
 
     @property
@@ -74,7 +92,7 @@ class Group(ObjectCollectives):
 
     @property
     def device(self) -> str:
-        """Its full name, as in "/job:worker/replica:0/task:1/device:CPU:0"."""
+        """The full name, such as "/job:worker/replica:0/task:1/device:CPU:0"."""
         return self._group.device
 
     @property
@@ -85,7 +103,7 @@ class Group(ObjectCollectives):
     def empty(
         self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = "float32"
     ) -> Any:
-        """Zeros in memory that the daemon works on in place.
+        """Returns zeros in memory that the daemon works on in place, which is fastest.
 
         It is a torch tensor for a torch dtype. Otherwise it is a NumPy array, or
         on a GPU, a DLPack producer. It stays valid after the group closes.
@@ -107,7 +125,7 @@ class Group(ObjectCollectives):
         label: str = "",
         keep_order: bool = False,
     ) -> "Group":
-        """A group of these ranks. They call this, and no other.
+        """Returns a group of these ranks. Only they call this.
 
         They are numbered in rising order, or with `keep_order`, as they are given.
         They must agree on its `name`. Errors show that, or else a `label`, on which
@@ -128,7 +146,7 @@ class Group(ObjectCollectives):
         *,
         label: str = "",
     ) -> "Group | None":
-        """All call it, and each gets the subgroup of those with its `color`.
+        """Returns the subgroup of the replicas with this `color`. All must call it.
 
         Their ranks go by `key`, and then by their ranks here. One whose color is None
         gets None.
@@ -147,7 +165,7 @@ class Group(ObjectCollectives):
     def assemble(
         self, group_key: int, group_size: int, timeout: Seconds = None
     ) -> "Group":
-        """A subgroup of whichever `group_size` replicas call this with the key."""
+        """Returns a subgroup of the first `group_size` replicas to give this key."""
         return self._adopt(self._group.assemble(group_key, group_size, timeout))
 
     def _adopt(self, native: _native.Group) -> "Group":
@@ -188,7 +206,7 @@ class Group(ObjectCollectives):
         return self._group.reform(min_size, timeout, evicted)
 
     def count_joiners(self) -> int:
-        """How many replicas wait to join at the next `reform`."""
+        """Returns how many replicas wait to join at the next `reform`."""
         return self._group.count_joiners()
 
     def abort(self, reason: str = "no reason given") -> None:
@@ -237,13 +255,28 @@ def connect(
 ) -> Group:
     """Takes a device, and waits until all of the job's replicas have.
 
-    Those that give one `job` make a group of `size`, or start with `min_size` and let
-    more in at `reform`. Each may ask for a `rank`, and have a `name`. Without an
-    `address` they meet on this host.
+    With no job and no cluster in the environment, it starts a daemon of its own, for a
+    group of one.
 
-    The defaults come from the environment. With nothing there and no job, it starts a
-    daemon of its own, for a group of one. `timeout` is also every call's default.
-    `label` is what errors call the group, in place of "world".
+    Args:
+        address: The daemon, as "HOST:PORT" or "unix:PATH". The default is
+            `MUSTER_ADDRESS`, or else a daemon that it starts on this host.
+        device: "cpu:1", "gpu:0", a full name or an index. The default is
+            `MUSTER_DEVICE`, or else the local rank's device or the first free one.
+        timeout: For connecting, and the default for every call. The default is
+            `MUSTER_TIMEOUT`, or else 10 minutes.
+        job: The job's name. The default is `MUSTER_JOB`, or else the launcher's id.
+        size: How many replicas the job has. If no replica gives this or `min_size`,
+            it has one for each device of the cluster.
+        rank: This replica's rank, which may be in any order across workers. Replicas
+            without one fill the gaps, by worker and then by device.
+        min_size: The job starts with this many, and lets more in at `reform`.
+        name: What the other members know this replica by, in every epoch. It is
+            printable text, and by default something like "worker:0/7".
+        shared_memory: If false, tensors go over gRPC even to a daemon on this host.
+        token: The cluster's token, in place of `MUSTER_TOKEN`.
+        tls_dir: A folder for mutual TLS, in place of `MUSTER_TLS_DIR`.
+        label: What errors call the group, in place of "world".
     """
     group = Group(
         _native.connect(

@@ -87,9 +87,10 @@ def call_when_done(call: _Notifier, callback: Callable[[], object]) -> None:
 
 
 class Handle(Generic[T]):
-    """A call that was made with async_op=True. It can be awaited.
+    """A call that was made with `async_op=True`. It can be awaited.
 
-    Leave its tensors alone until it is done. Dropping it cancels nothing.
+    Leave its tensors alone until it is done, except to pass them to the group's later
+    collectives. Dropping it cancels nothing.
     """
 
     def __init__(self, call: _native.Call, finish: Callable[[_native.Call], T]) -> None:
@@ -99,6 +100,7 @@ class Handle(Generic[T]):
         self._result: list[T] = []
 
     def done(self) -> bool:
+        """Returns whether the call has ended, without waiting."""
         return self._call.wait(0)
 
     def wait(self, timeout: float | None = None) -> bool:

@@ -82,7 +82,7 @@ def _marked(name: str | None) -> str:
 
 
 class ObjectCollectives(Collectives):
-    """A failure to pickle raises Mismatch on all ranks. One to unpickle is local."""
+    """Adds the calls on objects."""
 
     def _call_on_bytes(
         self, collective: str, make_pieces: Callable[[], list[_Bytes]], options: Options
@@ -115,7 +115,15 @@ class ObjectCollectives(Collectives):
         key: int | None = None,
         timeout: Seconds = None,
     ) -> Any:
-        """Gives all the root's object. The others' is ignored."""
+        """Gives every replica the root's object, by pickle. The others' is ignored.
+
+        Unpickling runs the sender's code. Only the four calls on objects unpickle, and
+        they match no other call. A failure to pickle raises `Mismatch` on every rank,
+        while a failure to unpickle is local.
+
+        NumPy's arrays and other buffers of 4 KiB or more are not copied into the
+        pickle. PyTorch's tensors are, so pass a `state_dict` to `broadcast` instead.
+        """
         parts: Any = None
         if is_root := self._is_rank(root):
             try:
@@ -132,7 +140,7 @@ class ObjectCollectives(Collectives):
         key: int | None = None,
         timeout: Seconds = None,
     ) -> list[Any]:
-        """Gives all a list of every rank's object."""
+        """Gives every replica a list of all ranks' objects. See `broadcast_object`."""
         options = call_options(_marked(name), key, timeout, "auto")
         return self._gather_objects("all_gather", obj, options)
 
@@ -144,7 +152,7 @@ class ObjectCollectives(Collectives):
         key: int | None = None,
         timeout: Seconds = None,
     ) -> list[Any] | None:
-        """As all_gather_object, for `root` alone. The others get None."""
+        """Does `all_gather_object` for `root` alone. The others get None."""
         options = call_options(
             _marked(name), key, timeout, "auto", root=self._rank_of(root)
         )

@@ -26,14 +26,22 @@ scopes: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar(
 
 
 class PerReplica(tuple[T, ...]):
-    """A value for each replica of this process. `run` hands each its own.
+    """A tuple with a value for each replica of this process. `run` hands each its own.
 
     An integer picks a replica. If the values are dicts, named tuples or
     dataclasses, a key or a field's name picks a PerReplica of that item.
+
+    ```python
+    out = strategy.run(lambda replica: {"loss": 0.5, "rank": replica.rank})
+    out[0]  # The first replica's dict.
+    strategy.reduce(out["loss"])
+    strategy.run(report, **out)
+    loss, count = strategy.run(lambda replica: [0.5, 8]).unzip()
+    ```
     """
 
     def unzip(self) -> Any:
-        """The list, tuple, dict or dataclass that each value is, of PerReplicas."""
+        """Turns a PerReplica of containers into one such container of PerReplicas."""
         parts = [_containers.take_apart(value) for value in self]
         first = parts[0]
         columns = []
@@ -121,7 +129,15 @@ class _Slot:
 
 
 class Replica:
-    """One replica during one `run`. Its `group` has the collectives."""
+    """One replica during one `Strategy.run`.
+
+    Attributes:
+        group (Group): Its group, which has the collectives.
+        rank (int): Its rank among the replicas of all processes.
+        size (int): The number of those.
+        device (str): The full name of its device.
+        local_rank (int): Its place among this process's replicas.
+    """
 
     def __init__(self, group: Group, local_rank: int) -> None:
         self.group = group
@@ -189,7 +205,7 @@ def _has_per_replica(value: Any, seen: set[int]) -> bool:
 
 
 def current_replica() -> Replica | None:
-    """This thread's, or None in cross-replica context."""
+    """Returns this thread's replica, or None in cross-replica context."""
     return current.get()
 
 

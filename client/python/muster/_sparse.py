@@ -16,9 +16,10 @@ Sparse: TypeAlias = tuple[Any, Callable[[Any], Any]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class IndexedSlices:
-    """A sparse tensor: row indices[i] is values[i], and other rows are zero.
+    """A sparse tensor of `dense_shape`, for `all_reduce`.
 
-    An index may repeat, and its rows then add up.
+    Row `indices[i]` is `values[i]`, and other rows are zero. An index may repeat, and
+    its rows then add up.
     """
 
     values: Any

@@ -22,7 +22,16 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class ClusterResolver:
-    """Where this process stands in its cluster."""
+    """Where this process stands in its cluster.
+
+    Attributes:
+        spec: The workers' addresses, by job and index.
+        task_type: The job of this process's worker, such as "worker".
+        task_index: That worker's index in its job.
+        master: That worker's address.
+        num_accelerators: That worker's GPUs.
+        is_chief: Whether this is the one process that holds rank 0.
+    """
 
     spec: dict[str, list[str]]
     task_type: str
@@ -34,13 +43,20 @@ class ClusterResolver:
 
 @dataclasses.dataclass(frozen=True)
 class InputContext:
-    """For reading only this process's share of the input."""
+    """What a process needs to read only its own share of the input.
+
+    Attributes:
+        pipeline_id: This process's number.
+        num_pipelines: The number of processes.
+        num_replicas: The number of replicas in all processes.
+    """
 
     pipeline_id: int
     num_pipelines: int
     num_replicas: int
 
     def per_replica_batch_size(self, global_batch_size: int) -> int:
+        """Divides a batch among the replicas, and raises unless that is even."""
         return _native.per_replica_batch_size(self.num_replicas, global_batch_size)
 
 
@@ -50,6 +66,23 @@ class Strategy:
     `arrangement` is "default", "one_device", "mirrored", "central_storage",
     "multi_worker_mirrored" or "remote_worker". Every process must make the same
     calls on it in the same order, from one thread at a time.
+
+    ```python
+    with muster.Strategy("mirrored", ["cpu:0", "cpu:1"]) as strategy:
+        seen = muster.Variable(
+            strategy, 0, synchronization="on_read", aggregation="sum"
+        )
+        for batch in strategy.shard(batches):
+            strategy.run(lambda replica, rows: seen.assign_add(len(rows)), batch)
+        print(seen.save())
+    ```
+
+    Attributes:
+        size (int): The number of replicas in all processes.
+        local_ranks (list[int]): This process's ranks.
+        local_devices (list[str]): The full names of their devices.
+        cluster_resolver (ClusterResolver): This process's place in the cluster.
+        input_context (InputContext): Its share of the input.
     """
 
     def __init__(
@@ -123,7 +156,7 @@ class Strategy:
         strict: bool = False,
         return_sizes: bool = False,
     ) -> Any:
-        """Group.all_gather of all replicas' values. Each process gets one result."""
+        """Gives each process the `Group.all_gather` of all replicas' values."""
         options = call_options(
             name, key, timeout, hint, axis=axis, padded=padded, strict=strict
         )
@@ -143,7 +176,7 @@ class Strategy:
         hint: str = "auto",
         compression: str | None = None,
     ) -> Any:
-        """The same for Group.all_reduce."""
+        """Gives each process the `Group.all_reduce` of all replicas' values."""
         options = call_options(
             name, key, timeout, hint, op=op, axis=axis, compression=compression
         )
@@ -179,16 +212,18 @@ class Strategy:
     def deal(self, replica_batches: Iterable[Any]) -> Iterator[PerReplica[Any]]:
         """Gives each replica one of this process's own batches at each step.
 
-        A batch may be a single example. Those that have run out get batches
-        without rows, until all have.
+        A batch may be a single example, so `deal(np.arange(100))` gives two replicas
+        0 and 1, and then 2 and 3. Those that have run out get batches without rows,
+        until all have.
         """
         return distribute_batches(self, replica_batches, sharded=False)
 
     def canonical_device(self, device: str = "") -> str:
-        """The full name, with missing parts from the device scopes and CPU:0."""
+        """Returns the full name, with missing parts from device scopes and CPU:0."""
         return self._strategy.canonical_device(device, _replica.scopes.get())
 
     def close(self) -> None:
+        """Leaves the cluster, and gives up the devices."""
         self._strategy.close()
 
     def __enter__(self) -> Self:

@@ -25,12 +25,22 @@ def _as_lists(value: Any) -> Any:
 
 
 class Variable(Arithmetic):
-    """Every copy starts from rank 0's `initial`, and is kept on the host.
+    """A tensor with a copy for each replica of a strategy.
 
-    Every process must make it, or inside `run`, every replica, which all get the
-    same one. `synchronization` is "on_write" or "on_read", and `aggregation` is
-    "none", "sum", "mean" or "only_first_replica". Values come out as the kind that
-    `initial` is. As an operand, or in a collective, it stands for `read()`.
+    Every copy starts from rank 0's `initial`, and is kept on the host. Every process
+    must make the variable, or inside `run`, every replica, which all get the same one.
+
+    `synchronization` is "on_write" or "on_read". `aggregation` is "none", "sum",
+    "mean" or "only_first_replica", and a mean needs floats. By default it is
+    `trainable` unless it is "on_read".
+
+    Values come out as the kind that `initial` is. In arithmetic, as in `v + 1.0` or
+    `torch.matmul(x, v)`, and in a group's collectives, it stands for `read()`. In
+    `Strategy.gather` and `Strategy.reduce`, each replica brings its own copy. `v += 1`
+    and `out=v` are errors, so use `assign_add` or `assign`.
+
+    It has the attributes `name`, `dtype`, `shape`, `synchronization`, `aggregation`,
+    `trainable` and `devices`.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -82,23 +92,30 @@ class Variable(Arithmetic):
         self.devices = self._variable.devices
 
     def read(self) -> Any:
-        """In a replica or a device scope, that device's copy, and otherwise the value.
+        """Returns the value, or in a replica or a device scope, that device's copy.
 
         Later updates do not change the result.
         """
         return self._kind(self._variable.read(_replica.scopes.get()))
 
     def save(self) -> Any:
-        """The logical value, the same in every process. All must call it."""
+        """Returns the logical value, the same in every process. All must call it."""
         return self._kind(self._variable.save())
 
     def assign(self, value: Any) -> None:
+        """Sets the value.
+
+        Python's numbers take the variable's dtype, and are refused if they are out of
+        its range or of a wider kind.
+        """
         self._variable.assign(self._operand(value))
 
     def assign_add(self, value: Any) -> None:
+        """Adds `value`, which it takes as `assign` does."""
         self._variable.assign_add(self._operand(value))
 
     def assign_sub(self, value: Any) -> None:
+        """Subtracts `value`, which it takes as `assign` does."""
         self._variable.assign_sub(self._operand(value))
 
     def __len__(self) -> int:

@@ -36,7 +36,10 @@ def all_gather(
     axis: int = 0,
     name: str | None = None,
 ) -> Any:
-    """`sizes` is what the forward call gave with return_sizes."""
+    """Returns this rank's slice of the summed `upstream`.
+
+    `sizes` is what the forward call gave with `return_sizes`.
+    """
     return _gradient(group, "all_gather", upstream, splits=sizes, axis=axis, name=name)
 
 
@@ -47,23 +50,29 @@ def all_to_all(
     axis: int = 0,
     name: str | None = None,
 ) -> Any:
-    """`sizes` is what the forward call gave with return_sizes."""
+    """Sends the parts of `upstream` back to the ranks that they came from.
+
+    `sizes` is what the forward call gave with `return_sizes`.
+    """
     return _gradient(group, "all_to_all", upstream, splits=sizes, axis=axis, name=name)
 
 
 def all_reduce(
     group: Group, upstream: Any, op: str = "sum", name: str | None = None
 ) -> Any:
+    """Returns the sum or mean of `upstream`. Other reductions have no gradient."""
     return _gradient(group, "all_reduce", upstream, op=op, name=name)
 
 
 def reduce_scatter(
     group: Group, upstream: Any, op: str = "sum", axis: int = 0, name: str | None = None
 ) -> Any:
+    """Joins all ranks' `upstream`, and for a mean divides it by the group's size."""
     return _gradient(group, "reduce_scatter", upstream, op=op, axis=axis, name=name)
 
 
 def broadcast(
     group: Group, upstream: Any, root: int = 0, name: str | None = None
 ) -> Any:
+    """Returns the summed `upstream` on the root, and zeros elsewhere."""
     return _gradient(group, "broadcast", upstream, root=root, name=name)

@@ -1,12 +1,11 @@
 """muster for PyTorch: the torch.distributed backend, Elastic, and differentiable calls.
 
-    torch.distributed.init_process_group("muster")
+From 2.14 on, `torch.distributed.init_process_group("muster")` finds the backend by
+itself. On earlier releases, importing this module registers it.
 
-From 2.14 on, PyTorch finds the backend by itself. On earlier releases, importing
-this registers it.
-
-The collectives here are differentiable. They take a process group of that backend
-or a muster.Group, and by default the world.
+The functions here take a process group of that backend or a `muster.Group`, and by
+default the world. The collectives are differentiable. Their gradients are those of the
+sum of all ranks' losses, and every rank must run the backward pass.
 """
 
 import functools

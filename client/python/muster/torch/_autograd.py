@@ -41,7 +41,7 @@ def all_gather(x: Any, axis: int = 0, group: Any = None) -> Any:
 
 
 def all_reduce(x: Any, op: str = "sum", group: Any = None) -> Any:
-    """Only a sum and a mean have a gradient."""
+    """Combines the ranks' tensors. Only a sum and a mean have a gradient."""
     own = group_of(group)
     return _Collective.apply(
         x,

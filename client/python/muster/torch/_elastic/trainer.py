@@ -49,16 +49,32 @@ class _Progress(NamedTuple):
 class Elastic:
     """Trains a model on whichever processes are there, with no step lost or repeated.
 
-        elastic = Elastic(model, optimizer, min_size=2, state={"scheduler": scheduler})
-        for step in elastic.steps(1000):
-            rows = elastic.share(batch_for(step))
-            loss_of(elastic.module, rows).backward()
-            if elastic.commit():
-                scheduler.step()
+    ```python
+    elastic = Elastic(model, optimizer, min_size=2)
+    for step in elastic.steps(1000):
+        rows = elastic.share(batch_for(step))
+        loss_of(elastic.module, rows).backward()
+        elastic.commit()
+    ```
 
-    `optimizer` may be a list of several. `state` is what else a joiner must be given.
-    `timeout` bounds every wait for the others, and `step` is where to begin. Further
-    arguments, such as `job` and `size`, are those of `muster.connect`.
+    Under a launcher, or with a `size`, training starts when all have come. A named job
+    with neither starts once it has `min_size`. All begin with rank 0's state.
+
+    Args:
+        model: The module itself, without DDP around it.
+        optimizer: One optimizer, or a list of them.
+        min_size: The fewest processes that may train.
+        state: What a joiner needs beside the model and the optimizer, by name: objects
+            with `state_dict`, tensors, generators and dicts.
+        timeout: For every wait for the others. The default is `MUSTER_TIMEOUT`, or
+            else 10 minutes.
+        step: Where to begin, as after a checkpoint.
+        **options: Arguments of `muster.connect`, such as `job`, `size` and `address`.
+
+    Attributes:
+        module (torch.nn.Module): The model.
+        step (int): The current step.
+        group (Group): The current group, whose calls raise at a failure as any do.
     """
 
     def __init__(
@@ -121,10 +137,12 @@ class Elastic:
 
     @property
     def rank(self) -> int:
+        """This process's rank, which may change between steps."""
         return self.group.rank
 
     @property
     def size(self) -> int:
+        """The number of processes that train, which may change between steps."""
         return self.group.size
 
     def steps(self, stop: int) -> Iterator[int]:
@@ -158,7 +176,10 @@ class Elastic:
             self._is_caught_up &= self.step < stop
 
     def share(self, batch: Any, weight: Any = None) -> Any:
-        """This rank's rows of a batch that is the same on all.
+        """Returns this rank's rows of a batch that is the same on all.
+
+        The batch may be a tuple or a dict of parts. A list is a list of rows, unless
+        its tensors differ in dtype or dimensions.
 
         The backward passes that follow count by the share's part of the rows. If the
         loss is a mean over something else, `weight` says how much of that there is: as
