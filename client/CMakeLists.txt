@@ -13,7 +13,8 @@ set_source_files_properties(ops/contents.cc ops/xxh3_avx2.cc PROPERTIES
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_property(SOURCE ops/xxh3_avx2.cc APPEND PROPERTY COMPILE_OPTIONS -mavx2)
 endif()
-muster_layer(session PUBLIC channel ops collectives/agreement collectives/cuda)
+muster_layer(session PUBLIC channel ops collectives/agreement collectives/cuda
+  collectives/folding)
 muster_layer(api PUBLIC launch session)
 muster_layer(strategy PUBLIC api)
 

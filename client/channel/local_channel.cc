@@ -25,6 +25,8 @@ constexpr absl::Duration kSpin = absl::Microseconds(300);
 // Only a thread that sleeps hears of its daemon's death. Others look this
 // often.
 constexpr absl::Duration kLivenessPeriod = absl::Milliseconds(20);
+// The daemon cannot wake a thread that sleeps on a peer's word.
+constexpr absl::Duration kPeerSleep = absl::Milliseconds(1);
 
 class LocalChannel final : public Channel {
  public:
@@ -80,24 +82,25 @@ class LocalChannel final : public Channel {
     return true;
   }
 
-  void Wait(absl::Duration most) override {
+  void Wait(absl::Duration most, std::optional<PeerStep> step) override {
     if (const int core = sched_getcpu(); core != shared().client_core)
       shared().client_core = core;
     const absl::Time start = cluster::MonotonicNow();
     absl::Time now = start;
     while (now - start < std::min(kSpin, most) && spin_guard_.MaySpin(now) &&
            quota_.AllowsSpinning(now)) {
-      if (HasNews()) return;
+      if (HasNews() || (step && *step->word != step->seen)) return;
       sched_yield();
       const absl::Time before = std::exchange(now, cluster::MonotonicNow());
       spin_guard_.Record(before, now);
     }
     const absl::Duration left = most - (now - start);
-    shared().client_asleep.store(1);
-    if (!HasNews() && left > absl::ZeroDuration()) {
-      closed_ |= !proto::SleepOn(socket_.fd(), absl::ToChronoNanoseconds(left));
-    }
-    shared().client_asleep.store(0);
+    if (left <= absl::ZeroDuration()) return;
+    std::atomic<uint32_t>& asleep =
+        step ? *step->asleep : shared().client_asleep;
+    asleep.store(1);
+    if (!HasNews()) Sleep(left, step);
+    asleep.store(0);
   }
 
   std::byte* staging() const override {
@@ -107,6 +110,13 @@ class LocalChannel final : public Channel {
   bool Share(uint64_t buffer, int memfd) override {
     return proto::SendNote(socket_.fd(), {proto::Note::Kind::kShare, buffer},
                            memfd);
+  }
+
+  proto::UniqueFd TakeArea(uint64_t id) override {
+    while (!areas_.contains(id)) {
+      if (!proto::TakeNote(socket_.fd(), areas_)) return {};
+    }
+    return std::move(areas_.extract(id).mapped());
   }
 
  private:
@@ -120,6 +130,16 @@ class LocalChannel final : public Channel {
     return replies_->CanRead() ||
            (requests.blocked != 0 &&
             requests.written - requests.read < proto::kRingBytes);
+  }
+
+  void Sleep(absl::Duration most, std::optional<PeerStep> step) {
+    if (step) {
+      proto::SleepOn(*step->word, step->seen,
+                     absl::ToChronoNanoseconds(std::min(most, kPeerSleep)));
+    } else if (!proto::SleepOn(socket_.fd(), absl::ToChronoNanoseconds(most),
+                               areas_)) {
+      closed_ = true;
+    }
   }
 
   void WakeDaemon() {
@@ -146,6 +166,7 @@ class LocalChannel final : public Channel {
   collectives::CpuQuota quota_;
   absl::Time next_liveness_check_ = absl::InfinitePast();
   bool closed_ = false;
+  proto::Areas areas_;
 
   // Kept from one message to the next for their capacity.
   std::string message_;

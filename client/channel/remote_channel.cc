@@ -46,7 +46,7 @@ class RemoteChannel final : public Channel {
 
   absl::StatusOr<bool> Receive(v1::Reply& reply) override {
     for (;;) {
-      if (!event_) Wait(absl::ZeroDuration());
+      if (!event_) Wait(absl::ZeroDuration(), std::nullopt);
       if (!event_) return false;
       const auto [tag, ok] = *std::exchange(event_, std::nullopt);
       *static_cast<bool*>(tag) = false;
@@ -70,7 +70,7 @@ class RemoteChannel final : public Channel {
     }
   }
 
-  void Wait(absl::Duration most) override {
+  void Wait(absl::Duration most, std::optional<PeerStep> /*step*/) override {
     const gpr_timespec deadline =
         most <= absl::ZeroDuration()
             ? gpr_time_0(GPR_CLOCK_MONOTONIC)

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
@@ -38,6 +39,16 @@ class TensorSpace {
   // Copy a region, which must fit the space, out of it and into it.
   void Read(const collectives::Region& region, std::byte* stream) const;
   void Write(const std::byte* stream, const collectives::Region& region) const;
+  // The same for a layout.
+  void ReadAll(const collectives::Layout& layout, std::byte* stream) const {
+    for (const collectives::Region& region : layout.regions())
+      Read(region, std::exchange(stream, stream + region.size()));
+  }
+  void WriteAll(const std::byte* stream,
+                const collectives::Layout& layout) const {
+    for (const collectives::Region& region : layout.regions())
+      Write(std::exchange(stream, stream + region.size()), region);
+  }
 
  private:
   template <typename CopyRun, typename CopyRegion>

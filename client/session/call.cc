@@ -14,6 +14,7 @@
 namespace muster::client {
 namespace {
 
+using collectives::Layout;
 using collectives::Region;
 using Regions = google::protobuf::RepeatedPtrField<v1::Region>;
 
@@ -81,23 +82,6 @@ absl::Status AddInputs(absl::Span<const TensorView> views,
   return absl::OkStatus();
 }
 
-Region RegionOf(const v1::Region& region) {
-  return {region.offset(), region.run(), region.count(), region.stride()};
-}
-
-// The regions' size in all, if they fit a space of `limit` bytes.
-absl::StatusOr<int64_t> SizeOf(const Regions& regions, int64_t limit) {
-  int64_t size = 0;
-  for (const v1::Region& message : regions) {
-    const Region region = RegionOf(message);
-    if (!region.FitsIn(limit) || region.size() > limit - size) {
-      return absl::InternalError("the daemon named bytes outside a tensor");
-    }
-    size += region.size();
-  }
-  return size;
-}
-
 // Makes the inputs what v1::Outcome::inputs says.
 absl::Status ConvertInputs(const v1::Outcome& outcome,
                            TensorSpace<TensorView>& inputs) {
@@ -140,6 +124,18 @@ void AddSpec(DType dtype, const Shape& shape,
   v1::TensorSpec& spec = *specs.Add();
   spec.set_dtype(static_cast<v1::DType>(dtype));
   spec.mutable_shape()->Add(shape.begin(), shape.end());
+}
+
+absl::StatusOr<Layout> LayoutOf(const Regions& regions, int64_t limit) {
+  Layout layout;
+  for (const v1::Region& message : regions) {
+    const Region region = {message.offset(), message.run(), message.count(),
+                           message.stride()};
+    if (!region.FitsIn(limit) || region.size() > limit - layout.size())
+      return absl::InternalError("the daemon named bytes outside a tensor");
+    layout.Append(region);
+  }
+  return layout;
 }
 
 absl::Status Call::ClaimMemory(const CallSpec& spec, bool behind) {
@@ -272,39 +268,29 @@ absl::Status Call::Adopt(const v1::Outcome& outcome) {
 
 absl::Status Call::ReadInput(const v1::Pull& pull, absl::Span<std::byte> staged,
                              std::string& data) const {
-  MUSTER_ASSIGN_OR_RETURN(const int64_t size,
-                          SizeOf(pull.regions(), tensors_.inputs.size()));
+  MUSTER_ASSIGN_OR_RETURN(const Layout layout,
+                          LayoutOf(pull.regions(), tensors_.inputs.size()));
   if (!pull.has_staging_offset()) {
-    data.resize(size);
+    data.resize(layout.size());
     staged = {reinterpret_cast<std::byte*>(data.data()), data.size()};
   }
-  if (std::cmp_greater(size, staged.size())) {
+  if (std::cmp_greater(layout.size(), staged.size())) {
     return absl::InternalError(
         "the daemon named bytes outside the staging area");
   }
-  std::byte* stream = staged.data();
-  for (const v1::Region& region : pull.regions()) {
-    tensors_.inputs.Read(RegionOf(region), stream);
-    stream += RegionOf(region).size();
-  }
+  tensors_.inputs.ReadAll(layout, staged.data());
   return absl::OkStatus();
 }
 
 absl::Status Call::WriteOutput(const v1::Output& output,
                                absl::Span<const std::byte> bytes) {
-  MUSTER_ASSIGN_OR_RETURN(const int64_t size,
-                          SizeOf(output.regions(), tensors_.outputs.size()));
-  if (std::cmp_greater(size, bytes.size())) {
+  MUSTER_ASSIGN_OR_RETURN(const Layout layout,
+                          LayoutOf(output.regions(), tensors_.outputs.size()));
+  if (std::cmp_greater(layout.size(), bytes.size())) {
     return absl::InternalError("the daemon sent too few bytes of output");
   }
-  const std::byte* stream = bytes.data();
-  for (const v1::Region& region : output.regions()) {
-    if (!tensors_.keeps_input) tensors_.outputs.Write(stream, RegionOf(region));
-    stream += RegionOf(region).size();
-  }
-  bytes_written_ += size;
-  progress_ = static_cast<double>(bytes_written_) /
-              static_cast<double>(tensors_.outputs.size());
+  if (!tensors_.keeps_input) tensors_.outputs.WriteAll(bytes.data(), layout);
+  NoteProgress(bytes_written_ += layout.size(), tensors_.outputs.size());
   return absl::OkStatus();
 }
 

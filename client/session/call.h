@@ -49,6 +49,11 @@ inline uint64_t KeyOf(const Subgroup* subgroup) {
 void AddSpec(DType dtype, const Shape& shape,
              google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
 
+// An error unless the regions fit a space of `limit` bytes.
+absl::StatusOr<collectives::Layout> LayoutOf(
+    const google::protobuf::RepeatedPtrField<v1::Region>& regions,
+    int64_t limit);
+
 // What a nest says of itself besides its tensors and its structure.
 struct NestDetails {
   // Those of a descriptor's fields that concern paths, flexible inputs and
@@ -126,6 +131,9 @@ class Call {
   absl::Status WriteOutput(const v1::Output& output,
                            absl::Span<const std::byte> bytes);
   absl::Status WriteWholeOutput(const std::string& data) const;
+  void NoteProgress(int64_t part, int64_t whole) {
+    progress_ = static_cast<double>(part) / static_cast<double>(whole);
+  }
   // Gives the caller all that a call that has succeeded owes it.
   absl::Status Complete();
   // As TensorRoute::Abandon.

@@ -159,6 +159,10 @@ void CallTable::OnReply(const v1::Reply& reply) {
       return OnPull(reply.pull());
     case v1::Reply::kOutput:
       return OnOutput(reply.output(), reply.data());
+    case v1::Reply::kArea:
+      return folds_.OnArea(reply.area());
+    case v1::Reply::kFold:
+      return OnFold(reply.fold());
     case v1::Reply::kDone:
       return OnDone(reply.done(), reply.data());
     default:
@@ -231,6 +235,12 @@ void CallTable::OnOutput(const v1::Output& output, const std::string& data) {
   connection_.Send(answer);
 }
 
+void CallTable::OnFold(const v1::Fold& fold) {
+  Call* call = FindLive(fold.call());
+  const absl::Status started = folds_.Start(fold, call);
+  if (call != nullptr) GiveUpIf(started, *call);
+}
+
 void CallTable::OnDone(const v1::Done& done, const std::string& data) {
   const auto entry = calls_.extract(done.call());
   if (entry.empty()) return;
@@ -266,6 +276,7 @@ void CallTable::GiveUpIf(const absl::Status& error, Call& call) {
 }
 
 void CallTable::Finish(Call& call, const absl::Status& status) {
+  folds_.Forget(call);
   if (absl::IsUnavailable(status)) ++losses_;
   if (status.ok() && call.facts().verdict && call.is_commit() &&
       call.subgroup == nullptr)

@@ -16,6 +16,7 @@
 #include "absl/status/status.h"
 #include "client/session/call.h"
 #include "client/session/connection.h"
+#include "client/session/folds.h"
 #include "client/session/site_table.h"
 
 namespace muster::client {
@@ -36,7 +37,9 @@ class CallTable {
  public:
   // `on_release` runs whenever a call has let go of its memory.
   CallTable(Connection& connection, std::function<void()> on_release)
-      : connection_(connection), on_release_(std::move(on_release)) {}
+      : connection_(connection),
+        on_release_(std::move(on_release)),
+        folds_(connection) {}
 
   void OnJoined(const v1::Joined& joined);
   const Position& position() const { return position_; }
@@ -66,6 +69,7 @@ class CallTable {
 
   // It ignores a reply that is not about a call.
   void OnReply(const v1::Reply& reply);
+  Connection::Work DoSomeWork() { return folds_.DoSomeWork(); }
   // Ends those that the daemon had, with the connection's error.
   void OnLost();
 
@@ -88,6 +92,7 @@ class CallTable {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex);
   void OnOutput(const v1::Output& output, const std::string& data)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(connection_.mutex);
+  void OnFold(const v1::Fold& fold);
   void OnDone(const v1::Done& done, const std::string& data);
   Call* FindLive(uint64_t id) const;
   void GiveUpIf(const absl::Status& error, Call& call);
@@ -101,6 +106,7 @@ class CallTable {
   std::vector<std::string> members_;  // Their names.
   int64_t inline_bytes_ = 0;
   SiteTable sites_;
+  Folds folds_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Call>> calls_;
   absl::flat_hash_set<const Call*> held_;
   absl::flat_hash_set<const Call*> outdated_;

@@ -103,11 +103,12 @@ void Connection::Read(absl::FunctionRef<bool()> condition, absl::Time limit) {
   for (;;) {
     ReadSome();
     if (condition() || !error_.ok()) break;
+    const Work work = handler_.DoSomeWork();
     const absl::Duration left = limit - cluster::MonotonicNow();
     if (left <= absl::ZeroDuration()) break;
     Channel& channel = *channel_;
     const MutexUnlock unlock(mutex);
-    channel.Wait(std::min(left, kPeriod));
+    if (!work.can_go_on) channel.Wait(std::min(left, kPeriod), work.awaited);
   }
   reading_ = false;
   Notify();

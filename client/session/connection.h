@@ -28,6 +28,11 @@ namespace muster::client {
 
 class Connection {
  public:
+  struct Work {
+    bool can_go_on = false;
+    std::optional<PeerStep> awaited;
+  };
+
   // All is called under the lock.
   class Handler {
    public:
@@ -39,6 +44,9 @@ class Connection {
     virtual void OnLost() = 0;
     // Whether replies must be read even if nobody waits for them.
     virtual bool HasCalls() const = 0;
+    // For the reading thread: does a little of the work that replies have left,
+    // and says what more of it waits for.
+    virtual Work DoSomeWork() = 0;
     // Runs several times a second.
     virtual void ReleaseUnusedMemory() = 0;
 
@@ -65,6 +73,10 @@ class Connection {
   // As Channel::Share, for a local channel that has not ended.
   bool Share(uint64_t buffer, int memfd) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     return channel_->Share(buffer, memfd);
+  }
+  // As Channel::TakeArea, while a reply is handled.
+  proto::UniqueFd TakeArea(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    return channel_->TakeArea(id);
   }
   // Has the connection's thread read replies, unless another one does.
   void ReadInBackground() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {

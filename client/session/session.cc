@@ -18,6 +18,7 @@
 #include "collectives/base/limits.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/base/text.h"
+#include "collectives/folding/fold_area.h"
 #include "collectives/tensor/shape.h"
 
 namespace muster::client {
@@ -72,6 +73,7 @@ absl::Status Session::Attach(v1::Attach attach) {
   attach.set_pid(getpid());
   attach.set_pulses(true);
   attach.set_stacks(true);
+  attach.set_fold_version(collectives::FoldArea::kVersion);
   v1::Request request;
   *request.mutable_attach() = std::move(attach);
   const MutexLock lock(connection_.mutex);
@@ -420,6 +422,11 @@ void Session::OnLost() {
 bool Session::HasCalls() const {
   connection_.mutex.AssertHeld();
   return !calls_.empty();
+}
+
+Connection::Work Session::DoSomeWork() {
+  connection_.mutex.AssertHeld();
+  return calls_.DoSomeWork();
 }
 
 void Session::ReleaseUnusedMemory() {

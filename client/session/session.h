@@ -99,6 +99,7 @@ class Session final : private Connection::Handler {
   absl::Status ExplainLoss(absl::string_view event) const override;
   void OnLost() override;
   bool HasCalls() const override;
+  Connection::Work DoSomeWork() override;
   void ReleaseUnusedMemory() override;
 
   const uint64_t generation_;

@@ -10,6 +10,7 @@ namespace muster::collectives {
 void CpuEngine::Add(Call& call, Plan plan,
                     const std::optional<MatchedSend>& send) {
   ++calls_;
+  if (!send && folded_.TryAdd(call, plan)) return;
   const std::optional<int64_t> key = call.instance.key;
   if (send) {
     PipelineAt(IdBetween(view_.members[send->from].worker,
@@ -55,7 +56,7 @@ void CpuEngine::Receive(int worker, Frame::Body frame) {
 
 bool CpuEngine::Advance(absl::Time now) {
   if (idle()) return false;
-  bool progressed = false;
+  bool progressed = folded_.has_finished();
   for (auto& [id, pipeline] : pipelines_) {
     progressed |= pipeline.Advance(now);
     error_.Update(pipeline.error());
@@ -64,6 +65,10 @@ bool CpuEngine::Advance(absl::Time now) {
 }
 
 Call* CpuEngine::TakeFinished() {
+  if (Call* call = folded_.TakeFinished()) {
+    --calls_;
+    return call;
+  }
   for (auto next = pipelines_.begin(); !idle() && next != pipelines_.end();
        ++next) {
     Call* call = next->second.TakeFinished();

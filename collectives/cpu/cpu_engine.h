@@ -1,6 +1,6 @@
 // The engine that moves tensors through host memory and over the workers'
-// links. It gives each call to a pipeline in which all workers have the same
-// order.
+// links. Unless the replicas fold a call themselves, it gives that to a
+// pipeline in which all workers have the same order.
 //
 // Calls without a key move in the order of their numbers. Keyed calls may be
 // agreed in another order on each worker, so the first worker picks one for
@@ -15,6 +15,7 @@
 #include <optional>
 
 #include "absl/container/flat_hash_map.h"
+#include "collectives/cpu/folded_calls.h"
 #include "collectives/cpu/pipeline.h"
 #include "collectives/cpu/thread_pool.h"
 #include "collectives/engine/engine.h"
@@ -25,7 +26,7 @@ class CpuEngine final : public Engine {
  public:
   // All three must outlive it.
   CpuEngine(const GroupView& view, Outbox& outbox, ThreadPool& pool)
-      : view_(view), outbox_(outbox), pool_(pool) {}
+      : view_(view), outbox_(outbox), pool_(pool), folded_(view) {}
 
   bool Connect() override { return true; }
   void Add(Call& call, Plan plan,
@@ -65,6 +66,7 @@ class CpuEngine final : public Engine {
   Outbox& outbox_;
   ThreadPool& pool_;
   std::map<int, Pipeline> pipelines_;
+  FoldedCalls folded_;
   // Keyed calls that wait for the first worker to name them, and the keys that
   // it has named early.
   absl::flat_hash_map<int64_t, std::deque<Planned>> unnamed_;

@@ -15,15 +15,30 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "collectives/agreement/agreement.h"
 #include "collectives/base/bytes.h"
+#include "collectives/folding/replica_fold.h"
 #include "collectives/tensor/layout.h"
 
 namespace muster::collectives {
 
+struct Call;
 struct GpuTensors;
 
 enum class Progress : uint8_t { kNone, kLaunched, kFinished };
+
+// The replicas of a group on one host, with the FoldArea that they have been
+// offered. Destroying it takes that back.
+class Folders {
+ public:
+  virtual ~Folders() = default;
+
+  // Has them fold a call whose buffers all CanFold. It returns false, and does
+  // nothing, unless every one has mapped the area by now.
+  virtual bool Start(const Call& call,
+                     absl::Span<const Reduction> reductions) = 0;
+};
 
 class CallBuffers {
  public:
@@ -53,6 +68,14 @@ class CallBuffers {
     std::byte* output = nullptr;
   };
   virtual Mapped mapped() const { return {}; }
+  // After Begin: whether the replica can take part in a ReplicaFold.
+  virtual bool CanFold() const { return false; }
+  // For a call whose buffers all can: offers its replicas an area. Or null.
+  virtual std::unique_ptr<Folders> OfferArea(const Call& /*call*/) {
+    return nullptr;
+  }
+  // After Folders::Start: whether the replica has said that it is done.
+  virtual bool HasFolded() const { return false; }
   // Of a call on a GPU, once its tensors may be used: where they are. Otherwise
   // null. The replica does not hear that the call has ended while this is held.
   virtual std::shared_ptr<const GpuTensors> OnGpu() { return nullptr; }

@@ -1,16 +1,19 @@
 #include "proto/shm/local_channel.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <linux/magic.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <cstring>
 #include <ctime>
 
@@ -30,6 +33,11 @@ struct Envelope {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
   msghdr header = {};
 };
+
+timespec ToTimespec(std::chrono::nanoseconds time) {
+  return {.tv_sec = time.count() / std::nano::den,
+          .tv_nsec = time.count() % std::nano::den};
+}
 
 }  // namespace
 
@@ -168,6 +176,11 @@ bool Mapping::Detach(int64_t offset, int64_t size) const {
   return false;
 }
 
+bool Mapping::ProtectAllBut(int64_t offset, int64_t size) const {
+  return mprotect(data_, size_, PROT_READ) == 0 &&
+         mprotect(data_ + offset, size, PROT_READ | PROT_WRITE) == 0;
+}
+
 std::shared_ptr<const Mapping> Mapping::Duplicate() const {
   // With an old size of zero, the old mapping stays.
   void* data = mremap(data_, 0, size_, MREMAP_MAYMOVE);
@@ -183,14 +196,28 @@ void LowerAndWake(std::atomic<uint32_t>& asleep, int socket) {
   }
 }
 
-bool SleepOn(int socket, std::chrono::nanoseconds most) {
-  const timespec timeout = {.tv_sec = most.count() / std::nano::den,
-                            .tv_nsec = most.count() % std::nano::den};
+bool TakeNote(int socket, Areas& areas) {
+  auto note = ReceiveNote(socket);
+  if (note && note->first.kind == Note::Kind::kArea)
+    areas[note->first.value] = std::move(note->second);
+  return note.has_value();
+}
+
+bool SleepOn(int socket, std::chrono::nanoseconds most, Areas& areas) {
+  const timespec timeout = ToTimespec(most);
   pollfd watched = {.fd = socket, .events = POLLIN};
-  if (ppoll(&watched, 1, &timeout, nullptr) <= 0) return true;
-  std::array<Note, 16> notes;
-  const ssize_t size = recv(socket, notes.data(), sizeof(notes), MSG_DONTWAIT);
-  return size > 0 || (size < 0 && errno != ECONNRESET);
+  return ppoll(&watched, 1, &timeout, nullptr) <= 0 ||
+         TakeNote(socket, areas) || errno != ECONNRESET;
+}
+
+void SleepOn(const std::atomic<uint32_t>& word, uint32_t seen,
+             std::chrono::nanoseconds most) {
+  const timespec timeout = ToTimespec(most);
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, &timeout);
+}
+
+void WakeAllOn(const std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX);
 }
 
 }  // namespace muster::proto

@@ -4,9 +4,8 @@
 // by the first byte. The client sends Notes there. The first brings a sealed
 // memfd that holds a Channel followed by the staging area. From then on the
 // Requests and Replies of worker.proto pass through the Channel's rings, and
-// the socket is left with three jobs: it carries the memfds of shared buffers,
-// it wakes a side that sleeps, and its closing tells each side of the other's
-// death.
+// the socket is left with three jobs: it carries memfds, it wakes a side that
+// sleeps, and its closing tells each side of the other's death.
 //
 // The functions here fail by returning an invalid result with errno set.
 
@@ -19,6 +18,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -61,10 +61,11 @@ struct Note {
     kOpen = 1,   // With the Channel's memfd.
     kShare = 2,  // With a buffer's memfd. Reply.shared answers it.
     kWake = 3,
+    kArea = 4,  // From the daemon, with the memfd of the Area that follows.
   };
 
   Kind kind = Kind::kWake;
-  // The daemon's incarnation (or 0 for any), or the buffer's id.
+  // The daemon's incarnation (or 0 for any), or a buffer's or an area's id.
   uint64_t value = 0;
 };
 
@@ -119,6 +120,9 @@ class Mapping {
   // the other writes to them afterwards.
   bool Detach(int64_t offset, int64_t size) const;
 
+  // Makes all of it read-only but for a range of whole pages.
+  bool ProtectAllBut(int64_t offset, int64_t size) const;
+
   // Another mapping of the same memory, or null. It needs no descriptor, but no
   // page of this one may have been detached.
   std::shared_ptr<const Mapping> Duplicate() const;
@@ -132,8 +136,18 @@ class Mapping {
 
 // Wakes the other side if it has raised its flag.
 void LowerAndWake(std::atomic<uint32_t>& asleep, int socket);
+// The memfds that a client has been sent and has yet to hear of, by area.
+using Areas = std::map<uint64_t, UniqueFd>;
+// Takes one of the daemon's Notes. Returns whether there was one.
+bool TakeNote(int socket, Areas& areas);
 // The client's sleep, until it is woken or `most` has passed. Returns false if
 // the daemon has closed the socket.
-bool SleepOn(int socket, std::chrono::nanoseconds most);
+bool SleepOn(int socket, std::chrono::nanoseconds most, Areas& areas);
+
+// Sleeps until a word in shared memory is no longer `seen` and WakeAllOn has
+// been called for it, or `most` has passed.
+void SleepOn(const std::atomic<uint32_t>& word, uint32_t seen,
+             std::chrono::nanoseconds most);
+void WakeAllOn(const std::atomic<uint32_t>& word);
 
 }  // namespace muster::proto

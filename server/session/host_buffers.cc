@@ -17,11 +17,13 @@ constexpr absl::Duration kLoanPatience = absl::Milliseconds(200);
 }  // namespace
 
 HostBuffers::HostBuffers(Origin origin, std::optional<Bytes> input,
-                         Place input_place, Place output_place)
+                         Place input_place, Place output_place,
+                         std::weak_ptr<FoldingClient> folding_client)
     : ClientBuffers(std::move(origin)),
       input_(std::move(input)),
       input_place_(std::move(input_place)),
-      output_place_(std::move(output_place)) {}
+      output_place_(std::move(output_place)),
+      folding_client_(std::move(folding_client)) {}
 
 void HostBuffers::Begin(const Outcome& outcome) {
   // The client has yet to make the input that the plan needs.
@@ -75,6 +77,16 @@ collectives::CallBuffers::Mapped HostBuffers::mapped() const {
   const Bytes::Piece shared(input_place_.data(), input_place_.size);
   return {input_ ? Bytes::Piece(input_->data(), input_->size()) : shared,
           output_place_.data()};
+}
+
+bool HostBuffers::HasFolded() const {
+  const std::shared_ptr<FoldingClient> client = folding_client_.lock();
+  return client != nullptr && !client->IsFolding(id());
+}
+
+bool HostBuffers::Stalled(absl::Time now) const {
+  const std::shared_ptr<FoldingClient> client = folding_client_.lock();
+  return transfer().Stalled(now) || (client != nullptr && client->Stalled(now));
 }
 
 void HostBuffers::Finish() {

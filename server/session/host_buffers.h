@@ -14,6 +14,7 @@
 #include "absl/time/time.h"
 #include "collectives/base/bytes.h"
 #include "server/session/client_buffers.h"
+#include "server/session/folding_client.h"
 #include "server/session/shared_buffer.h"
 
 namespace muster::server {
@@ -32,10 +33,11 @@ class HostBuffers final : public ClientBuffers {
   };
 
   HostBuffers(Origin origin, std::optional<collectives::Bytes> input,
-              Place input_place, Place output_place);
+              Place input_place, Place output_place,
+              std::weak_ptr<FoldingClient> folding_client);
   // For a call without tensors.
   explicit HostBuffers(Origin origin)
-      : HostBuffers(std::move(origin), std::nullopt, Place(), Place()) {}
+      : HostBuffers(std::move(origin), std::nullopt, Place(), Place(), {}) {}
 
   void Begin(const collectives::Outcome& outcome) override;
   PendingInput ReadInput(const collectives::Layout& input) override;
@@ -45,15 +47,30 @@ class HostBuffers final : public ClientBuffers {
   void WriteOutput(const collectives::Layout& output,
                    const collectives::Bytes& bytes) override;
   Mapped mapped() const override;
-  bool Backlogged() const override { return transfer().Backlogged(); }
-  bool Stalled(absl::Time now) const override {
-    return transfer().Stalled(now);
+  bool CanFold() const override {
+    return !input_ && !outcome_ && !folding_client_.expired();
   }
+  std::unique_ptr<collectives::Folders> OfferArea(
+      const collectives::Call& call) override {
+    return OfferAreaFor(call);
+  }
+  bool HasFolded() const override;
+  bool Backlogged() const override { return transfer().Backlogged(); }
+  bool Stalled(absl::Time now) const override;
   void Finish() override;
   void Fail(const absl::Status& error) override;
 
   // It waits for frames that borrow the client's memory, but not for long.
   bool Settle(absl::Time now, bool hurry) override;
+
+  // These two are for a call that CanFold.
+  const std::weak_ptr<FoldingClient>& folding_client() const {
+    return folding_client_;
+  }
+  void Fold(uint64_t area,
+            absl::Span<const collectives::Reduction> reductions) {
+    folding_client_.lock()->Start(id(), area, reductions);
+  }
 
  private:
   // Takes the client's memory back from any frames, and tells it now.
@@ -66,6 +83,7 @@ class HostBuffers final : public ClientBuffers {
   std::optional<collectives::Bytes> input_;
   Place input_place_;
   const Place output_place_;
+  const std::weak_ptr<FoldingClient> folding_client_;
 
   // Set if the output is small enough to go back whole, with Done.
   std::optional<collectives::Outcome> outcome_;

@@ -38,6 +38,7 @@ class LocalSession final : public Session {
   }
   void Hangup(const absl::Status& status) override;
   int local_pid() const override { return proto::PidOfPeer(socket_.get()); }
+  std::optional<int> local_socket() const override { return socket_.get(); }
 
   bool ReadRequests(size_t most);
   void ReadNotes();

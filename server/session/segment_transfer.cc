@@ -11,22 +11,26 @@ using collectives::Buffer;
 using collectives::Bytes;
 
 constexpr int64_t kMostBacklogBytes = int64_t{4} << 20;
-constexpr absl::Duration kStall = absl::Milliseconds(100);
 
 template <typename Message>
 void SetPlace(uint64_t call, const collectives::Layout& layout,
               Message& message) {
   message.set_call(call);
+  Encode(layout, *message.mutable_regions());
+}
+
+}  // namespace
+
+void Encode(const collectives::Layout& layout,
+            google::protobuf::RepeatedPtrField<v1::Region>& regions) {
   for (const collectives::Region& region : layout.regions()) {
-    v1::Region& out = *message.add_regions();
+    v1::Region& out = *regions.Add();
     out.set_offset(region.offset);
     out.set_run(region.run);
     out.set_count(region.count);
     out.set_stride(region.stride);
   }
 }
-
-}  // namespace
 
 SegmentTransfer::SegmentTransfer(const EventLoop& loop, ReplyWriter& writer,
                                  std::shared_ptr<Staging> staging)
@@ -111,7 +115,7 @@ bool SegmentTransfer::Backlogged() const {
 }
 
 bool SegmentTransfer::Stalled(absl::Time now) const {
-  return IsOwed() && now - answered_ > kStall;
+  return IsOwed() && now - answered_ > kClientStall;
 }
 
 bool SegmentTransfer::IsOwed() const {

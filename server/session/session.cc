@@ -10,6 +10,7 @@
 #include "cluster/spec/release.h"
 #include "collectives/base/limits.h"
 #include "collectives/base/status_macros.h"
+#include "collectives/folding/fold_area.h"
 #include "server/codec/call_codec.h"
 #include "server/loop/log.h"
 
@@ -158,6 +159,12 @@ absl::Status Session::Dispatch(const v1::Request& request, Bytes data) {
       }
       gpu_->Handle(request);
       break;
+    case v1::Request::kAreaMapped:
+      if (folding_ != nullptr) folding_->OnMapped(request.area_mapped());
+      break;
+    case v1::Request::kFolding:
+      if (folding_ != nullptr) folding_->OnFolding(request.folding());
+      break;
     case v1::Request::kLeave:
       End(absl::OkStatus(), "left");
       break;
@@ -175,6 +182,9 @@ absl::Status Session::Attach(const v1::Attach& attach) {
                           DecodeTimeout(attach.timeout_seconds()));
   if (attach.pulses()) SendPulse();
   answers_stack_queries_ = attach.stacks();
+  const std::optional<int> socket = local_socket();
+  if (socket && attach.fold_version() == collectives::FoldArea::kVersion)
+    folding_ = std::make_shared<FoldingClient>(loop_, transfer_, *socket);
   const auto [device, transient] =
       node_.Attach(RequestOf(attach, timeout), *this, loop_.now());
   if (device.ok()) {
@@ -261,7 +271,8 @@ absl::StatusOr<std::shared_ptr<ClientBuffers>> Session::MakeBuffers(
   if (!status.ok()) return status;
   if (!descriptor.on_gpu) {
     return std::make_shared<HostBuffers>(OriginOf(call.id()), submission.input,
-                                         std::move(input), std::move(output));
+                                         std::move(input), std::move(output),
+                                         folding_);
   }
   if (gpu_ == nullptr || descriptor.can_densify ||
       (submission.input && submission.input->size() > 0)) {
@@ -553,6 +564,7 @@ void Session::HangUpOnceSettled() {
   if (!ended_calls_.empty()) return;
   calls_.clear();
   gpu_.reset();
+  folding_.reset();
   state_ = State::kGone;
   Hangup(end_status_);
 }

@@ -23,6 +23,7 @@
 #include "proto/shm/unique_fd.h"
 #include "server/loop/event_loop.h"
 #include "server/session/client_watcher.h"
+#include "server/session/folding_client.h"
 #include "server/session/gpu_shares.h"
 #include "server/session/host_buffers.h"
 #include "server/session/segment_transfer.h"
@@ -103,6 +104,8 @@ class Session : protected ReplyWriter, private Listener {
   // Of a client on this host, as the kernel numbers it for this process. It is
   // 0 for one in a PID namespace that this one cannot see into.
   virtual int local_pid() const { return 0; }
+  // The Unix socket of a client that shares a channel.
+  virtual std::optional<int> local_socket() const { return std::nullopt; }
 
   void OnJoined(const absl::StatusOr<JoinResult>& result) override;
   void OnWaiting(absl::string_view message) override;
@@ -159,6 +162,7 @@ class Session : protected ReplyWriter, private Listener {
   absl::flat_hash_map<uint64_t, std::weak_ptr<ClientWatcher>> watchers_;
   // Null unless the client is on this host and its device is a GPU.
   std::unique_ptr<GpuShares> gpu_;
+  std::shared_ptr<FoldingClient> folding_;  // Null unless it can fold.
 
   absl::Time ticked_;
   std::optional<absl::Time> next_pulse_;  // If the client asked for pulses.

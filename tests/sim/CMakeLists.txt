@@ -6,6 +6,7 @@ muster_library(muster_simulator
   audit.cc
   daemon.cc
   etcd.cc
+  folding.cc
   replica.cc
   scenario.cc
   simulation.cc

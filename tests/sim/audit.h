@@ -56,6 +56,8 @@ struct Tally {
   int late_verdicts = 0;
   int in_place = 0;  // Results that were written where they lie.
   int in_place_failures = 0;
+  int folded = 0;  // Results that the replicas have folded themselves.
+  int fold_failures = 0;
   int subgroup_failures = 0;
   int refused_subgroups = 0;
   int repeated_reforms = 0;

@@ -1,6 +1,7 @@
 #include "tests/sim/replica.h"
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <set>
 #include <string>
@@ -14,6 +15,7 @@
 #include "collectives/group/roll_call.h"
 #include "collectives/group/watchers.h"
 #include "muster/error.h"
+#include "tests/sim/folding.h"
 
 namespace muster::sim {
 namespace {
@@ -38,7 +40,7 @@ constexpr absl::Duration kPatience = absl::Milliseconds(500);
 
 // The daemon calls it. What the replica does in return takes time.
 class Replica::CallBuffers final
-    : public collectives::CallBuffers,
+    : public FoldingBuffers,
       public std::enable_shared_from_this<Replica::CallBuffers> {
  public:
   CallBuffers(Replica& replica, Operation operation)
@@ -62,7 +64,7 @@ class Replica::CallBuffers final
   }
 
   Receipt& receipt() { return receipt_; }
-  const Bytes& input() const { return input_; }
+  const Bytes& whole_input() const { return input_; }
 
   void Answer(const Outcome& outcome, const Bytes& output) override {
     Enter(State::kWaiting, State::kEnded);
@@ -88,10 +90,8 @@ class Replica::CallBuffers final
     if (state_ != State::kMoving) OutOfTurn();
     if (!in_shared_memory()) return {};
     was_mapped_ = true;
-    auto* output = reinterpret_cast<std::byte*>(output_.data());
-    return {{overwrites_input() ? output : input_.data(),
-             static_cast<size_t>(input_.size())},
-            output};
+    return {{input_space(), static_cast<size_t>(input_.size())},
+            output_space()};
   }
 
   PendingInput ReadInput(const Layout& input) override {
@@ -125,14 +125,16 @@ class Replica::CallBuffers final
       if (region.FitsIn(size)) continue;
       return replica_.audit_.Violate("Wrong result: delivered out of bounds");
     }
-    output.Spread(bytes, output_bytes());
+    output.Spread(bytes, output_space());
     if (!in_shared_memory()) replica_.Owe([] {});
   }
 
   bool Backlogged() const override { return replica_.owed_ > kMostBacklog; }
   bool Stalled(absl::Time now) const override {
-    return replica_.owed_ > 0 && now - replica_.last_answer_ > kStall;
+    return (replica_.owed_ > 0 && now - replica_.last_answer_ > kStall) ||
+           Silence(now) > kStall;
   }
+  bool CanFold() const override { return replica_.scenario_.replicas_fold; }
 
   bool Overdue() const override { return overdue_; }
   collectives::Progress progress() const override { return progress_; }
@@ -145,6 +147,7 @@ class Replica::CallBuffers final
       return Tell(true, "finished");
     }
     if (is_in_place()) replica_.audit_.Count(&Tally::in_place);
+    if (was_folding()) replica_.audit_.Count(&Tally::folded);
     Succeed();
   }
 
@@ -163,6 +166,7 @@ class Replica::CallBuffers final
       return;
     }
     if (is_in_place()) replica_.audit_.Count(&Tally::in_place_failures);
+    if (was_folding()) replica_.audit_.Count(&Tally::fold_failures);
     receipt_.held_up = operation_.check_only &&
                        (replica_.process_.freezes > 0 ||
                         replica_.process_.thawed > receipt_.submitted);
@@ -195,9 +199,17 @@ class Replica::CallBuffers final
   bool is_in_place() const {
     return was_mapped_ && !was_piped_ && operation_.salt % 3 == 0;
   }
-  std::byte* output_bytes() {
+  Folder folder() const override {
+    return {replica_.timeline_, replica_.process_,
+            std::bind_front(&Replica::Request, &replica_)};
+  }
+  const std::byte* input_space() const override {
+    return overwrites_input() ? output_space() : input_.data();
+  }
+  std::byte* output_space() const override {
     return reinterpret_cast<std::byte*>(output_.data());
   }
+  bool in_one_piece() const override { return replica_.pid_ % 3 != 0; }
 
   void Enter(State expected, State next) {
     if (std::exchange(state_, next) != expected) OutOfTurn();
@@ -569,7 +581,7 @@ void Replica::Submit(const Operation& operation) {
   submission.timeout = kCallTimeout;
   submission.buffers = buffers;
   if (scenario_.script || !timeline_.random().OneIn(8)) {
-    submission.input = buffers->input();
+    submission.input = buffers->whole_input();
   }
   Request([this, buffers, submission]() mutable {
     collectives::Descriptor& descriptor = submission.descriptor;

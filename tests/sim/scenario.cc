@@ -126,6 +126,7 @@ Scenario RandomScenario(uint64_t seed, int workers) {
   // Four workers then make a tree of three levels.
   if (!large) scenario.tuning.fan_out = random.Pick({2, 8});
   scenario.lazy_links = random.OneIn(2);
+  scenario.replicas_fold = !random.OneIn(4);
   return scenario;
 }
 

@@ -127,6 +127,8 @@ struct Scenario {
   bool resolver_alone = false;
   // Whether data links wait for a use even in a small cluster.
   bool lazy_links = false;
+  // Whether the replicas of a group on one worker fold among themselves.
+  bool replicas_fold = false;
   // Whether the workers, of which there are several, elect the resolver.
   bool etcd = false;
   cluster::Tuning tuning;

@@ -401,6 +401,29 @@ TEST(Sim, TheFirstCauseWinsInPlace) {
   campaign.ExpectSome({&Tally::in_place, &Tally::in_place_failures});
 }
 
+TEST(Sim, ReplicasFoldUnderFaults) {
+  Campaign campaign([](uint64_t seed) {
+    Scenario scenario = RandomScenario(seed, 1);
+    scenario.devices = {2 + static_cast<int>(seed % 4)};
+    scenario.replicas_fold = true;
+    // A call then takes many turns.
+    scenario.tuning = {.segment_bytes = 16, .inline_bytes = 0};
+    scenario.most_length = 600;
+    scenario.steps = 6;
+    scenario.pause = absl::ZeroDuration();
+    scenario.stagger = absl::ZeroDuration();
+    scenario.subgroups = seed / 4 % 2 == 0;
+    // One worker sends few messages, so the faults are spread over time.
+    scenario = WithFaults(scenario, 2);
+    Random random(seed);
+    for (Fault& fault : scenario.faults)
+      fault.delay = random.UpTo(1000 * scenario.latency);
+    return scenario;
+  });
+  campaign.Run(0, Scaled(200));
+  campaign.ExpectSome({&Tally::folded, &Tally::fold_failures, &Tally::rejoins});
+}
+
 TEST(Sim, AWorkerThatWakesInTimeDoesNotBlameItself) {
   Campaign campaign([](uint64_t seed) {
     const int workers = 2 + static_cast<int>(seed % 3);

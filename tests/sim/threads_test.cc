@@ -97,7 +97,8 @@ void Converse(proto::Channel& channel, int socket, int records, int in_flight) {
     channel.client_asleep.store(1);
     if (!replies.CanRead() && !requests.CanFlush()) {
       const auto start = std::chrono::steady_clock::now();
-      ASSERT_TRUE(proto::SleepOn(socket, kLostWakeUp));
+      proto::Areas none;
+      ASSERT_TRUE(proto::SleepOn(socket, kLostWakeUp, none));
       ASSERT_TRUE(std::chrono::steady_clock::now() - start < kLostWakeUp);
     }
     channel.client_asleep.store(0);
