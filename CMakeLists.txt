@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
+include(${CMAKE_CURRENT_LIST_DIR}/deploy/cmake/dependencies.cmake)
 project(muster VERSION 0.2.0 LANGUAGES C CXX)
 
 option(MUSTER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
@@ -35,7 +36,7 @@ if(MUSTER_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(absl CONFIG REQUIRED)
+muster_find_package(absl CONFIG)
 
 # A static library whose headers are included by their path from the root.
 function(muster_library name)

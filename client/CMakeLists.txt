@@ -5,7 +5,10 @@ muster_layer(launch PUBLIC channel WITHOUT built_daemon.cc)
 muster_layer(memory PUBLIC os collectives/tensor)
 muster_layer(ops PUBLIC memory collectives/kernels muster_client_messages)
 # Its header is all that is used.
-find_path(MUSTER_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_path(MUSTER_XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT MUSTER_XXHASH_INCLUDE_DIR)
+  muster_lacks(xxHash)
+endif()
 target_include_directories(muster_client_ops SYSTEM PRIVATE ${MUSTER_XXHASH_INCLUDE_DIR})
 # GCC refuses that header's inlining at -Og.
 set_source_files_properties(ops/contents.cc ops/xxh3_avx2.cc PROPERTIES

@@ -1,5 +1,5 @@
-find_package(OpenSSL 3 REQUIRED)
-find_package(yaml-cpp CONFIG REQUIRED)
+muster_find_package(OpenSSL 3)
+muster_find_package(yaml-cpp CONFIG)
 
 muster_layer(spec PUBLIC collectives/base)
 target_compile_definitions(muster_cluster_spec PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")

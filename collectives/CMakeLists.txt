@@ -1,4 +1,4 @@
-find_package(hwy CONFIG REQUIRED)
+muster_find_package(hwy CONFIG)
 
 muster_layer(base PUBLIC absl::btree absl::cleanup absl::cord absl::core_headers absl::flat_hash_map
   absl::flat_hash_set absl::function_ref absl::inlined_vector absl::int128 absl::span absl::status
@@ -23,12 +23,14 @@ target_compile_options(muster_collectives_kernels PRIVATE -ffp-contract=off)
 set_source_files_properties(kernels/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Only headers are needed, as both libraries are loaded at run time. CUDAToolkit_ROOT
-# may name a toolkit, or a conda environment without a compiler.
+# may name a toolkit, or a conda environment without a compiler. A wheel's build finds
+# NVIDIA's own wheels.
 option(MUSTER_CUDA "Support GPUs, if CUDA's headers are found" ON)
 if(MUSTER_CUDA)
   find_package(CUDAToolkit 12 QUIET)
   set(hints ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_ROOT} $ENV{CUDAToolkit_ROOT} $ENV{CUDA_HOME})
-  set(suffixes include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include targets/sbsa-linux/include)
+  set(suffixes include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include targets/sbsa-linux/include
+    nvidia/cu13/include nvidia/nccl/include)
   find_path(MUSTER_CUDA_INCLUDE_DIR crt/host_defines.h HINTS ${hints} PATH_SUFFIXES ${suffixes})
   find_path(MUSTER_NCCL_INCLUDE_DIR nccl.h HINTS ${hints} $ENV{NCCL_HOME} PATH_SUFFIXES ${suffixes})
 endif()

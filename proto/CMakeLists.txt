@@ -1,9 +1,14 @@
 # A current Protocol Buffers has its own package file; Debian's has none.
 find_package(Protobuf CONFIG QUIET GLOBAL)
 if(NOT Protobuf_FOUND)
-  find_package(Protobuf REQUIRED GLOBAL)
+  muster_find_package(Protobuf GLOBAL)
 endif()
-find_package(gRPC CONFIG REQUIRED GLOBAL)
+# Debian has the programs in packages of their own, without which gRPC's file fails.
+find_program(MUSTER_GRPC_PLUGIN grpc_cpp_plugin)
+if(NOT TARGET protobuf::protoc OR NOT (MUSTER_GRPC_PLUGIN OR gRPC_DIR OR gRPC_ROOT))
+  muster_lacks("protoc and its plugin for gRPC")
+endif()
+muster_find_package(gRPC CONFIG GLOBAL)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})

@@ -1,5 +1,5 @@
-find_package(CLI11 CONFIG REQUIRED)
-find_package(prometheus-cpp CONFIG REQUIRED)
+muster_find_package(CLI11 CONFIG)
+muster_find_package(prometheus-cpp CONFIG)
 
 muster_layer(worker PUBLIC cluster/resolver collectives/group)
 muster_layer(loop PUBLIC cluster/host proto/shm PRIVATE gRPC::grpc++)

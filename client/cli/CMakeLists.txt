@@ -1,5 +1,5 @@
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
+muster_find_package(CLI11 CONFIG)
+muster_find_package(nlohmann_json CONFIG)
 
 muster_layer(npy PUBLIC collectives/tensor)
 muster_layer(base PUBLIC client/api nlohmann_json::nlohmann_json)

@@ -14,11 +14,32 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
 namespace muster::client {
 namespace {
+
+// glibc 2.28 has neither sigabbrev_np nor a closefrom for posix_spawn.
+constexpr std::pair<int, const char*> kSignalNames[] = {
+    {SIGHUP, "HUP"},   {SIGINT, "INT"},   {SIGQUIT, "QUIT"}, {SIGILL, "ILL"},
+    {SIGTRAP, "TRAP"}, {SIGABRT, "ABRT"}, {SIGBUS, "BUS"},   {SIGFPE, "FPE"},
+    {SIGKILL, "KILL"}, {SIGUSR1, "USR1"}, {SIGSEGV, "SEGV"}, {SIGUSR2, "USR2"},
+    {SIGPIPE, "PIPE"}, {SIGALRM, "ALRM"}, {SIGTERM, "TERM"}, {SIGXCPU, "XCPU"},
+    {SIGXFSZ, "XFSZ"}, {SIGSYS, "SYS"}};
+
+std::vector<int> OpenDescriptors() {
+  std::vector<int> descriptors;
+  std::error_code ignored;
+  for (const auto& entry :
+       std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    if (int number = 0;
+        absl::SimpleAtoi(entry.path().filename().string(), &number))
+      descriptors.push_back(number);
+  }
+  return descriptors;
+}
 
 std::vector<std::string> EnvironmentWith(
     const std::map<std::string, std::string>& overrides) {
@@ -84,7 +105,10 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
       return absl::ErrnoToStatus(errno, failure);
     }
   }
-  posix_spawn_file_actions_addclosefrom_np(&actions, count);
+  for (const int descriptor : OpenDescriptors()) {
+    if (descriptor >= count)
+      posix_spawn_file_actions_addclose(&actions, descriptor);
+  }
 
   sigset_t signals;
   sigemptyset(&signals);
@@ -155,9 +179,10 @@ std::string DescribeExit(int wait_status) {
     return absl::StrCat("exited with status ", WEXITSTATUS(wait_status));
   }
   const int signal = WTERMSIG(wait_status);
-  const char* name = sigabbrev_np(signal);
-  return name != nullptr ? absl::StrCat("was killed by SIG", name)
-                         : absl::StrCat("was killed by signal ", signal);
+  for (const auto& [number, name] : kSignalNames) {
+    if (number == signal) return absl::StrCat("was killed by SIG", name);
+  }
+  return absl::StrCat("was killed by signal ", signal);
 }
 
 std::string ThisProgram() {

@@ -1,6 +1,6 @@
 # pyproject.toml builds this, and installs the component `python` into a wheel.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy
-                                  OPTIONAL_COMPONENTS Development.SABIModule)
+muster_find_package(Python 3.11 COMPONENTS Interpreter Development.Module NumPy
+                                OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind 3 CONFIG REQUIRED)
@@ -18,8 +18,6 @@ target_link_libraries(_native PRIVATE muster muster_client_strategy)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
-install(TARGETS _native musterd muster_command DESTINATION muster COMPONENT python EXCLUDE_FROM_ALL)
-install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
-  \"${Python_EXECUTABLE}\" \"${PROJECT_SOURCE_DIR}/deploy/wheel/bundle.py\" \"\${CMAKE_INSTALL_PREFIX}/muster\"
-  \"$<TARGET_FILE:_native>\" \"$<TARGET_FILE:musterd>\" \"$<TARGET_FILE:muster_command>\")"
-  COMPONENT python EXCLUDE_FROM_ALL)
+if(SKBUILD)
+  include(${PROJECT_SOURCE_DIR}/deploy/wheel/contents.cmake)
+endif()

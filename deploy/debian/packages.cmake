@@ -26,6 +26,11 @@ set(CPACK_DEBIAN_RUNTIME_PACKAGE_CONTROL_EXTRA
 install(FILES systemd/musterd.service DESTINATION lib/systemd/system COMPONENT runtime)
 install(FILES ../LICENSE RENAME copyright
   DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/muster COMPONENT runtime)
+# These are compiled in, so no dependency brings their notices.
+foreach(package libcli11-dev libxxhash-dev nlohmann-json3-dev)
+  install(FILES /usr/share/doc/${package}/copyright RENAME ${package}.copyright OPTIONAL
+    DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/muster COMPONENT runtime)
+endforeach()
 
 set(CPACK_DEBIAN_DEVELOPMENT_PACKAGE_NAME libmuster-dev)
 set(CPACK_DEBIAN_DEVELOPMENT_PACKAGE_SECTION libdevel)

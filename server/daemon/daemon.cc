@@ -372,6 +372,7 @@ void Daemon::Turn() {
                                               return session->PrepareToSleep();
                                             });
   const bool in_call = node_ && node_->in_call();
+  const int64_t heartbeats = in_call ? node_->heartbeats() : 0;
   const bool happened = server_->Poll(!sleeps    ? absl::ZeroDuration()
                                       : settling ? absl::Milliseconds(1)
                                                  : kTick);
@@ -379,7 +380,8 @@ void Daemon::Turn() {
     for (const auto& session : sessions_) session->WakeUp();
   }
   // Heartbeats alone are no reason to spin.
-  if (happened && in_call) spin_policy_.NoteWork(loop().now());
+  if (happened && in_call && node_->heartbeats() == heartbeats)
+    spin_policy_.NoteWork(loop().now());
   if (spins && !worked && !happened) spin_policy_.Yield(sessions_);
 }
 

@@ -146,8 +146,9 @@ void Link::Reset() {
   if (dialer_) dialer_->OnLost();
 }
 
-void Link::Tick() {
+void Link::Tick(bool watched) {
   if (!dialer_ || up_ || !is_wanted_ || !dialer_->due()) return;
+  if (stream_ && watched) return;
   if (stream_) return FailDial(NoAnswer());
   absl::StatusOr<Stream> stream = dialer_->Dial();
   if (!stream.ok()) return FailDial(stream.status());

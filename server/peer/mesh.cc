@@ -118,7 +118,7 @@ void Mesh::Tick() {
   resolver_.Tick();
   for (const std::shared_ptr<Peer>& peer : peers_) {
     if (peer == nullptr) continue;
-    peer->data.Tick();
+    peer->data.Tick(self_.dials_lazily && peer->control.up());
     peer->control.Tick();
   }
 }

@@ -23,7 +23,10 @@ constexpr int64_t kLargeMessageBytes = int64_t{4} << 20;
 
 constexpr absl::Duration kLargeMessagePeriod = absl::Milliseconds(1);
 constexpr absl::Duration kClientPeriod = absl::Milliseconds(5);
-constexpr absl::Duration kLinkPeriod = absl::Milliseconds(50);
+// The links of a large cluster would otherwise keep an idle daemon busy.
+constexpr absl::Duration kPeriodPerLink = absl::Milliseconds(8);
+constexpr absl::Duration kShortestLinkPeriod = absl::Milliseconds(50);
+constexpr absl::Duration kLongestLinkPeriod = absl::Milliseconds(500);
 
 int64_t BytesReceivedOn(int socket) {
   tcp_info info = {};
@@ -76,7 +79,12 @@ void ReceiveLimit::OnIdle(absl::Time now) {
   due_ = absl::InfiniteFuture();
   for (auto& [inode, meter] : meters_) {
     // Those that are nearly due go along, so that one wake-up serves many.
-    if (now + kClientPeriod >= meter.due) meter.due = now + Look(meter);
+    if (now + kClientPeriod >= meter.due) {
+      const absl::Duration period = Look(meter);
+      meter.due = now + period;
+      if (period > kShortestLinkPeriod)
+        meter.due -= (now - absl::UnixEpoch()) % period;
+    }
     due_ = std::min(due_, meter.due);
   }
 }
@@ -102,8 +110,9 @@ absl::Duration ReceiveLimit::Look(Meter& meter) const {
   if (meter.unfinished >= kLargeMessageBytes && meter.received > before) {
     return kLargeMessagePeriod;
   }
-  return meter.caller == Caller::kDaemon && meter.in_use ? kLinkPeriod
-                                                         : kClientPeriod;
+  if (meter.caller == Caller::kClient || !meter.in_use) return kClientPeriod;
+  return std::clamp(kPeriodPerLink * std::ssize(meters_), kShortestLinkPeriod,
+                    kLongestLinkPeriod);
 }
 
 void ReceiveLimit::EndCalls(const Meter& meter) const {

@@ -74,7 +74,7 @@ class ReceiveLimit {
   };
 
   // Returns the time until the next look.
-  absl::Duration Look(Meter& meter) const;
+  absl::Duration Look(Meter& meter) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndCalls(const Meter& meter) const;
 
   const int64_t most_bytes_;

@@ -145,6 +145,7 @@ void Node::ForgetLinks(int worker) {
 void Node::OnFrame(int worker, uint64_t incarnation, Frame frame,
                    absl::Time now) {
   peers_.OnFrame(worker, frame.on_control_link());
+  if (std::holds_alternative<collectives::Heartbeat>(frame.body)) ++heartbeats_;
   if (network_.Admit(worker, frame))
     return Dispatch(worker, incarnation, std::move(frame), now);
   for (Frame& due : network_.TakeDue(worker))
@@ -248,16 +249,16 @@ void Node::Tick(absl::Time now) {
   SettleContest(now);
   resolver_.Tick();
   for (auto& [id, job] : jobs_) job.Tick(now);
-  if (now < next_heartbeat_) return;
-  next_heartbeat_ = now + interval;
+  // Daemons on one host send theirs together, so that each wakes once for many.
+  if (last_heartbeat_ >= now - (now - absl::UnixEpoch()) % interval) return;
+  last_heartbeat_ = now;
   for (int worker = 0; worker < std::ssize(self_.spec.workers); ++worker) {
     if (peers_.connected(worker)) SendHeartbeats(worker);
   }
 }
 
 void Node::WakeUp(absl::Duration gap, absl::Time now) {
-  const absl::Duration silence =
-      now - next_heartbeat_ + cluster::HeartbeatInterval(self_.spec);
+  const absl::Duration silence = now - last_heartbeat_;
   freeze_ = {.ended = now,
              .length = gap,
              .was_too_long = silence >= self_.spec.heartbeat_timeout - kTick};

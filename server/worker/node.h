@@ -109,6 +109,8 @@ class Node {
 
   // Whether any call is under way here.
   bool in_call() const;
+  // How many it has received.
+  int64_t heartbeats() const { return heartbeats_; }
   const Identity& self() const { return self_; }
   const DeviceTable& devices() const { return devices_; }
   ResolverClient& resolver() { return resolver_; }
@@ -161,7 +163,8 @@ class Node {
   std::vector<Observer*> observers_;
   EndedCalls ended_calls_;
   std::shared_ptr<const cluster::View> last_view_;
-  absl::Time next_heartbeat_ = absl::InfinitePast();
+  absl::Time last_heartbeat_ = absl::InfinitePast();
+  int64_t heartbeats_ = 0;
 
   // The workers that may have yet to read the last frames of named jobs.
   std::set<int> partners_;

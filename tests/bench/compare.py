@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import growth
 import report
+import scale
 from jobs import RunningJob, crowd
 from limits import LIMITS
 from probes import Probe, possible_probes
@@ -107,7 +108,8 @@ def main() -> None:
         if flags.only.lower() in f"muster alone, {p.row}".lower()
     ]
     steps = growth.STEPS if flags.only.lower() in growth.GROWTH.lower() else ()
-    if not (chosen or probes or steps):
+    counts = scale.WORKERS if flags.only.lower() in scale.SCALE.lower() else ()
+    if not (chosen or probes or steps or counts):
         parser.error(f"no table or row has the text {flags.only!r}")
     if flags.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -117,6 +119,7 @@ def main() -> None:
         run_bout(results, bout, flags.rounds, flags.seconds)
     run_alone(results, probes, min(flags.rounds, MOST_LONE_ROUNDS))
     results.costs = {step: growth.cost_of(*step) for step in steps}
+    results.call_costs = {workers: scale.cost_of(workers) for workers in counts}
     print(report.tables(results))
     report.write(results, flags.out)
     print(f"The results are in {flags.out}.", file=sys.stderr)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import muster
 import numpy as np
-from probes import MUSTER
+from processes import MUSTER
 from targets import MIB
 
 GROWTH = "Growth"

@@ -17,8 +17,8 @@ import links
 import muster
 import recovery
 from jobs import crowd
+from processes import MUSTER, children_of, nanoseconds_used
 
-MUSTER = str(Path(sys.executable).with_name("muster"))
 PATIENCE = 120
 GIGABIT = 10**9
 LINK_BYTES = 128 * 2**20
@@ -73,18 +73,8 @@ def _without_a_limit(tls: bool) -> float:
     return _link_rate(None, 0, tls) / GIGABIT
 
 
-def _children() -> list[int]:
-    lists = Path("/proc/self/task").glob("*/children")
-    return [int(pid) for file in lists for pid in file.read_text().split()]
-
-
 def _loads(pids: list[int], work: Callable[[], object]) -> list[float]:
     """The percent of a core that each process uses during `work`."""
-
-    def nanoseconds_used(pid: int) -> int:
-        tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
-        return sum(int(task.read_text().split()[0]) for task in tasks)
-
     before, start = list(map(nanoseconds_used, pids)), time.monotonic_ns()
     work()
     after, elapsed = list(map(nanoseconds_used, pids)), time.monotonic_ns() - start
@@ -96,7 +86,7 @@ def _idle_load(workers: int) -> float:
 
     def rest(group: muster.Group) -> float:
         group.barrier()
-        pids = _children() if group.rank == 0 else []
+        pids = children_of(os.getpid()) if group.rank == 0 else []
         time.sleep(1)
         load = max(_loads(pids, lambda: time.sleep(4)), default=0)
         group.barrier()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from growth import GROWTH, Cost
 from probes import Probe
+from scale import SCALE, CallCost
 from targets import SIZES, SUMS, Case, Comparison, Job, Side, name_of
 
 # A table's name, its row, its column, and the text there.
@@ -27,6 +28,7 @@ class Results:
     times: dict[Comparison, Times] = field(default_factory=dict)
     probes: dict[Probe, list[float]] = field(default_factory=dict)
     costs: dict[tuple[int, int], Cost] = field(default_factory=dict)
+    call_costs: dict[int, CallCost] = field(default_factory=dict)
     limits: dict[tuple[str, int], list[float]] = field(default_factory=dict)
 
     def rounds_of(self, comparison: Comparison, side: Side) -> list[float]:
@@ -105,12 +107,20 @@ def _growth_cells(results: Results) -> Iterable[Cell]:
             yield GROWTH, f"{name_of(size)} on {workers} workers", column, text
 
 
+def _scale_cells(results: Results) -> Iterable[Cell]:
+    columns = "Time", "A daemon's processor time", "The busiest daemon's"
+    for workers, cost in results.call_costs.items():
+        for column, seconds in zip(columns, cost, strict=True):
+            yield SCALE, f"8 B on {workers} workers", column, _duration([seconds])
+
+
 def tables(results: Results) -> str:
     grids: dict[str, dict[str, dict[str, str]]] = {}
     for table, row, column, text in (
         *_ratio_cells(results),
         *_probe_cells(results),
         *_growth_cells(results),
+        *_scale_cells(results),
         *_time_cells(results),
     ):
         grids.setdefault(table, {}).setdefault(row, {})[column] = text
@@ -156,6 +166,10 @@ def _json(results: Results) -> str:
             "growth": [
                 {"workers": workers, "size": size} | cost._asdict()
                 for (workers, size), cost in results.costs.items()
+            ],
+            "scale": [
+                {"workers": workers} | cost._asdict()
+                for workers, cost in results.call_costs.items()
             ],
             "limits": [
                 {"name": name, "size": size, "seconds": rounds}

@@ -1,13 +1,15 @@
 """Real workers that are too many for one hop, and so relay their rows."""
 
+import contextlib
 import json
 import os
 import signal
+import sys
 
 import muster
 import numpy as np
 import pytest
-from replicas import MUSTER, Replicas, fails, output_of
+from replicas import MUSTER, Replicas, fails, output_of, script, started
 
 DEVICES = [1] * 10 + [2]
 SIZE = sum(DEVICES)
@@ -97,3 +99,28 @@ def test_many_keyed_calls_in_flight_are_no_deadlock(many):
         elif group.rank != 2:
             with fails(muster.Timeout, [2], "has not made the call"):
                 group.barrier(timeout=1)
+
+
+def test_64_workers_form_and_reform_beside_busy_processes():
+    program = """
+        import os, signal
+        with muster.connect() as group:
+            assert group.all_reduce(1) == 64
+            try:
+                group.barrier()
+                if group.rank == 9:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                while True:
+                    group.barrier()
+            except muster.PeerLost as error:
+                blamed = error.ranks
+            group.reform(min_size=63)
+            print(blamed, group.all_reduce(1))
+    """
+    run = MUSTER, "run", "--workers=64", "--keep-going", "--", *script(program)
+    busy = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
+    with contextlib.ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            stack.enter_context(started(sys.executable, "-Sc", busy))
+        output = output_of(*run, status=128 + signal.SIGKILL)
+    assert output.count("] [9] 63\n") == 63, output

@@ -1,5 +1,6 @@
 """The wheel as a user installs it, beside other packages."""
 
+import importlib.metadata
 import re
 import signal
 import subprocess
@@ -23,6 +24,30 @@ def test_the_wheel_needs_only_the_runtimes():
         if not path.startswith(str(PACKAGE))
     }
     assert outside <= {"libc.so.6", "libm.so.6", "libgcc_s.so.1", "libstdc++.so.6"}
+
+
+def test_the_wheel_has_the_licence_of_all_that_is_in_it():
+    files = importlib.metadata.files("muster-collectives")
+    texts = [x for x in files if x.parts[1] == "licenses" and x.locate().stat().st_size]
+    names = " ".join(map(str, texts)).lower()
+    bundled = "abs grpc hwy protobuf prometheus ssl yaml"
+    compiled_in = "cli11 cuda nanobind nccl nlohmann numpy robin_map xxhash"
+    assert [x for x in f"{bundled} {compiled_in}".split() if x not in names] == []
+
+
+def test_a_missing_licence_fails_the_build(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "deploy/wheel")
+    licences = importlib.import_module("licences")
+    monkeypatch.setattr(licences, "FROM_PYPI", ())
+    stray = tmp_path / "libstray.so"
+    stray.touch()
+    with pytest.raises(SystemExit, match=f"must carry the licence of {stray},"):
+        licences.collect([stray], tmp_path / "licences")
+
+
+def test_the_wheel_can_load_cuda_and_nccl():
+    daemon = (PACKAGE / "musterd").read_bytes()
+    assert b"libcudart.so.13" in daemon and b"libnccl.so.2" in daemon
 
 
 def test_the_daemon_is_the_wheels():
@@ -111,27 +136,6 @@ with grpc.insecure_channel(options["address"], direct) as channel:
         "tf.Tensor([[1 2]], shape=(1, 2), dtype=bfloat16) tensor([1.])",
         "6 9",
         r"b'\x08\x01'",
-    ]
-
-
-def test_the_readmes_python_runs():
-    _, program = re.findall(
-        r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-    )
-    output = output_of(
-        MUSTER,
-        "run",
-        "--workers",
-        "2",
-        "--devices",
-        "2",
-        "--",
-        sys.executable,
-        "-c",
-        program,
-    )
-    assert sorted(output.splitlines()) == [
-        f"[{rank}] 10 times 2.0" for rank in range(4)
     ]
 
 

@@ -463,6 +463,10 @@ void Replica::BeginStep() {
   const int length = scenario_.most_length;
   script_ =
       scenario_.script ? *scenario_.script : RandomScript(seed, size, length);
+  // A given script is for the whole group, which may have shrunk.
+  for (Operation& operation : script_.operations) {
+    if (std::ssize(operation.lengths) > size) operation.lengths.resize(size);
+  }
   if (scenario_.subgroups) AddSubgroups(seed, size, length, script_);
   for (Subgroup& subgroup : script_.subgroups) {
     if (scenario_.any_order) Random(seed).Shuffle(subgroup.ranks);

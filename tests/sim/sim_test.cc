@@ -458,26 +458,58 @@ TEST(Sim, AWorkerThatWakesInTimeDoesNotBlameItself) {
   campaign.ExpectSome({&Tally::failures});
 }
 
+// A seed's last four digits are the number of workers.
+Scenario Large(uint64_t seed) {
+  const auto workers = static_cast<int>(seed % 10000);
+  Scenario scenario = RandomScenario(seed, workers);
+  scenario.stagger = absl::ZeroDuration();
+  scenario.min_size = workers / 2;
+  // Making the links takes two messages from each worker to each other.
+  const int64_t pairs = int64_t{workers} * (workers - 1);
+  Random random(~seed);
+  const int64_t at_message = 2 * pairs + random.Below(pairs);
+  scenario.faults = {RandomFault(scenario, at_message, random)};
+  return scenario;
+}
+
 TEST(Sim, LargeGroups) {
-  // A seed's last three digits are the number of workers.
-  Campaign campaign([](uint64_t seed) {
-    const auto workers = static_cast<int>(seed % 1000);
-    Scenario scenario = RandomScenario(seed, workers);
-    scenario.stagger = absl::ZeroDuration();
-    scenario.min_size = workers / 2;
-    // Making the links takes two messages from each worker to each other.
-    const int64_t pairs = int64_t{workers} * (workers - 1);
-    Random random(~seed);
-    const int64_t at_message = 2 * pairs + random.Below(pairs);
-    scenario.faults = {RandomFault(scenario, at_message, random)};
-    return scenario;
-  });
+  Campaign campaign(Large);
   for (const auto& [workers, runs] :
        {std::pair(16, 24), {33, 8}, {64, 3}, {128, 1}, {256, 1}}) {
     for (uint64_t run = 0; run < Scaled(runs); ++run) {
-      campaign.Run(run * 1000 + workers, 1);
+      campaign.Run(run * 10000 + workers, 1);
     }
   }
+  campaign.ExpectSome({&Tally::results, &Tally::failures});
+}
+
+// The suite `large` runs it.
+TEST(Sim, AThousandWorkers) {
+  constexpr int kWorkers = 1024;
+  Campaign campaign([](uint64_t seed) {
+    Scenario scenario = RandomScenario(seed, kWorkers);
+    scenario.stagger = scenario.lag = absl::ZeroDuration();
+    scenario.pause = absl::Milliseconds(100);
+    scenario.min_size = kWorkers / 2;
+    scenario.lazy_links = true;
+    scenario.tuning = {};
+    // An input that is not inline would have every worker dial every other.
+    scenario.script =
+        Script{.operations = {{.collective = c::Collective::kAllReduce,
+                               .lengths = std::vector<int64_t>(kWorkers, 2)}}};
+    // Nearly all messages make the links, so the fault is placed by its time.
+    Random random(~seed);
+    const auto kind = static_cast<Fault::Kind>(
+        (static_cast<int>(Fault::Kind::kCrashDaemon) + seed) % Fault::kKinds);
+    // Each simulated second takes a million heartbeats.
+    Fault fault = MakeFault(scenario, kind, Fault::Length::kShort,
+                            /*at_message=*/1, random);
+    if (fault.freezes() || fault.cuts()) fault.lasts += kHeartbeatTimeout;
+    fault.delay = absl::Milliseconds(50) + random.UpTo(scenario.pause);
+    scenario.faults = {fault};
+    return scenario;
+  });
+  campaign.Run(0, Scaled(1));
   campaign.ExpectSome({&Tally::results, &Tally::failures});
 }
 

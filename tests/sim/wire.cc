@@ -271,9 +271,10 @@ void Link::Reset() {
   next_attempt_ = wire_.timeline().now() + kLeastBackoff;
 }
 
-void Link::Tick() {
+void Link::Tick(bool watched) {
   if (!dials_ || up_ || !is_wanted_ || wire_.timeline().now() < next_attempt_)
     return;
+  if (socket_ != nullptr && watched) return;
   if (socket_ != nullptr) return FailDial();
   next_attempt_ = wire_.timeline().now() + kDialTimeout;
   Open(wire_.Dial(self_.from, peer_));
