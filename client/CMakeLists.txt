@@ -1,4 +1,5 @@
 muster_layer(os PUBLIC cluster/spec proto/shm)
+target_link_libraries(muster_client_os PRIVATE ${CMAKE_DL_LIBS})
 muster_layer(channel PUBLIC os cluster/discovery cluster/security muster_client_messages
   PRIVATE gRPC::grpc++)
 muster_layer(launch PUBLIC channel WITHOUT built_daemon.cc)

@@ -1,5 +1,6 @@
 #include "client/os/process.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -21,7 +22,7 @@
 namespace muster::client {
 namespace {
 
-// glibc 2.28 has neither sigabbrev_np nor a closefrom for posix_spawn.
+// sigabbrev_np needs glibc 2.32.
 constexpr std::pair<int, const char*> kSignalNames[] = {
     {SIGHUP, "HUP"},   {SIGINT, "INT"},   {SIGQUIT, "QUIT"}, {SIGILL, "ILL"},
     {SIGTRAP, "TRAP"}, {SIGABRT, "ABRT"}, {SIGBUS, "BUS"},   {SIGFPE, "FPE"},
@@ -29,16 +30,19 @@ constexpr std::pair<int, const char*> kSignalNames[] = {
     {SIGPIPE, "PIPE"}, {SIGALRM, "ALRM"}, {SIGTERM, "TERM"}, {SIGXCPU, "XCPU"},
     {SIGXFSZ, "XFSZ"}, {SIGSYS, "SYS"}};
 
-std::vector<int> OpenDescriptors() {
-  std::vector<int> descriptors;
+// With an older glibc, it misses one that another thread opens meanwhile.
+void CloseFrom(int first, posix_spawn_file_actions_t& actions) {
+  using Close = int (*)(posix_spawn_file_actions_t*, int);
+  static const auto since_2_34 = reinterpret_cast<Close>(
+      dlsym(RTLD_DEFAULT, "posix_spawn_file_actions_addclosefrom_np"));
+  if (since_2_34 != nullptr && since_2_34(&actions, first) == 0) return;
   std::error_code ignored;
   for (const auto& entry :
        std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
-    if (int number = 0;
-        absl::SimpleAtoi(entry.path().filename().string(), &number))
-      descriptors.push_back(number);
+    const std::string name = entry.path().filename();
+    if (int number = 0; absl::SimpleAtoi(name, &number) && number >= first)
+      posix_spawn_file_actions_addclose(&actions, number);
   }
-  return descriptors;
 }
 
 std::vector<std::string> EnvironmentWith(
@@ -105,10 +109,7 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
       return absl::ErrnoToStatus(errno, failure);
     }
   }
-  for (const int descriptor : OpenDescriptors()) {
-    if (descriptor >= count)
-      posix_spawn_file_actions_addclose(&actions, descriptor);
-  }
+  CloseFrom(count, actions);
 
   sigset_t signals;
   sigemptyset(&signals);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "client/os/interruption.h"
 #include "cluster/host/background_thread.h"
 #include "cluster/host/stderr_writer.h"
@@ -19,6 +20,9 @@ constexpr absl::Duration kPeriod = absl::Milliseconds(50);
 constexpr absl::Duration kCloseTimeout = absl::Seconds(1);
 // After this many, other threads get a turn at the lock.
 constexpr int kMostRepliesAtOnce = 16;
+// The lock is not fair, so a thread that never waits must pause for them.
+constexpr absl::Duration kLongestWork = absl::Milliseconds(2);
+constexpr absl::Duration kPause = absl::Microseconds(1);
 
 }  // namespace
 
@@ -100,15 +104,23 @@ absl::Span<std::byte> Connection::StagingFrom(int64_t offset) const {
 
 void Connection::Read(absl::FunctionRef<bool()> condition, absl::Time limit) {
   reading_ = true;
+  absl::Time pause_due = absl::InfiniteFuture();
   for (;;) {
     ReadSome();
     if (condition() || !error_.ok()) break;
     const Work work = handler_.DoSomeWork();
-    const absl::Duration left = limit - cluster::MonotonicNow();
-    if (left <= absl::ZeroDuration()) break;
+    const absl::Time now = cluster::MonotonicNow();
+    if (now >= limit) break;
+    pause_due = std::min(pause_due, now + kLongestWork);
     Channel& channel = *channel_;
     const MutexUnlock unlock(mutex);
-    if (!work.can_go_on) channel.Wait(std::min(left, kPeriod), work.awaited);
+    if (work.can_go_on && now < pause_due) continue;
+    pause_due = absl::InfiniteFuture();
+    if (work.can_go_on) {
+      absl::SleepFor(kPause);
+    } else {
+      channel.Wait(std::min(limit - now, kPeriod), work.awaited);
+    }
   }
   reading_ = false;
   Notify();

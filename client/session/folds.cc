@@ -1,6 +1,9 @@
 #include "client/session/folds.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <cfenv>
 #include <deque>
 #include <optional>
 #include <utility>
@@ -24,6 +27,22 @@ constexpr size_t kMostAreas = 64;
 // After this many, the replies and other threads get their turn.
 constexpr int kMostStepsAtOnce = 6;
 constexpr absl::Duration kReportPeriod = absl::Milliseconds(30);
+
+// The bits must not depend on how the program has set its thread's rounding,
+// flushing or traps.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&programs_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+  ~DefaultArithmetic() { std::fesetenv(&programs_); }
+
+ private:
+  std::fenv_t programs_ = {};
+};
 
 class FoldedCall final : public ReplicaFold::Tensors {
  public:
@@ -85,7 +104,10 @@ class Folds::Area {
     const int64_t region = FoldArea::RegionBytes(size);
     const bool is_mapped = area->mapping_.data() != nullptr &&
                            area->mapping_.ProtectAllBut(rank * region, region);
-    return is_mapped ? std::move(area) : nullptr;
+    if (!is_mapped) return nullptr;
+    // A forked child would keep the memory, and has no use for it.
+    madvise(area->mapping_.data(), area->mapping_.size(), MADV_DONTFORK);
+    return area;
   }
 
   Area(int memfd, int size, int rank)
@@ -107,6 +129,7 @@ class Folds::Area {
   }
 
   void Advance() {
+    const DefaultArithmetic arithmetic;
     for (int steps = 0; steps < kMostStepsAtOnce && fold_.Step(); ++steps) {
       for (int rank = 0; rank < layout_.size(); ++rank) {
         if (layout_.CountersOf(rank).asleep == 0) continue;
@@ -165,6 +188,7 @@ void Folds::OnArea(const v1::Area& area) {
 }
 
 absl::Status Folds::Start(const v1::Fold& fold, Call* call) {
+  if (busy_.empty()) reported_ = cluster::MonotonicNow();
   // It is back in place only if the call is added. Without that call's turns,
   // later ones would be folded with the wrong inputs.
   auto entry = areas_.extract(fold.area());
@@ -177,7 +201,6 @@ absl::Status Folds::Start(const v1::Fold& fold, Call* call) {
                             Decode(message, call->tensors()));
   }
   entry.mapped()->Add(*call, reductions);
-  if (busy_.empty()) reported_ = cluster::MonotonicNow();
   busy_[fold.area()] = entry.mapped().get();
   areas_.insert(std::move(entry));
   return absl::OkStatus();

@@ -146,9 +146,9 @@ void Link::Reset() {
   if (dialer_) dialer_->OnLost();
 }
 
-void Link::Tick(bool watched) {
+void Link::Tick(bool may_be_frozen) {
+  if (dialer_ && stream_ && !up_ && may_be_frozen) return dialer_->WaitOn();
   if (!dialer_ || up_ || !is_wanted_ || !dialer_->due()) return;
-  if (stream_ && watched) return;
   if (stream_) return FailDial(NoAnswer());
   absl::StatusOr<Stream> stream = dialer_->Dial();
   if (!stream.ok()) return FailDial(stream.status());

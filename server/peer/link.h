@@ -68,9 +68,9 @@ class Link final : private Stream::Handler {
   void DropWaiting(uint64_t tag);
   // While it is not, a link that is down is not dialled.
   void SetWanted(bool is_wanted) { is_wanted_ = is_wanted; }
-  // If the other side is `watched` on another link, a dial is not given up. It
-  // could be frozen, and on waking take that dial's end for this side's death.
-  void Tick(bool watched = false);
+  // While the other side `may_be_frozen`, a dial is not given up. On waking, it
+  // would take that dial's end for this side's death.
+  void Tick(bool may_be_frozen = false);
 
   // How long ago bytes last arrived on this link, which is up, or longer.
   std::optional<absl::Duration> SilenceIn(const TcpActivity& activity) const;

@@ -116,10 +116,10 @@ void Mesh::Tick() {
   NoteSlowData();
   node_->Tick(loop_.now());
   resolver_.Tick();
-  for (const std::shared_ptr<Peer>& peer : peers_) {
-    if (peer == nullptr) continue;
-    peer->data.Tick(self_.dials_lazily && peer->control.up());
-    peer->control.Tick();
+  for (int worker = 0; std::cmp_less(worker, peers_.size()); ++worker) {
+    if (peers_[worker] == nullptr) continue;
+    peers_[worker]->data.Tick(node_->peers().IsControlLate(worker));
+    peers_[worker]->control.Tick();
   }
 }
 

@@ -13,6 +13,9 @@ namespace {
 
 using collectives::Call;
 
+// One that only waits reports too, and may be off its core for a while.
+constexpr absl::Duration kSilence = absl::Milliseconds(400);
+
 HostBuffers& BuffersOf(const Call::LocalParticipant& participant) {
   return static_cast<HostBuffers&>(*participant.buffers);
 }
@@ -95,7 +98,7 @@ void FoldingClient::Start(uint64_t call, uint64_t area,
 }
 
 bool FoldingClient::Stalled(absl::Time now) const {
-  return !folding_.empty() && now - heard_ > kClientStall;
+  return !folding_.empty() && now - heard_ > kSilence;
 }
 
 void FoldingClient::OnMapped(const v1::AreaMapped& mapped) {

@@ -11,6 +11,7 @@ using collectives::Buffer;
 using collectives::Bytes;
 
 constexpr int64_t kMostBacklogBytes = int64_t{4} << 20;
+constexpr absl::Duration kStall = absl::Milliseconds(100);
 
 template <typename Message>
 void SetPlace(uint64_t call, const collectives::Layout& layout,
@@ -115,7 +116,7 @@ bool SegmentTransfer::Backlogged() const {
 }
 
 bool SegmentTransfer::Stalled(absl::Time now) const {
-  return IsOwed() && now - answered_ > kClientStall;
+  return IsOwed() && now - answered_ > kStall;
 }
 
 bool SegmentTransfer::IsOwed() const {

@@ -24,9 +24,6 @@
 
 namespace muster::server {
 
-// A client that has owed an answer for this long holds its call up.
-inline constexpr absl::Duration kClientStall = absl::Milliseconds(100);
-
 void Encode(const collectives::Layout& layout,
             google::protobuf::RepeatedPtrField<v1::Region>& regions);
 

@@ -73,6 +73,8 @@ void Dialer::OnAnswered() {
   tls_fault_.reset();
 }
 
+void Dialer::WaitOn() { next_attempt_ = loop_.now() + kDialTimeout; }
+
 void Dialer::OnLost() { next_attempt_ = loop_.now() + kLeastBackoff; }
 
 std::string Dialer::OnFailed(const absl::Status& error) {

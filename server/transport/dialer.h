@@ -57,6 +57,8 @@ class Dialer {
   const cluster::Address& dialled() const { return dialled_; }
 
   void OnAnswered();
+  // Gives the dial that is under way its whole time again.
+  void WaitOn();
   // Of a stream that had been answered.
   void OnLost();
   // Returns the other side's reason, if it refused, as printable text.

@@ -48,6 +48,21 @@ def test_the_bits_are_those_of_a_small_call(replicas, dtype, op):
         assert_same(group.all_reduce(tensor, op), np.concatenate(pieces))
 
 
+def test_a_thread_that_flushes_subnormals_does_not_change_the_bits(replicas):
+    torch = pytest.importorskip("torch")
+    tiny = np.ones(LENGTH, np.int32).view(np.float32)
+
+    @replicas.each
+    def _(group):
+        assert torch.set_flush_denormal(True)
+        try:
+            total = group.all_reduce(tiny)
+            assert (tiny + tiny).view(np.int32)[0] == 0  # Its own mode is back.
+        finally:
+            torch.set_flush_denormal(False)
+        assert (total.view(np.int32) == group.size).all()
+
+
 def test_lists_and_strided_tensors_in_place(replicas):
     size = len(replicas.groups)
 

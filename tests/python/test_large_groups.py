@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import muster
 import numpy as np
 import pytest
-from replicas import MUSTER, Replicas, fails, output_of, script, started
+from replicas import MUSTER, Replicas, fails, output_of, script
 
 DEVICES = [1] * 10 + [2]
 SIZE = sum(DEVICES)
@@ -121,6 +122,7 @@ def test_64_workers_form_and_reform_beside_busy_processes():
     busy = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
     with contextlib.ExitStack() as stack:
         for _ in os.sched_getaffinity(0):
-            stack.enter_context(started(sys.executable, "-Sc", busy))
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-Sc", busy]))
+            stack.callback(process.kill)
         output = output_of(*run, status=128 + signal.SIGKILL)
     assert output.count("] [9] 63\n") == 63, output

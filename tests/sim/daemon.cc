@@ -87,7 +87,8 @@ void Daemon::Tick() {
   if (node_) {
     node_->Tick(now());
     to_resolver_->Tick();
-    for (Link& link : data_) link.Tick(is_lazy() && control_[link.peer()].up());
+    for (Link& link : data_)
+      link.Tick(node_->peers().IsControlLate(link.peer()));
     for (Link& link : control_) link.Tick();
     if (node_->in_call() || stop_by_) Wake();
   }

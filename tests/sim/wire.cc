@@ -271,10 +271,11 @@ void Link::Reset() {
   next_attempt_ = wire_.timeline().now() + kLeastBackoff;
 }
 
-void Link::Tick(bool watched) {
+void Link::Tick(bool may_be_frozen) {
+  if (dials_ && socket_ != nullptr && !up_ && may_be_frozen)
+    next_attempt_ = wire_.timeline().now() + kDialTimeout;
   if (!dials_ || up_ || !is_wanted_ || wire_.timeline().now() < next_attempt_)
     return;
-  if (socket_ != nullptr && watched) return;
   if (socket_ != nullptr) return FailDial();
   next_attempt_ = wire_.timeline().now() + kDialTimeout;
   Open(wire_.Dial(self_.from, peer_));

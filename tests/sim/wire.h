@@ -129,7 +129,7 @@ class Link {
   void NextRound() { ++self_.round; }
   void DropWaiting(uint64_t job);
   void SetWanted(bool is_wanted) { is_wanted_ = is_wanted; }
-  void Tick(bool watched = false);
+  void Tick(bool may_be_frozen = false);
   void Receive(Message message);
 
   int peer() const { return peer_; }
