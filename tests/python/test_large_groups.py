@@ -1,11 +1,8 @@
 """Real workers that are too many for one hop, and so relay their rows."""
 
-import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import muster
 import numpy as np
@@ -119,10 +116,12 @@ def test_64_workers_form_and_reform_beside_busy_processes():
             print(blamed, group.all_reduce(1))
     """
     run = MUSTER, "run", "--workers=64", "--keep-going", "--", *script(program)
-    busy = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
-    with contextlib.ExitStack() as stack:
-        for _ in os.sched_getaffinity(0):
-            process = stack.enter_context(subprocess.Popen([sys.executable, "-Sc", busy]))
-            stack.callback(process.kill)
-        output = output_of(*run, status=128 + signal.SIGKILL)
+    # In one session with the job, as some kernels share the cores out by session.
+    crowd = """
+        for core in $(seq "$(nproc)"); do
+            while kill -0 $$; do :; done >&- 2>&- &
+        done
+        exec "$@"
+    """
+    output = output_of("sh", "-c", crowd, "sh", *run, status=128 + signal.SIGKILL)
     assert output.count("] [9] 63\n") == 63, output
