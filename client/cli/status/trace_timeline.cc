@@ -169,7 +169,7 @@ void NameTheLast(const std::set<InstanceKey>& reused,
   for (const auto& [instance, parts] : parts_of) {
     const TracedCall* last = *std::ranges::min_element(parts, {}, wait);
     for (TracedCall* part : parts) {
-      if (2 * wait(last) < wait(part)) part->awaited = {last->rank};
+      if (2 * wait(last) < wait(part)) part->awaited.assign(1, last->rank);
     }
   }
 }
