@@ -44,7 +44,29 @@ class DefaultArithmetic {
   std::fenv_t programs_ = {};
 };
 
-class FoldedCall final : public ReplicaFold::Tensors {
+absl::StatusOr<Reduction> Decode(const v1::Fold::Reduction& message,
+                                 const CallTensors& tensors) {
+  Reduction reduction = {.dtype = static_cast<DType>(message.dtype()),
+                         .op = static_cast<ReduceOp>(message.op()),
+                         .most_part_bytes = message.most_part_bytes()};
+  MUSTER_ASSIGN_OR_RETURN(reduction.from,
+                          LayoutOf(message.input(), tensors.inputs.size()));
+  MUSTER_ASSIGN_OR_RETURN(reduction.to,
+                          LayoutOf(message.output(), tensors.outputs.size()));
+  const collectives::Kernel* kernel =
+      v1::DType_IsValid(message.dtype()) && v1::ReduceOp_IsValid(message.op())
+          ? collectives::FindKernel(reduction.dtype, reduction.op)
+          : nullptr;
+  if (kernel == nullptr || reduction.from.size() / SizeOf(kernel->input) !=
+                               reduction.to.size() / SizeOf(kernel->output)) {
+    return absl::InternalError("the daemon asked for an impossible reduction");
+  }
+  return reduction;
+}
+
+}  // namespace
+
+class Folds::FoldedCall final : public ReplicaFold::Tensors {
  public:
   explicit FoldedCall(Call& its_call)
       : call(its_call),
@@ -69,28 +91,6 @@ class FoldedCall final : public ReplicaFold::Tensors {
   const std::byte* const input_;
   std::byte* const output_;
 };
-
-absl::StatusOr<Reduction> Decode(const v1::Fold::Reduction& message,
-                                 const CallTensors& tensors) {
-  Reduction reduction = {.dtype = static_cast<DType>(message.dtype()),
-                         .op = static_cast<ReduceOp>(message.op()),
-                         .most_part_bytes = message.most_part_bytes()};
-  MUSTER_ASSIGN_OR_RETURN(reduction.from,
-                          LayoutOf(message.input(), tensors.inputs.size()));
-  MUSTER_ASSIGN_OR_RETURN(reduction.to,
-                          LayoutOf(message.output(), tensors.outputs.size()));
-  const collectives::Kernel* kernel =
-      v1::DType_IsValid(message.dtype()) && v1::ReduceOp_IsValid(message.op())
-          ? collectives::FindKernel(reduction.dtype, reduction.op)
-          : nullptr;
-  if (kernel == nullptr || reduction.from.size() / SizeOf(kernel->input) !=
-                               reduction.to.size() / SizeOf(kernel->output)) {
-    return absl::InternalError("the daemon asked for an impossible reduction");
-  }
-  return reduction;
-}
-
-}  // namespace
 
 class Folds::Area {
  public:

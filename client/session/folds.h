@@ -35,6 +35,7 @@ class Folds {
 
  private:
   class Area;
+  class FoldedCall;
 
   void Report(const Call* finished);
 

@@ -85,6 +85,7 @@ class InstallTest(unittest.TestCase):
         container = Container(
             pytorch_image(),
             f"--volume={ccache}:/ccache:ro",
+            "--env=LANG",
             *(f"--env=CCACHE_{setting}" for setting in (*settings, "NOHASHDIR=1")),
             *flags,
         )
@@ -132,13 +133,14 @@ class InstallTest(unittest.TestCase):
         self.assertLessEqual(int(minor), 28)
 
     def test_the_wheel_on_glibc_2_28(self):
-        """The container has nothing but conda-forge's sysroot, libgcc and Python."""
+        """The container has only conda-forge's sysroot, GCC's runtimes and Python."""
         toolchain, python = CACHE / "muster/manylinux", CACHE / "muster/python-3.11"
         (sysroot,) = toolchain.glob("*/sysroot")
         image = f"{engine.RUN}:glibc"
         pack = shlex.join(["tar", "-C", str(sysroot), "-c", "."])
         load = shlex.join(["docker", "import", f"-c=LABEL {engine.LABEL}", "-", image])
         run("sh", "-c", f"{pack} | {load}", timeout=PATIENCE)
+        runtimes = "libgcc_s.so.1", "libstdc++.so.6"  # The second is for NumPy.
         with tempfile.TemporaryDirectory() as folder:
             pip = python / "bin/python", "-m", "pip", "install", "-q"
             run(*pip, f"--target={folder}", wheel(), timeout=PATIENCE)
@@ -150,7 +152,7 @@ class InstallTest(unittest.TestCase):
                 *("run", "--network=none", "--env=PYTHONPATH=/site", "--tmpfs=/tmp"),
                 f"--volume={folder}:/site:ro",
                 f"--volume={python}:/python:ro",
-                f"--volume={toolchain}/lib/libgcc_s.so.1:/lib64/libgcc_s.so.1:ro",
+                *(f"--volume={toolchain}/lib/{x}:/lib64/{x}:ro" for x in runtimes),
                 *(image, "/site/muster/muster", "run", "--workers=2", "--devices=2"),
                 *("--", "/python/bin/python", "-c", program),
             )
