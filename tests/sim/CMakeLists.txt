@@ -14,8 +14,8 @@ muster_library(muster_simulator
   wire.cc)
 target_link_libraries(muster_simulator PUBLIC muster_scripts muster_server_worker)
 
-muster_test(sim_test QUICK SUITE sim FILTER -Sim.AThousandWorkers
-  SOURCES sim_test.cc LIBRARIES muster_simulator)
+muster_test(sim_test QUICK SUITE sim SOURCES sim_test.cc LIBRARIES muster_simulator)
+set_tests_properties(sim_test PROPERTIES ENVIRONMENT GTEST_FILTER=-Sim.AThousandWorkers)
 
 add_executable(sim_traffic traffic_main.cc)
 target_link_libraries(sim_traffic PRIVATE muster_simulator)
