@@ -15,8 +15,7 @@ file(MAKE_DIRECTORY ${generated})
 add_custom_target(muster_proto_sources)
 
 # muster_proto_library(NAME [GRPC] STEMS ...): the messages of some .proto files
-# or, with GRPC, their services. Those compile as one unit, since nearly all
-# the time goes into the libraries' headers.
+# or, with GRPC, their services.
 function(muster_proto_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg GRPC "" STEMS)
   if(arg_GRPC)
@@ -43,9 +42,11 @@ function(muster_proto_library name)
   target_include_directories(${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
   target_compile_options(${name} PRIVATE -w)
   target_link_libraries(${name} PUBLIC protobuf::libprotobuf)
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ${arg_GRPC})
   if(arg_GRPC)
     target_link_libraries(${name} PUBLIC gRPC::grpc++)
+  else()
+    # Each file of messages has private names that the others have too.
+    set_target_properties(${name} PROPERTIES UNITY_BUILD OFF)
   endif()
 endfunction()
 

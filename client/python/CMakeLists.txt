@@ -11,7 +11,7 @@ set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN muster ${sources})
-set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(_native PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_native PRIVATE ${warnings})
 target_compile_definitions(_native PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE muster muster_client_strategy)

@@ -15,7 +15,7 @@ add_library(gpu_doubles MODULE
   doubles/nccl_kernel.cc
   doubles/streams.cc)
 target_link_libraries(gpu_doubles PRIVATE gpu_headers test_reference Threads::Threads)
-set_target_properties(gpu_doubles PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${doubles} UNITY_BUILD ON)
+set_target_properties(gpu_doubles PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${doubles})
 file(MAKE_DIRECTORY ${doubles})
 foreach(name libcuda.so.1 libcudart.so.12 libcudart.so.13 libnccl.so.2)
   file(CREATE_LINK libgpu_doubles.so ${doubles}/${name} SYMBOLIC)
@@ -31,7 +31,6 @@ muster_test(gpu_test SUITE nccl
     results_test.cc
     strictness_test.cc
   LIBRARIES gpu_headers muster_collectives_nccl testbed ${CMAKE_DL_LIBS})
-set_target_properties(gpu_test PROPERTIES UNITY_BUILD ON)
 target_compile_options(gpu_test PRIVATE -Og)
 add_dependencies(gpu_test gpu_doubles programs)
 add_custom_target(gpu_suite DEPENDS gpu_test)
