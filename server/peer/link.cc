@@ -17,6 +17,8 @@ namespace {
 
 // The kernel keeps the times of a connection no finer than this.
 constexpr absl::Duration kKernelTick = absl::Milliseconds(10);
+// A dial that is younger is not begun again.
+constexpr absl::Duration kFreshDial = absl::Milliseconds(200);
 
 std::string NameOf(const cluster::ClusterSpec& spec, int index) {
   return index == kResolverIndex ? "the resolver"
@@ -153,6 +155,17 @@ void Link::Tick(bool may_be_frozen) {
   absl::StatusOr<Stream> stream = dialer_->Dial();
   if (!stream.ok()) return FailDial(stream.status());
   if (*stream) Open(*std::move(stream));
+}
+
+void Link::Hurry() {
+  const bool is_lost = dialer_ && !up_ && incarnation() != 0;
+  // The other side would take the end of a dial that it has seen for a death.
+  const bool is_under_way =
+      stream_ && (stream_.has_begun() || loop_.now() - opened_ < kFreshDial);
+  if (!is_lost || is_under_way) return;
+  stream_ = {};
+  dialer_->Hurry();
+  Tick();
 }
 
 // gRPC does not say which socket is this link's. The side that dials has others

@@ -71,6 +71,9 @@ class Link final : private Stream::Handler {
   // While the other side `may_be_frozen`, a dial is not given up. On waking, it
   // would take that dial's end for this side's death.
   void Tick(bool may_be_frozen = false);
+  // The other side can be reached again. A lost link is dialled now, as a dial
+  // that began before then may wait for seconds to repeat a dropped packet.
+  void Hurry();
 
   // How long ago bytes last arrived on this link, which is up, or longer.
   std::optional<absl::Duration> SilenceIn(const TcpActivity& activity) const;

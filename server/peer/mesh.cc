@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <utility>
+#include <variant>
 
 #include "server/codec/frame_codec.h"
 #include "server/codec/methods.h"
@@ -95,6 +96,19 @@ bool Mesh::OnContacts(const collectives::Bytes& message) {
   return !contacts.empty();
 }
 
+// The resolver has just heard from a view's workers, and Attendance gives those
+// whose links were lost little time to connect again.
+void Mesh::OnAnnouncement(const cluster::Announcement& news) {
+  node_->OnAnnouncement(news, loop_.now());
+  const auto* view = std::get_if<std::shared_ptr<const cluster::View>>(&news);
+  if (view == nullptr) return;
+  for (const cluster::Member& member : (*view)->members) {
+    if (member.worker == self_.index) continue;
+    peers_[member.worker]->data.Hurry();
+    peers_[member.worker]->control.Hurry();
+  }
+}
+
 // A data link that is only slow is not to be taken for stalled.
 void Mesh::NoteSlowData() {
   if (loop_.now() < next_sample_) return;
@@ -161,7 +175,7 @@ Link::Events Mesh::ResolverEvents() {
                 const std::optional<cluster::Announcement> news =
                     DecodeAnnouncement(message, self_.spec);
                 if (!news) return OnContacts(message);
-                node_->OnAnnouncement(*news, loop_.now());
+                OnAnnouncement(*news);
                 return true;
               },
           .down =

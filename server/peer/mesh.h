@@ -72,6 +72,7 @@ class Mesh final : public Network {
   void Lose(int worker);
   void Dial(int worker);
   bool OnContacts(const collectives::Bytes& message);
+  void OnAnnouncement(const cluster::Announcement& news);
   void NoteSlowData();
 
   EventLoop& loop_;

@@ -37,6 +37,12 @@ void Dialer::Retarget(std::vector<cluster::Address> candidates) {
   next_attempt_ = absl::InfinitePast();
 }
 
+void Dialer::Hurry() {
+  if (loop_.now() - search_began_ >= kSearchPatience) search_.reset();
+  backoff_ = absl::ZeroDuration();
+  next_attempt_ = absl::InfinitePast();
+}
+
 absl::StatusOr<Stream> Dialer::Dial() {
   if (!search_) {
     search_.emplace(target_.candidates, last_resorts_);

@@ -47,6 +47,8 @@ class Dialer {
 
   // Of another daemon, which is dialled at once.
   void Retarget(std::vector<cluster::Address> candidates);
+  // The daemon is known to be back. What has failed so far delays nothing.
+  void Hurry();
 
   // Whether it is time to Dial or, if a dial is under way, to give that up.
   bool due() const { return loop_.now() >= next_attempt_; }

@@ -114,6 +114,7 @@ class Stream::Rpc : public std::enable_shared_from_this<Rpc> {
     observer_ = std::move(observer);
   }
   int64_t backlog() const { return backlog_; }
+  bool has_begun() const { return begun_; }
 
  protected:
   // One kind of operation, of which at most one is under way.
@@ -358,6 +359,8 @@ Stream& Stream::operator=(Stream&& other) noexcept {
 Stream::~Stream() {
   if (rpc_ != nullptr) rpc_->Abandon();
 }
+
+bool Stream::has_begun() const { return rpc_->has_begun(); }
 
 void Stream::SetHandler(Handler& handler) { rpc_->set_handler(handler); }
 

@@ -75,6 +75,8 @@ class Stream {
   ~Stream();
 
   explicit operator bool() const { return rpc_ != nullptr; }
+  // Until it has, none of its messages can have reached the other side.
+  bool has_begun() const;
 
   void SetHandler(Handler& handler);
   // It hears of each message before any handler, for as long as the call lasts.

@@ -103,6 +103,26 @@ class StallsTest(HostsTest):
         sleeper.send_signal(signal.SIGCONT)
         self.assert_gathers([cluster] * 3)
 
+    def test_an_epoch_does_not_wait_for_dials_from_before_a_repair(self):
+        jobs = self.start_job()
+        self.ports_from_c_to_b()
+        self.c.drop("ip saddr 10.0.0.2")
+        for job in jobs:
+            self.finish(job, 1)
+        self.until(lambda: self.workers_seen_from(self.a)[1]["no_link_to"])
+
+        def dials():
+            text = self.c.run("ss", "-HOtn", "state", "syn-sent", "dst", "10.0.0.2")
+            ports = re.findall(r"10\.0\.0\.3\]?:(\d+)", text)
+            return len(ports) == 2 and ports
+
+        # As if TCP were seconds away from repeating their first packets.
+        for port in self.until(dials):
+            self.b.drop(f"tcp sport {port}")
+        self.c.drop_nothing()
+        time.sleep(0.3)  # Younger dials are left alone.
+        self.assert_gathers([self.cluster] * 3)
+
     def test_a_link_that_is_only_slow_is_not_stalled(self):
         # A segment takes twice the heartbeat timeout to cross it.
         for host in self.a, self.b:
