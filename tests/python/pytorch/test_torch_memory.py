@@ -212,6 +212,12 @@ def test_float8_is_moved_and_never_reduced(job):
             dist.all_reduce(own)
 
 
+def shared_buffers():
+    """The addresses of this process's buffers from `empty()`."""
+    with open("/proc/self/maps") as maps:
+        return {int(x.partition("-")[0], 16) for x in maps if "muster-buffer" in x}
+
+
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="DDP cannot ask for memory")
 @on_ranks(2)
 def test_ddp_keeps_its_buckets_in_the_daemons_memory(job):
@@ -223,6 +229,36 @@ def test_ddp_keeps_its_buckets_in_the_daemons_memory(job):
         model.zero_grad()
         model(torch.full((1, 512), 2.0 * job.rank)).sum().backward()
         assert model.module.weight.grad.unique().tolist() == [1.0]
-    address = model.module.weight.grad.data_ptr()
-    with open("/proc/self/maps") as maps:
-        assert any(x.startswith(f"{address:x}-") and "muster-buffer" in x for x in maps)
+    assert model.module.weight.grad.data_ptr() in shared_buffers()
+
+
+@on_ranks(2)
+def test_fsdp2_reuses_the_daemons_memory_but_none_that_is_still_held(job):
+    from torch.distributed.fsdp import fully_shard
+
+    job.init()
+    model = torch.nn.Linear(1024, 512, bias=False, dtype=torch.bfloat16)
+    fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+
+    def gradient(value):
+        model.zero_grad()
+        model(torch.full((1, 1024), 2 * value * job.rank).bfloat16()).sum().backward()
+        return model.weight.grad.to_local()
+
+    held = gradient(1)[1:]
+    gradient(2)
+    buffers = shared_buffers()
+    for value in range(3, 8):
+        assert gradient(value).unique().tolist() == [value]
+        assert model.weight.grad.to_local().data_ptr() in buffers
+    assert shared_buffers() == buffers
+    assert held.unique().tolist() == [1]
+
+
+@on_ranks(1)
+def test_the_pool_for_fsdp2_does_not_keep_a_buffer_of_every_size(job):
+    job.init()
+    pool = muster.torch._fsdp.Pool(muster.torch.group_of())
+    for extra in range(50):
+        pool.allocate([2**20 - extra], torch.uint8)
+    assert len(shared_buffers()) == 5

@@ -5,11 +5,13 @@ that rank's turn, so that all hear of it.
 """
 
 import functools
+import inspect
 import os
 import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from muster import _native
 from muster._errors import Error, text_of
 from muster._exit import at_exit
 from muster._tensors import from_plain_torch
-from muster.torch import _buckets, _delegation, _profiler, _turns, _work
+from muster.torch import _buckets, _delegation, _fsdp, _profiler, _turns, _work
 from muster.torch._arguments import PLAIN_OPS, Tensors, check_one, kind_of
 from muster.torch._backlog import Backlog
 from muster.torch._checked import watchdog
@@ -37,6 +39,8 @@ from muster.torch._work import Done, Work
 
 _ZERO = timedelta(0)
 _SHORTEST_TIMEOUT = timedelta(milliseconds=1)
+_C10D = vars(torch.distributed.distributed_c10d)
+_BLOCKING_SENDS = [inspect.unwrap(_C10D[name]).__code__ for name in ("send", "recv")]
 
 # PyTorch's C++ does not always keep a backend's Python object alive.
 _open: set["Calls"] = set()
@@ -60,6 +64,18 @@ def _disown_all() -> None:
 
 at_exit(_finish_all)
 os.register_at_fork(after_in_child=_disown_all)
+
+
+def _is_in_send() -> bool:
+    """Whether the caller is PyTorch's blocking send or recv, which waits at once.
+
+    Neither tells a backend so. Each calls the form that does not block.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is not _C10D:
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    return caller is not None and caller.f_code in _BLOCKING_SENDS
 
 
 def _for_one(tensors: Tensors, make: Callable[..., Plan]) -> Callable[..., Plan]:
@@ -113,6 +129,9 @@ class Calls:
             self._checked = CheckedPath(membership, names, timeout, options)
         self._has_buckets = "cpu" not in names and _buckets.can_serve(membership.group)
         self._is_direct = "cpu" not in names and not _native.checks_finite()
+        self._pool: _fsdp.Pool | None = None
+        if "cpu" not in names and membership.group.gpu is None:
+            self._pool = _fsdp.Pool(membership.group)
 
     @property
     def supports_coalescing(self) -> bool:
@@ -169,7 +188,8 @@ class Calls:
         end_event = None
         if _profiler.is_profiling():
             end_event = _profiler.begin_event(name, access.reads or access.writes)
-        if end_event is None and not getattr(opts, "asyncOp", True):
+        blocks = _is_in_send() if opts is None else not getattr(opts, "asyncOp", True)
+        if blocks and end_event is None and name != "recvAnySource":
             try:
                 result = plan.start(timeout=timeout)
                 if plan.finish is not None:
@@ -276,6 +296,8 @@ class Calls:
 
     @_delegable
     def all_gather_single(self, whole: Any, own: Any, opts: Any) -> Any:
+        if self._pool is not None:
+            self._pool.serve_fsdp()
         return Calls.all_gather_single_coalesced(self, [whole], [own], opts)
 
     @_delegable
@@ -454,6 +476,7 @@ class Calls:
             self._backlog.report_unheard(waits=True)
             watchdog.close(self.membership, waits=True, shuts_down=True)
         finally:
+            self._pool = None
             self.membership.close()
             _open.discard(self)
 
