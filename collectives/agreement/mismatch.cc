@@ -162,7 +162,10 @@ class Differences {
   explicit Differences(D majority) : majority_(majority) {}
 
   void Add(D other) {
-    for (const Field& field : kFields) {
+    // Two collectives differ in much else, of which only their names help.
+    const size_t compared =
+        kFields[0].equal(majority_, other) ? kFields.size() : 2;
+    for (const Field& field : absl::MakeSpan(kFields).first(compared)) {
       if (field.equal(majority_, other)) continue;
       Note(field.title, absl::StrCat("the ", field.plural));
       if (std::count(fields_.begin(), fields_.end(), &field) == 0) {

@@ -182,8 +182,8 @@ void CheckInterface(const cluster::Environment& environment,
 void CheckGpus(const cluster::Devices& devices, Findings& findings) {
   const absl::StatusOr<const collectives::Cuda*> cuda = collectives::LoadCuda();
   if (!cuda.ok() && devices.gpus.empty()) {
-    return findings.Pass("gpus", absl::StrCat("none is asked for, nor usable: ",
-                                              cuda.status().message()));
+    return findings.Pass(
+        "gpus", absl::StrCat("none is needed. ", cuda.status().message()));
   }
   if (!cuda.ok()) {
     return findings.Fail(
