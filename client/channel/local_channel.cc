@@ -87,8 +87,10 @@ class LocalChannel final : public Channel {
       shared().client_core = core;
     const absl::Time start = cluster::MonotonicNow();
     absl::Time now = start;
-    while (now - start < std::min(kSpin, most) && spin_guard_.MaySpin(now) &&
-           quota_.AllowsSpinning(now)) {
+    const bool is_invited = !step && shared().invited != 0;
+    if (is_invited) shared().invited = 0;
+    while (!is_invited && now - start < std::min(kSpin, most) &&
+           spin_guard_.MaySpin(now) && quota_.AllowsSpinning(now)) {
       if (HasNews() || (step && *step->word != step->seen)) return;
       sched_yield();
       const absl::Time before = std::exchange(now, cluster::MonotonicNow());

@@ -129,6 +129,7 @@ class Folds::Area {
   }
 
   void Advance() {
+    if (fold_.Awaited()) return;
     const DefaultArithmetic arithmetic;
     for (int steps = 0; steps < kMostStepsAtOnce && fold_.Step(); ++steps) {
       for (int rank = 0; rank < layout_.size(); ++rank) {

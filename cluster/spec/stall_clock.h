@@ -18,6 +18,11 @@ inline absl::Time MonotonicNow() {
          absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }
 
+// It is the same for all processes of a host, so that they can wake together.
+inline absl::Time StartOfPeriod(absl::Time time, absl::Duration period) {
+  return time - (time - absl::UnixEpoch()) % period;
+}
+
 class StallClock {
  public:
   // A gap between two calls of Advance counts for at most `longest_gap`.

@@ -42,6 +42,9 @@ struct GroupView {
   int size() const { return static_cast<int>(members.size()); }
   int num_workers() const { return static_cast<int>(workers.size()); }
   const Worker& local() const { return workers[self]; }
+  bool is_crowded() const {
+    return shared_cores && num_workers() >= *shared_cores;
+  }
   bool IsLocal(int rank) const { return members[rank].worker == self; }
   // These two convert between a local replica's rank and its place here.
   int LocalOf(int rank) const { return members[rank].local; }
@@ -96,6 +99,8 @@ struct GroupView {
   int64_t segment_bytes = 0;
   int64_t inline_bytes = 0;
   int fan_out = 8;  // As in cluster::Tuning.
+  // If the whole cluster is on this host: the cores that its daemons share.
+  std::optional<int> shared_cores;
   // Why NCCL cannot join these members, or empty if it can.
   std::string why_not_nccl;
 };

@@ -9,11 +9,17 @@ namespace muster::collectives {
 namespace {
 
 // Few stripes stay in the cache, and they keep a busy processor fed. For each
-// kLull in which it has had nothing to do, a pipeline waits for a link or a
+// lull in which it has had nothing to do, a pipeline waits for a link or a
 // replica rather than for its processor, and opens one more.
-constexpr int64_t kLeastOpenStripes = 2;
+struct Window {
+  int64_t least_stripes;
+  absl::Duration lull;
+};
+constexpr Window kUsualWindow = {2, absl::Milliseconds(1)};
+// With a daemon on every core, the others feed the processor and share its
+// cache, and a short lull is only their turn.
+constexpr Window kCrowdedWindow = {1, absl::Milliseconds(8)};
 constexpr int64_t kMostOpenStripes = 8;
-constexpr absl::Duration kLull = absl::Milliseconds(1);
 // How far a credit reaches past the stripes that its sender has opened.
 constexpr int64_t kCreditStripes = 8;
 
@@ -21,8 +27,8 @@ constexpr int64_t kCreditStripes = 8;
 // they would no longer be worth a frame each.
 constexpr int64_t kStripeBytes = int64_t{2} << 20;
 constexpr int64_t kLeastSegmentBytes = int64_t{32} << 10;
-// A worker's devices have a copy each, and all of those should stay in the
-// cache.
+// A worker's devices have a copy each, and a step has a segment from each of
+// its peers. All of those should stay in the cache.
 constexpr int64_t kSharedSegmentBytes = int64_t{256} << 10;
 
 // After this much, Advance returns so that links and heartbeats get their turn.
@@ -38,7 +44,7 @@ int64_t SegmentLength(const GroupView& view, const Pass& pass) {
   const int64_t blocks =
       std::min(static_cast<int64_t>(pass.blocks.size()), view.size() * devices);
   int64_t bytes = std::max(kStripeBytes / blocks / devices, kLeastSegmentBytes);
-  if (devices > 1) bytes = std::min(bytes, kSharedSegmentBytes);
+  if (devices > 1 || blocks >= 4) bytes = std::min(bytes, kSharedSegmentBytes);
   bytes = std::min(bytes / 4096 * 4096, view.segment_bytes);
   return std::max<int64_t>(bytes / pass.partial_unit(), 1);
 }
@@ -130,9 +136,10 @@ int64_t Pipeline::CreditFor(int worker) {
 
 bool Pipeline::Advance(absl::Time now) {
   if (passes_.empty()) return false;
-  const int64_t lulls = open_.empty() ? 0 : (now - last_progress_) / kLull;
-  const int64_t window = std::clamp(std::ssize(open_) + lulls,
-                                    kLeastOpenStripes, kMostOpenStripes);
+  const auto [least, lull] = view_.is_crowded() ? kCrowdedWindow : kUsualWindow;
+  const int64_t lulls = open_.empty() ? 0 : (now - last_progress_) / lull;
+  const int64_t window =
+      std::clamp(std::ssize(open_) + lulls, least, kMostOpenStripes);
   bool progressed = false;
   while (TryOpen(window)) progressed = true;
 

@@ -63,7 +63,8 @@ GroupView ViewOfSubgroup(const GroupView& world, const GroupView& parent,
                  .epoch = world.epoch,
                  .segment_bytes = world.segment_bytes,
                  .inline_bytes = world.inline_bytes,
-                 .fan_out = world.fan_out};
+                 .fan_out = world.fan_out,
+                 .shared_cores = world.shared_cores};
   for (const int rank : ranks) {
     const GroupView::Worker& worker = world.workers[world.members[rank].worker];
     GroupView::Member member = world.members[rank];

@@ -45,6 +45,9 @@ struct Channel {
   // Raised by a client that has given its daemon up. If that was only frozen,
   // it must keep off the client's GPU memory when it wakes.
   alignas(64) std::atomic<uint32_t> abandoned;
+  // Raised by a daemon that has a core to itself, while the client shares one
+  // with another. The client lowers it and sleeps, to be woken on that core.
+  alignas(64) std::atomic<uint32_t> invited;
 };
 
 inline constexpr int64_t kStagingOffset = int64_t{2} << 20;
@@ -55,8 +58,8 @@ static_assert(sizeof(Channel) <= kStagingOffset);
 
 struct Note {
   // None is the "P" with which HTTP/2 starts. A change to this file's layouts
-  // takes a new kind of opening, which an older daemon refuses by closing the
-  // socket; the SDK then uses gRPC.
+  // that is more than a hint takes a new kind of opening, which an older daemon
+  // refuses by closing the socket; the SDK then uses gRPC.
   enum class Kind : uint64_t {
     kOpen = 1,   // With the Channel's memfd.
     kShare = 2,  // With a buffer's memfd. Reply.shared answers it.

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "cluster/spec/stall_clock.h"
+#include "collectives/base/cpu_quota.h"
 #include "collectives/base/status_macros.h"
 #include "collectives/nccl/gpus.h"
 #include "collectives/nccl/nccl_engine.h"
@@ -47,6 +48,13 @@ const char* DescribeProtection(const cluster::Credentials& credentials) {
   if (credentials.token.empty())
     return credentials.tls ? ", with mutual TLS," : "";
   return credentials.tls ? ", with mutual TLS and a token," : ", with a token,";
+}
+
+bool IsOnOneHost(const cluster::ClusterSpec& spec) {
+  return std::ranges::all_of(
+      spec.workers, [&](const cluster::WorkerSpec& each) {
+        return each.address.host == spec.workers.front().address.host;
+      });
 }
 
 class Daemon {
@@ -264,6 +272,7 @@ Identity Daemon::Identify() const {
   Identity self{config_.spec, config_.index, incarnation_,
                 config_.spec.devices};
   self.serves_one_launch = config_.has_launcher && lifetime_.leased();
+  if (IsOnOneHost(config_.spec)) self.shared_cores = collectives::UsableCores();
   if (gpus_ == nullptr) return self;
   const auto& nccl = gpus_->nccl();
   for (const int index : self.devices.gpus)

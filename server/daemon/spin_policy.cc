@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <bitset>
 #include <optional>
 
 #include "cluster/spec/stall_clock.h"
@@ -48,8 +49,12 @@ void SpinPolicy::Yield(Sessions sessions) {
       })) {
     guard_.Record(start, end);
   }
-  if (end - start >= kOthersWork && end >= next_move_)
+  if (end < next_move_) return;
+  if (end - start >= kOthersWork) {
     JoinReplicas(end, sessions);
+  } else {
+    InviteReplica(end, sessions);
+  }
 }
 
 void SpinPolicy::JoinReplicas(absl::Time now, Sessions sessions) {
@@ -62,6 +67,22 @@ void SpinPolicy::JoinReplicas(absl::Time now, Sessions sessions) {
   if (!theirs) return;
   next_move_ = now + kMovePeriod;
   MoveToCore(*theirs);
+}
+
+void SpinPolicy::InviteReplica(absl::Time now, Sessions sessions) {
+  const int own = sched_getcpu();
+  std::bitset<CPU_SETSIZE> taken;
+  Session* crowded = nullptr;
+  for (const std::unique_ptr<Session>& session : sessions) {
+    const int core = session->waiting_core().value_or(-1);
+    if (core == own) return;
+    if (core < 0 || core >= CPU_SETSIZE) continue;
+    if (taken[core]) crowded = session.get();
+    taken[core] = true;
+  }
+  if (crowded == nullptr) return;
+  next_move_ = now + kMovePeriod;
+  crowded->Invite();
 }
 
 }  // namespace muster::server

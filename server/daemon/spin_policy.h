@@ -29,6 +29,10 @@ class SpinPolicy {
   // daemon while its own replicas wait on an idle core. So one that finds its
   // core in use moves to theirs, which also has their tensors in its cache.
   void JoinReplicas(absl::Time now, Sessions sessions);
+  // Nor does it part two replicas that take turns on one core, while the daemon
+  // spins alone on another. Their work would take twice as long, so one is
+  // asked over.
+  void InviteReplica(absl::Time now, Sessions sessions);
 
   proto::SpinGuard guard_;
   collectives::CpuQuota quota_;

@@ -29,6 +29,7 @@ class LocalSession final : public Session {
     return in_call() ? std::optional(channel_.client_core.load())
                      : std::nullopt;
   }
+  void Invite() override { channel_.invited = 1; }
   bool may_be_asleep() const override { return channel_.client_asleep != 0; }
 
  private:

@@ -50,6 +50,8 @@ class Session : protected ReplyWriter, private Listener {
   virtual void Tick();
   // The core on which a client on this host waits for a call, if one does.
   virtual std::optional<int> waiting_core() const { return std::nullopt; }
+  // Asks such a client to come over to the daemon's core.
+  virtual void Invite() {}
   // Whether the client may have gone to sleep for want of a reply.
   virtual bool may_be_asleep() const { return true; }
 

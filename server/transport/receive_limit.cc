@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "cluster/spec/stall_clock.h"
 
 namespace muster::server {
 namespace {
@@ -83,7 +84,7 @@ void ReceiveLimit::OnIdle(absl::Time now) {
       const absl::Duration period = Look(meter);
       meter.due = now + period;
       if (period > kShortestLinkPeriod)
-        meter.due -= (now - absl::UnixEpoch()) % period;
+        meter.due = cluster::StartOfPeriod(meter.due, period);
     }
     due_ = std::min(due_, meter.due);
   }

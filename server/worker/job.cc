@@ -290,7 +290,8 @@ collectives::GroupView Job::ViewOf(const cluster::View& view) const {
                                .epoch = view.epoch,
                                .segment_bytes = view.tuning.segment_bytes,
                                .inline_bytes = view.tuning.inline_bytes,
-                               .fan_out = view.tuning.fan_out};
+                               .fan_out = view.tuning.fan_out,
+                               .shared_cores = node_.self.shared_cores};
   for (const cluster::Member& member : view.members) {
     collectives::GroupView::Member entry{
         .label = cluster::Describe(member, node_.self.spec),

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 
 #include "cluster/resolver/view.h"
 #include "cluster/spec/spec.h"
@@ -30,6 +31,7 @@ struct Identity {
   collectives::EngineFactory make_nccl_engine;
   // Whether it was started for one launch, which then needs no name.
   bool serves_one_launch = false;
+  std::optional<int> shared_cores;  // As in collectives::GroupView.
   // Whether data links wait for Network::DialData. All workers agree on it.
   bool dials_lazily = spec.workers.size() > 8;
 };

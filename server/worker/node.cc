@@ -250,7 +250,7 @@ void Node::Tick(absl::Time now) {
   resolver_.Tick();
   for (auto& [id, job] : jobs_) job.Tick(now);
   // Daemons on one host send theirs together, so that each wakes once for many.
-  if (last_heartbeat_ >= now - (now - absl::UnixEpoch()) % interval) return;
+  if (last_heartbeat_ >= cluster::StartOfPeriod(now, interval)) return;
   last_heartbeat_ = now;
   for (int worker = 0; worker < std::ssize(self_.spec.workers); ++worker) {
     if (peers_.connected(worker)) SendHeartbeats(worker);

@@ -20,6 +20,8 @@ Daemon::Daemon(const Scenario& scenario, Wire& wire, Etcd& etcd, Audits& audits,
     server::Identity self = {scenario.Spec(), host, incarnation,
                              scenario.devices[host] * scenario.jobs()};
     self.dials_lazily |= scenario.lazy_links;
+    // So that windows differ within a group.
+    if (host % 2 == 1) self.shared_cores = 1;
     node_.emplace(std::move(self), static_cast<server::Network&>(*this));
     to_resolver_.emplace(wire, *this, hello(Channel::kToResolver),
                          scenario.resolver_host(), /*dials=*/!scenario.etcd);

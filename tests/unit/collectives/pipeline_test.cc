@@ -71,7 +71,7 @@ struct PipelineEnd {
                          });
   }
 
-  const GroupView view;
+  GroupView view;
   KeptOutbox outbox;
   ThreadPool pool;
   Pipeline pipeline{0, view, outbox, pool};
@@ -130,6 +130,17 @@ TEST(PipelineTest, ItsWindowWidensWithEachLullUpToABound) {
   EXPECT_EQ(end.SegmentsAfter(absl::Microseconds(200)), 3);
   EXPECT_EQ(end.SegmentsAfter(absl::Milliseconds(2)), 5);
   EXPECT_EQ(end.SegmentsAfter(absl::Seconds(1)), 8);
+  EXPECT_EQ(end.SegmentsAfter(absl::Seconds(1)), 8);
+}
+
+TEST(PipelineTest, WithADaemonOnEveryCoreOnlyALongLullWidensIt) {
+  PipelineEnd end({1, 1}, 0);
+  end.view.shared_cores = 2;
+  end.pipeline.ReceiveCredit(1, 1000);
+  end.Add(kLongSum);
+  EXPECT_EQ(end.SegmentsAfter(absl::ZeroDuration()), 1);
+  EXPECT_EQ(end.SegmentsAfter(absl::Milliseconds(5)), 1);
+  EXPECT_EQ(end.SegmentsAfter(absl::Milliseconds(5)), 2);
   EXPECT_EQ(end.SegmentsAfter(absl::Seconds(1)), 8);
 }
 
