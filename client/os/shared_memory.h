@@ -1,8 +1,9 @@
 // The memory of one tensor from Group::Empty. It keeps no descriptor open.
 //
 // A forked child would share its pages with the parent: it could change the
-// parent's calls, and would see the parent's later writes. So each fork copies
-// the memory for the child.
+// parent's calls, and would see the parent's later writes. So a fork copies
+// the memory for the child. Forks in quick succession, as of a data loader's
+// workers, share what has not changed between them.
 //
 // Tensors own it. Thread-safe.
 
@@ -22,6 +23,9 @@ class SharedMemory {
   static std::shared_ptr<SharedMemory> Map(int fd, int64_t size);
   ~SharedMemory();
 
+  // Frees this process's share of copies that no fork has used lately.
+  static void DropOldCopies();
+
   std::byte* data() const { return shared_.data(); }
   int64_t size() const { return shared_.size(); }
 
@@ -36,13 +40,13 @@ class SharedMemory {
   SharedMemory(int fd, int64_t size) : shared_(fd, size) {}
 
   static Registry& GetRegistry();
-  // Before a fork, and after it in the parent and in the child.
-  void MakeCopy();
-  void DropCopy();
+  // Before a fork, and after it in the child.
+  void UpdateCopy();
   void AdoptCopy();
+  void DropCopy();
 
   const proto::Mapping shared_;
-  void* copy_ = nullptr;  // Only during a fork.
+  std::byte* copy_ = nullptr;  // Guarded by the registry's lock.
 };
 
 }  // namespace muster::client

@@ -58,6 +58,7 @@ absl::StatusOr<Tensor> HostMemoryClient::Empty(const Shape& shape, DType dtype,
 
 void HostMemoryClient::ReleaseUnused() {
   connection_.mutex.AssertHeld();
+  if (!by_address_.empty()) SharedMemory::DropOldCopies();
   for (auto next = by_address_.begin(); next != by_address_.end();) {
     const auto entry = next++;
     if (!entry->second.mapping.expired()) continue;

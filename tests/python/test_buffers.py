@@ -442,6 +442,34 @@ def test_a_forked_child_does_not_see_later_writes_to_shared_memory():
     assert output_of(*script(program)).split() == ["True"]
 
 
+def test_a_data_loaders_workers_share_one_copy_of_shared_memory():
+    program = """
+        import os, time
+
+        def mebibytes(pid, field):
+            with open(f"/proc/{pid}/smaps_rollup") as lines:
+                return next(int(x.split()[1]) >> 10 for x in lines if field in x)
+
+        group = muster.connect()
+        x = group.empty(256 << 20, np.uint8)
+        x[:] = 7
+        forked, say_forked = os.pipe()
+        children = []
+        for index in range(4):
+            x[0] = index
+            if (child := os.fork()) == 0:
+                os.read(forked, 1)
+                os._exit(int(x[0] != index or x[1:].min() != 7))
+            children.append(child)
+        while mebibytes("self", "Anonymous") > 200:  # It drops its own share.
+            time.sleep(0.05)
+        print(sum(mebibytes(child, "Pss_Anon") for child in children) // 256)
+        os.write(say_forked, b"1234")
+        print(*(os.wait()[1] for _ in children))
+    """
+    assert output_of(*script(program)) == "1\n0 0 0 0\n"
+
+
 def test_shared_tensors_take_no_descriptors():
     program = """
         import resource
