@@ -14,7 +14,9 @@ muster_library(muster_simulator
   wire.cc)
 target_link_libraries(muster_simulator PUBLIC muster_scripts muster_server_worker)
 
-muster_test(sim_test QUICK SUITE sim SOURCES sim_test.cc LIBRARIES muster_simulator)
+muster_test(sim_test QUICK SUITE sim
+  SOURCES families.cc planted_bugs_test.cc sim_test.cc traffic_test.cc
+  LIBRARIES muster_simulator)
 set_tests_properties(sim_test PROPERTIES ENVIRONMENT GTEST_FILTER=-Sim.AThousandWorkers)
 
 add_executable(sim_traffic traffic_main.cc)

@@ -20,15 +20,14 @@
 #include <variant>
 
 #include "absl/strings/numbers.h"
+#include "tests/sim/families.h"
 #include "tests/sim/scenario.h"
 #include "tests/sim/simulation.h"
-#include "tests/sim/traffic.h"
 
 namespace muster::sim {
 namespace {
 
 namespace c = collectives;
-using Family = std::function<Scenario(uint64_t seed)>;
 
 std::optional<uint64_t> Setting(const char* name) {
   const char* text = std::getenv(name);
@@ -87,30 +86,6 @@ class Campaign {
   std::vector<Tally> tallies_;
   std::map<std::string, int> reports_;  // By kind of violation.
 };
-
-Scenario Small(uint64_t seed) {
-  return RandomScenario(seed, 1 + static_cast<int>(seed % 6));
-}
-
-Fault RandomFault(const Scenario& scenario, int64_t at_message,
-                  Random& random) {
-  const auto kind = static_cast<Fault::Kind>(random.Below(Fault::kKinds));
-  const auto length = static_cast<Fault::Length>(random.Below(Fault::kLengths));
-  return MakeFault(scenario, kind, length, at_message, random);
-}
-
-// Each fault falls somewhere in the run that the ones before it make.
-Scenario WithFaults(Scenario scenario, int count) {
-  Random random(~scenario.seed);
-  for (int64_t after = 0; count > 0; --count) {
-    const int64_t messages = Simulate(scenario).messages;
-    after += 1 + random.Below(std::max<int64_t>(messages - after, 1));
-    scenario.faults.push_back(RandomFault(scenario, after, random));
-  }
-  return scenario;
-}
-
-Scenario WithOneFault(uint64_t seed) { return WithFaults(Small(seed), 1); }
 
 TEST(Sim, NoCallFailsWithoutAFault) {
   Campaign campaign(Small);
@@ -311,13 +286,6 @@ TEST(Sim, SubgroupsAcrossEpochs) {
       {&Tally::subgroup_failures, &Tally::refused_subgroups, &Tally::rejoins});
 }
 
-Scenario WithDelegates(uint64_t seed) {
-  Scenario scenario = Small(seed);
-  scenario.delegates = true;
-  scenario.subgroups = seed % 5 == 0;
-  return WithFaults(scenario, static_cast<int>(seed / 6 % 3));
-}
-
 TEST(Sim, ChecksAndWatchers) {
   Campaign campaign(WithDelegates);
   campaign.Run(0, Scaled(900));
@@ -335,46 +303,11 @@ TEST(Sim, InterruptedReforms) {
   campaign.ExpectSome({&Tally::repeated_reforms, &Tally::rejoins});
 }
 
-// One replica or daemon fails, and the others quit as they hear of it. No error
-// may blame any of those.
-Scenario Fragile(Scenario scenario) {
-  using Kind = Fault::Kind;
-  scenario.fragile = true;
-  scenario.min_size = 0;
-  scenario.stagger = absl::ZeroDuration();
-  scenario.pause = std::min(scenario.pause, absl::Milliseconds(1));
-  Random random(~scenario.seed);
-  const Kind kind =
-      random.Pick({Kind::kCrashReplica, Kind::kCrashReplica,
-                   Kind::kCrashReplica, Kind::kFreezeReplica, Kind::kAbort,
-                   Kind::kCrashDaemon, Kind::kStopDaemon, Kind::kFreezeDaemon});
-  const int64_t at_message = 1 + random.Below(Simulate(scenario).messages);
-  Fault fault =
-      MakeFault(scenario, kind, Fault::Length::kEndless, at_message, random);
-  fault.orderly = kind == Kind::kCrashReplica && random.OneIn(3);
-  scenario.faults = {fault};
-  return scenario;
-}
-
-Scenario Ring(uint64_t seed) {
-  Scenario scenario = RandomScenario(seed, 2 + static_cast<int>(seed % 4));
-  scenario.rings = true;
-  scenario.steps = 6;
-  return Fragile(scenario);
-}
-
 TEST(Sim, TheFirstCauseWinsAmongSends) {
   Campaign campaign(Ring);
   campaign.Run(0, Scaled(600));
   campaign.ExpectSome(
       {&Tally::quits_with_sends, &Tally::relayed_causes, &Tally::timeouts});
-}
-
-Scenario Overlapping(uint64_t seed) {
-  Scenario scenario = RandomScenario(seed, 2 + static_cast<int>(seed % 4));
-  scenario.subgroups = true;
-  scenario.rings = seed / 4 % 2 == 0;
-  return Fragile(scenario);
 }
 
 TEST(Sim, TheFirstCauseWinsAmongSubgroups) {
@@ -523,185 +456,6 @@ TEST(Sim, ASeedDecidesTheTrace) {
     const std::string trace = trace_of(seed);
     EXPECT_TRUE(trace == trace_of(seed)) << seed;
     EXPECT_FALSE(trace == trace_of(seed + 6)) << seed;
-  }
-}
-
-// Each bug is planted in the network, where it acts as the same bug in a
-// daemon.
-TEST(Sim, CatchesPlantedBugs) {
-  using View = cluster::View;
-  struct Bug {
-    const char* name;
-    Tap tap;
-    const char* violation;
-    Family family = WithOneFault;
-  };
-  const Bug bugs[] = {
-      {"frames of an old epoch are taken for new ones",
-       {.frame =
-            [](int /*from*/, const View* view, c::Frame& frame) {
-              if (view != nullptr && frame.epoch < view->epoch &&
-                  std::holds_alternative<c::Row>(frame.body)) {
-                frame.group_key = view->group_key;
-                frame.epoch = view->epoch;
-              }
-              return true;
-            }},
-       "Wrong blame"},
-      {"departures are dropped",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              return !std::holds_alternative<c::Departure>(frame.body);
-            }},
-       "Hang"},
-      {"a heartbeat is taken to say that replicas have heard of a break",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              if (std::holds_alternative<c::Heartbeat>(frame.body) &&
-                  frame.on_control_link())
-                frame.body = c::Heard{};
-              return true;
-            }},
-       "Early abort",
-       WithDelegates},
-      {"goodbyes are dropped",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              return !std::holds_alternative<c::Goodbye>(frame.body);
-            }},
-       "Unheard farewell"},
-      {"a buffer is reused while a segment is on its way",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              auto* segment = std::get_if<c::Segment>(&frame.body);
-              if (segment != nullptr && segment->stripe == 5) {
-                segment->bytes =
-                    c::Bytes::Adopt(std::string(segment->bytes.size(), 'x'));
-              }
-              return true;
-            }},
-       "Wrong result"},
-      {"a view forgets a commit",
-       {.view = [](int /*to*/,
-                   View& view) { view.committed -= view.committed > 0; }},
-       "Split verdict"},
-      {"each half of a group is granted an epoch of its own",
-       {.view =
-            [](int to, View& view) {
-              if (view.epoch == 1) return;
-              view.group_key = Mix(view.group_key, to % 2);
-              std::erase_if(view.members, [to](const cluster::Member& member) {
-                return member.worker % 2 != to % 2;
-              });
-            }},
-       "Two epochs"},
-      {"a departure loses its cause",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              if (auto* departure = std::get_if<c::Departure>(&frame.body))
-                departure->cause = absl::OkStatus();
-              return true;
-            }},
-       "Wrong blame",
-       Ring},
-      {"a stall report does not say whom a replica waits for",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              if (auto* stall_report =
-                      std::get_if<c::StallReport>(&frame.body)) {
-                for (auto& replica : stall_report->replicas)
-                  replica.waits.clear();
-              }
-              return true;
-            }},
-       "Wrong blame",
-       Ring},
-      {"a relay joins inputs in the wrong order",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              auto* relay = std::get_if<c::Relay>(&frame.body);
-              if (relay == nullptr || !relay->calls[0].inputs) return true;
-              c::Bytes& inputs = *relay->calls[0].inputs;
-              std::string text(inputs.size(), 0);
-              inputs.CopyTo(reinterpret_cast<std::byte*>(text.data()));
-              std::rotate(text.begin(), text.begin() + inputs.size() / 8 * 4,
-                          text.end());
-              inputs = c::Bytes::Adopt(std::move(text));
-              return true;
-            }},
-       "Wrong result"},
-      {"a departure does not wait for the tables on their way",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              if (auto* departure = std::get_if<c::Departure>(&frame.body))
-                departure->relayed = 0;
-              return true;
-            }},
-       "Needless failure",
-       Small},
-      {"refusals of subgroups are dropped",
-       {.frame =
-            [](int /*from*/, const View* /*view*/, c::Frame& frame) {
-              return !std::holds_alternative<c::Refusal>(frame.body);
-            }},
-       "Hang",
-       Overlapping},
-  };
-  for (const Bug& bug : bugs) {
-    bool caught = false;
-    for (uint64_t seed = 0; seed < 5000 && !caught; ++seed) {
-      const Scenario sound = bug.family(seed);
-      Scenario planted = sound;
-      planted.tap = bug.tap;
-      caught = Simulate(planted).violation.starts_with(bug.violation) &&
-               Simulate(sound).violation.empty();
-      if (caught) std::cout << bug.name << ": seed " << seed << "\n";
-    }
-    EXPECT_TRUE(caught) << bug.name;
-  }
-}
-
-TEST(Sim, TrafficScalesAsPlanned) {
-  for (const int workers : {2, 4, 16, 64}) {
-    SCOPED_TRACE(workers);
-    const auto measure = [&](Workload workload) {
-      const absl::StatusOr<Traffic> traffic = MeasureTraffic(workload, workers);
-      EXPECT_EQ(traffic.status(), absl::OkStatus());
-      return traffic.value_or(Traffic());
-    };
-    const double peers = workers - 1;
-
-    // One hop, with a row to each peer and the tensor inside; or else one frame
-    // up and one down each edge of a tree.
-    const bool is_tree = workers > cluster::Tuning().fan_out;
-    const double rows = is_tree ? 2 * peers / workers : peers;
-    const Traffic small = measure(Workload::kSmallReduce);
-    EXPECT_EQ(small.frames, rows);
-    EXPECT_LE(small.most_frames, 1 + cluster::Tuning().fan_out);
-    EXPECT_EQ(small.most_runs, is_tree ? 1 : 0);
-    EXPECT_GE(small.tensor_bytes, peers * kSmallBytes);
-    EXPECT_LE(small.tensor_bytes, (peers + (is_tree ? 2 : 0)) * kSmallBytes);
-
-    // Under twice the tensor, however many workers there are.
-    for (const Workload load :
-         {Workload::kDirectReduce, Workload::kRingReduce}) {
-      const Traffic large = measure(load);
-      EXPECT_DOUBLE_EQ(large.frames, rows + 2 * peers);
-      EXPECT_EQ(large.tensor_bytes, 2 * kLargeBytes * peers / workers);
-    }
-
-    // Each byte reaches each peer once. A short part may also have ridden in a
-    // row before its worker knew that rank 0's would not.
-    const double whole = kLargeBytes + peers * kShortBytes;
-    const double ridden = peers * peers * kShortBytes / workers;
-    const Traffic ragged = measure(Workload::kTrueGather);
-    EXPECT_GE(ragged.tensor_bytes, whole * peers / workers);
-    EXPECT_LE(ragged.tensor_bytes, whole * peers / workers + ridden);
-    EXPECT_LE(ragged.frames, 3 * peers);
-
-    const Traffic padded = measure(Workload::kPaddedGather);
-    EXPECT_GE(padded.tensor_bytes, peers * kLargeBytes);
-    EXPECT_LE(padded.tensor_bytes, peers * kLargeBytes + ridden);
   }
 }
 
