@@ -38,7 +38,9 @@ void Dialer::Retarget(std::vector<cluster::Address> candidates) {
 }
 
 void Dialer::Hurry() {
-  if (loop_.now() - search_began_ >= kSearchPatience) search_.reset();
+  // Its query may have been lost, or the name server may only be slow.
+  if (search_ && dialled_.host.empty() && !overtaken_search_)
+    overtaken_search_ = std::exchange(search_, std::nullopt);
   backoff_ = absl::ZeroDuration();
   next_attempt_ = absl::InfinitePast();
 }
@@ -48,9 +50,7 @@ absl::StatusOr<Stream> Dialer::Dial() {
     search_.emplace(target_.candidates, last_resorts_);
     search_began_ = loop_.now();
   }
-  const std::optional<absl::StatusOr<cluster::Address>> found =
-      search_->Await(absl::ZeroDuration());
-  if (found) search_.reset();
+  const std::optional<absl::StatusOr<cluster::Address>> found = TakeFound();
   // While the name server is slow or down, its last answer serves.
   const bool has_old = !dialled_.host.empty();
   if (!found) {
@@ -71,8 +71,19 @@ absl::StatusOr<Stream> Dialer::Dial() {
                       target_.carries_tensors);
 }
 
+std::optional<absl::StatusOr<cluster::Address>> Dialer::TakeFound() {
+  auto found = search_->Await(absl::ZeroDuration());
+  if (!found && overtaken_search_) {
+    const auto earlier = overtaken_search_->Await(absl::ZeroDuration());
+    if (earlier) overtaken_search_.reset();
+    if (earlier && earlier->ok()) found = earlier;
+  }
+  if (found) search_ = overtaken_search_ = std::nullopt;
+  return found;
+}
+
 void Dialer::OnAnswered() {
-  search_.reset();
+  search_ = overtaken_search_ = std::nullopt;
   std::erase(last_resorts_, dialled_);
   backoff_ = absl::ZeroDuration();
   last_complaint_.clear();

@@ -67,7 +67,8 @@ class Dialer {
   std::string OnFailed(const absl::Status& error);
 
  private:
-  // Nothing until it is known.
+  // Both give nothing until it is known.
+  std::optional<absl::StatusOr<cluster::Address>> TakeFound();
   std::optional<absl::Status> Explain(const absl::Status& error);
   void Complain(const std::string& reason, bool refused);
 
@@ -77,6 +78,8 @@ class Dialer {
 
   std::optional<cluster::AddressSearch> search_;
   absl::Time search_began_;
+  // One that Hurry did not wait for. It counts if it finds an address first.
+  std::optional<cluster::AddressSearch> overtaken_search_;
   cluster::Address dialled_;  // It has no host unless it is worth another try.
   // Where another daemon answered, or nobody did. The latest comes last.
   std::vector<cluster::Address> last_resorts_;
