@@ -5,13 +5,11 @@ that rank's turn, so that all hear of it.
 """
 
 import functools
-import inspect
 import os
 import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +21,7 @@ from muster._tensors import from_plain_torch
 from muster.torch import _buckets, _delegation, _fsdp, _profiler, _turns, _work
 from muster.torch._arguments import PLAIN_OPS, Tensors, check_one, kind_of
 from muster.torch._backlog import Backlog
+from muster.torch._blocking_sends import is_in_send
 from muster.torch._checked import watchdog
 from muster.torch._checked.delegates import Call
 from muster.torch._checked.descriptions import COLLECTIVES
@@ -39,8 +38,6 @@ from muster.torch._work import Done, Work
 
 _ZERO = timedelta(0)
 _SHORTEST_TIMEOUT = timedelta(milliseconds=1)
-_C10D = vars(torch.distributed.distributed_c10d)
-_BLOCKING_SENDS = [inspect.unwrap(_C10D[name]).__code__ for name in ("send", "recv")]
 
 # PyTorch's C++ does not always keep a backend's Python object alive.
 _open: set["Calls"] = set()
@@ -64,18 +61,6 @@ def _disown_all() -> None:
 
 at_exit(_finish_all)
 os.register_at_fork(after_in_child=_disown_all)
-
-
-def _is_in_send() -> bool:
-    """Whether the caller is PyTorch's blocking send or recv, which waits at once.
-
-    Neither tells a backend so. Each calls the form that does not block.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals is not _C10D:
-        frame = frame.f_back
-    caller = frame and frame.f_back
-    return caller is not None and caller.f_code in _BLOCKING_SENDS
 
 
 def _for_one(tensors: Tensors, make: Callable[..., Plan]) -> Callable[..., Plan]:
@@ -188,7 +173,7 @@ class Calls:
         end_event = None
         if _profiler.is_profiling():
             end_event = _profiler.begin_event(name, access.reads or access.writes)
-        blocks = _is_in_send() if opts is None else not getattr(opts, "asyncOp", True)
+        blocks = is_in_send() if opts is None else not getattr(opts, "asyncOp", True)
         if blocks and end_event is None and name != "recvAnySource":
             try:
                 result = plan.start(timeout=timeout)
@@ -469,6 +454,7 @@ class Calls:
         self._backlog.report_unheard(waits=False)
         self.membership.group.abort("its process group was aborted")
         watchdog.await_abort(self.membership)
+        self._pool = None
         _open.discard(self)
 
     def shutdown(self) -> None:
