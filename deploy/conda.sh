@@ -10,6 +10,7 @@ has_conda() { command -v micromamba mamba conda >/dev/null; }
 from_conda_forge() { # NAME PACKAGE...
   local prefix=$cache/$1
   [[ $(cat "$prefix/conda-packages" 2>/dev/null) != "${*:2}" ]] || return 0
+  has_conda || return
   echo "dev: installing ${*:2} into $prefix" >&2
   rm -rf "$prefix"
   "$(type -P micromamba mamba conda | head -n 1)" create -qy -p "$prefix" \

@@ -50,9 +50,9 @@ TEST_P(Debugging, AMismatchShowsEachSidesSiteAndTheBranchesTaken) {
     const auto odd = [&] { return group.Barrier(); };
     const auto even = [&] { return group.AllReduce(x).status(); };
     const absl::Status error = group.rank() == 1 ? odd() : even();
-    EXPECT_TRUE(Failed(error, Code::kInvalidArgument, {1},
-                       {"barrier, " + Line(line + 1),
-                        "all_reduce, " + Line(line + 2)}));
+    EXPECT_TRUE(Failed(
+        error, Code::kInvalidArgument, {1},
+        {"barrier, " + Line(line + 1), "all_reduce, " + Line(line + 2)}));
     EXPECT_THAT(std::string(error.message()),
                 testing::ContainsRegex(
                     "last calls:\n +ranks 0, 2 +rank 1\n"
