@@ -17,8 +17,6 @@ namespace {
 
 // The kernel keeps the times of a connection no finer than this.
 constexpr absl::Duration kKernelTick = absl::Milliseconds(10);
-// A dial that is younger is not begun again.
-constexpr absl::Duration kFreshDial = absl::Milliseconds(200);
 
 std::string NameOf(const cluster::ClusterSpec& spec, int index) {
   return index == kResolverIndex ? "the resolver"
@@ -160,9 +158,7 @@ void Link::Tick(bool may_be_frozen) {
 void Link::Hurry() {
   const bool is_lost = dialer_ && !up_ && incarnation() != 0;
   // The other side would take the end of a dial that it has seen for a death.
-  const bool is_under_way =
-      stream_ && (stream_.has_begun() || loop_.now() - opened_ < kFreshDial);
-  if (!is_lost || is_under_way) return;
+  if (!is_lost || (stream_ && stream_.has_begun())) return;
   stream_ = {};
   dialer_->Hurry();
   Tick();

@@ -120,7 +120,6 @@ class StallsTest(HostsTest):
         for port in self.until(dials):
             self.b.drop(f"tcp sport {port}")
         self.c.drop_nothing()
-        time.sleep(0.3)  # Younger dials are left alone.
         self.assert_gathers([self.cluster] * 3)
 
     def test_a_link_that_is_only_slow_is_not_stalled(self):
