@@ -137,6 +137,8 @@ def _others() -> Iterator[Comparison]:
         layout = f"{ours.workers} x {ours.devices}"
         row = f"a DDP step's communication, {layout}, against Gloo"
         yield other(row, Side(ours, *steps), Side(GLOO, *steps), target)
+        row = f"an FSDP2 step, {layout}, against Gloo"
+        yield other(row, *(Side(x, Case("sharded step")) for x in (ours, GLOO)), 1)
 
     row = "8 B beside 4,096 idle subgroups, 1 x 2, against none"
     idle = Side(Job("muster with subgroups", 1, 2), Case("sum", 8))

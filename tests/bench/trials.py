@@ -115,13 +115,20 @@ def _move(library: Library, case: Case) -> Trial:
     return Trial(out.zero_, call, lambda _: torch.equal(result, expected))
 
 
-def _step(library: Library, _: Case, alone: bool = False) -> Trial:
-    """Forward and backward through 25 million parameters, with a batch of 4."""
+def _network_and_batches(library: Library) -> tuple[Any, Any]:
+    """25 million parameters, and a batch of 4 for each rank."""
     import torch
 
     torch.manual_seed(0)
     network = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6)))
-    batches = torch.randn(library.size, 4, 2048)
+    return network, torch.randn(library.size, 4, 2048)
+
+
+def _step(library: Library, _: Case, alone: bool = False) -> Trial:
+    """Forward and backward under DDP."""
+    import torch
+
+    network, batches = _network_and_batches(library)
     reference = copy.deepcopy(network)
     reference(batches[library.rank] if alone else batches).sum(-1).mean().backward()
     model = torch.nn.parallel.DistributedDataParallel(network)
@@ -135,6 +142,32 @@ def _step(library: Library, _: Case, alone: bool = False) -> Trial:
         return all((a.grad - b.grad).abs_().max() < 1e-4 for a, b in pairs)
 
     return Trial(model.zero_grad, step, is_right)
+
+
+def _sharded_step(library: Library, _: Case) -> Trial:
+    """The same step under FSDP2, with each layer gathered by itself."""
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    network, batches = _network_and_batches(library)
+    reference = copy.deepcopy(network)
+    reference(batches).sum(-1).mean().backward()
+    expected = [
+        x.grad.chunk(library.size)[library.rank] for x in reference.parameters()
+    ]
+    mesh = torch.distributed.init_device_mesh("cpu", (library.size,))
+    for module in (*network, network):
+        fully_shard(module, mesh=mesh)
+
+    def is_right(_: None) -> bool:
+        pairs = zip(network.parameters(), expected, strict=True)
+        return all((a.grad.to_local() - b).abs_().max() < 1e-4 for a, b in pairs)
+
+    return Trial(
+        network.zero_grad,
+        lambda _: network(batches[library.rank]).sum(-1).mean().backward(),
+        is_right,
+    )
 
 
 def _training(library: Library, case: Case) -> Trial:
@@ -173,5 +206,6 @@ TRIALS: dict[str, Callable[[Library, Case], Trial]] = {
     ),
     "training": _training,
     "step": _step,
+    "sharded step": _sharded_step,
     "lone step": functools.partial(_step, alone=True),
 }
