@@ -47,6 +47,8 @@ def cause_of_step(model, x=None, hook_lines=0):
         step(model, x)
     cause = muster.torch.cause_of(raised.value)
     text = str(raised.value)
+    if hook_lines:  # After an early failure, the hook runs on the program's own stack.
+        text = text.partition("_engine_run_backward")[0]
     assert text.count("\n") <= str(cause).count("\n") + hook_lines, text
     return cause
 
