@@ -58,6 +58,8 @@ absl::StatusOr<Tensor> HostMemoryClient::Empty(const Shape& shape, DType dtype,
 
 void HostMemoryClient::ReleaseUnused() {
   connection_.mutex.AssertHeld();
+  // Or this thread could be making their registry during a fork, and the child
+  // would wait for that for ever.
   if (!by_address_.empty()) SharedMemory::DropOldCopies();
   for (auto next = by_address_.begin(); next != by_address_.end();) {
     const auto entry = next++;

@@ -125,6 +125,9 @@ constexpr std::array<Field, 15> kFields = {{
      }},
 }};
 
+// Two collectives differ in much else, of which only their names help.
+constexpr size_t kFieldsAcrossCollectives = 2;
+
 constexpr int kNone = -1;
 
 // The first dimension that must be equal and is not, for tensors with equally
@@ -162,9 +165,9 @@ class Differences {
   explicit Differences(D majority) : majority_(majority) {}
 
   void Add(D other) {
-    // Two collectives differ in much else, of which only their names help.
-    const size_t compared =
-        kFields[0].equal(majority_, other) ? kFields.size() : 2;
+    const size_t compared = kFields.front().equal(majority_, other)
+                                ? kFields.size()
+                                : kFieldsAcrossCollectives;
     for (const Field& field : absl::MakeSpan(kFields).first(compared)) {
       if (field.equal(majority_, other)) continue;
       Note(field.title, absl::StrCat("the ", field.plural));
